@@ -1,0 +1,275 @@
+"""A quantized tensor: a format and the arrays that hold its bytes."""
+
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qgen.arrays.libraries import view_of
+from qgen.arrays.view import View
+from qgen.errors import ArgumentError, ArgumentTypeError
+from qgen.formats.catalogue import get, row_layout
+from qgen.ir import validate
+from qgen.ir.dtypes import FLOAT8, FLOATS, ITEMSIZE, float_dtype
+from qgen.ir.format import Format
+from qgen.ir.layout import RowLayout
+
+
+@dataclass(slots=True)
+class Packed:
+    """Checked views of a tensor in some format. A plain array is one too, with only `codes`."""
+
+    layout: RowLayout
+    shape: tuple[int, ...]
+    parts: dict[str, View]  # "codes", then "scales" and "biases" where the format has them
+    tensor_scale: float | None
+    dtype: str  # of the values
+
+    @property
+    def codes(self) -> View:
+        return self.parts["codes"]
+
+
+def check_tensor_scale(tensor_scale: Any) -> float | None:
+    if tensor_scale is None:
+        return None
+    value = float(np.float32(validate.real("tensor_scale", tensor_scale)))
+    if value < 2.0**-126:
+        raise ArgumentError(f"tensor_scale is {tensor_scale}; it must be a positive, normal float32")
+    return value
+
+
+class QTensor:
+    """Packed codes with their scales and biases. The arrays are wrapped, not copied.
+
+    `tensor_scale` multiplies every value. `dtype` is that of the values, and `dequantize`'s default.
+    """
+
+    __slots__ = ("_arrays", "_dtype", "_format", "_packed", "_tensor_scale")
+
+    def __init__(
+        self,
+        format: str | Format,
+        codes: Any,
+        scales: Any = None,
+        biases: Any = None,
+        tensor_scale: Any = None,
+        dtype: Any = None,
+    ) -> None:
+        self._format = get(format)
+        self._tensor_scale = check_tensor_scale(tensor_scale)
+        self._dtype = None if dtype is None else float_dtype("dtype", dtype)
+        given = {"codes": codes, "scales": scales, "biases": biases}
+        self._check(
+            {name: view_of(name, array) for name, array in given.items() if array is not None or name == "codes"}
+        )
+
+    def _check(self, parts: dict[str, View]) -> None:
+        self._packed = _check_parts(self._format, parts, self._tensor_scale, self._dtype)
+        self._arrays = {name: part.array for name, part in parts.items()}
+
+    def packed(self, argument: str) -> Packed:
+        """The arrays as they are now: a tensor can be resized or given new storage after it was wrapped."""
+        known = self._packed
+        parts = {name: view_of(f"{argument}.{name}", array) for name, array in self._arrays.items()}
+        for name, part in parts.items():
+            old = known.parts[name]
+            if (part.shape, part.dtype, part.device) != (old.shape, old.dtype, old.device):
+                self._check(parts)
+                return self._packed
+        return Packed(known.layout, known.shape, parts, known.tensor_scale, known.dtype)
+
+    @property
+    def format(self) -> Format:
+        return self._format
+
+    @property
+    def codes(self) -> Any:
+        return self._arrays["codes"]
+
+    @property
+    def scales(self) -> Any:
+        return self._arrays.get("scales")
+
+    @property
+    def biases(self) -> Any:
+        return self._arrays.get("biases")
+
+    @property
+    def tensor_scale(self) -> float | None:
+        return self._tensor_scale
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._packed.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> Any:
+        """A dtype of the library that holds the codes."""
+        return self._packed.codes.library.dtype(self._packed.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self._packed.parts.values())
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"QTensor({self._format.name}, shape={self.shape}, dtype={self._packed.dtype})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return QTensor, (self._format, self.codes, self.scales, self.biases, self._tensor_scale, self._packed.dtype)
+
+    def _with(self, arrays: dict[str, Any]) -> "QTensor":
+        return QTensor(self._format, **arrays, tensor_scale=self._tensor_scale, dtype=self._packed.dtype)
+
+    def transpose(self, *axes: Any) -> "QTensor":
+        """A view with the leading axes permuted, as in NumPy. Given just two axes, it swaps them, as in PyTorch."""
+        given = tuple(axes[0]) if len(axes) == 1 and isinstance(axes[0], tuple | list) else axes
+        order = [validate.integer("an axis", axis, -self.ndim, self.ndim - 1) % self.ndim for axis in given]
+        if len(order) == 2 and self.ndim > 2:
+            swap = {order[0]: order[1], order[1]: order[0]}
+            order = [swap.get(axis, axis) for axis in range(self.ndim)]
+        fixed = 2 if self._format.axis == "token" else 1
+        if sorted(order) != list(range(self.ndim)) or order[-fixed:] != list(range(self.ndim))[-fixed:]:
+            raise ArgumentError(
+                f"axes are {given}; they must permute {self.ndim} axes and, for {self._format.name}, "
+                f"leave the last {fixed} in place"
+            )
+        parts = self._packed.parts
+        return self._with({name: part.library.permute(part.array, tuple(order)) for name, part in parts.items()})
+
+    def __getitem__(self, key: Any) -> "QTensor":
+        *leading, channels = _one_index_per_axis(key, self.ndim)
+        layout, codes = self._packed.layout, self._packed.codes
+        word_bits = 8 * max(ITEMSIZE[layout.code_dtype], ITEMSIZE[codes.dtype])
+        unit = math.lcm(layout.channel_block, word_bits // math.gcd(word_bits, layout.bits))
+        start, stop = self._block_slice("last", channels, layout.width, unit, whole_blocks=True)
+
+        def code_index(channel: int) -> int:
+            headers = channel // layout.channel_block * layout.header_bytes
+            return (channel * layout.bits // 8 + headers) // ITEMSIZE[codes.dtype]
+
+        code_key = (*leading, slice(code_index(start), code_index(stop)))
+        if layout.token_block > 1:
+            first, end = self._block_slice("token", leading[-1], self.shape[-2], layout.token_block, whole_blocks=False)
+            leading[-1] = _covering(first, end, layout.token_block)
+        scale_key = (*leading, _covering(start, stop, layout.channel_block))
+        try:
+            arrays = {name: array[code_key if name == "codes" else scale_key] for name, array in self._arrays.items()}
+        except IndexError as error:
+            raise _IndexError(f"the index does not fit a QTensor of shape {self.shape}: {error}") from None
+        return self._with(arrays)
+
+    def _block_slice(self, axis: str, index: Any, size: int, unit: int, whole_blocks: bool) -> tuple[int, int]:
+        if isinstance(index, slice):
+            start, stop, step = index.indices(size)
+            if step == 1 and start >= stop:
+                return 0, 0
+            if step == 1 and start % unit == 0 and (stop % unit == 0 or stop == size or not whole_blocks):
+                return start, stop
+        ends = "starts and ends" if whole_blocks else "starts"
+        raise ArgumentError(
+            f"the index into the {axis} axis is {index!r}; for {self._format.name} it must be a slice of step 1 that "
+            f"{ends} at a multiple of {unit}"
+        )
+
+
+class _IndexError(ArgumentError, IndexError):
+    """Also an IndexError, which is what ends iteration over the first axis."""
+
+
+def _covering(start: int, stop: int, block: int) -> slice:
+    return slice(start // block, -(-stop // block))
+
+
+def _one_index_per_axis(key: Any, ndim: int) -> list[Any]:
+    """`key` with its Ellipsis, written or implied, spelt out as slices."""
+    indices = list(key) if isinstance(key, tuple) else [key]
+    for position, index in enumerate(indices):
+        if isinstance(index, bool) or (getattr(index, "ndim", 0) > 1 and "bool" in str(index.dtype)):
+            raise ArgumentTypeError("a QTensor cannot be indexed by a bool or by a mask over several axes")
+        if isinstance(index, np.integer):
+            indices[position] = operator.index(index)
+    if not any(index is Ellipsis for index in indices):
+        indices.append(Ellipsis)
+    missing = ndim - sum(index is not None and index is not Ellipsis for index in indices)
+    if missing < 0 or sum(index is Ellipsis for index in indices) > 1:
+        raise _IndexError(f"the index {key!r} has too many parts for a QTensor of {ndim} axes")
+    at = next(position for position, index in enumerate(indices) if index is Ellipsis)
+    return indices[:at] + [slice(None)] * missing + indices[at + 1 :]
+
+
+def _check_parts(format: Format, parts: dict[str, View], tensor_scale: float | None, dtype: str | None) -> Packed:
+    apart = format.scale is not None and format.layout == "stream"
+    for name, needed in (("scales", apart), ("biases", apart and format.bias)):
+        if needed != (name in parts):
+            raise ArgumentError(f"{format.name} {'needs' if needed else 'has no separate'} {name}")
+    codes = parts["codes"]
+    least_rank = 2 if format.axis == "token" else 1
+    if len(codes.shape) < least_rank:
+        raise ArgumentError(f"codes has shape {codes.shape}; {format.name} needs at least {least_rank} axes")
+    for name, part in parts.items():
+        allowed = _code_dtypes(format) if name == "codes" else _scale_dtypes(format, parts["scales"])
+        if part.dtype not in allowed:
+            raise ArgumentTypeError(f"{name} has dtype {part.dtype}; {format.name} takes {' or '.join(allowed)}")
+        if part.device != codes.device:
+            raise ArgumentError(f"{name} is on {part.place} but codes is on {codes.place}")
+
+    source_dtype = parts["scales"].dtype if format.scale == "input" else "float32"
+    layout = row_layout(format, _width(format, codes), source_dtype)
+    for name, shape in layout.part_shapes(codes.shape[:-1]).items():
+        if name != "codes" and parts[name].shape != shape:
+            raise ArgumentError(
+                f"{name} has shape {parts[name].shape}; {format.name} codes of shape {codes.shape} need {shape}"
+            )
+    return Packed(layout, (*codes.shape[:-1], layout.width), parts, tensor_scale, dtype or source_dtype)
+
+
+def _width(format: Format, codes: View) -> int:
+    row_bits = codes.shape[-1] * ITEMSIZE[codes.dtype] * 8
+    values, bits = 1, format.element.bits
+    if format.layout == "records":
+        values, bits = 32, 8 * row_layout(format, 32, "float32").record_bytes
+    if row_bits % bits:
+        unit = f"{bits}-bit codes" if values == 1 else f"{bits // 8}-byte records"
+        raise ArgumentError(f"codes has rows of {row_bits // 8} bytes; {format.name} needs a whole number of {unit}")
+    return row_bits // bits * values
+
+
+def _code_dtypes(format: Format) -> tuple[str, ...]:
+    if format.is_plain:
+        return (format.element.name,)
+    signed_words = ["int32"] if format.storage == "uint32" else []  # PyTorch has little support for uint32
+    as_float8 = [FLOAT8[format.element.name]] if format.element.name in FLOAT8 and format.layout == "stream" else []
+    return tuple(dict.fromkeys([format.storage, "uint8", *signed_words, *as_float8]))
+
+
+def _scale_dtypes(format: Format, scales: View) -> tuple[str, ...]:
+    assert format.scale is not None
+    if format.scale == "input":
+        return (scales.dtype,) if scales.dtype in FLOATS else FLOATS
+    return ("uint8", FLOAT8[format.scale]) if format.scale in FLOAT8 else (format.scale,)
+
+
+def packed_of(argument: str, tensor: Any) -> Packed:
+    """A QTensor's parts, or a plain array as a tensor in the format of its dtype."""
+    if isinstance(tensor, QTensor):
+        return tensor.packed(argument)
+    return plain(argument, view_of(argument, tensor))
+
+
+def plain(argument: str, view: View) -> Packed:
+    if view.dtype not in FLOATS:
+        raise ArgumentTypeError(
+            f"{argument} has dtype {view.dtype}; it must be float16, bfloat16 or float32, or a QTensor of packed bytes"
+        )
+    width = view.shape[-1] if view.shape else 0
+    return Packed(row_layout(view.dtype, width, view.dtype), view.shape, {"codes": view}, None, view.dtype)

@@ -1,0 +1,29 @@
+"""Every exception that qgen raises on purpose."""
+
+
+class QgenError(Exception):
+    """The base of all qgen errors."""
+
+
+class ArgumentError(QgenError, ValueError):
+    """An argument has a bad shape, name or value."""
+
+
+class ArgumentTypeError(QgenError, TypeError):
+    """An argument has a bad type or dtype."""
+
+
+class TraceError(QgenError, TypeError):
+    """A user's function does something that cannot become kernel code."""
+
+
+class BackendUnavailableError(QgenError, RuntimeError):
+    """A compiler, library or device is missing. The message says how to get it."""
+
+
+class CompileError(QgenError, RuntimeError):
+    """The compiler failed or timed out."""
+
+
+class SimulationError(QgenError, RuntimeError):
+    """The simulator caught a kernel, or its launch, doing something illegal."""

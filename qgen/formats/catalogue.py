@@ -1,0 +1,50 @@
+"""Formats by name, and their layout for a given row."""
+
+import re
+from functools import cache, lru_cache
+
+from qgen.errors import ArgumentError, ArgumentTypeError
+from qgen.formats.builtin import BUILTIN
+from qgen.ir import validate
+from qgen.ir.format import Format
+from qgen.ir.layout import RowLayout, misfit
+
+
+def names() -> list[str]:
+    """The names of the built-in formats."""
+    return list(BUILTIN)
+
+
+def get(format: str | Format) -> Format:
+    """The built-in format of that name. A Format is returned as it is."""
+    if isinstance(format, Format):
+        return format
+    if not isinstance(format, str):
+        raise ArgumentTypeError(f"format is {format!r}; it must be a Format or a format's name")
+    if format not in BUILTIN:
+        raise ArgumentError(
+            f"format {format!r} is unknown; the nearest are {validate.nearest(format, BUILTIN)} "
+            "(`qgen formats` lists all)"
+        )
+    return _build(format)
+
+
+@cache
+def _build(name: str) -> Format:
+    return BUILTIN[name](name=name)
+
+
+def row_layout(format: str | Format, width: int, dtype: str) -> RowLayout:
+    """The layout of rows of `width` values of `dtype`."""
+    format = get(format)
+    return _row_layout(format, format.name, width, dtype if format.scale == "input" else format.scale)
+
+
+@lru_cache(maxsize=1024)
+def _row_layout(format: Format, name: str, width: int, scale_type: str | None) -> RowLayout:
+    if reason := misfit(format, width):
+        family = re.sub(r"(?<=_g)\d+$", "", name)
+        fitting = [other for other in BUILTIN if other.startswith(family) and not misfit(get(other), width)]
+        advice = f"groups that fit: {', '.join(fitting)}" if fitting else "int8 and the fp8 formats fit any size"
+        raise ArgumentError(f"{name} cannot store a last axis (head size) of {width}, which {reason}; {advice}")
+    return RowLayout(format, width, scale_type)

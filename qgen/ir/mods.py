@@ -1,0 +1,66 @@
+"""The user's `score_mod` and `mask_mod`: how they are called, and their traces."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from qgen.errors import ArgumentError, ArgumentTypeError, TraceError
+from qgen.ir.dtypes import NUMPY
+from qgen.ir.expr import REDUCTIONS, Program
+from qgen.ir.trace import Graph, TracedArray, dtype_of, explain_failures, traced_dtype
+
+POSITIONS = ("b", "h", "q_pos", "kv_pos")
+LEADING = {"score_mod": ("score", *POSITIONS), "mask_mod": POSITIONS}
+MAX_PARAMS = 32
+MAX_PARAM_AXES = 6
+
+
+class Param(NamedTuple):
+    """What a kernel knows of an entry of `params` when it is compiled. A scalar has no axes."""
+
+    name: str
+    dtype: str
+    ndim: int
+
+
+def call_mod(role: str, function: Callable[..., Any], leading: list[Any], params: Mapping[str, Any]) -> Any:
+    """Calls `function` on `leading`, with its further arguments looked up in `params` by name."""
+    if not callable(function):
+        raise ArgumentTypeError(f"{role} is {function!r}; it must be a function")
+    parameters = list(inspect.signature(function).parameters.values())
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][: len(leading)]
+    if len(positional) < len(leading) and not any(p.kind is p.VAR_POSITIONAL for p in parameters):
+        raise ArgumentTypeError(f"{role} takes {len(positional)} arguments; it must take ({', '.join(LEADING[role])})")
+    named: dict[str, Any] = {}
+    for parameter in parameters[len(positional) :]:
+        if parameter.kind is parameter.VAR_KEYWORD:
+            named |= params
+        elif parameter.name in params:
+            named[parameter.name] = params[parameter.name]
+        elif parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL:
+            raise ArgumentError(f"{role} takes {parameter.name!r}, which is not in params ({sorted(params)})")
+    return function(*leading, **named)
+
+
+def trace_mod(role: str, function: Callable[..., Any], params: tuple[Param, ...]) -> Program:
+    def run() -> Program:
+        graph = Graph()
+        leading = [graph.add("input", "float32" if name == "score" else "int64", attr=name) for name in LEADING[role]]
+        stand_ins = {
+            name: TracedArray(graph, name, slot, dtype, ndim)
+            if ndim
+            else graph.add("param", traced_dtype(NUMPY[dtype]), attr=slot)
+            for slot, (name, dtype, ndim) in enumerate(params)
+        }
+        result = call_mod(role, function, leading, stand_ins)
+        if result is None:
+            raise TraceError("it returns None; return the value")
+        if (dtype_of(result) == "bool") != (role == "mask_mod"):
+            wanted = "a bool, true to keep the key" if role == "mask_mod" else "the new score"
+            raise TraceError(f"it returns {dtype_of(result)}; it must return {wanted}")
+        program = graph.finish([graph.lift(result, "bool" if role == "mask_mod" else "float32")])
+        if any(node.op in REDUCTIONS or node.op == "round_to" for node in program.nodes):
+            raise TraceError("it sees one query and one key at a time; reductions and round_to are for encoders")
+        return program
+
+    return explain_failures(role, run)

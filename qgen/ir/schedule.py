@@ -1,0 +1,33 @@
+"""How a kernel is tiled. A schedule changes the speed of a result and its rounding, never its meaning."""
+
+from dataclasses import dataclass
+
+from qgen.ir import validate
+
+KERNELS = ("decode", "prefill", "general")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    """The tuning knobs of one attention skeleton. Each skeleton lists its legal schedules, and leaves at their
+    defaults the knobs that it does not have.
+
+    kernel  the skeleton
+    rows    query rows (queries x heads of a group) in a tile
+    keys    keys in a tile
+    warps   warps in a CUDA block
+    stages  tiles in flight: the depth of the cp.async pipeline, or how far ahead the CPU prefetches
+    method  which of the skeleton's ways of multiplying to use, where it has several
+    """
+
+    kernel: str
+    rows: int
+    keys: int
+    warps: int = 0
+    stages: int = 0
+    method: str = ""
+
+    def __post_init__(self) -> None:
+        validate.one_of("kernel", self.kernel, KERNELS)
+        for name in ("rows", "keys", "warps", "stages"):
+            self.__dict__[name] = validate.integer(name, getattr(self, name), 0, 4096)

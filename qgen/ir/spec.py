@@ -1,0 +1,119 @@
+"""What an attention kernel computes."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from qgen.errors import ArgumentError, ArgumentTypeError
+from qgen.ir import spec_json, validate
+from qgen.ir.dtypes import NAMES, NUMPY, float_dtype
+from qgen.ir.expr import Program
+from qgen.ir.format import Format
+from qgen.ir.mods import MAX_PARAM_AXES, MAX_PARAMS, Param, trace_mod
+
+MAX_HEAD_DIM = 1024
+MAX_GQA = 4096
+FLAGS = ("causal", "window", "softcap", "mask", "bias", "alibi", "paged", "batch_invariant")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionSpec:
+    """Everything about an attention call that is fixed when its kernel is compiled.
+
+    The flags say that an option is present; its value is an argument of the call. Lengths, offsets, sinks, the batch
+    and the number of KV heads are not part of a spec at all.
+
+    `dtype` is q's. Formats default to it, and so do `out_dtype` and `k_dtype` and `v_dtype`, the dtypes that K and V
+    were quantized from, which matter to formats that keep their scales in that type. `params` takes example values:
+    only their dtypes and ranks are kept. `score_mod` and `mask_mod` are traced at once, and compare by their traces.
+    """
+
+    head_dim: int
+    v_head_dim: int = None  # type: ignore[assignment]
+    gqa: int = 1
+    dtype: Any = "float16"
+    k_format: str | Format = None  # type: ignore[assignment]
+    v_format: str | Format = None  # type: ignore[assignment]
+    k_dtype: Any = None
+    v_dtype: Any = None
+    out_dtype: Any = None
+    causal: bool = False
+    window: bool = False
+    softcap: bool = False
+    mask: bool = False
+    bias: bool = False
+    alibi: bool = False
+    paged: bool = False
+    batch_invariant: bool = False
+    score_mod: Callable[..., Any] | None = field(default=None, compare=False)
+    mask_mod: Callable[..., Any] | None = field(default=None, compare=False)
+    params: Any = ()
+    score_program: Program | None = field(default=None, init=False, repr=False)
+    mask_program: Program | None = field(default=None, init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        settled = self.__dict__
+        settled["dtype"] = float_dtype("dtype", self.dtype)
+        settled["gqa"] = validate.integer("gqa", self.gqa, 1, MAX_GQA)
+        for name in ("head_dim", "v_head_dim"):
+            size = self.head_dim if settled[name] is None else settled[name]
+            settled[name] = validate.integer(name, size, 1, MAX_HEAD_DIM)
+        for name in ("k_dtype", "v_dtype", "out_dtype"):
+            settled[name] = self.dtype if settled[name] is None else float_dtype(name, settled[name])
+        for name in ("k_format", "v_format"):
+            if settled[name] is None:
+                settled[name] = self.dtype
+            elif not isinstance(settled[name], str | Format):
+                raise ArgumentTypeError(f"{name} is {settled[name]!r}; it must be a Format or a format's name")
+        for name in FLAGS:
+            settled[name] = validate.flag(f"{name} (in a spec, whether the option is present)", settled[name])
+        settled["params"] = describe_params(self.params)
+        if self.score_mod is not None:
+            settled["score_program"] = trace_mod("score_mod", self.score_mod, self.params)
+        if self.mask_mod is not None:
+            settled["mask_program"] = trace_mod("mask_mod", self.mask_mod, self.params)
+        if self.params and self.score_mod is None and self.mask_mod is None:
+            raise ArgumentError("params is given, but there is no score_mod or mask_mod to read it")
+
+    def to_json(self) -> str:
+        if self.score_mod is not None or self.mask_mod is not None:
+            raise ArgumentError("a spec with a score_mod or mask_mod cannot be written as JSON")
+        return spec_json.dumps({name: getattr(self, name) for name in _STORED})
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "AttentionSpec":
+        return cls(**spec_json.loads(text, _STORED))
+
+
+_STORED = (
+    "head_dim", "v_head_dim", "gqa", "dtype", "k_format", "v_format", "k_dtype", "v_dtype", "out_dtype", *FLAGS,
+)  # fmt: skip
+
+
+def describe_params(params: Any) -> tuple[Param, ...]:
+    """The name, dtype and rank of each entry of `params`, sorted by name."""
+    if params is None or (isinstance(params, tuple) and all(isinstance(param, Param) for param in params)):
+        return params or ()
+    if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
+        raise ArgumentTypeError(f"params is a {type(params).__name__}; it must be a dict with string keys")
+    if len(params) > MAX_PARAMS:
+        raise ArgumentError(f"params has {len(params)} entries; at most {MAX_PARAMS} are allowed")
+    return tuple(_describe(name, params[name]) for name in sorted(params))
+
+
+def _describe(name: str, value: Any) -> Param:
+    if not hasattr(value, "dtype"):
+        try:
+            value = np.asarray(value)
+        except ValueError as error:
+            raise ArgumentError(f"params[{name!r}] is not a rectangular array: {error}") from None
+    dtype = NAMES.get(value.dtype) if isinstance(value.dtype, np.dtype) else str(value.dtype).rpartition(".")[2]
+    if dtype not in NUMPY or dtype.startswith("float8"):
+        raise ArgumentTypeError(f"params[{name!r}] has dtype {value.dtype}; it must hold bools, integers or floats")
+    ndim = len(value.shape)
+    if ndim > MAX_PARAM_AXES:
+        raise ArgumentError(f"params[{name!r}] has {ndim} axes; at most {MAX_PARAM_AXES} are allowed")
+    # A scalar is converted on the host, so one kernel serves every kind of float.
+    return Param(name, "float32" if ndim == 0 and "float" in dtype else dtype, ndim)

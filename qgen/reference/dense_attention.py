@@ -1,0 +1,149 @@
+"""Attention with every score written out, one request and one KV head at a time."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from qgen.arrays.attention_call import AttentionCall, check_attention
+from qgen.arrays.libraries import view_of
+from qgen.arrays.qtensor import QTensor
+from qgen.errors import ArgumentError
+from qgen.ir.mods import call_mod
+from qgen.reference.quantization import decode, host_array
+
+Array = np.ndarray[Any, Any]
+
+
+@np.errstate(all="ignore")
+def attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
+    """As `qgen.attention`, less `backend` and `out`. It also takes float64, and always returns float64."""
+    call = check_attention(_narrowed("q", q), _narrowed("k", k), _narrowed("v", v), **options)
+    queries = host_array("q", view_of("q", q)).astype(np.float64)
+    keys, values = (
+        decode(name, packed, "float32") if isinstance(given, QTensor) else host_array(name, view_of(name, given))
+        for name, given, packed in (("k", k, call.k), ("v", v, call.v))
+    )
+    arrays = {name: host_array(name, view) for name, view in call.arrays.items()}
+    for name in {"mask", "bias"} & arrays.keys():
+        arrays[name] = np.broadcast_to(arrays[name], call.scores_shape)
+
+    out, lse = np.zeros(call.out_shape), np.zeros(call.out_shape[:-1])
+    weights = np.zeros(call.scores_shape) if call.return_weights else None
+    for b in range(call.batch):
+        if call.is_ragged:
+            rows = slice(*arrays["cu_seqlens_q"][b : b + 2].tolist())
+            request_q, request_out, request_lse = (array[rows].swapaxes(0, 1) for array in (queries, out, lse))
+        else:
+            request_q, request_out, request_lse = queries[b], out[b], lse[b]
+        n_keys = int(arrays["seq_lens"][b]) if "seq_lens" in arrays else call.kv_len
+        j = np.arange(int(arrays["kv_start"][b]) if "kv_start" in arrays else 0, n_keys)
+        for kv_head in range(call.kv_heads):
+            heads = slice(kv_head * call.spec.gqa, (kv_head + 1) * call.spec.gqa)
+            page, slot = divmod(j, keys.shape[2] or 1)
+            at = (arrays["page_table"][b, page], kv_head, slot) if call.spec.paged else (b, kv_head, j)
+            dots = request_q[heads] @ keys[at].astype(np.float64).T
+            scores = _scores(call, arrays, dots, b, heads, j, n_keys)
+            sinks = arrays["sinks"][heads, None, None].astype(np.float64) if "sinks" in arrays else -np.inf
+            p, request_lse[heads] = _softmax(scores, sinks)
+            request_out[heads] = _weighted_sum(p, scores, values[at].astype(np.float64))
+            if weights is not None:
+                weights[b, heads][..., j] = p
+
+    results = [out, lse] if call.return_lse else [out]
+    if weights is not None:
+        summed = weights[:, :, -1:] if call.return_weights == "last" else weights
+        results.append(weights if call.return_weights == "all" else summed.sum(axis=2))
+    return tuple(results) if len(results) > 1 else out
+
+
+def _narrowed(argument: str, tensor: Any) -> Any:
+    """A stand-in that lets float64 arrays through the argument checks."""
+    if not isinstance(tensor, QTensor) and (view := view_of(argument, tensor)).dtype == "float64":
+        return np.broadcast_to(np.float32(0), view.shape)
+    return tensor
+
+
+def _scores(
+    call: AttentionCall, arrays: dict[str, Array], dots: Array, b: int, heads: slice, j: Array, n_keys: int
+) -> Array:
+    """Scores [heads, queries, keys], with -inf for hidden keys."""
+    spec, n_queries = call.spec, dots.shape[1]
+    kv_offset = int(arrays["kv_offsets"][b]) if "kv_offsets" in arrays else call.kv_offset
+    q_offset = int(arrays["q_offsets"][b]) if "q_offsets" in arrays else call.q_offset
+    if q_offset is None:
+        q_offset = kv_offset + n_keys - n_queries
+    h = np.arange(heads.start, heads.stop)[:, None, None]
+    q_pos, kv_pos = (q_offset + np.arange(n_queries))[None, :, None], (kv_offset + j)[None, None, :]
+    positions = [np.full((1, 1, 1), b), h, q_pos, kv_pos]
+    params = {param.name: _param(view.numpy()) for param, view in zip(spec.params, call.params, strict=True)}
+
+    scores = dots * call.scale
+    if spec.softcap:
+        scores = call.softcap * np.tanh(scores / call.softcap)
+    if spec.bias:
+        scores = scores + arrays["bias"][b, heads][..., j].astype(np.float64)
+    if spec.alibi:
+        scores = scores - arrays["alibi_slopes"].astype(np.float64)[h] * np.abs(q_pos - kv_pos)
+    if spec.score_mod is not None:
+        scores = np.asarray(call_mod("score_mod", spec.score_mod, [scores, *positions], params), np.float64)
+
+    visible = np.ones(dots.shape, bool)
+    if spec.causal:
+        visible &= kv_pos <= q_pos
+    if spec.window:
+        visible &= q_pos - kv_pos < call.window
+    if spec.mask:
+        visible &= arrays["mask"][b, heads][..., j]
+    if spec.mask_mod is not None:
+        visible &= call_mod("mask_mod", spec.mask_mod, positions, params)
+    return np.where(visible, scores, -np.inf)
+
+
+def _param(array: Array) -> Any:
+    array = array.astype(np.float32) if "float" in array.dtype.name else array
+    return _Clamped(array) if array.ndim else array[()]
+
+
+class _Clamped:
+    """An array whose indices are clamped to its bounds."""
+
+    def __init__(self, array: Array, indices: tuple[Any, ...] = ()) -> None:
+        self._array, self._indices = array, indices
+
+    def __getitem__(self, key: Any) -> Any:
+        indices = self._indices + (key if isinstance(key, tuple) else (key,))
+        if len(indices) < self._array.ndim:
+            return _Clamped(self._array, indices)
+        sized = zip(indices, self._array.shape, strict=True)
+        return self._array[tuple(np.clip(np.asarray(index).astype(np.int64), 0, size - 1) for index, size in sized)]
+
+
+def _softmax(scores: Array, sinks: Any) -> tuple[Array, Array]:
+    """Weights along the last axis, and the log of their denominator."""
+    largest = np.maximum(scores.max(axis=-1, keepdims=True, initial=-np.inf), sinks)
+    largest = np.where(largest == -np.inf, 0, largest)
+    terms = np.exp(scores - largest)
+    total = terms.sum(axis=-1, keepdims=True) + np.exp(sinks - largest)
+    return np.where(scores == -np.inf, 0, terms / total), (largest + np.log(total))[..., 0]
+
+
+def _weighted_sum(p: Array, scores: Array, values: Array) -> Array:
+    """`p @ values`, in which a value that is not finite spoils only the rows that see it."""
+    finite = np.isfinite(values)
+    if finite.all():
+        return np.asarray(p @ values)
+    return np.where((scores != -np.inf) @ ~finite, np.nan, p @ np.where(finite, values, 0))
+
+
+@np.errstate(all="ignore")
+def merge(outs: Sequence[Any], lses: Sequence[Any]) -> tuple[Array, Array]:
+    """As `qgen.merge`, in float64."""
+    if len(outs) != len(lses) or not len(outs):
+        raise ArgumentError(f"there are {len(outs)} outs and {len(lses)} lses; they must be as many, and at least one")
+    out, lse = (
+        np.stack([host_array(name, view_of(name, part)).astype(np.float64) for part in parts], axis=-1)
+        for name, parts in (("outs", outs), ("lses", lses))
+    )
+    shares, merged_lse = _softmax(lse, -np.inf)
+    return np.where(lse[..., None, :] == -np.inf, 0, out * shares[..., None, :]).sum(axis=-1), merged_lse

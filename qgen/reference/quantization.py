@@ -1,0 +1,115 @@
+"""Quantizing and dequantizing, with one IEEE float32 operation for each that a format writes."""
+
+from typing import Any
+
+import numpy as np
+
+from qgen.arrays.libraries import view_of
+from qgen.arrays.qtensor import Packed, QTensor, check_tensor_scale
+from qgen.arrays.view import View
+from qgen.errors import ArgumentError, ArgumentTypeError
+from qgen.formats.catalogue import get, row_layout
+from qgen.ir.dtypes import FLOAT8, LARGEST, NUMPY, float_dtype
+from qgen.ir.encoder import call_encoder, round_to
+from qgen.ir.format import Format
+from qgen.ir.layout import RowLayout
+from qgen.reference import elements, packing
+
+Array = np.ndarray[Any, Any]
+
+
+def host_array(argument: str, view: View) -> Array:
+    if view.device is not None:
+        raise ArgumentError(f"{argument} is on {view.place}; the reference takes host arrays")
+    return view.numpy()
+
+
+def _saturate(result: Array, source: Array, dtype: str) -> Array:
+    """`result` held within `dtype`'s finite range, unless it stems from an infinite `source`."""
+    return np.where(np.isinf(source), result, np.clip(result, -LARGEST[dtype], LARGEST[dtype]))
+
+
+@np.errstate(all="ignore")
+def quantize(x: Any, format: str | Format, tensor_scale: Any = None) -> QTensor:
+    """As `qgen.quantize`. float64 input is taken as float32."""
+    view, format, tensor_scale = view_of("x", x), get(format), check_tensor_scale(tensor_scale)
+    dtype = "float32" if view.dtype == "float64" else float_dtype("x's dtype", view.dtype)
+    if len(view.shape) < 1 + (format.axis == "token"):
+        raise ArgumentError(f"x has shape {view.shape}, which is too few axes for {format.name}")
+    layout = row_layout(format, view.shape[-1], dtype)
+    values = host_array("x", view).astype(np.float32)
+    if tensor_scale is not None:
+        values = _saturate(values / np.float32(tensor_scale), values, "float32")
+
+    if format.is_plain:
+        arrays = [_saturate(values, values, layout.code_dtype).astype(NUMPY[layout.code_dtype], order="C")]
+    else:
+        unrounded, *sides = _encode_blocks(layout, values, dtype)
+        arrays = packing.pack(layout, elements.nearest_codes(format, unrounded), [_store(layout, s) for s in sides])
+    parts = dict(zip(("codes", "scales", "biases"), arrays, strict=False))
+    return QTensor(format, **parts, tensor_scale=tensor_scale, dtype=dtype)
+
+
+def _encode_blocks(layout: RowLayout, values: Array, dtype: str) -> list[Array]:
+    """Calls the encoder on the whole blocks, then on the short last one."""
+    along_tokens = layout.format.axis == "token"
+    block = layout.token_block if along_tokens else layout.channel_block
+    values = values.swapaxes(-1, -2) if along_tokens else values
+    *leading, length = values.shape
+    whole = length // block
+    pieces = [values[..., : whole * block].reshape(*leading, whole, block)]
+    if length % block:
+        pieces.append(values[..., None, whole * block :])
+
+    encoded = []
+    for piece in pieces:
+        results = call_encoder(layout.format.encode, piece, dtype)
+        sizes = [piece.shape[-1], 1, 1]
+        encoded.append([
+            np.broadcast_to(result, (*piece.shape[:-1], size)).reshape(*leading, piece.shape[-2] * size)
+            for result, size in zip(results, sizes, strict=False)
+        ])  # fmt: skip
+    joined = [np.concatenate(results, axis=-1).astype(np.float32) for results in zip(*encoded, strict=True)]
+    return [result.swapaxes(-1, -2) if along_tokens else result for result in joined]
+
+
+def _store(layout: RowLayout, side: Array) -> Array:
+    assert layout.scale_type is not None
+    rounded = round_to(side, layout.scale_type)
+    stored: Array = rounded.astype(NUMPY[FLOAT8.get(layout.scale_type, layout.scale_type)], order="C")
+    return stored.view(np.uint8) if layout.scale_type in FLOAT8 else stored
+
+
+def dequantize(tensor: QTensor, dtype: Any = None) -> Array:
+    """As `qgen.dequantize`. `dtype` may also be float64, which holds the float32 values."""
+    if not isinstance(tensor, QTensor):
+        raise ArgumentTypeError(f"tensor is a {type(tensor).__name__}; it must be a QTensor")
+    packed = tensor.packed("tensor")
+    if dtype is not None and dtype in ("float64", np.float64, float):
+        return decode("tensor", packed, "float32").astype(np.float64)
+    return decode("tensor", packed, packed.dtype if dtype is None else float_dtype("dtype", dtype))
+
+
+@np.errstate(all="ignore")
+def decode(argument: str, packed: Packed, dtype: str) -> Array:
+    layout, format = packed.layout, packed.layout.format
+    arrays = [host_array(argument, part) for part in packed.parts.values()]
+    factor = np.float32(1 if packed.tensor_scale is None else packed.tensor_scale)
+    sides: list[Array] = []
+    if format.is_plain:
+        element = arrays[0].astype(np.float32)
+    else:
+        codes, sides = packing.unpack(layout, arrays)
+        element = elements.values_by_code(format.element)[codes] - np.float32(format.zero)
+
+    def per_value(side: Array) -> Array:
+        side = side.view(NUMPY[FLOAT8[layout.scale_type]]) if layout.scale_type in FLOAT8 else side
+        side = np.clip(side.astype(np.float32) * factor, -LARGEST["float32"], LARGEST["float32"])
+        if format.axis == "token":
+            return np.asarray(side.repeat(layout.token_block, axis=-2)[..., : packed.shape[-2], :])
+        return np.asarray(side.repeat(layout.channel_block, axis=-1)[..., : layout.width])
+
+    value = element * (per_value(sides[0]) if sides else factor) * np.float32(format.gain)
+    if format.bias:
+        value = value + per_value(sides[1])
+    return _saturate(value, element, dtype).astype(NUMPY[dtype])
