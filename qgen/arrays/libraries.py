@@ -31,6 +31,9 @@ class Library(ABC):
     def dtype(self, name: str) -> Any:
         return NUMPY[name]
 
+    def convert(self, view: View, dtype: str) -> Any:
+        return view.array.astype(NUMPY[dtype])
+
     def permute(self, array: Any, axes: tuple[int, ...]) -> Any:
         return array.transpose(axes)
 
@@ -120,6 +123,9 @@ class _PyTorch(Library):
 
     def dtype(self, name: str) -> Any:
         return getattr(sys.modules["torch"], name)
+
+    def convert(self, view: View, dtype: str) -> Any:
+        return view.array.to(self.dtype(dtype))
 
     def permute(self, array: Any, axes: tuple[int, ...]) -> Any:
         return array.permute(axes)

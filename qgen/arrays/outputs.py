@@ -1,6 +1,5 @@
 """Arrays that a call writes into."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -32,9 +31,3 @@ def check_out(out: Any, shape: tuple[int, ...], dtype: str, like: View) -> View:
         raise ArgumentError(f"out is on {view.place} but the input is on {like.place}")
     check_writable("out", view)
     return view
-
-
-def writable_as_it_lies(out: View, inputs: Iterable[View]) -> bool:
-    """Whether a kernel can write straight into `out`. If not, it writes a new array, which is then copied."""
-    aligned = out.device is None or out.alignment >= ITEMSIZE[out.dtype]
-    return out.has_dense_rows and aligned and not any(out.may_overlap(view) for view in inputs)

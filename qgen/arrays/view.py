@@ -71,11 +71,6 @@ class View:
         self.library.assign(copy, self)
         return copy
 
-    def dense_rows(self) -> "View":
-        """This view if kernels can read it as it lies, or else a copy."""
-        usable = self.has_dense_rows and (self.device is None or self.alignment >= ITEMSIZE[self.dtype])
-        return self if usable else self.copy()
-
     def numpy(self) -> np.ndarray[Any, Any]:
         """Host memory as a NumPy array, without a copy."""
         assert self.device is None

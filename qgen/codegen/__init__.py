@@ -1,0 +1,1 @@
+"""From a spec, a schedule and a target to source code and a launch plan."""

@@ -1,0 +1,24 @@
+"""The entry to attention's planners."""
+
+from qgen.codegen.cpu import attention as cpu
+from qgen.codegen.cuda import attention as cuda
+from qgen.codegen.plan import Choose, Plan, choose_default
+from qgen.codegen.variant import Problem, Variant
+from qgen.ir import validate
+from qgen.ir.target import Target
+
+PHASES = ("decode", "prefill")
+
+
+def plan_attention(variant: Variant, problem: Problem, target: Target, choose: Choose = choose_default) -> Plan:
+    """The plan's first launch is the attention kernel itself, unless the problem is ragged."""
+    planner = cuda.plan if target.is_cuda else cpu.plan
+    return planner(variant, problem, target, choose)
+
+
+def typical_problem(variant: Variant, phase: str, processors: int = 132) -> Problem:
+    """A problem that stands for `phase` where there are no arrays, as when a source is printed."""
+    validate.one_of("phase", phase, PHASES)
+    q_len, kv_len = (1, 32768) if phase == "decode" else (2048, 2048)
+    page_size = max(16, variant.k.token_block, variant.v.token_block) * variant.spec.paged
+    return Problem(1, 8, q_len, kv_len, processors, page_size=page_size, window=1024 * variant.spec.window)

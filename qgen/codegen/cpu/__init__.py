@@ -1,0 +1,1 @@
+"""Schedules, sources and plans of the C++ kernels."""

@@ -1,0 +1,45 @@
+"""What code generation hands to a back end."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from qgen.codegen.signature import Signature, Value
+from qgen.ir.schedule import Schedule
+
+
+@dataclass(frozen=True, eq=False)
+class Module:
+    """One translation unit. Generators cache theirs, and back ends key what they have loaded on its identity."""
+
+    name: str
+    source: str
+    signature: Signature
+    exact: bool = False  # on the CPU, forbids fusing a multiply and an add
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One call of a kernel. A CPU kernel divides its own work, and has no grid."""
+
+    module: Module
+    entry: str
+    grid: tuple[int, int, int] = (1, 1, 1)
+    block: int = 1
+    shared_bytes: int = 0
+    scalars: Mapping[str, Value] = field(default_factory=dict)  # fields of Args that the planner chooses
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Launches that run in order. They share `workspace_bytes` of uninitialised memory, as `args.workspace`."""
+
+    launches: tuple[Launch, ...]
+    workspace_bytes: int = 0
+
+
+# Picks one of a skeleton's legal schedules, of which the first is the default. Tuning happens behind this.
+Choose = Callable[[Sequence[Schedule]], Schedule]
+
+
+def choose_default(legal: Sequence[Schedule]) -> Schedule:
+    return legal[0]

@@ -1,0 +1,1 @@
+"""Compiling, storing and launching: one module for each back end."""

@@ -1,0 +1,72 @@
+"""The `cpu` back end: generated C++, called through ctypes."""
+
+import ctypes
+import tempfile
+import weakref
+from collections.abc import Callable, Mapping
+
+from qgen.arrays.view import View
+from qgen.codegen.plan import Module, Plan
+from qgen.codegen.render import render
+from qgen.codegen.signature import Value
+from qgen.errors import ArgumentError, BackendUnavailableError
+from qgen.ir.target import Target
+from qgen.runtime import cxx, host, store
+from qgen.runtime.backend import Backend
+
+Entry = Callable[[bytes, ctypes.c_void_p, int], int]  # (Args, the pool, threads) -> whether memory sufficed
+
+_pools: dict[str, ctypes.c_void_p] = {}
+
+
+def _open_library(binary: bytes) -> ctypes.CDLL:
+    """Loads a private copy, so that what was checked is what runs, whatever then happens to the store."""
+    failures = []
+    for folder in (None, store.cache_dir()):  # the temporary folder may be mounted noexec
+        try:
+            with tempfile.NamedTemporaryFile(prefix="qgen-", suffix=".so", dir=folder) as file:
+                file.write(binary)
+                file.flush()
+                return ctypes.CDLL(file.name)
+        except OSError as error:
+            failures.append(str(error))
+    raise BackendUnavailableError(f"cannot load a compiled kernel; point TMPDIR at a folder that allows it: {failures}")
+
+
+def thread_pool() -> ctypes.c_void_p:
+    """The process's one pool. Threads that race here may each load a copy, but only the first is ever started."""
+    if not _pools:
+        target = host.host_target()
+        library = _open_library(cxx.build_library("pool", render("cpu/pool.cpp", target=target), target))
+        _pools.setdefault("pool", ctypes.c_void_p(ctypes.addressof(ctypes.c_char.in_dll(library, "qgen_pool"))))
+    return _pools["pool"]
+
+
+class CpuBackend(Backend):
+    def __init__(self, name: str, target: Target | None) -> None:
+        self.name, self.target = name, target or host.host_target()
+        if not host.can_run(self.target):
+            raise ArgumentError(f"backend is {name!r}, but this CPU runs {host.host_target()}")
+        self._libraries: weakref.WeakKeyDictionary[Module, ctypes.CDLL] = weakref.WeakKeyDictionary()
+
+    @property
+    def processors(self) -> int:
+        return host.thread_count()
+
+    def load(self, module: Module) -> ctypes.CDLL:
+        library = self._libraries.get(module)
+        if library is None:
+            binary = cxx.build_library(module.name, module.source, self.target, module.exact)
+            library = self._libraries[module] = _open_library(binary)
+        return library
+
+    def entry(self, module: Module, name: str) -> Entry:
+        function: Entry = getattr(self.load(module), name)
+        return function
+
+    def run(self, plan: Plan, values: Mapping[str, Value], like: View) -> None:
+        threads = self.processors
+        for launch in plan.launches:
+            args = launch.module.signature.pack(values, launch.scalars)
+            if not self.entry(launch.module, launch.entry)(args, thread_pool(), threads):
+                raise MemoryError(f"the {launch.module.name} kernel could not allocate its scratch memory")

@@ -1,0 +1,115 @@
+"""Finding a C++ compiler, and building shared libraries with it."""
+
+import contextlib
+import importlib.util
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from qgen.errors import BackendUnavailableError
+from qgen.ir.target import Target
+from qgen.runtime import store
+from qgen.runtime.diagnostics import compile_failure, logged_compile
+
+TIMEOUT_S = 120.0
+
+_INSTALL = 'install g++ (apt install g++) or clang (xcode-select --install), or run: pip install "ziglang>=0.14"'
+_COMMON_FLAGS = (
+    "-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti", "-fno-math-errno",
+    "-fno-strict-aliasing", "-fno-stack-protector", "-Wno-psabi",
+)  # fmt: skip
+_ARCH_FLAGS = {
+    "avx512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c", "-mprefer-vector-width=512"),
+    "avx2": ("-mavx2", "-mfma", "-mf16c"),
+    "neon": (),
+}
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    version: str
+
+
+def find_compiler() -> Compiler:
+    """`$CXX`, else the system's compiler, else the one in the `ziglang` package."""
+    return _find_compiler(os.environ.get("CXX", "").strip(), os.environ.get("PATH", ""))
+
+
+@cache
+def _find_compiler(chosen: str, path: str) -> Compiler:
+    if chosen:
+        try:
+            command = (chosen,) if shutil.which(chosen) else tuple(shlex.split(chosen))
+        except ValueError:
+            command = (chosen,)
+        if compiler := _probe(command):
+            return compiler
+        raise BackendUnavailableError(f"CXX is {chosen!r}, which is not a compiler that runs; unset it, or {_INSTALL}")
+    candidates: list[tuple[str, ...]] = [(name,) for name in ("c++", "g++", "clang++")]
+    if zig := importlib.util.find_spec("ziglang"):
+        # `zig c++` would first build its own libc++, which takes a minute and which no kernel uses.
+        candidates.append((str(Path(zig.origin or "").with_name("zig")), "cc"))
+    for command in candidates:
+        if compiler := _probe(command):
+            return compiler
+    raise BackendUnavailableError(f"the cpu back end needs a C++ compiler and found none; {_INSTALL}")
+
+
+def _probe(command: tuple[str, ...]) -> Compiler | None:
+    try:
+        status, output = _run([*command, "--version"])
+    except OSError:
+        return None
+    if status is None:
+        raise BackendUnavailableError(f"`{shlex.join(command)} --version` timed out after {TIMEOUT_S:g} s")
+    return Compiler(command, output.partition("\n")[0]) if status == 0 else None
+
+
+def _run(command: list[str]) -> tuple[int | None, str]:
+    """The exit status, or None after a time-out, and the output. No process outlives the call."""
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
+        errors="replace", start_new_session=True,
+    ) as process:  # fmt: skip
+        try:
+            output, _ = process.communicate(timeout=TIMEOUT_S)
+            return process.returncode, output
+        except subprocess.TimeoutExpired:
+            return None, ""
+        finally:
+            if process.poll() is None:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+
+
+def compile_flags(target: Target, exact: bool) -> tuple[str, ...]:
+    features = (f"-mavx512{feature}" for feature in target.features)
+    return (*_COMMON_FLAGS, *_ARCH_FLAGS[target.arch], *features, f"-ffp-contract={'off' if exact else 'fast'}")
+
+
+def build_library(name: str, source: str, target: Target, exact: bool = False) -> bytes:
+    """The shared library of `source`, from the store or else from the compiler."""
+    compiler = find_compiler()
+    # Kernels call only a few libc and libm functions, which the Python process has loaded already.
+    link = ("-shared",) if sys.platform == "darwin" else ("-shared", "-nodefaultlibs", "-lc", "-lm")
+    command = (*compiler.command, *compile_flags(target, exact))
+
+    def build() -> bytes:
+        with logged_compile(name, target), tempfile.TemporaryDirectory(prefix="qgen-") as folder:
+            source_file, library = Path(folder, f"{name}.cpp"), Path(folder, f"{name}.so")
+            source_file.write_text(source)
+            status, output = _run([*command, "-x", "c++", str(source_file), *link, "-o", str(library)])
+            if status != 0 or not library.exists():
+                outcome = f"timed out after {TIMEOUT_S:g} s" if status is None else "failed"
+                raise compile_failure(f"{compiler.command[0]} {outcome} on the {name} kernel", source, ".cpp", output)
+            return library.read_bytes()
+
+    return store.fetch((source, *command, *link, compiler.version, str(target), sys.platform), build)

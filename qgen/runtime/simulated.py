@@ -1,0 +1,83 @@
+"""The `sim` back end: the CUDA launch plan, with each kernel's PTX run by the simulator on host arrays."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from qgen import sim
+from qgen.arrays.libraries import view_of
+from qgen.arrays.view import View
+from qgen.codegen.plan import Launch, Module, Plan
+from qgen.codegen.signature import Value
+from qgen.ir.target import Target
+from qgen.runtime import nvrtc
+from qgen.runtime.backend import Backend
+
+# SMs of a common card of each architecture: T4, A100, RTX 3090, RTX 4090, H100, B200, RTX 5090.
+SM_COUNTS = {"sm_75": 40, "sm_80": 108, "sm_86": 82, "sm_89": 128, "sm_90": 132, "sm_100": 148, "sm_120": 170}
+
+
+class Counted(NamedTuple):
+    launch: Launch
+    arrays: list[str]  # the fields of Args, in the order in which `counters` lists arrays
+    counters: "sim.Counters"
+
+
+_counted: ContextVar[list[Counted] | None] = ContextVar("counted", default=None)
+
+
+@contextlib.contextmanager
+def counting() -> Iterator[list[Counted]]:
+    """Collects the counters of every simulated launch within the block."""
+    launches: list[Counted] = []
+    token = _counted.set(launches)
+    try:
+        yield launches
+    finally:
+        _counted.reset(token)
+
+
+class SimulatedBackend(Backend):
+    def __init__(self, name: str, target: Target) -> None:
+        self.name, self.target = name, target
+        self._ptx: weakref.WeakKeyDictionary[Module, str] = weakref.WeakKeyDictionary()
+
+    @property
+    def processors(self) -> int:
+        return SM_COUNTS[self.target.arch]
+
+    def load(self, module: Module) -> str:
+        if module not in self._ptx:
+            self._ptx[module] = nvrtc.compile_ptx(module.source, self.target, module.name)
+        return self._ptx[module]
+
+    def run(self, plan: Plan, values: Mapping[str, Value], like: View) -> None:
+        if plan.workspace_bytes:
+            # 0xFF bytes are NaN as floats, so reading what no launch has written shows in the result.
+            values = {**values, "workspace": view_of("workspace", np.full(plan.workspace_bytes, 0xFF, np.uint8))}
+        counted = _counted.get()
+        for launch in plan.launches:
+            signature = launch.module.signature
+            memory = {
+                name: _reachable(value, name in signature.written)
+                for name, value in values.items()
+                if isinstance(value, View)
+            }
+            counters = sim.launch(
+                self.load(launch.module), launch.entry, launch.grid, launch.block,
+                [signature.pack(values, launch.scalars)], launch.shared_bytes,
+                memory=list(memory.values()), count=counted is not None,
+            )  # fmt: skip
+            if counted is not None and counters is not None:
+                counted.append(Counted(launch, list(memory), counters))
+
+
+def _reachable(view: View, written: bool) -> np.ndarray[Any, Any]:
+    array = view.numpy().view()
+    if not written:
+        array.flags.writeable = False
+    return array

@@ -1,0 +1,132 @@
+/*# The meaning of a spec, for every skeleton on every target: which keys a query sees, and what a score becomes. #*/
+//% from "common/layout.h" import elements, describe
+${elements()}
+${describe("K", k)}
+${describe("V", v)}
+//% if mods.score_mod or mods.mask_mod
+//% include "common/numpy.h"
+
+// ---- The user's functions
+
+//% for param in spec.params
+//% set slot, type = loop.index0, param_types[loop.index0]
+//% if param.ndim == 0
+INLINE ${type} param${slot}(const Args& args) { return ${type}(args.param${slot}); }
+//% else
+INLINE ${type} param${slot}(const Args& args/*% for axis in range(param.ndim) %*/, int64 i${axis}/*% endfor %*/) {
+  const char* element = args.param${slot}.data;
+//% for axis in range(param.ndim)
+  element += clamp<int64>(i${axis}, 0, args.param${slot}_size${axis} - 1) * args.param${slot}.stride[${axis}];
+//% endfor
+//% if type == "float"
+  return load_float(element, ${param.dtype | type});
+//% else
+  return load<${"uint8" if type == "bool" else type}>(element);
+//% endif
+}
+//% endif
+//% endfor
+//% endif
+//% for role, type, score in [("score_mod", "float", "float score, "), ("mask_mod", "bool", "")] if mods[role]
+${""}
+INLINE ${type} ${role}(const Args& args, ${score}int64 b, int64 h, int64 q_pos, int64 kv_pos) {
+//% for declaration in mods[role][0]
+  ${declaration}
+//% endfor
+  return ${mods[role][1][0]};
+}
+//% endfor
+// ---- The variant (common/attention.h)
+
+constexpr int GQA = ${spec.gqa};  // query heads for each KV head
+constexpr Type Q_TYPE = ${spec.dtype | type}, OUT_TYPE = ${spec.out_dtype | type};
+constexpr bool CAUSAL = ${spec.causal}, WINDOW = ${spec.window}, SOFTCAP = ${spec.softcap}, PAGED = ${spec.paged};
+constexpr bool MASK = ${spec.mask}, BIAS = ${spec.bias}, ALIBI = ${spec.alibi};
+constexpr bool BATCH_INVARIANT = ${spec.batch_invariant};
+// Whether adjust_score and is_kept do anything.
+constexpr bool ADJUSTS_SCORES = ${spec.bias or spec.alibi or mods.score_mod is not none};
+constexpr bool MASKS_KEYS = ${spec.mask or mods.mask_mod is not none};
+
+struct Span {
+  int begin, end;  // begin <= end
+};
+
+// One entry of the batch. Queries and keys are counted from 0 within it.
+struct Request {
+  int index;
+  int first_query, queries;  // query i lies at first_query + i in q, out and lse
+  Span keys;                 // those in use
+  int64 q_origin, kv_origin;  // the positions of query 0 and key 0
+  bool valid;  // lengths on a GPU come unchecked. If they are wrong, `keys` is empty and the request's rows must be NaN
+};
+
+INLINE int64 integer_or(const Array<1>& array, int index, int64 absent) {
+  return array.data ? load_integer(array.at(index), array.type) : absent;
+}
+
+INLINE Request load_request(const Args& args, int index) {
+  constexpr int64 MAX_POSITION = 1ll << 60;
+  const int64 q_begin = integer_or(args.cu_seqlens_q, index, 0);
+  const int64 q_end = integer_or(args.cu_seqlens_q, index + 1, args.q_len);
+  const int64 k_begin = integer_or(args.kv_start, index, 0);
+  const int64 k_end = integer_or(args.seq_lens, index, args.kv_len);
+  const int64 q_offset = integer_or(args.q_offsets, index, args.q_offset);
+  const int64 kv_offset = integer_or(args.kv_offsets, index, args.kv_offset);
+
+  Request request;
+  request.index = index;
+  request.valid = 0 <= q_begin && q_begin <= q_end && q_end <= args.q_len && uint64(k_begin) <= uint64(args.kv_len) &&
+                  uint64(k_end) <= uint64(args.kv_len) && q_offset == clamp(q_offset, -MAX_POSITION, MAX_POSITION) &&
+                  kv_offset == clamp(kv_offset, -MAX_POSITION, MAX_POSITION);
+  request.first_query = int(clamp<int64>(q_begin, 0, args.q_len));
+  request.queries = int(clamp<int64>(q_end, request.first_query, args.q_len)) - request.first_query;
+  request.keys = request.valid ? Span{int(lesser(k_begin, k_end)), int(k_end)} : Span{0, 0};
+  request.kv_origin = request.valid ? kv_offset : 0;
+  const int64 newest = request.kv_origin + request.keys.end - request.queries;
+  request.q_origin = request.valid && args.has_q_offset ? q_offset : newest;
+  return request;
+}
+
+// The keys that the lengths, `causal` and `window` let a query see. Both ends rise with the query.
+INLINE Span keys_seen(const Args& args, const Request& request, int query) {
+  const int64 own_key = request.q_origin + query - request.kv_origin;
+  Span seen = request.keys;
+  if constexpr (CAUSAL) seen.end = int(clamp<int64>(own_key + 1, seen.begin, seen.end));
+  if constexpr (WINDOW) seen.begin = int(clamp<int64>(own_key + 1 - args.window, seen.begin, seen.end));
+  return seen;
+}
+
+// What follows the scale and the softcap. Here and in is_kept, the query and the key must exist.
+INLINE float adjust_score(const Args& args, const Request& request, int head, int query, int key, float score) {
+  [[maybe_unused]] const int64 q_pos = request.q_origin + query, kv_pos = request.kv_origin + key;
+  if constexpr (BIAS) score += load_float(args.bias.at(request.index, head, query, key), args.bias.type);
+  if constexpr (ALIBI) {
+    const float slope = load_float(args.alibi_slopes.at(head), args.alibi_slopes.type);
+    score -= slope * float(greater(q_pos - kv_pos, kv_pos - q_pos));
+  }
+//% if mods.score_mod
+  score = score_mod(args, score, request.index, head, q_pos, kv_pos);
+//% endif
+  return score;
+}
+
+// The masks that keys_seen does not cover. A hidden key's score is replaced by -inf, never added to: it may be NaN.
+INLINE bool is_kept(const Args& args, const Request& request, int head, int query, int key) {
+  bool kept = true;
+  if constexpr (MASK) kept = load<uint8>(args.mask.at(request.index, head, query, key));
+//% if mods.mask_mod
+  kept = kept && mask_mod(args, request.index, head, request.q_origin + query, request.kv_origin + key);
+//% endif
+  return kept;
+}
+
+// The logit that joins a row's denominator, once.
+INLINE float sink_of(const Args& args, int head) {
+  return args.sinks.data ? load_float(args.sinks.at(head), args.sinks.type) : -INF;
+}
+
+// The pool's index of a request's page, or -1 if the table holds no such index.
+INLINE int page_of(const Args& args, const Request& request, int page) {
+  const int64 entry = load_integer(args.page_table.at(request.index, page), args.page_table.type);
+  return uint64(entry) < uint64(args.pages) ? int(entry) : -1;
+}

@@ -1,0 +1,35 @@
+/*# `describe` turns a RowLayout into a struct of constants, which decoders and encoders take as a template argument. #*/
+//% macro elements()
+// ---- Formats (common/layout.h)
+//
+// value = (element(code) - ZERO) * scale * GAIN + bias. In a stream, code i is bits [i * BITS, (i + 1) * BITS) of the
+// row, and scales and biases lie in arrays of their own. A record is one block: its scale, its bias, then its codes,
+// of which byte j holds elements j and j + 16 if they have 4 bits.
+
+enum class Element { UNSIGNED, SIGNED, TABLE, E2M1, E4M3, E5M2, FLOAT16, BFLOAT16, FLOAT32 };
+//% endmacro
+
+//% macro describe(name, layout)
+//% set element = layout.format.element
+struct ${name} {
+  static constexpr Element ELEMENT = Element::${(element.name if element.kind == "float" else element.kind) | upper};
+  static constexpr int BITS = ${layout.bits}, WIDTH = ${layout.width}, ROW_BYTES = ${layout.row_bytes};
+  static constexpr int HEADER_BYTES = ${layout.header_bytes}, RECORD_BYTES = ${layout.record_bytes};  // 0 in a stream
+  static constexpr Type SCALE = ${layout.scale_type | type};
+  static constexpr bool HAS_SCALE = ${layout.scale_type is not none}, HAS_BIAS = ${layout.format.bias};
+  static constexpr int CHANNEL_BLOCK = ${layout.channel_block}, TOKEN_BLOCK = ${layout.token_block};  // share a scale
+  static constexpr int SCALES_PER_ROW = ${layout.scales_per_row}, SCALE_BYTES = ${layout.scale_bytes};
+  static constexpr int ZERO = ${layout.format.zero};
+  static constexpr float GAIN = ${layout.format.gain | literal};
+//% if element.levels
+  static CONSTEXPR float level(int code) {
+    constexpr float LEVELS[] = {
+//% for row in element.levels | batch(8)
+        ${row | map("literal") | join(", ")},
+//% endfor
+    };
+    return LEVELS[code % ${element.levels | length}];
+  }
+//% endif
+};
+//% endmacro

@@ -1,0 +1,88 @@
+"""What most kernel tests need: data, the back ends to try, and the error bounds."""
+
+import importlib.util
+from functools import cache
+
+import numpy as np
+import pytest
+
+import qgen
+from qgen import reference
+from qgen.ir.dtypes import NAMES, NUMPY
+
+# Relative L2 error of the whole output on unit-normal data, by q's dtype.
+BOUNDS = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 1e-2}
+
+HAS_NVRTC = importlib.util.find_spec("cuda") is not None
+needs_nvrtc = pytest.mark.skipif(not HAS_NVRTC, reason="needs NVRTC, which exists only for Linux")
+SIM = pytest.param("sim", marks=needs_nvrtc)
+HOST_BACKENDS = ["cpu", SIM]
+BACKENDS = [*HOST_BACKENDS, pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@cache
+def has_gpu():
+    try:
+        import cupy
+
+        return cupy.cuda.runtime.getDeviceCount() > 0
+    except (ImportError, RuntimeError):
+        return False
+
+
+def normal(seed, shape, dtype="float32"):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(NUMPY[dtype])
+
+
+def make_qkv(
+    dtype="float16", k="affine4_g64", v=None, *, batch=1, heads=(4, 1), lengths=(1, 70), dims=(64, 64), seed=0
+):
+    """Unit-normal q, and k and v packed by the reference. A format of None means the same as k's."""
+    q = normal(seed, (batch, heads[0], lengths[0], dims[0]), dtype)
+    tensors = []
+    for offset, (format, width) in enumerate(zip((k, v or k), dims, strict=True), 1):
+        packed = reference.quantize(normal(seed + 1000 * offset, (batch, heads[1], lengths[1], width), dtype), format)
+        tensors.append(packed.codes if packed.format.is_plain else packed)
+    return q, *tensors
+
+
+def relative_error(actual, expected):
+    actual, expected = np.asarray(actual).astype(np.float64), np.asarray(expected).astype(np.float64)
+    assert actual.shape == expected.shape
+    return np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-300)
+
+
+def _moved(value, move):
+    if isinstance(value, qgen.QTensor):
+        parts = (_moved(part, move) for part in (value.codes, value.scales, value.biases))
+        return qgen.QTensor(value.format, *parts, tensor_scale=value.tensor_scale, dtype=value.dtype)
+    if isinstance(value, dict):
+        return {name: _moved(item, move) for name, item in value.items()}
+    if isinstance(value, tuple | list):
+        return type(value)(_moved(item, move) for item in value)
+    return move(value) if getattr(value, "ndim", 0) else value
+
+
+def run_on(backend, function, *args, **options):
+    """`function(*args, backend=backend, **options)` from NumPy arrays to NumPy arrays, by way of the GPU for "cuda"."""
+    if backend != "cuda":
+        return function(*args, backend=backend, **options)
+    import cupy
+
+    def upload(array):
+        return cupy.asarray(array.view(f"u{array.itemsize}")).view(array.dtype)
+
+    return _moved(function(*_moved(args, upload), backend=backend, **_moved(options, upload)), cupy.asnumpy)
+
+
+def assert_matches_reference(backend, q, k, v, **options):
+    """Holds the output, the LSE and any weights to the reference. Returns the output."""
+    options["return_lse"] = True
+    out, lse, *weights = run_on(backend, qgen.attention, q, k, v, **options)
+    true_out, true_lse, *true_weights = reference.attention(q, k, v, **options)
+    bound = BOUNDS[NAMES[q.dtype]]
+    assert relative_error(out, true_out) <= max(bound, BOUNDS[NAMES[out.dtype]])
+    np.testing.assert_allclose(lse, true_lse, rtol=bound, atol=2 * bound)
+    for ours, theirs in zip(weights, true_weights, strict=True):
+        assert relative_error(ours, theirs) <= bound
+    return out
