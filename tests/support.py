@@ -52,14 +52,15 @@ def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-300)
 
 
-def _moved(value, move):
+def map_parts(value, move):
+    """`value` with `move` applied to each array in it, those of QTensors included."""
     if isinstance(value, qgen.QTensor):
-        parts = (_moved(part, move) for part in (value.codes, value.scales, value.biases))
+        parts = (map_parts(part, move) for part in (value.codes, value.scales, value.biases))
         return qgen.QTensor(value.format, *parts, tensor_scale=value.tensor_scale, dtype=value.dtype)
     if isinstance(value, dict):
-        return {name: _moved(item, move) for name, item in value.items()}
+        return {name: map_parts(item, move) for name, item in value.items()}
     if isinstance(value, tuple | list):
-        return type(value)(_moved(item, move) for item in value)
+        return type(value)(map_parts(item, move) for item in value)
     return move(value) if getattr(value, "ndim", 0) else value
 
 
@@ -72,7 +73,7 @@ def run_on(backend, function, *args, **options):
     def upload(array):
         return cupy.asarray(array.view(f"u{array.itemsize}")).view(array.dtype)
 
-    return _moved(function(*_moved(args, upload), backend=backend, **_moved(options, upload)), cupy.asnumpy)
+    return map_parts(function(*map_parts(args, upload), backend=backend, **map_parts(options, upload)), cupy.asnumpy)
 
 
 def assert_matches_reference(backend, q, k, v, **options):
@@ -86,3 +87,24 @@ def assert_matches_reference(backend, q, k, v, **options):
     for ours, theirs in zip(weights, true_weights, strict=True):
         assert relative_error(ours, theirs) <= bound
     return out
+
+
+def to_pages(k, v, page_size, seed=0):
+    """Pools that hold k's and v's tokens in shuffled pages, among pages of 0xFF bytes, and their page table."""
+    batch, heads, length, _ = k.shape
+    pages = length // page_size
+    table = np.random.default_rng(seed).permutation(batch * pages + 2)[2:].reshape(batch, pages).astype(np.int32)
+
+    def paged(tensor):
+        block = tensor.format.block if isinstance(tensor, qgen.QTensor) and tensor.format.axis == "token" else 1
+        codes = getattr(tensor, "codes", tensor)
+
+        def pool(part):
+            rows = page_size if part is codes else page_size // block
+            pool = np.full((table.size + 2, heads, rows, part.shape[-1] * part.itemsize), 0xFF, "u1").view(part.dtype)
+            pool[table] = part.reshape(batch, heads, pages, rows, part.shape[-1]).swapaxes(1, 2)
+            return pool
+
+        return map_parts(tensor, pool)
+
+    return paged(k), paged(v), table
