@@ -19,7 +19,7 @@ Entry = Callable[[bytes, ctypes.c_void_p, int], int]  # (Args, the pool, threads
 _pools: dict[str, ctypes.c_void_p] = {}
 
 
-def _open_library(binary: bytes) -> ctypes.CDLL:
+def open_library(binary: bytes) -> ctypes.CDLL:
     """Loads a private copy, so that what was checked is what runs, whatever then happens to the store."""
     failures = []
     for folder in (None, store.cache_dir()):  # the temporary folder may be mounted noexec
@@ -37,7 +37,7 @@ def thread_pool() -> ctypes.c_void_p:
     """The process's one pool. Threads that race here may each load a copy, but only the first is ever started."""
     if not _pools:
         target = host.host_target()
-        library = _open_library(cxx.build_library("pool", render("cpu/pool.cpp", target=target), target))
+        library = open_library(cxx.build_library("pool", render("cpu/pool.cpp", target=target), target))
         _pools.setdefault("pool", ctypes.c_void_p(ctypes.addressof(ctypes.c_char.in_dll(library, "qgen_pool"))))
     return _pools["pool"]
 
@@ -57,7 +57,7 @@ class CpuBackend(Backend):
         library = self._libraries.get(module)
         if library is None:
             binary = cxx.build_library(module.name, module.source, self.target, module.exact)
-            library = self._libraries[module] = _open_library(binary)
+            library = self._libraries[module] = open_library(binary)
         return library
 
     def entry(self, module: Module, name: str) -> Entry:
