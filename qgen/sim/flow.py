@@ -1,0 +1,179 @@
+"""Basic blocks in an order that reconverges, and the slots of registers.
+
+The machine always runs the earliest block at which any lane waits. Blocks are sorted topologically, with each loop kept
+together and ended by an empty latch that collects its back edges. So lanes that part wait for each other at the first
+block that they share, wherever the compiler placed it in the text.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from qgen.sim.syntax import Address, Instruction, Negated, Operand, Register
+
+EXIT = -1
+_JUMPS = ("bra", "brx", "ret", "exit")
+_NO_RESULT = ("st", "red", "cp", "bar", "barrier", "brx", "stmatrix", "nanosleep")
+_FLUSHING = ("add", "sub", "mul", "fma", "mad", "div", "min", "max", "ex2", "rcp")
+
+
+@dataclass
+class BasicBlock:
+    body: list[Instruction] = field(default_factory=list)
+    jump: Instruction | None = None
+    targets: list[int] = field(default_factory=list)  # Where the jump goes
+    following: int = EXIT  # Where lanes go that do not jump
+
+    @property
+    def instructions(self) -> list[Instruction]:
+        return [*self.body, self.jump] if self.jump else self.body
+
+    @property
+    def successors(self) -> list[int]:
+        return [index for index in (*self.targets, self.following) if index != EXIT]
+
+
+def basic_blocks(code: list[Instruction]) -> list[BasicBlock]:
+    blocks = _cut(code)
+    if not blocks:
+        return [BasicBlock()]
+    predecessors: dict[int, list[int]] = {index: [] for index in blocks}
+    for index, block in blocks.items():
+        for successor in block.successors:
+            predecessors[successor].append(index)
+    order = _nest(_reverse_postorder(blocks), predecessors)
+    rank = {node: place for place, node in enumerate(order)}
+    ordered = []
+    for place, (index, is_latch) in enumerate(order):
+        if is_latch:
+            ordered.append(BasicBlock(following=rank[index, False]))
+            continue
+        block = blocks[index]
+        *block.targets, block.following = (
+            EXIT if target == EXIT else rank[target, rank[target, False] <= place]
+            for target in (*block.targets, block.following)
+        )
+        ordered.append(block)
+    return ordered
+
+
+def reachable(blocks: list[BasicBlock], start: int) -> set[int]:
+    seen, stack = {start}, [start]
+    while stack:
+        fresh = set(blocks[stack.pop()].successors) - seen
+        seen |= fresh
+        stack += fresh
+    return seen
+
+
+def _cut(code: list[Instruction]) -> dict[int, BasicBlock]:
+    """Blocks by the position of their first instruction."""
+    jumps = {place for place, instruction in enumerate(code) if instruction.opcode.partition(".")[0] in _JUMPS}
+    starts = {0, len(code)} | {place + 1 for place in jumps}
+    starts |= {label.position for place in jumps for label in code[place].targets}
+
+    def destination(place: int) -> int:
+        leaves = place == len(code) or (code[place].opcode in ("ret", "exit") and code[place].guard is None)
+        return EXIT if leaves else place
+
+    blocks = {}
+    for start, end in pairwise(sorted(starts)):
+        if end - 1 in jumps:
+            jump = code[end - 1]
+            targets = [destination(label.position) for label in jump.targets] or [EXIT]
+            blocks[start] = BasicBlock(code[start : end - 1], jump, targets, destination(end) if jump.guard else EXIT)
+        else:
+            blocks[start] = BasicBlock(code[start:end], following=destination(end))
+    return blocks
+
+
+def _reverse_postorder(blocks: dict[int, BasicBlock]) -> list[int]:
+    seen, finished, stack = {0}, [], [(0, iter(blocks[0].successors))]
+    while stack:
+        child = next((index for index in stack[-1][1] if index not in seen), None)
+        if child is None:
+            finished.append(stack.pop()[0])
+        else:
+            seen.add(child)
+            stack.append((child, iter(blocks[child].successors)))
+    return finished[::-1]
+
+
+def _nest(nodes: list[int], predecessors: dict[int, list[int]]) -> list[tuple[int, bool]]:
+    """(block, is_latch) for nodes in reverse postorder: Kosaraju's components, each split again below its header."""
+    order, free = [], set(nodes)
+    for header in nodes:
+        if header not in free:
+            continue
+        free.remove(header)
+        loop, stack = set(), [header]
+        while stack:
+            fresh = free.intersection(predecessors[stack.pop()])
+            free -= fresh
+            loop |= fresh
+            stack += fresh
+        order.append((header, False))
+        if loop or header in predecessors[header]:
+            order += [*_nest([node for node in nodes if node in loop], predecessors), (header, True)]
+    return order
+
+
+def _registers(operands: Iterable["Operand | None"]) -> list[Register]:
+    found = []
+    for operand in operands:
+        if isinstance(operand, Register):
+            found.append(operand)
+        elif isinstance(operand, tuple):
+            found += _registers(operand)
+        elif isinstance(operand, Address):
+            found += _registers([operand.base])
+        elif isinstance(operand, Negated):
+            found += _registers([operand.predicate])
+    return found
+
+
+def assign_slots(blocks: list[BasicBlock]) -> tuple[list[Register], int]:
+    """Number the registers. Returns the lasting ones, which come first, and the number of slots.
+
+    PTX names thousands of temporaries. Sharing slots between them frees their arrays while those are still in cache.
+    """
+    home: dict[Register, int] = {}
+    first: dict[Register, int] = {}
+    last: dict[Register, int] = {}
+    time = 0
+    for index, block in enumerate(blocks):
+        for instruction in block.instructions:
+            time += 1
+            opcode, operands = instruction.opcode, instruction.operands
+            mnemonic = opcode.partition(".")[0]
+            results = int(mnemonic not in _NO_RESULT or ".red." in opcode)
+            for register in _registers([instruction.guard, *operands[results:]]):
+                if home.setdefault(register, EXIT) != index:
+                    register.temporary = False
+                last[register] = time
+            for register in _registers(operands[:results]):
+                if home.setdefault(register, EXIT if instruction.guard else index) != index:
+                    register.temporary = False
+                if not (mnemonic in _FLUSHING and opcode.endswith(".ftz.f32")):
+                    register.flushed = False
+                first.setdefault(register, time)
+                last[register] = time
+    lasting = [register for register in home if not register.temporary]
+    for slot, register in enumerate(lasting):
+        register.slot = slot
+    count = len(lasting)
+    free: list[int] = []
+    released: dict[int, list[int]] = {}
+    time = 0
+    for register, start in first.items():
+        if not register.temporary:
+            continue
+        while time < start:
+            free += released.pop(time, ())
+            time += 1
+        if not free:
+            free.append(count)
+            count += 1
+        register.slot = free.pop()
+        released.setdefault(last[register], []).append(register.slot)
+    return lasting, count

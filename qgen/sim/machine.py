@@ -1,0 +1,179 @@
+"""Runs a batch of blocks in lockstep. A register is an array with an element a lane, or one element if all agree.
+
+Arrays in registers are never changed in place, so they may be shared freely.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from math import prod
+from typing import TypeAlias
+
+import numpy as np
+
+from qgen.errors import SimulationError
+from qgen.sim.counters import Counters, Line
+from qgen.sim.flow import EXIT, BasicBlock, reachable
+from qgen.sim.memory import GlobalMemory, Window, round_up
+from qgen.sim.races import Ordering
+from qgen.sim.syntax import WARP, Array, Entry, Fault, Instruction, Variable
+
+Step: TypeAlias = Callable[["Machine"], None]
+Reader: TypeAlias = Callable[["Machine"], Array]
+Dim3: TypeAlias = tuple[int, ...]
+
+
+@dataclass
+class Code:
+    """A basic block, decoded."""
+
+    steps: list[Step]
+    condition: Reader | None  # The guard of its jump
+    selector: Reader | None  # The index of its brx
+
+
+@dataclass
+class Program:
+    entry: Entry
+    blocks: list[BasicBlock]
+    code: list[Code]
+    registers: list[Array]  # As they start
+    lasting: int  # How many of them outlive a basic block
+
+
+@dataclass
+class Launch:
+    """What all the batches of a launch share."""
+
+    program: Program
+    grid: Dim3
+    block: Dim3
+    addresses: dict[Variable, int]
+    params: dict[Variable, Array]
+    dynamic_shared_bytes: int
+    shared_bytes: int
+    local_bytes: int
+    memory: GlobalMemory
+    ordering: Ordering
+    counters: Counters | None
+    lines: dict[Instruction, Line] = field(default_factory=dict)
+
+
+@dataclass
+class AsyncCopy:
+    addresses: Array
+    lanes: Array
+    size: int
+    groups: Array  # How many groups each lane had committed before it
+
+
+def coordinates(index: int | Array, shape: Dim3) -> tuple[int | Array, ...]:
+    return index % shape[0], index // shape[0] % shape[1], index // (shape[0] * shape[1])
+
+
+class Machine:
+    def __init__(self, launch: Launch, first_block: int, blocks: int) -> None:
+        self.launch, self.first_block = launch, first_block
+        self.width = round_up(prod(launch.block), WARP)  # Lanes in a block
+        self.size = blocks * self.width
+        self.all_lanes = np.arange(self.size)
+        self.alive = self.all_lanes % self.width < prod(launch.block)
+        self.registers = launch.program.registers.copy()
+        self.carry: Array = np.zeros(1, bool)
+        self.mask: Array | None = None  # The lanes that execute. None is all of them.
+        self.merge: Array | None = None  # The same, but None where no other lane will need its registers again.
+        self.waiting: dict[int, Array] = {}  # basic block: the lanes that wait to run it
+        self.position = 0
+        self.ordering = launch.ordering
+        self.ordering.start_batch(first_block, blocks, self.width)
+        self.shared = Window("shared", launch.shared_bytes, self.all_lanes // self.width, self.ordering)
+        self.local = Window("local", launch.local_bytes, self.all_lanes, None)
+        self.copies: list[AsyncCopy] = []
+        self.commits = np.zeros(self.size, np.int64)
+        self.async_bytes = np.zeros(blocks, np.int64)
+        self.fragments: dict[tuple[object, ...], tuple[list[Array], Array]] = {}  # Recent mma operands, widened
+
+    def full(self, values: Array) -> Array:
+        return values if len(values) > 1 else values.repeat(self.size)
+
+    def lanes(self) -> Array:
+        return self.all_lanes if self.mask is None else self.mask.nonzero()[0]
+
+    def active(self, values: Array, lanes: Array) -> Array:
+        """The values of the given lanes."""
+        if len(values) == 1:
+            return values.repeat(len(lanes))
+        return values if len(lanes) == self.size else values.take(lanes)
+
+    def run(self) -> None:
+        self._schedule({0: self.alive}, alone=True)
+
+    def converge(self, needed: Array, message: str) -> None:
+        """Fault unless each needed lane is active or exits with no way of joining the active ones again."""
+        if self.mask is None:
+            return
+        missing = needed & self.alive & ~self.mask
+        if not missing.any():
+            return
+        ahead = reachable(self.launch.program.blocks, self.position)
+        leaving = {place: lanes & missing for place, lanes in self.waiting.items() if place not in ahead}
+        for place, lanes in leaving.items():
+            missing = missing & ~lanes
+            self.waiting[place] = self.waiting[place] & ~lanes
+        if missing.any():
+            raise Fault(message, int(missing.argmax()))
+        lasting = self.launch.program.lasting
+        saved = self.mask, self.merge, self.waiting, self.position, self.registers[lasting:]
+        self._schedule(leaving, alone=False)
+        self.mask, self.merge, self.waiting, self.position, self.registers[lasting:] = saved
+
+    def _schedule(self, waiting: dict[int, Array], alone: bool) -> None:
+        program = self.launch.program
+        self.waiting = waiting
+        while waiting:
+            self.position = min(waiting)
+            lanes = waiting.pop(self.position)
+            count = np.count_nonzero(lanes)
+            if count == 0:
+                continue
+            block, code = program.blocks[self.position], program.code[self.position]
+            self.mask = None if count == self.size else lanes
+            self.merge = None if alone and not waiting else self.mask
+            if self.launch.counters:
+                warps = int(np.count_nonzero(lanes.reshape(-1, WARP).any(axis=1)))
+                for instruction in block.instructions:
+                    self.launch.lines[instruction].executed += warps
+            step = None
+            try:
+                for step in code.steps:
+                    step(self)
+                step = None
+                self._jump(block, code, lanes)
+            except Fault as fault:
+                culprit = block.instructions[code.steps.index(step) if step else -1]
+                thread = self.ordering.describe(self.first_block + fault.lane // self.width, fault.lane % self.width)
+                raise SimulationError(f"{program.entry.name}: {fault}, at {culprit} in {thread}") from None
+
+    def _jump(self, block: BasicBlock, code: Code, lanes: Array) -> None:
+        if block.jump is None:
+            self._send(block.following, lanes)
+            return
+        if code.condition:
+            taken = self.full(code.condition(self))
+            self._send(block.following, lanes & ~taken)
+            lanes = lanes & taken
+        if code.selector is None:
+            self._send(block.targets[0], lanes)
+            return
+        index = code.selector(self)
+        if (wild := lanes & (index >= len(block.targets))).any():
+            raise Fault("out of bounds: the index is past the table of branch targets", int(wild.argmax()))
+        for choice, target in enumerate(block.targets):
+            self._send(target, lanes & (index == choice))
+
+    def _send(self, target: int, lanes: Array) -> None:
+        if not np.count_nonzero(lanes):
+            return
+        if target == EXIT:
+            self.alive = self.alive & ~lanes
+        else:
+            self.waiting[target] = self.waiting[target] | lanes if target in self.waiting else lanes

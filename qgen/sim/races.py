@@ -1,0 +1,205 @@
+"""Which accesses to memory are ordered, and the record of past accesses that finds those that are not.
+
+An access is remembered as a stamp: `time << 40 | block << 10 | thread`. Time moves on at each synchronisation, and
+0 means that there was no access.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from qgen.sim.syntax import WARP, Array, Fault
+
+_TICK = 1 << 40
+_WHO = _TICK - 1
+_THREAD_BITS = 10
+_THREAD = (1 << _THREAD_BITS) - 1
+_IN_FLIGHT = (2**23 - 1) * _TICK  # The time of a cp.async that nobody has waited for: later than any barrier.
+
+
+def take_rows(table: Array, rows: Array, width: int) -> Array:
+    return table.take(rows) if width == 1 else table.reshape(-1, width).take(rows, axis=0).ravel()
+
+
+def put_rows(table: Array, rows: Array, width: int, values: Array) -> None:
+    if width == 1:
+        table[rows] = values
+    else:
+        row = np.dtype((np.void, width * table.itemsize))
+        table.view(row).put(rows, values.view(row))
+
+
+class Ordering:
+    """The synchronisation that the threads of a launch have been through. Lanes are those of the current batch."""
+
+    def __init__(self, describe: Callable[[int, int], str]) -> None:
+        self.describe = describe
+        self.now = _TICK
+        self.released: dict[int, tuple[int, int]] = {}  # block: (the time of its fence, that of its next atomic)
+
+    def start_batch(self, first_block: int, blocks: int, width: int) -> None:
+        self.width = width
+        lanes = np.arange(blocks * width)
+        self.who = (first_block + lanes // width) << _THREAD_BITS | lanes % width
+        # For each lane, the time of the last fence, atomic and barrier of its block, and the last barrier of its warp
+        self.fenced = self.acquired = self.block_time = self.warp_time = np.zeros(len(lanes), np.int64)
+        self.clocks: Array | None = None  # [lane, thread]: kept once part of a warp or of a block has synchronised
+
+    def _tick(self) -> None:
+        self.now += _TICK
+        if self.now >= _IN_FLIGHT:
+            raise Fault("the launch synchronises more often than the simulator can record", 0)
+
+    def _advanced(self, times: Array, mask: Array | None) -> Array:
+        return np.full_like(times, self.now) if mask is None else np.where(mask, self.now, times)
+
+    def _whole_blocks(self, mask: Array | None) -> Array | None:
+        return None if mask is None else mask.reshape(-1, self.width).any(axis=1).repeat(self.width)
+
+    def sync_blocks(self, mask: Array | None) -> None:
+        self._tick()
+        self.block_time = self._advanced(self.block_time, mask)
+
+    def sync_warps(self, mask: Array | None) -> None:
+        if self.clocks is not None:
+            lanes = np.arange(len(self.who)) if mask is None else np.flatnonzero(mask)
+            self.sync_groups(lanes, lanes // WARP)
+        self._tick()
+        self.warp_time = self._advanced(self.warp_time, mask)
+
+    def sync_groups(self, lanes: Array, groups: Array) -> None:
+        """Order the lanes that have the same number in `groups`. A group lies within one block."""
+        self._tick()
+        if self.clocks is None:
+            self.clocks = np.zeros((len(self.who), self.width), np.int64)
+        for group in np.unique(groups):
+            members = lanes[groups == group]
+            known = self.clocks[members].max(axis=0)
+            known[members % self.width] = self.now
+            self.clocks[members] = known
+
+    def fence(self, mask: Array | None) -> None:
+        self._tick()
+        self.fenced = self._advanced(self.fenced, self._whole_blocks(mask))
+
+    def global_atomic(self, mask: Array | None) -> None:
+        """An atomic publishes what its block did before a fence, to the blocks that do an atomic from then on."""
+        self._tick()
+        self.acquired = self._advanced(self.acquired, self._whole_blocks(mask))
+        for lane in range(0, len(self.who), self.width):
+            block, fenced = int(self.who[lane]) >> _THREAD_BITS, int(self.fenced[lane])
+            if self.acquired[lane] == self.now and fenced > self.released.get(block, (0, 0))[0]:
+                self.released[block] = (fenced, self.now)
+
+    def unordered(self, stamps: Array, lanes: Array, *, one_block: bool, by_warp: bool) -> tuple[int, int] | None:
+        """The first (lane, stamp) where a past access may not be over. Each lane has a row of `stamps`."""
+        latest = stamps.max()
+        if latest == 0 or (one_block and latest < self.block_time.take(lanes).min()):
+            return None
+        if len(stamps) > len(lanes):
+            lanes = lanes.repeat(len(stamps) // len(lanes))
+        apart = (stamps & _WHO) ^ self.who.take(lanes)
+        ordered = (apart < WARP) & (stamps < self.warp_time.take(lanes))
+        if ordered.all():
+            return None
+        ordered |= (stamps == 0) | ((apart <= _THREAD) & (stamps < self.block_time.take(lanes)))
+        if not by_warp:
+            ordered |= (apart == 0) & (stamps < _IN_FLIGHT)
+        if self.clocks is not None:
+            ordered |= (apart <= _THREAD) & (stamps < self.clocks[lanes, (stamps & _THREAD) % self.width])
+        for index in np.flatnonzero(~ordered):
+            lane, stamp = int(lanes[index]), int(stamps[index])
+            fenced, published = self.released.get((stamp & _WHO) >> _THREAD_BITS, (0, 0))
+            if apart[index] <= _THREAD or stamp >= fenced or self.acquired[lane] < published:
+                return lane, stamp
+        return None
+
+    def author(self, stamp: int) -> str:
+        return self.describe((stamp & _WHO) >> _THREAD_BITS, stamp & _THREAD)
+
+
+@dataclass(slots=True)
+class Access:
+    offsets: Array
+    lanes: Array
+    size: int
+    by_warp: bool = False  # The data goes to other lanes than the one that gave the address, as in ldmatrix.
+
+
+class Shadow:
+    """Past accesses to a stretch of memory, in cells as small as the smallest access so far.
+
+    Many threads may read a cell. It is enough to keep the last of them, and the last one displaced by another lane,
+    by another warp and by another block: if a write races with any reader, it races with one of these.
+    """
+
+    def __init__(self, size: int, ordering: Ordering, space: str) -> None:
+        self.size, self.ordering, self.space = size, ordering, space
+        self.cell = 16
+        self.tables: dict[tuple[str, int], Array] = {}  # (kind of access, level of displacement): a stamp a cell
+
+    def grow(self, size: int) -> None:
+        for key, table in self.tables.items():
+            self.tables[key] = np.concatenate([table, np.zeros((size - self.size) // self.cell, np.int64)])
+        self.size = size
+
+    def _table(self, kind: str, level: int = 0) -> Array:
+        if (kind, level) not in self.tables:
+            self.tables[kind, level] = np.zeros(self.size // self.cell, np.int64)
+        return self.tables[kind, level]
+
+    def _rows(self, offsets: Array, size: int) -> tuple[Array, int]:
+        if size < self.cell:
+            self.tables = {key: table.repeat(self.cell // size) for key, table in self.tables.items()}
+            self.cell = size
+        return offsets >> (size.bit_length() - 1), size // self.cell
+
+    def check(self, access: Access, kind: str) -> None:
+        """Fault if a "read", "write" or "atomic" conflicts with a past access."""
+        rows, width = self._rows(access.offsets, access.size)
+        shared = self.space == "shared"
+        if shared:
+            self._table("write")
+        for (past, _), table in self.tables.items():
+            if past == kind != "write":
+                continue
+            stamps = take_rows(table, rows, width)
+            if shared and past == "write" != kind and stamps.min() == 0:
+                lane = access.lanes[stamps.argmin() // width]
+                raise Fault("read of unwritten shared memory", int(lane))
+            if found := self.ordering.unordered(stamps, access.lanes, one_block=shared, by_warp=access.by_warp):
+                lane, stamp = found
+                other = self.ordering.author(stamp)
+                if stamp >= _IN_FLIGHT:
+                    raise Fault(f"{kind} of shared memory before the wait for the cp.async of {other}", lane)
+                raise Fault(
+                    f"{self.space} memory race: no barrier orders this {kind} after the {past} by {other}", lane
+                )
+
+    def stamps(self, lanes: Array, *, in_flight: bool = False) -> Array:
+        return self.ordering.who.take(lanes) | (_IN_FLIGHT if in_flight else self.ordering.now)
+
+    def record_write(self, offsets: Array, size: int, stamps: Array) -> None:
+        rows, width = self._rows(offsets, size)
+        put_rows(self._table("write"), rows, width, stamps.repeat(width))
+
+    def record(self, kind: str, offsets: Array, size: int, stamps: Array) -> None:
+        """Remember a "read" or an "atomic", of which a cell may have many with no order between them."""
+        rows, width = self._rows(offsets, size)
+        table = self._table(kind)
+        mine = stamps.repeat(width)
+        before = take_rows(table, rows, width)
+        put_rows(table, rows, width, mine)
+        after = take_rows(table, rows, width)
+        for displaced in (before, mine):
+            apart = (displaced ^ after) & _WHO
+            if not apart.any():
+                continue
+            lost = np.flatnonzero((apart != 0) & (displaced != 0))
+            cells = rows.take(lost) if width == 1 else rows.take(lost // width) * width + lost % width
+            apart, displaced = apart.take(lost), displaced.take(lost)
+            levels = (apart < WARP, (apart >= WARP) & (apart <= _THREAD), apart > _THREAD)
+            for level, chosen in enumerate(levels, 1):
+                if chosen.any():
+                    self._table(kind, level)[cells[chosen]] = displaced[chosen]
