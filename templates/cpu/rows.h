@@ -1,0 +1,156 @@
+// ---- Decoding a row of any format, a vector at a time (cpu/rows.h)
+//
+// F is a struct of common/layout.h. `channel` is a multiple of LANES, so a vector never straddles a block, and COUNT is
+// below LANES only for the end of a row. No byte outside the row is touched.
+
+template <int BYTES>
+INLINE uint64 load_bytes(const char* address) {
+  if constexpr (BYTES == 0) return 0;
+  else if constexpr (BYTES == 1) return load<uint8>(address);
+  else if constexpr (BYTES == 2) return load<uint16>(address);
+  else if constexpr (BYTES == 3) return load_bytes<2>(address) | load_bytes<1>(address + 2) << 16;
+  else if constexpr (BYTES == 4) return load<uint32>(address);
+  else return load_bytes<4>(address) | load_bytes<4>(address + BYTES - 4) << 8 * (BYTES - 4);
+}
+
+// Where the byte of a channel's code lies in its row.
+template <class F>
+constexpr int code_offset(unsigned channel) {
+  if constexpr (F::RECORD_BYTES == 0) return channel * F::BITS / 8;
+  else return channel / 32 * F::RECORD_BYTES + F::HEADER_BYTES + channel % (4 * F::BITS);
+}
+
+// Codes of fewer than 8 bits, each in the low bits of its lane, under whatever bits follow it.
+template <class F, int COUNT>
+INLINE Uints load_narrow_codes(const char* row, unsigned channel) {
+  const char* first = row + code_offset<F>(channel);
+  if constexpr (F::RECORD_BYTES != 0) {
+    return load_widened<Uints, uint8>(first) >> (channel & 16) / 4;
+  } else {
+    // Eight codes are BITS whole bytes: each eight lanes get a copy of theirs, and every lane shifts its own code down.
+    const int skipped_bits = LANES < 8 ? channel * F::BITS % 8 : 0;
+    constexpr int BYTES = ceil_div(COUNT * F::BITS, 8), LOW_BYTES = lesser(BYTES, F::BITS);
+    const uint64 low = load_bytes<LOW_BYTES>(first) >> skipped_bits;
+    const uint64 high = load_bytes<BYTES - LOW_BYTES>(first + LOW_BYTES);
+    if constexpr (lesser(LANES, 8) * F::BITS <= 32) {
+      const Uints copies = shuffle(uint32(low) + Uints{}, uint32(high) + Uints{}, [](int i) { return i + i / 8 * LANES; });
+      return copies >> by_lane<Uints>([](unsigned i) { return i % 8 * F::BITS; });
+    } else {
+      using Longs = Vec<uint64>;
+      const auto copies = Vec<uint8>(shuffle(low + Longs{}, high + Longs{}, [](int i) { return i + i / 4 * LANES / 2; }));
+      const auto bytes = shuffle(copies, copies, [](int i) { return i / 16 * 16 + i / 4 % 8 * F::BITS / 8 + i % 2; });
+      return Uints(bytes) >> by_lane<Uints>([](unsigned i) { return i % 8 * F::BITS % 8; });
+    }
+  }
+}
+
+// The value of a code of at most 4 bits, less ZERO.
+template <class F>
+constexpr float small_element(int code) {
+  code %= 1 << F::BITS;
+  if constexpr (F::ELEMENT == Element::TABLE) {
+    return F::level(code);
+  } else if constexpr (F::ELEMENT == Element::E2M1) {
+    constexpr float MAGNITUDES[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
+    return code < 8 ? MAGNITUDES[code] : -MAGNITUDES[code - 8];
+  } else {
+    return code - F::ZERO - (F::ELEMENT == Element::SIGNED ? code >> (F::BITS - 1) << F::BITS : 0);
+  }
+}
+
+template <class F, int FIRST = 0, int ENTRIES = 1 << F::BITS>
+INLINE Floats look_up(Ints codes) {
+  if constexpr (ENTRIES <= LANES) {
+    return permute(by_lane<Floats>([](int i) { return small_element<F>(FIRST + i); }), codes);
+  } else {
+    constexpr int HALF = ENTRIES / 2;
+    return (codes & HALF) != 0 ? look_up<F, FIRST + HALF, HALF>(codes) : look_up<F, FIRST, HALF>(codes);
+  }
+}
+
+// An E4M3 is a float16 of 1/256 its value, once its fields are moved into place. Adding 1 to the mantissa carries into
+// the top exponent bit just for the NaN code; there, the XOR also cancels the copy of the sign.
+template <class V>
+INLINE V e4m3_as_float16(V sign_extended) {
+  const V moved = sign_extended << 7;
+  return moved ^ ((moved + 0x80) & 0x4000);
+}
+
+// What load_elements' results must be multiplied by. Attention folds it into a scale.
+template <class F> constexpr float ELEMENT_UNIT = F::ELEMENT == Element::E4M3 ? 256 : 1;
+
+// (element(code) - ZERO) / ELEMENT_UNIT. Lanes from COUNT on are finite.
+template <class F, int COUNT = LANES>
+INLINE Floats load_elements(const char* row, int channel) {
+  constexpr bool SIGNED = F::ELEMENT == Element::SIGNED, INTEGER = SIGNED || F::ELEMENT == Element::UNSIGNED;
+  if constexpr (F::BITS < 8) {
+    const Uints codes = load_narrow_codes<F, COUNT>(row, channel);
+    if constexpr (!INTEGER || 1 << F::BITS <= LANES) return look_up<F>(Ints(codes));
+    else if constexpr (SIGNED) return to_floats(Ints(codes << (32 - F::BITS)) >> (32 - F::BITS));
+    else return to_floats(Ints(codes & ((1 << F::BITS) - 1)) - F::ZERO);
+  } else if constexpr (COUNT < LANES) {
+    char padded[VECTOR_BYTES] = {};
+    __builtin_memcpy(padded, row + code_offset<F>(channel), COUNT * F::BITS / 8);
+    return load_elements<F>(padded, 0);
+  } else {
+    const char* first = row + code_offset<F>(channel);
+    if constexpr (F::ELEMENT == Element::FLOAT32) return load_floats<Type::FLOAT32>(first);
+    else if constexpr (F::ELEMENT == Element::FLOAT16) return load_floats<Type::FLOAT16>(first);
+    else if constexpr (F::ELEMENT == Element::BFLOAT16) return load_floats<Type::BFLOAT16>(first);
+    else if constexpr (F::ELEMENT == Element::E5M2) return from_float16(load_widened<Halves, uint8>(first) << 8);
+    else if constexpr (F::ELEMENT == Element::E4M3) return from_float16(e4m3_as_float16(load_widened<Halves, int8>(first)));
+    else if constexpr (SIGNED) return to_floats(load_widened<Ints, int8>(first));
+    else return to_floats(load_widened<Ints, uint8>(first) - F::ZERO);
+  }
+}
+
+// LANES consecutive scales or biases.
+template <Type TYPE, int COUNT = LANES>
+INLINE Floats load_scales(const char* address) {
+  if constexpr (COUNT < LANES) {
+    char padded[VECTOR_BYTES] = {};
+    __builtin_memcpy(padded, address, COUNT * size_of(TYPE));
+    return load_scales<TYPE>(padded);
+  } else if constexpr (TYPE == Type::FLOAT8_E4M3FN) {
+    return from_float16(e4m3_as_float16(load_widened<Halves, int8>(address))) * 256;
+  } else if constexpr (TYPE == Type::FLOAT8_E8M0FNU) {
+    const Uints byte = load_widened<Uints, uint8>(address);
+    return Floats(byte - 1 < 254 ? byte << 23 : byte << 23 | 0x400000);  // 0 is 2^-127 and 255 is NaN
+  } else {
+    return load_floats<TYPE>(address);
+  }
+}
+
+template <Type TYPE>
+INLINE float load_scale(const char* address) {
+  if constexpr (size_of(TYPE) > 1) return load_float(address, TYPE);
+  const uint32 byte = load<uint8>(address);
+  if constexpr (TYPE == Type::FLOAT8_E4M3FN) return half_to_float(e4m3_as_float16<uint16>(int8(byte))) * 256;
+  else return float_from_bits(byte - 1 < 254 ? byte << 23 : byte << 23 | 0x400000);
+}
+
+// One token of a tensor. `scales` and `biases` are the rows of those arrays; a record holds its own.
+template <class F>
+struct Row {
+  const char *codes, *scales, *biases;
+
+  // Scales (SIDE 0) or biases (SIDE 1) for the channels from `channel` on.
+  template <int SIDE, int COUNT = LANES>
+  INLINE Floats side(unsigned channel) const {
+    const unsigned block = channel / F::CHANNEL_BLOCK;
+    const char* first = F::RECORD_BYTES ? codes + block * F::RECORD_BYTES + SIDE * F::SCALE_BYTES
+                                        : (SIDE ? biases : scales) + block * F::SCALE_BYTES;
+    if constexpr (F::TOKEN_BLOCK > 1) return load_scales<F::SCALE, COUNT>(first);
+    else return splat(load_scale<F::SCALE>(first));
+  }
+
+  // Values before the tensor's scale, to within a rounding or two: for attention, not for dequantize.
+  template <int COUNT = LANES>
+  INLINE Floats values(int channel) const {
+    constexpr float FACTOR = ELEMENT_UNIT<F> * F::GAIN;
+    const Floats elements = load_elements<F, COUNT>(codes, channel);
+    if constexpr (F::HAS_BIAS) return elements * (side<0, COUNT>(channel) * FACTOR) + side<1, COUNT>(channel);
+    else if constexpr (F::HAS_SCALE) return elements * (side<0, COUNT>(channel) * FACTOR);
+    else return elements * FACTOR;
+  }
+};

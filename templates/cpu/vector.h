@@ -1,0 +1,216 @@
+// ---- Vectors (cpu/vector.h)
+//
+// The compiler's own vector types, on which C++'s operators work lane by lane, and the few instructions that they
+// cannot spell. Leaving out <immintrin.h> halves the time to compile a kernel.
+
+//% set x86 = target.arch != "neon"
+//% if x86
+#define VREG "${"v" if target.arch == "avx512" else "x"}"  // an asm operand in any vector register
+//% endif
+#define NOINLINE __attribute__((noinline))
+#define INLINE_LAMBDA __attribute__((always_inline))
+#ifdef __clang__
+#define UNROLL _Pragma("unroll")
+#else
+#define UNROLL _Pragma("GCC unroll 64")
+#endif
+
+constexpr int LANES = ${target.lanes}, VECTOR_BYTES = 4 * LANES, REGISTERS = ${target.vector_registers};
+
+template <class T, int N>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(N * sizeof(T))));
+};
+template <class T, int N = VECTOR_BYTES / sizeof(T)> using Vec = typename VectorOf<T, N>::type;
+
+using Floats = Vec<float>;
+using Ints = Vec<int32>;  // also what a comparison gives: all ones or all zeros in each lane
+using Uints = Vec<uint32>;
+using Halves = Vec<uint16, LANES>;  // the 16-bit values that fill a Floats
+
+template <class V> constexpr int LENGTH = sizeof(V) / sizeof(V{}[0]);
+constexpr int round_up(int x, int step) { return ceil_div(x, step) * step; }
+
+template <int... I> struct Indices {};
+template <int N, int... I> struct CountTo : CountTo<N - 1, N - 1, I...> {};
+template <int... I> struct CountTo<0, I...> { using type = Indices<I...>; };
+
+template <class V, class Lane, int... I>
+INLINE V by_lane(Lane lane, Indices<I...>) {
+  return V{lane(I)...};
+}
+
+// The constant whose lane i is lane(i).
+template <class V, class Lane>
+INLINE V by_lane(Lane lane) {
+  return by_lane<V>(lane, typename CountTo<LENGTH<V>>::type{});
+}
+
+template <class V, class Pick, int... I>
+INLINE V shuffle(V a, V b, Pick pick, Indices<I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, pick(I)...);
+#else
+  return __builtin_shuffle(a, b, decltype(a == b){pick(I)...});
+#endif
+}
+
+// Lane i of the result is lane pick(i) of a and b laid end to end. `pick` is evaluated at compile time.
+template <class V, class Pick>
+INLINE V shuffle(V a, V b, Pick pick) {
+  return shuffle(a, b, pick, typename CountTo<LENGTH<V>>::type{});
+}
+
+INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Ints lane_index() { return by_lane<Ints>([](int i) { return i; }); }
+INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
+INLINE Floats absolute(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
+
+//% if x86
+// Where either is NaN, these give b.
+INLINE Floats maximum(Floats a, Floats b) {
+  Floats result;
+  asm("vmaxps %2, %1, %0" : "=" VREG(result) : VREG(a), VREG(b));
+  return result;
+}
+
+INLINE Floats minimum(Floats a, Floats b) {
+  Floats result;
+  asm("vminps %2, %1, %0" : "=" VREG(result) : VREG(a), VREG(b));
+  return result;
+}
+
+template <int N> struct __attribute__((may_alias)) Memory { char bytes[N]; };  // tells asm how much memory it reads
+
+// LANES narrow integers from memory, each extended to a lane of `Wide`.
+template <class Wide, class Narrow>
+INLINE Wide load_widened(const char* address) {
+  const auto& memory = *reinterpret_cast<const Memory<LANES * sizeof(Narrow)>*>(address);
+  constexpr bool SIGNED = Narrow(-1) < 0, TO_HALVES = sizeof(Wide) == sizeof(Halves);
+  Wide wide;
+  if constexpr (sizeof(Narrow) == 2) asm("vpmovzxwd %1, %0" : "=" VREG(wide) : "m"(memory));
+  else if constexpr (TO_HALVES && SIGNED) asm("vpmovsxbw %1, %0" : "=" VREG(wide) : "m"(memory));
+  else if constexpr (TO_HALVES) asm("vpmovzxbw %1, %0" : "=" VREG(wide) : "m"(memory));
+  else if constexpr (SIGNED) asm("vpmovsxbd %1, %0" : "=" VREG(wide) : "m"(memory));
+  else asm("vpmovzxbd %1, %0" : "=" VREG(wide) : "m"(memory));
+  return wide;
+}
+
+INLINE Floats from_float16(Halves bits) {
+  Floats result;
+  asm("vcvtph2ps %1, %0" : "=" VREG(result) : VREG(bits));
+  return result;
+}
+
+INLINE Halves to_float16(Floats x) {
+  Halves result;
+  asm("vcvtps2ph $0, %1, %0" : "=" VREG(result) : VREG(x));
+  return result;
+}
+
+INLINE Floats permute(Floats table, Ints index) {  // by the index's low bits
+  Floats result;
+  asm("vpermps %2, %1, %0" : "=" VREG(result) : VREG(index), VREG(table));
+  return result;
+}
+//% else
+// Where either is NaN, these give b.
+INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
+INLINE Floats minimum(Floats a, Floats b) { return a < b ? a : b; }
+
+// LANES narrow integers from memory, each extended to a lane of `Wide`.
+template <class Wide, class Narrow>
+INLINE Wide load_widened(const char* address) {
+  return __builtin_convertvector(load<Vec<Narrow, LANES>>(address), Wide);
+}
+
+INLINE Floats from_float16(Halves bits) {
+  Floats result;
+  asm("fcvtl %0.4s, %1.4h" : "=w"(result) : "w"(bits));
+  return result;
+}
+
+INLINE Halves to_float16(Floats x) {
+  Halves result;
+  asm("fcvtn %0.4h, %1.4s" : "=w"(result) : "w"(x));
+  return result;
+}
+
+INLINE Floats permute(Floats table, Ints index) {  // by the index's low bits
+  Floats result;
+  asm("tbl %0.16b, {%1.16b}, %2.16b" : "=w"(result) : "w"(table), "w"((index & 3) * 0x04040404 + 0x03020100));
+  return result;
+}
+//% endif
+
+// The low 16 bits of each lane.
+INLINE Halves narrow(Uints x) { return __builtin_convertvector(x, Halves); }
+
+INLINE Halves to_bfloat16(Floats x) {  // to nearest even
+  const Uints bits = Uints(x);
+  return narrow((x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) >> 16);
+}
+
+// LANES values of float32, float16 or bfloat16.
+template <Type TYPE>
+INLINE Floats load_floats(const char* address) {
+  if constexpr (TYPE == Type::FLOAT32) return load<Floats>(address);
+  else if constexpr (TYPE == Type::FLOAT16) return from_float16(load<Halves>(address));
+  else return Floats(load_widened<Uints, uint16>(address) << 16);
+}
+
+// The first COUNT lanes, and zeros after them. No byte past them is touched.
+template <Type TYPE, int COUNT>
+INLINE Floats load_floats(const char* address) {
+  char padded[VECTOR_BYTES] = {};
+  __builtin_memcpy(padded, address, COUNT * size_of(TYPE));
+  return load_floats<TYPE>(COUNT == LANES ? address : padded);
+}
+
+template <Type TYPE, int COUNT = LANES>
+INLINE void store_floats(char* address, Floats x) {
+  if constexpr (TYPE == Type::FLOAT32) {
+    __builtin_memcpy(address, &x, 4 * COUNT);
+  } else {
+    const Halves bits = TYPE == Type::FLOAT16 ? to_float16(x) : to_bfloat16(x);
+    __builtin_memcpy(address, &bits, 2 * COUNT);
+  }
+}
+
+// Combines all lanes, and leaves the result in each.
+template <int DISTANCE = LANES / 2, class V, class Combine>
+INLINE V reduce(V x, Combine combine) {
+  x = combine(x, shuffle(x, x, [](int i) { return i ^ DISTANCE; }));
+  if constexpr (DISTANCE > 1) return reduce<DISTANCE / 2>(x, combine);
+  else return x;
+}
+
+INLINE Floats sum_of_lanes(Floats x) { return reduce(x, [](Floats a, Floats b) INLINE_LAMBDA { return a + b; }); }
+INLINE Floats max_of_lanes(Floats x) { return reduce(x, [](Floats a, Floats b) INLINE_LAMBDA { return maximum(a, b); }); }
+
+// N vectors of interleaved values become N planes: lane l of x[n] is what was value l * N + n. N is a power of two, and
+// with N = LANES this is a transpose.
+template <int N, class V>
+INLINE void deinterleave(V* x) {
+  UNROLL for (int round = 1; round < N; round *= 2) {
+    V next[N];
+    UNROLL for (int n = 0; n < N / 2; n++) {
+      next[n] = shuffle(x[2 * n], x[2 * n + 1], [](int i) { return 2 * i; });
+      next[n + N / 2] = shuffle(x[2 * n], x[2 * n + 1], [](int i) { return 2 * i + 1; });
+    }
+    UNROLL for (int n = 0; n < N; n++) x[n] = next[n];
+  }
+}
+
+// The inverse.
+template <int N, class V>
+INLINE void interleave(V* x) {
+  UNROLL for (int round = 1; round < N; round *= 2) {
+    V next[N];
+    UNROLL for (int n = 0; n < N / 2; n++) {
+      next[2 * n] = shuffle(x[n], x[n + N / 2], [](int i) { return i / 2 + i % 2 * LENGTH<V>; });
+      next[2 * n + 1] = shuffle(x[n], x[n + N / 2], [](int i) { return (i + LENGTH<V>) / 2 + i % 2 * LENGTH<V>; });
+    }
+    UNROLL for (int n = 0; n < N; n++) x[n] = next[n];
+  }
+}
