@@ -107,4 +107,5 @@ def _paired(addresses: Array, lanes: Array) -> Array:
     table = np.full((int(lanes[-1]) // WARP + 1, WARP), -1)
     table.ravel()[lanes] = addresses
     partners = (table[:, np.arange(WARP) ^ distance] for distance in (1, 2))
-    return np.array([((table == other) | (table < 0) | (other < 0)).all(axis=1) for other in partners]).any(axis=0)
+    near, far = (((table == other) | (table < 0) | (other < 0)).all(axis=1) for other in partners)
+    return np.asarray(near | far)

@@ -13,7 +13,7 @@ from qgen.sim.syntax import Address, Instruction, Negated, Operand, Register
 
 EXIT = -1
 _JUMPS = ("bra", "brx", "ret", "exit")
-_NO_RESULT = ("st", "red", "cp", "bar", "barrier", "brx", "stmatrix", "nanosleep")
+_NO_RESULT = ("st", "red", "cp", "bar", "barrier", "brx", "stmatrix", "prefetch", "prefetchu", "nanosleep")
 _FLUSHING = ("add", "sub", "mul", "fma", "mad", "div", "min", "max", "ex2", "rcp")
 
 

@@ -39,8 +39,8 @@ def launch(
 
     In `args`, a NumPy array is a pointer and is updated in place. A Python scalar takes the parameter's type, and a
     NumPy scalar must match it. `bytes` or a structured scalar is a struct. Device addresses are host addresses;
-    `memory` lists further arrays that the kernel may reach by address. `shared_mem` is the dynamic shared memory in bytes.
-    With `count`, returns what the launch did.
+    `memory` lists further arrays that the kernel may reach by address. `shared_mem` is the dynamic shared memory in
+    bytes. With `count`, returns what the launch did.
     """
     if not isinstance(ptx, str) or not isinstance(name, str):
         raise SimulationError(f"ptx and name must be str, not {type(ptx).__name__} and {type(name).__name__}")

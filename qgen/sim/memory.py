@@ -107,10 +107,11 @@ class Buffer:
 
     def holds(self, addresses: Array, size: int) -> Array:
         offsets = addresses - self.start
-        inside = offsets >= 0
+        inside: Array = offsets >= 0
         for stride, length in self.axes:
             offsets = offsets - np.minimum(offsets // stride, length - 1) * stride
-        return inside & (offsets <= self.run - size)
+        inside &= offsets <= self.run - size
+        return inside
 
 
 @dataclass(slots=True)

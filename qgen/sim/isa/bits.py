@@ -1,6 +1,6 @@
 """Moves, logic, shifts and bit fields."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, lru_cache, reduce
 
 import numpy as np
@@ -23,6 +23,11 @@ _PERMUTE_MODES = {
 }
 
 
+def _union(parts: Iterable[Array]) -> Array:
+    union: Array = reduce(np.bitwise_or, parts)
+    return union
+
+
 @instruction("mov")
 def _move(op: Opcode) -> Builder:
     type_name, bits = op.type, 8 * DTYPES[op.type].itemsize
@@ -31,7 +36,7 @@ def _move(op: Opcode) -> Builder:
 
     def pack(*parts: Array) -> Array:
         shifted = (part.astype(whole) << index * bits // len(parts) for index, part in enumerate(parts))
-        return reduce(np.bitwise_or, shifted)
+        return _union(shifted)
 
     def build(ins: Instruction) -> Step:
         target, source = ins.operands
@@ -132,7 +137,7 @@ def _permute(a: Array, b: Array, selector: Array) -> Array:
     if len(selector) == 1 and not int(selector[0]) & 0x8888:
         moves = _byte_moves(int(selector[0]))
         parts = (((a, b)[word] << by if by > 0 else (a, b)[word] >> -by) & mask for word, by, mask in moves)
-        return reduce(np.bitwise_or, parts)
+        return _union(parts)
     a, b, selector = same_length(a, b, selector)
     result = np.zeros_like(a)
     signs = np.count_nonzero(selector & 0x8888)
@@ -155,7 +160,8 @@ def _prmt(op: Opcode) -> Builder:
 
 
 def _low_bits(count: Array, dtype: np.dtype[np.generic]) -> Array:
-    return ~(~np.zeros(1, dtype) << np.minimum(count, 64).astype(dtype))
+    high: Array = ~np.zeros(1, dtype) << np.minimum(count, 64).astype(dtype)
+    return ~high
 
 
 def _extract(a: Array, start: Array, length: Array) -> Array:

@@ -73,10 +73,12 @@ def _set(op: Opcode) -> Builder:
 
     def values(a: Array, b: Array, c: Array | None = None) -> Array:
         if combine is None or c is None:
-            return (test(a, b) * true).view(DTYPES[result])
-        a, b, c = same_length(a, b, c)
-        combined: Array = (combine(test(a, b), c.repeat(halves)) * true).view(DTYPES[result])
-        return combined
+            answer = test(a, b)
+        else:
+            a, b, c = same_length(a, b, c)
+            answer = combine(test(a, b), c.repeat(halves))
+        bits: Array = answer * true
+        return bits.view(DTYPES[result])
 
     return pure(values, result, source, source, *["pred"] * bool(combine))
 

@@ -84,7 +84,7 @@ def _encoder(op: Opcode, result: str, source: str, ftz: bool) -> Callable[[Array
             return _to_exponent(x, mode).view(dtype)
         bits = narrow(x, name, mode)
         if name == "e2m1":
-            return bits[::2] | bits[1::2] << 4
+            bits = bits[::2] | bits[1::2] << 4
         return flush(bits) if ftz and name == "f32" else bits.view(dtype)
 
     return encode
@@ -92,7 +92,8 @@ def _encoder(op: Opcode, result: str, source: str, ftz: bool) -> Callable[[Array
 
 def _to_tf32(x: Array, mode: str, finite: bool) -> Array:
     bits = x.view(np.uint32)
-    rounded = (bits + {"rna": 0x1000, "rn": 0xFFF + (bits >> 13 & 1)}.get(mode, 0)) & 0xFFFF_E000
+    half = 0x1000 if mode == "rna" else 0xFFF + (bits >> 13 & 1) if mode == "rn" else 0
+    rounded = (bits + half) & 0xFFFF_E000
     if finite:
         rounded = np.where(np.isinf(rounded.view(np.float32)), bits & 0xFFFF_E000, rounded)
     return np.where(x != x, np.uint32(0x7FFF_E000), rounded)

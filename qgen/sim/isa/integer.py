@@ -11,7 +11,8 @@ from qgen.sim.syntax import DTYPES, Array, Instruction
 
 
 def _saturated(x: Array) -> Array:
-    return np.clip(x, -(2**31), 2**31 - 1).astype(np.int32)
+    clipped: Array = x.clip(-(2**31), 2**31 - 1)
+    return clipped.astype(np.int32)
 
 
 def _high(a: Array, b: Array) -> Array:
@@ -79,7 +80,8 @@ def _multiply24(op: Opcode) -> Builder:
     shift = 16 if op.need("lo", "hi") == "hi" else 0
 
     def product(a: Array, b: Array, c: Array | int = 0) -> Array:
-        return ((a << 8 >> 8).astype(np.int64) * (b << 8 >> 8) >> shift).astype(a.dtype) + c
+        wide: Array = (a << 8 >> 8).astype(np.int64) * (b << 8 >> 8)
+        return (wide >> shift).astype(a.dtype) + c
 
     return pure(product, op.type, *[op.type] * (2 if op.name == "mul24" else 3))
 

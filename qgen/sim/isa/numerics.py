@@ -109,7 +109,9 @@ def _values(name: str) -> Array:
 def widen(bits: Array, name: str) -> Array:
     """The f32 values of a narrower format."""
     if name == "bf16":
-        return (bits.astype(np.uint32) << 16).view(np.float32)
+        wide = bits.astype(np.uint32)
+        wide <<= 16
+        return wide.view(np.float32)
     return _values(name).take(bits, mode="wrap")
 
 

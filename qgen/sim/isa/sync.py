@@ -32,7 +32,7 @@ def _meet(m: Machine, name: Array, count: Array | None) -> Array:
     names, blocks = m.active(name, lanes), lanes // m.width
     if names.max() >= _BARRIERS:
         raise Fault(f"a block has only {_BARRIERS} barriers", int(lanes[names.argmax()]))
-    groups = blocks * _BARRIERS + names
+    groups: Array = blocks * _BARRIERS + names
     if count is not None and (m.active(count, lanes) != m.width).any():
         warps = np.unique(groups << 32 | lanes // WARP) >> 32
         if (short := WARP * np.bincount(warps)[groups] != m.active(count, lanes)).any():
