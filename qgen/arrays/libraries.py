@@ -37,8 +37,8 @@ class Library(ABC):
     def permute(self, array: Any, axes: tuple[int, ...]) -> Any:
         return array.transpose(axes)
 
-    def stream(self, device: int) -> Any:
-        """The stream on which the caller expects work, or None for CuPy's current one."""
+    def stream(self, device: int) -> int | None:
+        """The handle of the stream on which the caller expects work, or None for CuPy's current one."""
         return None
 
 
@@ -130,8 +130,8 @@ class _PyTorch(Library):
     def permute(self, array: Any, axes: tuple[int, ...]) -> Any:
         return array.permute(axes)
 
-    def stream(self, device: int) -> Any:
-        return sys.modules["torch"].cuda.current_stream(device)
+    def stream(self, device: int) -> int | None:
+        return int(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
 
 
 NUMPY_LIBRARY, CUPY_LIBRARY, TORCH_LIBRARY = _NumPy(), _CuPy(), _PyTorch()
