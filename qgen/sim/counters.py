@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from qgen.sim.arrays import distinct
 from qgen.sim.syntax import WARP, Array
 
 _SECTOR_BYTES = 32
@@ -71,7 +72,7 @@ class Counters:
 
 
 def count_traffic(traffic: Traffic, addresses: Array, lanes: Array, size: int, writes: bool) -> None:
-    sectors = len(_distinct((lanes // WARP) << 48 | addresses // _SECTOR_BYTES))
+    sectors = len(distinct((lanes // WARP) << 48 | addresses // _SECTOR_BYTES))
     if writes:
         traffic.bytes_written += size * len(lanes)
         traffic.sectors_written += sectors
@@ -90,16 +91,11 @@ def count_wavefronts(line: Line, addresses: Array, lanes: Array, size: int, may_
     phases = lanes // per_phase
     if may_pair and size > 4:
         phases = np.where(_paired(addresses, lanes)[lanes // WARP], phases & ~1, phases)
-    keys = _distinct(phases << 32 | addresses // unit)
+    keys = distinct(phases << 32 | addresses // unit)
     loads = np.bincount((keys >> 32) * per_phase + keys % per_phase, minlength=(int(phases.max()) + 1) * per_phase)
     wavefronts = loads.reshape(-1, per_phase).max(axis=1)
     line.shared_wavefronts += int(wavefronts.sum())
     line.bank_conflicts += int(wavefronts.sum() - np.count_nonzero(wavefronts))
-
-
-def _distinct(keys: Array) -> Array:
-    keys = np.sort(keys)
-    return np.concatenate([keys[:1], keys[1:][keys[1:] != keys[:-1]]])
 
 
 def _paired(addresses: Array, lanes: Array) -> Array:

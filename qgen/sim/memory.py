@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from qgen.sim.arrays import distinct, largest, put_rows, smallest, take_rows
 from qgen.sim.counters import Traffic, count_traffic
-from qgen.sim.races import Access, Ordering, Shadow, put_rows, take_rows
+from qgen.sim.races import Access, Ordering, Shadow
 from qgen.sim.syntax import Array, Fault
 
 POISON = 0x7FF7_7FF7_7FF7_7FF7  # NaN in every float type, and no valid address
@@ -45,7 +46,7 @@ def _scatter(data: Array, access: Access, values: Array, space: str) -> None:
     size, word = access.size, min(access.size, 8)
     put_rows(data.view(f"u{word}"), access.offsets >> (size.bit_length() - 1), size // word, values.view(f"u{word}"))
     lost = _gather(data, access.offsets, size) != values
-    if lost.any():
+    if np.count_nonzero(lost):
         message = f"{space} memory race: another thread writes a different value to the same address"
         raise Fault(message, int(access.lanes[lost.argmax() // size]))
 
@@ -61,7 +62,7 @@ class Window:
         self.shadow = Shadow(len(self.data), ordering, space) if ordering else None
 
     def locate(self, addresses: Array, lanes: Array, size: int) -> Access:
-        if int(addresses.view(np.uint64).max()) + size > self.size:
+        if largest(addresses.view(np.uint64)) + size > self.size:
             message = f"out of bounds: {size} bytes at {{address}} of {self.size} bytes of {self.space} memory"
             require((addresses >= 0) & (addresses <= self.size - size), addresses, lanes, message)
         check_alignment(addresses, lanes, size)
@@ -72,7 +73,10 @@ class Window:
         access.by_warp = by_warp
         if self.shadow:
             self.shadow.check(access, kind)
-            self.shadow.record(kind, access.offsets, size, self.shadow.stamps(lanes))
+            if kind == "read":
+                self.shadow.postpone_read(access)
+            else:
+                self.shadow.record(kind, access.offsets, size, self.shadow.stamps(lanes))
         return _gather(self.data, access.offsets, size)
 
     def store(self, addresses: Array, lanes: Array, size: int, values: Array, kind: str = "write") -> None:
@@ -144,11 +148,13 @@ class _Region:
         self.deferred_lanes = 0
 
     def _paged(self, offsets: Array) -> Array:
-        pages, which = np.unique(offsets // _PAGE, return_inverse=True)
-        places = np.array([self.pages.setdefault(page, len(self.pages)) for page in pages.tolist()])
+        pages = offsets // _PAGE
+        touched = distinct(pages)
+        moves = np.array([self.pages.setdefault(page, len(self.pages)) - page for page in touched.tolist()]) * _PAGE
         if len(self.pages) * _PAGE > self.shadow.size:
             self.shadow.grow(2 * len(self.pages) * _PAGE)
-        return places.take(which) * _PAGE + offsets % _PAGE
+        paged: Array = offsets + moves.take(touched.searchsorted(pages))
+        return paged
 
     def _record_deferred(self) -> None:
         for read in self.deferred:
@@ -202,8 +208,8 @@ class GlobalMemory:
 
     def _split(self, addresses: Array, lanes: Array, size: int) -> Iterator[tuple[_Region, Array | slice]]:
         """The regions that an access touches, each with the entries that fall in it."""
-        first = bisect_right(self.starts, int(addresses.min())) - 1
-        if first >= 0 and int(addresses.max()) + size <= self.regions[first].end:
+        first = bisect_right(self.starts, smallest(addresses)) - 1
+        if first >= 0 and largest(addresses) + size <= self.regions[first].end:
             check_alignment(addresses, lanes, size)
             yield self.regions[first], slice(None)
             return

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from qgen.sim.arrays import largest, put_rows, smallest, take_rows
 from qgen.sim.syntax import WARP, Array, Fault
 
 _TICK = 1 << 40
@@ -16,18 +17,7 @@ _WHO = _TICK - 1
 _THREAD_BITS = 10
 _THREAD = (1 << _THREAD_BITS) - 1
 _IN_FLIGHT = (2**23 - 1) * _TICK  # The time of a cp.async that nobody has waited for: later than any barrier.
-
-
-def take_rows(table: Array, rows: Array, width: int) -> Array:
-    return table.take(rows) if width == 1 else table.reshape(-1, width).take(rows, axis=0).ravel()
-
-
-def put_rows(table: Array, rows: Array, width: int, values: Array) -> None:
-    if width == 1:
-        table[rows] = values
-    else:
-        row = np.dtype((np.void, width * table.itemsize))
-        table.view(row).put(rows, values.view(row))
+_MAX_POSTPONED_READS = 256
 
 
 class Ordering:
@@ -92,16 +82,17 @@ class Ordering:
             if self.acquired[lane] == self.now and fenced > self.released.get(block, (0, 0))[0]:
                 self.released[block] = (fenced, self.now)
 
-    def unordered(self, stamps: Array, lanes: Array, *, one_block: bool, by_warp: bool) -> tuple[int, int] | None:
+    def horizon(self, lanes: Array) -> int:
+        """A time before which all that their own blocks did is over for these lanes."""
+        return smallest(self.block_time.take(lanes))
+
+    def unordered(self, stamps: Array, lanes: Array, *, by_warp: bool) -> tuple[int, int] | None:
         """The first (lane, stamp) where a past access may not be over. Each lane has a row of `stamps`."""
-        latest = stamps.max()
-        if latest == 0 or (one_block and latest < self.block_time.take(lanes).min()):
-            return None
         if len(stamps) > len(lanes):
             lanes = lanes.repeat(len(stamps) // len(lanes))
         apart = (stamps & _WHO) ^ self.who.take(lanes)
         ordered = (apart < WARP) & (stamps < self.warp_time.take(lanes))
-        if ordered.all():
+        if np.count_nonzero(ordered) == len(ordered):
             return None
         ordered |= (stamps == 0) | ((apart <= _THREAD) & (stamps < self.block_time.take(lanes)))
         if not by_warp:
@@ -138,6 +129,8 @@ class Shadow:
         self.size, self.ordering, self.space = size, ordering, space
         self.cell = 16
         self.tables: dict[tuple[str, int], Array] = {}  # (kind of access, level of displacement): a stamp a cell
+        self.newest: dict[tuple[str, int], int] = {}  # No stamp in the table is later than this.
+        self.postponed: list[tuple[Access, int]] = []
 
     def grow(self, size: int) -> None:
         for key, table in self.tables.items():
@@ -147,6 +140,7 @@ class Shadow:
     def _table(self, kind: str, level: int = 0) -> Array:
         if (kind, level) not in self.tables:
             self.tables[kind, level] = np.zeros(self.size // self.cell, np.int64)
+        self.newest[kind, level] = self.ordering.now
         return self.tables[kind, level]
 
     def _rows(self, offsets: Array, size: int) -> tuple[Array, int]:
@@ -157,18 +151,23 @@ class Shadow:
 
     def check(self, access: Access, kind: str) -> None:
         """Fault if a "read", "write" or "atomic" conflicts with a past access."""
+        if kind != "read":
+            self._record_postponed()
         rows, width = self._rows(access.offsets, access.size)
         shared = self.space == "shared"
+        horizon = max(self.ordering.horizon(access.lanes), 1) if shared else 1
         if shared:
             self._table("write")
-        for (past, _), table in self.tables.items():
-            if past == kind != "write":
+        for (past, level), table in self.tables.items():
+            if past != "write" and (past == kind or self.newest[past, level] < horizon):
                 continue
             stamps = take_rows(table, rows, width)
-            if shared and past == "write" != kind and stamps.min() == 0:
+            if shared and past == "write" != kind and smallest(stamps) == 0:
                 lane = access.lanes[stamps.argmin() // width]
                 raise Fault("read of unwritten shared memory", int(lane))
-            if found := self.ordering.unordered(stamps, access.lanes, one_block=shared, by_warp=access.by_warp):
+            if largest(stamps) < horizon:
+                continue
+            if found := self.ordering.unordered(stamps, access.lanes, by_warp=access.by_warp):
                 lane, stamp = found
                 other = self.ordering.author(stamp)
                 if stamp >= _IN_FLIGHT:
@@ -184,6 +183,18 @@ class Shadow:
         rows, width = self._rows(offsets, size)
         put_rows(self._table("write"), rows, width, stamps.repeat(width))
 
+    def postpone_read(self, access: Access) -> None:
+        """Most reads of shared memory meet a block barrier before the next write, and then need no record at all."""
+        self.postponed.append((access, self.ordering.now))
+        if len(self.postponed) > _MAX_POSTPONED_READS:
+            self._record_postponed()
+
+    def _record_postponed(self) -> None:
+        for access, time in self.postponed:
+            if time >= self.ordering.horizon(access.lanes):
+                self.record("read", access.offsets, access.size, self.ordering.who.take(access.lanes) | time)
+        self.postponed.clear()
+
     def record(self, kind: str, offsets: Array, size: int, stamps: Array) -> None:
         """Remember a "read" or an "atomic", of which a cell may have many with no order between them."""
         rows, width = self._rows(offsets, size)
@@ -194,12 +205,12 @@ class Shadow:
         after = take_rows(table, rows, width)
         for displaced in (before, mine):
             apart = (displaced ^ after) & _WHO
-            if not apart.any():
+            if not np.count_nonzero(apart):
                 continue
             lost = np.flatnonzero((apart != 0) & (displaced != 0))
             cells = rows.take(lost) if width == 1 else rows.take(lost // width) * width + lost % width
             apart, displaced = apart.take(lost), displaced.take(lost)
             levels = (apart < WARP, (apart >= WARP) & (apart <= _THREAD), apart > _THREAD)
             for level, chosen in enumerate(levels, 1):
-                if chosen.any():
+                if np.count_nonzero(chosen):
                     self._table(kind, level)[cells[chosen]] = displaced[chosen]

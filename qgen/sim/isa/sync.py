@@ -62,8 +62,12 @@ def _barrier(op: Opcode) -> Builder:
         name, *count = (reader(operand, "u32") for operand in (ins.operands[1:-1] if reduces else ins.operands))
         write = writer(ins.operands[0], op.type, ins) if reduces else None
         flag = reader(ins.operands[-1] if reduces else "0", "pred")
+        plain = ins.operands == ["0"]
 
         def step(m: Machine) -> None:
+            if plain and m.mask is None:
+                m.ordering.sync_blocks(None)
+                return
             groups = _meet(m, name(m), count[0](m) if count else None)
             if write:
                 lanes = m.lanes()

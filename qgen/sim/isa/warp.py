@@ -25,9 +25,13 @@ def _unpacked(words: Array) -> Array:
     return np.unpackbits(words.view(np.uint8), bitorder="little").view(bool)
 
 
+def _whole_warps(mask: Array) -> bool:
+    return bool(np.count_nonzero(mask) == WARP * np.count_nonzero(np.packbits(mask).view(np.uint32)))
+
+
 def members(m: Machine, membermask: Array) -> Array:
-    """Check a membermask, and return for each lane the lanes that take part with it."""
-    if m.mask is None and len(membermask) == 1 and membermask[0] == ALL:
+    """Check a membermask, and return for each lane the lanes that take part with it: one ALL if all of them do."""
+    if len(membermask) == 1 and membermask[0] == ALL and (m.mask is None or _whole_warps(m.mask)):
         return membermask
     active = np.ones(m.size, bool) if m.mask is None else m.mask
     masks = (m.full(membermask) * active).reshape(-1, WARP)
@@ -45,10 +49,9 @@ def members(m: Machine, membermask: Array) -> Array:
 
 
 def require_whole_warps(m: Machine) -> None:
-    if m.mask is not None:
+    if m.mask is not None and not _whole_warps(m.mask):
         missing = (ballot(m.mask) != 0) & ~m.mask
-        if missing.any():
-            raise Fault("divergent warp: all 32 threads must execute this instruction", int(missing.argmax()))
+        raise Fault("divergent warp: all 32 threads must execute this instruction", int(missing.argmax()))
 
 
 def _sources(mode: str, lane: Array, b: Array | int, c: Array | int) -> tuple[Array, Array]:
