@@ -1,17 +1,16 @@
 """What most kernel tests need: data, the back ends to try, and the error bounds."""
 
 import importlib.util
-from functools import cache
 
 import numpy as np
 import pytest
 
 import qgen
 from qgen import reference
+from qgen.arrays.libraries import view_of
+from qgen.arrays.view import wrap_memory
 from qgen.ir.dtypes import NAMES, NUMPY
-
-# Relative L2 error of the whole output on unit-normal data, by q's dtype.
-BOUNDS = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 1e-2}
+from qgen.reference.accuracy import BOUNDS, relative_error
 
 HAS_NVRTC = importlib.util.find_spec("cuda") is not None
 needs_nvrtc = pytest.mark.skipif(not HAS_NVRTC, reason="needs NVRTC, which exists only for Linux")
@@ -20,7 +19,6 @@ HOST_BACKENDS = ["cpu", SIM]
 BACKENDS = [*HOST_BACKENDS, pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-@cache
 def has_gpu():
     try:
         import cupy
@@ -46,12 +44,6 @@ def make_qkv(
     return q, *tensors
 
 
-def relative_error(actual, expected):
-    actual, expected = np.asarray(actual).astype(np.float64), np.asarray(expected).astype(np.float64)
-    assert actual.shape == expected.shape
-    return np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-300)
-
-
 def map_parts(value, move):
     """`value` with `move` applied to each array in it, those of QTensors included."""
     if isinstance(value, qgen.QTensor):
@@ -64,16 +56,28 @@ def map_parts(value, move):
     return move(value) if getattr(value, "ndim", 0) else value
 
 
+def upload(array):
+    """A CuPy array with `array`'s values, and its strides and alignment too."""
+    import cupy
+
+    if not array.size:
+        return cupy.empty(array.shape, array.dtype)
+    view = view_of("array", array)
+    low, high = view.extent
+    memory = cupy.empty(high - low + 16, np.uint8)[low % 16 :][: high - low]
+    memory.set(wrap_memory(low, (high - low,), None, "uint8", array))
+    return type(memory)(array.shape, array.dtype, memory.data + (view.address - low), array.strides)
+
+
+def download(array):
+    return array.view(f"u{array.itemsize}").get().view(array.dtype)
+
+
 def run_on(backend, function, *args, **options):
     """`function(*args, backend=backend, **options)` from NumPy arrays to NumPy arrays, by way of the GPU for "cuda"."""
     if backend != "cuda":
         return function(*args, backend=backend, **options)
-    import cupy
-
-    def upload(array):
-        return cupy.asarray(array.view(f"u{array.itemsize}")).view(array.dtype)
-
-    return map_parts(function(*map_parts(args, upload), backend=backend, **map_parts(options, upload)), cupy.asnumpy)
+    return map_parts(function(*map_parts(args, upload), backend=backend, **map_parts(options, upload)), download)
 
 
 def assert_matches_reference(backend, q, k, v, **options):
