@@ -3,8 +3,9 @@
 from qgen.codegen.cpu import attention as cpu
 from qgen.codegen.cuda import attention as cuda
 from qgen.codegen.plan import Choose, Plan, choose_default
-from qgen.codegen.variant import Problem, Variant
+from qgen.codegen.variant import Problem, Variant, variant_of
 from qgen.ir import validate
+from qgen.ir.spec import AttentionSpec
 from qgen.ir.target import Target
 
 PHASES = ("decode", "prefill")
@@ -22,3 +23,9 @@ def typical_problem(variant: Variant, phase: str, processors: int = 132) -> Prob
     q_len, kv_len = (1, 32768) if phase == "decode" else (2048, 2048)
     page_size = max(16, variant.k.token_block, variant.v.token_block) * variant.spec.paged
     return Problem(1, 8, q_len, kv_len, processors, page_size=page_size, window=1024 * variant.spec.window)
+
+
+def attention_source(spec: AttentionSpec, target: Target, phase: str) -> str:
+    """The kernel that serves `phase`, under its default schedule."""
+    variant = variant_of(spec)
+    return plan_attention(variant, typical_problem(variant, phase), target).launches[0].module.source
