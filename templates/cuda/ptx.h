@@ -16,6 +16,13 @@ INLINE uint32 and_or(uint32 x, uint32 mask, uint32 bits) {
   return result;
 }
 
+// (x & mask) ^ bits
+INLINE uint32 and_xor(uint32 x, uint32 mask, uint32 bits) {
+  uint32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(x), "r"(mask), "r"(bits));
+  return result;
+}
+
 // Each nibble of the selector picks one of the eight bytes of (low, high); its top bit asks for that byte's sign.
 INLINE uint32 prmt(uint32 low, uint32 high, uint32 selector) {
   uint32 result;
