@@ -10,13 +10,26 @@ from qgen.ir.format import Format
 from qgen.ir.spec import AttentionSpec
 from qgen.ops.attention import attention
 from qgen.ops.kernel import Kernel, compile
+from qgen.ops.quantize import dequantize, quantize
 
 if TYPE_CHECKING:
     from qgen import sim as sim
 
 __version__ = "0.1.0"
 
-__all__ = ["AttentionSpec", "Format", "Kernel", "QTensor", "QgenError", "attention", "compile", "formats", "reference"]
+__all__ = [
+    "AttentionSpec",
+    "Format",
+    "Kernel",
+    "QTensor",
+    "QgenError",
+    "attention",
+    "compile",
+    "dequantize",
+    "formats",
+    "quantize",
+    "reference",
+]
 
 _LAZY_MODULES = ("sim",)  # Slow to import, and most programs never use them.
 

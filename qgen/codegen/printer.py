@@ -26,8 +26,8 @@ _ARITHMETIC = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
 
 # Score and mask functions, over common/numpy.h.
 SCALAR = Dialect("np", _COMPARE | _ARITHMETIC | {"logical_and": "&&", "logical_or": "||"})
-# Encoders, in which each operation must be one correctly rounded instruction: the template defines them all.
-EXACT = Dialect("exact", {})
+# Encoders, in which each operation must be one correctly rounded instruction: see common/exact.h.
+EXACT = Dialect("exact", _COMPARE | _ARITHMETIC)
 
 
 def c_type(dtype: str) -> str:
@@ -42,7 +42,7 @@ def float_literal(value: float) -> str:
     return "NOT_A_NUMBER" if np.isnan(single) else "INF" if single > 0 else "-INF"
 
 
-def _constant(node: Node) -> str:
+def constant(node: Node) -> str:
     if node.dtype == "float32":
         return float_literal(node.value)
     if node.dtype == "bool":
@@ -92,7 +92,7 @@ def print_program(
     for position in sorted(uses.keys() - text.keys()):
         node = program.nodes[position]
         if node.op in ("input", "const"):
-            text[position] = str(node.attr) if node.op == "input" else _constant(node)
+            text[position] = str(node.attr) if node.op == "input" else constant(node)
             continue
         expression = _operation(node, [text[arg] for arg in node.args], dialect, input_dtype)
         if uses[position] > 1 or (len(expression) > _LONGEST_INLINED and position not in outputs):

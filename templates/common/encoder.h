@@ -1,0 +1,117 @@
+/*# Needs common/spans.h and common/exact.h. #*/
+// ---- From values to codes (common/encoder.h)
+//
+// Codes and stored scales come as the low bits of an Int. The bits above them may hold anything.
+
+constexpr bool TIES_AWAY = ${span.format.rounding == "away"}, SATURATES = ${span.format.saturate};
+
+// A tie has an even last bit, so setting that bit pushes ties, and only ties, over the edge.
+INLINE Real break_ties(Real x) { return TIES_AWAY ? from_bits(bits_of(x) | 1) : x; }
+
+// The code of a small float of the given magnitude, which must be in range.
+template <int MANTISSA_BITS, int LEAST_EXPONENT>
+INLINE Int small_float(Real magnitude) {
+  // The sum's low bits count steps within the binade, its implicit one included. The binades below are added to that.
+  constexpr int LEAST_BINADE = (127 + LEAST_EXPONENT + 23 - MANTISSA_BITS) << MANTISSA_BITS;
+  const Int big = exact::rounder<MANTISSA_BITS, LEAST_EXPONENT>(magnitude);
+  return bits_of(magnitude + from_bits(big)) + (big >> (23 - MANTISSA_BITS)) - LEAST_BINADE;
+}
+
+template <int MANTISSA_BITS, int LEAST_EXPONENT>
+INLINE Int float8(Real x, float largest) {
+  const Int code = small_float<MANTISSA_BITS, LEAST_EXPONENT>(at_most(exact::absolute(x), largest));
+  return ((exact::isnan(x) ? integer(0x7f) : code) & 0x7f) | (bits_of(x) >> 24 & ~0x7f);
+}
+
+template <Type TYPE>
+INLINE Int stored_scale(Real x) {
+  if constexpr (TYPE == Type::FLOAT8_E4M3FN) return float8<3, -6>(x, 448);
+  else if constexpr (TYPE == Type::FLOAT8_E8M0FNU) return bits_of(exact::round_to<TYPE>(x)) >> 23;
+  else return bits_as<TYPE>(exact::saturate<TYPE>(x));
+}
+
+INLINE Int nearest_code(Real x) {
+  const Real number = exact::isnan(x) ? real(0) : x;
+//% if table_steps
+  Int code = integer(${table_steps[0][1]});
+//% for midpoint, code in table_steps[1:]
+  code = number > real(${midpoint | literal}) ? integer(${code}) : code;
+//% endfor
+  return code;
+//% else
+  if constexpr (F::BITS > 8) {
+    constexpr Type TYPE = F::BITS == 32 ? Type::FLOAT32 : F::ELEMENT == Element::FLOAT16 ? Type::FLOAT16 : Type::BFLOAT16;
+    return bits_as<TYPE>(exact::isinf(x) ? x : exact::saturate<TYPE>(x));
+  } else if constexpr (F::ELEMENT == Element::E4M3) {
+    return float8<3, -6>(x, 448);
+  } else if constexpr (F::ELEMENT == Element::E5M2) {
+    return float8<2, -14>(x, SATURATES ? 57344 : 65536);
+  } else if constexpr (F::ELEMENT == Element::E2M1) {
+    const Int code = small_float<1, 0>(break_ties(at_most(at_least(exact::absolute(x), 0), 6)));
+    return x < real(0) ? code | 8 : code;
+  } else {
+    constexpr int CODES = 1 << F::BITS % 32, LOWEST = F::ELEMENT == Element::SIGNED ? -CODES / 2 : 0;
+    const Real inside = at_most(at_least(LOWEST == 0 ? x : number, LOWEST), LOWEST + CODES - 1);
+    return bits_of(break_ties(inside) + real(0x1.8p23f));  // leaves the nearest integer in the low bits
+  }
+//% endif
+}
+
+INLINE Real unscaled(Real x, float tensor_scale) {
+  return exact::isinf(x) ? x : exact::saturate<Type::FLOAT32>(x / real(tensor_scale));
+}
+
+// ---- Reductions (common/encoder.h)
+//
+// `blocks.highest(key)` is the largest `key(x, own, index)` in each block, and `own(t)` is the element's block's `t`.
+// Floats are mapped to integer keys that sort alike, with every NaN on top, so that any order gives the same result.
+
+INLINE Int sortable(Int bits) { return bits ^ (bits >> 31 & exact::MAGNITUDE); }  // its own inverse
+
+template <class Blocks, class Term>
+INLINE Real block_max(Blocks& blocks, Term term) {
+  constexpr int NANS = 0x7fffff;  // of each sign; the negative ones wrap around to the top
+  const Int top = blocks.highest([&](Real x, auto own, Int) { return wrapping_add(sortable(bits_of(term(x, own))), -NANS); });
+  return from_bits(sortable(wrapping_add(top, NANS)));
+}
+
+template <class Blocks, class Term>
+INLINE Real block_min(Blocks& blocks, Term term) {
+  return exact::negative(block_max(blocks, [&](Real x, auto own) { return exact::negative(term(x, own)); }));
+}
+
+template <class Blocks, class Term>
+INLINE Real block_amax(Blocks& blocks, Term term) {
+  return from_bits(blocks.highest([&](Real x, auto own, Int) { return bits_of(term(x, own)) & exact::MAGNITUDE; }));
+}
+
+template <class Blocks, class Term>
+INLINE Real first_largest(Blocks& blocks, Term term) {
+  const Real largest = block_amax(blocks, term);
+  // The lowest index wins, and brings its sign along in the last bit.
+  const Int first = blocks.highest([&](Real x, auto own, Int index) {
+    const Int bits = bits_of(term(x, own));
+    return (bits & exact::MAGNITUDE) == bits_of(own(largest)) ? (bits >> 31) - 2 * index : integer(exact::SIGN);
+  });
+  return ((first & 1) != 0 ? exact::negative(largest) : largest) + real(0);
+}
+
+// ---- The format's rule (common/encoder.h)
+
+template <class Blocks>
+INLINE void encode(Blocks& blocks) {
+//% for statement in statements
+//% if not statement.result
+  ${statement.head}
+//% elif statement.body or statement.head | length + statement.result | length > 75
+  ${statement.head}, [&](Real x, auto own) {
+//% for line in statement.body
+    ${line}
+//% endfor
+    return ${statement.result};
+  });
+//% else
+  ${statement.head}, [&](Real x, auto own) { return ${statement.result}; });
+//% endif
+//% endfor
+}

@@ -1,0 +1,51 @@
+/*# Needs cpu/spans.h. #*/
+// ---- From lanes to a bit stream (cpu/packing.h)
+
+using Codes = Int[VECTORS];  // a piece's, each in the low bits of its lane
+
+template <class Narrow>
+INLINE Vec<Narrow> evens(Int a, Int b) {
+  return shuffle(Vec<Narrow>(a), Vec<Narrow>(b), [](int i) { return 2 * i; });
+}
+
+INLINE Bytes low_bytes(const Codes& x) {
+//% if target.lanes == 16
+  return __builtin_convertvector(x[0], Bytes);
+//% elif target.lanes == 8
+  const Int halves = Int(evens<uint16>(x[0], x[1]));
+  const Vec<uint8> bytes = evens<uint8>(halves, halves);
+  return load<Bytes>(&bytes);
+//% else
+  return evens<uint8>(Int(evens<uint16>(x[0], x[1])), Int(evens<uint16>(x[2], x[3])));
+//% endif
+}
+
+// Every SIZE bytes of `fields` begin with BITS bits of the stream. Neighbours are joined until they fill whole bytes.
+template <int BITS, int SIZE = 1>
+INLINE Bytes close_gaps(Bytes fields) {
+  if constexpr (BITS % 8 == 0) {
+    return shuffle(fields, fields, [](int i) { return (i / (BITS / 8) * SIZE + i % (BITS / 8)) % 16; });
+  } else {
+    const auto join = [](auto pairs) {
+      constexpr auto ONES = decltype(pairs[0] + 0u)((1 << BITS) - 1);
+      return Bytes((pairs & ONES) | (pairs >> 8 * SIZE & ONES) << BITS);
+    };
+    if constexpr (SIZE == 1) fields = join(Vec<uint16, 8>(fields));
+    else if constexpr (SIZE == 2) fields = join(Vec<uint32, 4>(fields));
+    else fields = join(Vec<uint64, 2>(fields));
+    return close_gaps<2 * BITS, 2 * SIZE>(fields);
+  }
+}
+
+template <int BITS>
+INLINE void write_stream(const Output& output, char* address, const Codes& codes, int count) {
+  if constexpr (BITS == 32) {
+    output.write(address, codes, 4 * count);
+  } else if constexpr (BITS == 16) {
+    Halves halves[VECTORS];
+    UNROLL for (int v = 0; v < VECTORS; v++) halves[v] = narrow(Uints(codes[v]));
+    output.write(address, halves, 2 * count);
+  } else {
+    output.write(address, close_gaps<BITS>(low_bytes(codes)), count * BITS / 8);
+  }
+}
