@@ -12,11 +12,32 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--fake-gpu", action="store_true", help="rehearse the tests marked gpu on the simulator")
+
+
 def pytest_configure(config):
     # Keeps the user's kernels and tunings out of the tests, and the tests' kernels for the next run.
     os.environ.setdefault("QGEN_CACHE_DIR", str(config.rootpath / ".kernel_cache"))
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not has_gpu():
-        pytest.skip("needs an NVIDIA GPU")
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not config.getoption("--fake-gpu") and not has_gpu():
+            item.add_marker(pytest.mark.skip("needs an NVIDIA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _rehearse_gpu_tests(request):
+    if request.config.getoption("--fake-gpu") and request.node.get_closest_marker("gpu"):
+        request.getfixturevalue("fake_gpu")
+
+
+@pytest.fixture
+def fake_gpu():
+    """CuPy sees one simulated GPU. Yields the record of what it was asked to do."""
+    pytest.importorskip("cupy")
+    from tests import fake_cupy
+
+    with fake_cupy.fake_gpu() as gpu:
+        yield gpu

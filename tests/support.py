@@ -1,6 +1,7 @@
 """What most kernel tests need: data, the back ends to try, and the error bounds."""
 
 import importlib.util
+from functools import cache
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ HOST_BACKENDS = ["cpu", SIM]
 BACKENDS = [*HOST_BACKENDS, pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
+@cache
 def has_gpu():
     try:
         import cupy

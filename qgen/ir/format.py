@@ -127,9 +127,11 @@ class Format:
             "`gain` must be positive": self.gain > 0,
             "records are whole channel blocks of 32, with 4- or 8-bit elements, a float16 scale and uint8 storage": (
                 self.layout == "stream"
-                or (element.bits in (4, 8)
-                and (self.block, self.axis, self.ragged, self.scale, self.storage)
-                == (32, "channel", False, "float16", "uint8"))
+                or (
+                    element.bits in (4, 8)
+                    and (self.block, self.axis, self.ragged, self.scale, self.storage)
+                    == (32, "channel", False, "float16", "uint8")
+                )
             ),
             'rounding="away" is for integers and e2m1': self.rounding == "even"
             or (element.is_integer or element.name == "e2m1"),

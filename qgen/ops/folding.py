@@ -36,7 +36,7 @@ def fold(layout: RowLayout, arrays: tuple[tuple[tuple[int, ...], tuple[int, ...]
         looped.append(axes.pop(axes.index(min(axes))))
     axes = [_Axis(1, (0,) * len(arrays))] * (3 - len(axes) - len(pinned)) + axes + pinned
 
-    folded = []
+    folded: list[tuple[tuple[int, ...], tuple[int, ...]]] = []
     for at, (shape, _, dtype) in enumerate(arrays):
         sizes = (axes[0].size, axes[1].size, shape[-2] if pinned else axes[2].size, shape[-1] * joined)
         folded.append((sizes, (*(axis.strides[at] for axis in axes), ITEMSIZE[dtype])))

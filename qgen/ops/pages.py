@@ -58,7 +58,8 @@ class PageWriter:
         table, first = self._index("page_table", page_table, 2, values), self._index("starts", starts, 1, values)
         if block > 1 and first.device is None and any(start % block for start in first.numpy().tolist()):
             raise ArgumentError(f"starts is {first.numpy()}; each must be a multiple of {block}")
-        arguments = self._arguments | {
+        arguments: dict[str, Value] = {
+            **self._arguments,
             "values": operands.dense_rows(values, self._backend),
             "page_table": table,
             "starts": first,

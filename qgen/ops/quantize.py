@@ -44,7 +44,8 @@ def quantize(
             name: values.empty(shape, layout.code_dtype if name == "codes" else str(layout.scale_dtype))
             for name, shape in layout.part_shapes(values.shape[:-1]).items()
         }
-        out = QTensor(format, *(part.array for part in parts.values()), tensor_scale=tensor_scale, dtype=values.dtype)
+        arrays = {name: part.array for name, part in parts.items()}
+        out = QTensor(format, **arrays, tensor_scale=tensor_scale, dtype=values.dtype)
     else:
         parts = _check_packed_out(out, layout, values, tensor_scale).parts
         written = {name: operands.output_for(part, machine, [values]) for name, part in parts.items()}

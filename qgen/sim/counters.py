@@ -71,13 +71,13 @@ class Counters:
         return sum(line.bank_conflicts for line in self.lines)
 
 
-def count_traffic(traffic: Traffic, addresses: Array, lanes: Array, size: int, writes: bool) -> None:
+def count_traffic(traffic: Traffic, addresses: Array, lanes: Array, sizes: Array, *, writes: bool) -> None:
     sectors = len(distinct((lanes // WARP) << 48 | addresses // _SECTOR_BYTES))
     if writes:
-        traffic.bytes_written += size * len(lanes)
+        traffic.bytes_written += int(sizes.sum())
         traffic.sectors_written += sectors
     else:
-        traffic.bytes_read += size * len(lanes)
+        traffic.bytes_read += int(sizes.sum())
         traffic.sectors_read += sectors
 
 

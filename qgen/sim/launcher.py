@@ -18,7 +18,7 @@ _MAX_BLOCK = (1024, 1024, 64)
 _MAX_THREADS = 1024
 _MAX_STATIC_SHARED = 48 * 1024
 _MAX_PARAM_BYTES = 32764
-_SHARED_KIB = {70: 96, 72: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
+_SHARED_KIB = {75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 # A batch is wide enough to hide the cost of a NumPy call, and small enough to stay in cache.
 _BATCH_LANES = 8192
 _BATCH_BYTES = 4 << 20
@@ -62,7 +62,7 @@ def launch(
         addresses[variable] = data.ctypes.data
 
     ordering = Ordering(lambda b, t: f"block {coordinates(b, grid3)}, thread {coordinates(t, block3)}")
-    global_memory = GlobalMemory(buffers, ordering, counters.traffic if count else None)
+    global_memory = GlobalMemory(buffers, ordering, counters.traffic)
     sizes = (int(shared_mem), shared_bytes, local_bytes)
     state = Launch(
         program, grid3, block3, addresses, params, *sizes, global_memory, ordering, counters if count else None

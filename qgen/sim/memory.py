@@ -196,7 +196,7 @@ class _Region:
 class GlobalMemory:
     """The host's own memory, as far as the buffers reach. Parameters and constants are read-only buffers in it."""
 
-    def __init__(self, buffers: list[Buffer], ordering: Ordering, traffic: Traffic | None) -> None:
+    def __init__(self, buffers: list[Buffer], ordering: Ordering, traffic: Traffic) -> None:
         self.traffic = traffic
         clusters: list[list[Buffer]] = []
         for buffer in sorted((buffer for buffer in buffers if buffer.array.size), key=lambda buffer: buffer.start):
@@ -232,20 +232,22 @@ class GlobalMemory:
         region.track(access, kind)
         return access
 
-    def _count(self, region: _Region, addresses: Array, lanes: Array, size: int, writes: bool) -> None:
-        if self.traffic is None or region.buffers[0].traffic is None:
-            return
-        count_traffic(self.traffic, addresses, lanes, size, writes)
-        for buffer in region.buffers:
-            if buffer.traffic:
-                own = buffer.holds(addresses, 1) if len(region.buffers) > 1 else slice(None)
-                count_traffic(buffer.traffic, addresses[own], lanes[own], size, writes)
+    def count(self, addresses: Array, lanes: Array, sizes: Array, *, writes: bool) -> None:
+        """Add one instruction's accesses to the traffic of the launch, and of each of the user's arrays."""
+        for region, part in self._split(addresses, lanes, 1):
+            if region.buffers[0].traffic is None:
+                continue
+            access = addresses[part], lanes[part], sizes[part]
+            count_traffic(self.traffic, *access, writes=writes)
+            for buffer in region.buffers:
+                if buffer.traffic:
+                    own = buffer.holds(access[0], 1) if len(region.buffers) > 1 else slice(None)
+                    count_traffic(buffer.traffic, *(each[own] for each in access), writes=writes)
 
     def load(self, addresses: Array, lanes: Array, size: int, kind: str = "read") -> Array:
         values = np.empty((len(lanes), size), np.uint8)
         for region, part in self._split(addresses, lanes, size):
             access = self._access(region, addresses[part], lanes[part], size, kind)
-            self._count(region, addresses[part], access.lanes, size, writes=False)
             loaded = _gather(region.data, access.offsets, size)
             if isinstance(part, slice):
                 return loaded
@@ -255,5 +257,4 @@ class GlobalMemory:
     def store(self, addresses: Array, lanes: Array, size: int, values: Array, kind: str = "write") -> None:
         for region, part in self._split(addresses, lanes, size):
             access = self._access(region, addresses[part], lanes[part], size, kind)
-            self._count(region, addresses[part], access.lanes, size, writes=True)
             _scatter(region.data, access, values.reshape(-1, size)[part].ravel(), "global")

@@ -19,7 +19,8 @@ from qgen.sim.syntax import (
     literal,
 )
 
-_IGNORED = re.compile(r'//[^\n]*|/\*.*?\*/|\.(?:loc|file)\s[^\n]*|\.pragma\s+"[^"]*"\s*;', re.DOTALL)
+_IGNORED = re.compile(r'//[^\n]*|/\*.*?\*/|\.(?:loc|file)\s[^\n]*|\.pragma\s+"(?!used_bytes)[^"]*"\s*;', re.DOTALL)
+_USED_BYTES = re.compile(r'\.pragma\s+"used_bytes_mask\s+(\w+)"')
 _FUNCTION = re.compile(r"\.(entry|func)\s*(?:\(([^)]*)\))?\s*([\w$]+)\s*(?:\(([^)]*)\))?([^{;]*)([{;])")
 _MODULE_VARIABLE = re.compile(r"\.(?:global|const|shared)\s[^;]*")
 _STATEMENT = re.compile(r"\s*(?:([{};])|([\w$%]+)\s*:(?!:)|([^;]+);)")
@@ -137,7 +138,7 @@ class _Inliner:
         scope = _Scope(self.module, params)
         end, label = Label(), ""
         branches: list[tuple[Instruction, _Scope, str]] = []
-        line, counted = 1, 0
+        line, counted, used_bytes = 1, 0, None
         for match in _STATEMENT.finditer(text, function.start, function.end):
             mark, statement = match[1], match[3]
             if mark == "{":
@@ -149,12 +150,15 @@ class _Inliner:
                 scope.labels[label] = Label(len(code))
             elif statement and statement.startswith(".branchtargets"):
                 scope.tables[label] = statement.replace(",", " ").split()[1:]
+            elif statement and (pragma := _USED_BYTES.match(statement)):
+                used_bytes = int(pragma[1], 0)
             elif statement and statement[0] == ".":
                 self._declare(statement, scope, match.start())
             elif statement:
                 line += text.count("\n", counted, match.start(3))
                 counted = match.start(3)
                 instruction = self._instruction(statement, scope, line)
+                instruction.used_bytes, used_bytes = used_bytes, None
                 mnemonic = instruction.opcode.partition(".")[0]
                 if mnemonic == "call":
                     self._call(instruction, scope, stack)

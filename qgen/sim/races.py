@@ -20,20 +20,28 @@ _IN_FLIGHT = (2**23 - 1) * _TICK  # The time of a cp.async that nobody has waite
 _MAX_POSTPONED_READS = 256
 
 
+def _spread_max(values: Array, width: int) -> Array:
+    """For each lane, the largest value in its group of `width`."""
+    largest_of_group: Array = values.reshape(-1, width).max(axis=1)
+    return largest_of_group.repeat(width)
+
+
 class Ordering:
     """The synchronisation that the threads of a launch have been through. Lanes are those of the current batch."""
 
     def __init__(self, describe: Callable[[int, int], str]) -> None:
         self.describe = describe
         self.now = _TICK
-        self.released: dict[int, tuple[int, int]] = {}  # block: (the time of its fence, that of its next atomic)
+        self.released: dict[int, tuple[Array, Array]] = {}  # block: for each thread, (up to which time, at which time)
 
     def start_batch(self, first_block: int, blocks: int, width: int) -> None:
         self.width = width
         lanes = np.arange(blocks * width)
         self.who = (first_block + lanes // width) << _THREAD_BITS | lanes % width
-        # For each lane, the time of the last fence, atomic and barrier of its block, and the last barrier of its warp
-        self.fenced = self.acquired = self.block_time = self.warp_time = np.zeros(len(lanes), np.int64)
+        never = np.zeros(len(lanes), np.int64)
+        self.block_time = self.warp_time = never  # Each lane's last barrier of either kind
+        self.acquired = never  # Each lane's last global atomic
+        self.fenced = never  # The time up to which a fence covers each lane's accesses
         self.clocks: Array | None = None  # [lane, thread]: kept once part of a warp or of a block has synchronised
 
     def _tick(self) -> None:
@@ -44,8 +52,12 @@ class Ordering:
     def _advanced(self, times: Array, mask: Array | None) -> Array:
         return np.full_like(times, self.now) if mask is None else np.where(mask, self.now, times)
 
-    def _whole_blocks(self, mask: Array | None) -> Array | None:
-        return None if mask is None else mask.reshape(-1, self.width).any(axis=1).repeat(self.width)
+    def _over_before(self, mask: Array | None) -> Array:
+        """For each lane, the time up to which its accesses are over for some lane in the mask."""
+        if mask is None:
+            return np.full_like(self.fenced, self.now)
+        in_block, in_warp = (_spread_max(mask, width) for width in (self.width, WARP))
+        return np.where(mask, self.now, np.maximum(self.block_time * in_block, self.warp_time * in_warp))
 
     def sync_blocks(self, mask: Array | None) -> None:
         self._tick()
@@ -71,16 +83,24 @@ class Ordering:
 
     def fence(self, mask: Array | None) -> None:
         self._tick()
-        self.fenced = self._advanced(self.fenced, self._whole_blocks(mask))
+        self.fenced = np.maximum(self.fenced, self._over_before(mask))
 
     def global_atomic(self, mask: Array | None) -> None:
-        """An atomic publishes what its block did before a fence, to the blocks that do an atomic from then on."""
+        """An atomic releases the fenced accesses that are over for its thread, to threads that do an atomic later."""
         self._tick()
-        self.acquired = self._advanced(self.acquired, self._whole_blocks(mask))
-        for lane in range(0, len(self.who), self.width):
-            block, fenced = int(self.who[lane]) >> _THREAD_BITS, int(self.fenced[lane])
-            if self.acquired[lane] == self.now and fenced > self.released.get(block, (0, 0))[0]:
-                self.released[block] = (fenced, self.now)
+        self.acquired = self._advanced(self.acquired, mask)
+        published = np.minimum(self.fenced, self._over_before(mask)).reshape(-1, self.width)
+        for row in np.flatnonzero(published.any(axis=1)):
+            block = int(self.who[row * self.width]) >> _THREAD_BITS
+            until, when = self.released.get(block, (0, 0))
+            self.released[block] = np.maximum(until, published[row]), np.where(published[row] > until, self.now, when)
+
+    def _known_acquires(self) -> Array:
+        """For each lane, the last atomic that is its own or that a barrier has put behind it."""
+        known = self.acquired
+        for barrier, width in ((self.block_time, self.width), (self.warp_time, WARP)):
+            known = np.maximum(known, _spread_max(self.acquired * (self.acquired < barrier), width))
+        return known
 
     def horizon(self, lanes: Array) -> int:
         """A time before which all that their own blocks did is over for these lanes."""
@@ -99,10 +119,12 @@ class Ordering:
             ordered |= (apart == 0) & (stamps < _IN_FLIGHT)
         if self.clocks is not None:
             ordered |= (apart <= _THREAD) & (stamps < self.clocks[lanes, (stamps & _THREAD) % self.width])
-        for index in np.flatnonzero(~ordered):
+        suspects = np.flatnonzero(~ordered)
+        acquired = self._known_acquires() if self.released and len(suspects) else self.acquired
+        for index in suspects:
             lane, stamp = int(lanes[index]), int(stamps[index])
-            fenced, published = self.released.get((stamp & _WHO) >> _THREAD_BITS, (0, 0))
-            if apart[index] <= _THREAD or stamp >= fenced or self.acquired[lane] < published:
+            release = self.released.get((stamp & _WHO) >> _THREAD_BITS) if apart[index] > _THREAD else None
+            if not release or stamp >= release[0][stamp & _THREAD] or acquired[lane] < release[1][stamp & _THREAD]:
                 return lane, stamp
         return None
 

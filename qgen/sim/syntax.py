@@ -9,11 +9,12 @@ from numpy.typing import NDArray
 Array: TypeAlias = NDArray[Any]
 WARP = 32
 
-# How a register holds each PTX type. Floats narrower than 32 bits stay as their bits.
+# How a register holds each PTX type. Packed types, and floats narrower than 32 bits, stay as their bits.
 DTYPES: dict[str, np.dtype[Any]] = {
     **{f"{kind}{8 * size}": np.dtype(f"{code}{size}") for kind, code in ("bu", "uu", "si") for size in (1, 2, 4, 8)},
     **dict.fromkeys(("f16", "bf16", "e4m3x2", "e5m2x2", "ue8m0x2"), np.dtype(np.uint16)),
-    **dict.fromkeys(("f16x2", "bf16x2", "tf32"), np.dtype(np.uint32)),
+    **dict.fromkeys(("f16x2", "bf16x2", "tf32", "s16x2", "u16x2"), np.dtype(np.uint32)),
+    "f32x2": np.dtype(np.uint64),
     "e2m1x2": np.dtype(np.uint8),
     "f32": np.dtype(np.float32),
     "f64": np.dtype(np.float64),
@@ -80,6 +81,7 @@ class Instruction:
     line: int
     text: str
     targets: tuple[Label, ...] = ()
+    used_bytes: int | None = None  # Of a load that the compiler widened: a bit for each byte that the source asked for
 
     def __str__(self) -> str:
         return f"`{' '.join(self.text.split())}` (PTX line {self.line})"

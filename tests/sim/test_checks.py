@@ -90,6 +90,46 @@ CASES = {
         GLOBAL_RACE,
         T,
     ),
+    "last_block_counts_before_its_barrier": (
+        "o[t] = t; __threadfence(); if (!bug) __syncthreads(); if (!t) s[0] = atomicAdd((int*)in, 1); __syncthreads();"
+        "if (s[0]) o[t] = ((volatile int*)out)[(o - out + t) ^ 64];",
+        GLOBAL_RACE,
+        T,
+    ),
+    "last_block_reads_before_its_barrier": (
+        "o[t] = t; __syncthreads(); if (!t) { __threadfence(); atomicAdd((int*)in, 1); } if (!bug) __syncthreads();"
+        "if (blockIdx.x) o[t] = ((volatile int*)out)[t];",
+        GLOBAL_RACE,
+        T,
+    ),
+    "widened_load_still_checks_its_used_bytes": (
+        r"""for (int i = 0; i < 3 - bug; i++) if (t < 32) s[4 * t + i] = t; __syncthreads(); int x;
+        asm volatile("{.reg .b32 r<3>; .pragma \"used_bytes_mask 0xfff\"; ld.shared.v4.b32 {r0, r1, %0, r2}, [%1];}"
+                     : "=r"(x) : "r"(address((int*)s + t % 32 * 4)) : "memory");
+        o[t] = x;""",
+        "unwritten shared",
+        T % 32,
+    ),
+    "write_after_many_reads": (
+        "s[t] = t; __syncthreads(); o[t] = s[63 - t]; if (!bug) __syncthreads();"
+        "for (int i = 0; i < 3 * in[100]; i++) (void)s[t]; s[t] = 0;",
+        SHARED_RACE + ".*write after the read",
+        63 - T,
+    ),
+    "barrier_out_of_range": ("barrier(15 + bug, 64); o[t] = t;", "only 16 barriers", T),
+    "barrier_counts_absent_threads": ("barrier(1 + t / 32, 32 + 64 * bug); o[t] = t;", "not as many as it counts", T),
+    "barriers_by_name": ("barrier(bug * t / 32, 64); o[t] = t;", "name different barriers", T),
+    "unequal_membermasks": (
+        "o[t] = __shfl_xor_sync(ALL >> (bug && t == 0), t, 1);",
+        "do not all give the same",
+        T ^ 1,
+    ),
+    "async_source_too_long": (
+        'asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2; cp.async.wait_all;"'
+        '::"r"(address((int*)s + t)), "l"(in + t), "r"(4 + bug) : "memory"); o[t] = s[t];',
+        "source size",
+        T,
+    ),
     "async_unwaited": ("copy((int*)s + t, in + t); commit(); if (!bug) wait<0>(); o[t] = s[t];", UNWAITED, T),
     "async_uncommitted": ("copy((int*)s + t, in + t); if (!bug) commit(); wait<0>(); o[t] = s[t];", UNWAITED, T),
     "async_wrong_group": (

@@ -2,6 +2,8 @@
 
 import mmap
 import struct
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -170,6 +172,27 @@ def test_global_traffic(module, step, sectors):
     assert (read.bytes_read, read.sectors_read, read.bytes_written) == (128, sectors, 0)
     assert (written.bytes_written, written.sectors_written, written.bytes_read) == (128, 4, 0)
     assert (counters.traffic.bytes_read, counters.traffic.sectors_written) == (128, 4)
+
+
+@pytest.mark.parametrize(
+    ("access", "bytes_read", "sectors"),
+    [
+        ("cp.async.cg.shared.global [a], [g], 16, 5", 32 * 5, 16),
+        ("cp.async.cg.shared.global [a], [g], 16, 0", 0, 0),
+        ('.pragma "used_bytes_mask 4095"; ld.global.v4.b32 {r0, r1, r2, r3}, [g]', 32 * 16, 16),
+    ],
+)
+def test_a_partial_read_counts_each_sector_once(access, bytes_read, sectors):
+    room = np.zeros(544, np.uint8)
+    body = f""".reg .b32 r<4>, a; .reg .b64 g; ld.param.u64 g, [out];
+        mul.lo.u32 a, %tid.x, 16; mad.wide.u32 g, a, 1, g; {access};"""
+    traffic = launch(ptx(body), "k", 1, 32, [room[-room.ctypes.data % 32 :]], 512, count=True).traffic
+    assert (traffic.bytes_read, traffic.sectors_read) == (bytes_read, sectors)
+
+
+def test_a_plain_import_reaches_the_simulator_without_loading_it():
+    code = "import sys, qgen; assert 'qgen.sim' not in sys.modules; qgen.sim.launch"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_instructions_count_once_a_warp():

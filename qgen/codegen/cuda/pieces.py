@@ -31,7 +31,7 @@ def units(layout: RowLayout, aligned: bool) -> Units:
 
 @lru_cache(maxsize=1024)
 def _wanted_alignment(variant: Variant) -> dict[str, int]:
-    wanted = {}
+    wanted: dict[str, int] = {}
     for name, layout in (("k", variant.k), ("v", variant.v)):
         codes, scales = units(layout, aligned=True)
         wanted |= {f"{name}_codes": codes, f"{name}_scales": scales, f"{name}_biases": scales}

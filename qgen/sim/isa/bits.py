@@ -117,7 +117,7 @@ def _funnel_shift(op: Opcode) -> Builder:
 
     def funnel(low: Array, high: Array, count: Array) -> Array:
         right = 32 - limit(count) if left else limit(count)
-        return low >> right | high << 32 - right
+        return np.asarray(low >> right | high << 32 - right)
 
     return pure(funnel, op.type, "u32", "u32", "u32")
 
@@ -167,7 +167,7 @@ def _low_bits(count: Array, dtype: np.dtype[np.generic]) -> Array:
 def _extract(a: Array, start: Array, length: Array) -> Array:
     shifted = a >> (start & 0xFF).astype(a.dtype)
     if a.dtype.kind == "u":
-        return shifted & _low_bits(length & 0xFF, a.dtype)
+        return np.asarray(shifted & _low_bits(length & 0xFF, a.dtype))
     spare = np.maximum(8 * a.itemsize - (length & 0xFF).astype(a.dtype), 0)
     extended: Array = shifted << spare >> spare
     return extended

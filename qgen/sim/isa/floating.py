@@ -8,7 +8,7 @@ import numpy as np
 from qgen.sim.isa import numerics
 from qgen.sim.isa.numerics import ROUNDINGS, flush, narrow, odd_sum, widen
 from qgen.sim.isa.opcode import Builder, Opcode, instruction
-from qgen.sim.isa.operands import FLUSHED, pure, same_length
+from qgen.sim.isa.operands import FLUSHED, elementwise, pure, same_length
 from qgen.sim.machine import Step
 from qgen.sim.syntax import DTYPES, Array, Instruction, Unsupported
 
@@ -23,11 +23,13 @@ def half_values(bits: Array, name: str, ftz: bool) -> Array:
 
 def _lift(op: Opcode, function: Function, count: int, mode: str = "rn") -> Builder:
     """Wrap a function of values with the opcode's type, .ftz, .sat and .relu. It may return a wider float."""
-    type_name, name = op.type, op.type.removesuffix("x2")
     ftz = bool(op.take("ftz"))
     if clamp := op.take("sat", "relu"):
         inner, limit = function, numerics.saturate if clamp == "sat" else numerics.relu
         function = lambda *x: limit(inner(*x))  # noqa: E731
+    if op.name in ("add", "sub", "fma") and op.types in (["f32", "f16"], ["f32", "bf16"]) and not ftz:
+        return _mixed(function, op.types[1], count, mode)
+    type_name, name = op.type, op.type.removesuffix("x2")
     if name == "f64":
         if mode != "rn":
             raise Unsupported("f64 arithmetic rounds only to nearest in the simulator")
@@ -36,10 +38,10 @@ def _lift(op: Opcode, function: Function, count: int, mode: str = "rn") -> Build
         return pure(function, name, *[name] * count)
     if name == "f32":
         if not ftz:
-            return pure(lambda *x: narrow(function(*x), name, mode), name, *[name] * count)
-        if mode != "rn":
-            return pure(lambda *x: numerics.flush_result(narrow(function(*x), name, mode)), name, *[FLUSHED] * count)
+            return elementwise(lambda *x: narrow(function(*x), name, mode), type_name, count)
         finish = numerics.flush_result
+        if mode != "rn" or type_name != name:
+            return elementwise(lambda *x: finish(narrow(function(*map(flush, x)), name, mode)), type_name, count)
         return pure(lambda *x: finish(function(*x).astype(np.float32, copy=False)), name, *[FLUSHED] * count)
     dtype, exponent = DTYPES[type_name], 0x7C00 if name == "f16" else 0x7F80
 
@@ -48,6 +50,15 @@ def _lift(op: Opcode, function: Function, count: int, mode: str = "rn") -> Build
         return (np.where(bits & exponent, bits, bits & 0x8000) if ftz else bits).view(dtype)
 
     return pure(on_halves, type_name, *[type_name] * count)
+
+
+def _mixed(function: Function, half: str, count: int, mode: str) -> Builder:
+    """The last source and the result are f32, and the other sources are halves."""
+
+    def mixed(*sources: Array) -> Array:
+        return narrow(function(*[widen(source, half) for source in sources[:-1]], sources[-1]), "f32", mode)
+
+    return pure(mixed, "f32", *[half] * (count - 1), "f32")
 
 
 def _double(x: Array) -> Array:
@@ -71,12 +82,12 @@ def _multiply(op: Opcode) -> Builder:
 
 @instruction("fma", "mad", on="float")
 def _fused(op: Opcode) -> Builder:
-    mode = op.need(*ROUNDINGS)
-    if op.type == "f64":
+    mode, result = op.need(*ROUNDINGS), op.types[0].removesuffix("x2")
+    if result == "f64":
         return _lift(op, numerics.fma64, 3, mode)
-    if op.type == "f32" and mode == "rn" and "ftz" in op.modifiers:
+    if result == "f32" and mode == "rn" and "ftz" in op.modifiers:
         return _lift(op, numerics.fma32, 3)
-    if op.type.startswith("f16"):
+    if result == "f16":
         return _lift(op, lambda a, b, c: odd_sum(a * b, c, mode), 3, mode)
     return _lift(op, lambda a, b, c: odd_sum(_double(a) * _double(b), _double(c), mode), 3, mode)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from qgen.sim.isa.opcode import Builder, Opcode, instruction
-from qgen.sim.isa.operands import pure, readers, same_length, writer
+from qgen.sim.isa.operands import elementwise, pure, readers, same_length, writer
 from qgen.sim.machine import Machine, Step
 from qgen.sim.syntax import DTYPES, Array, Instruction
 
@@ -18,7 +18,7 @@ def _saturated(x: Array) -> Array:
 def _high(a: Array, b: Array) -> Array:
     if a.itemsize < 8:
         wide = f"{a.dtype.kind}{2 * a.itemsize}"
-        return (a.astype(wide) * b.astype(wide) >> 8 * a.itemsize).astype(a.dtype)
+        return np.asarray(a.astype(wide) * b.astype(wide) >> 8 * a.itemsize).astype(a.dtype)
     a1, a0, b1, b0 = a >> 32, a & 0xFFFF_FFFF, b >> 32, b & 0xFFFF_FFFF
     middle = a1 * b0 + ((a0 * b0).view(np.uint64) >> 32).view(a.dtype)
     high: Array = a1 * b1 + (middle >> 32) + (a0 * b1 + (middle & 0xFFFF_FFFF) >> 32)
@@ -54,7 +54,7 @@ def _add(op: Opcode) -> Builder:
     function = np.add if op.name == "add" else np.subtract
     if op.type == "s32" and op.take("sat"):
         return pure(lambda a, b: _saturated(function(a, b, dtype=np.int64)), "s32", "s32", "s32")
-    return pure(function, op.type, op.type, op.type)
+    return elementwise(function, op.type, 2)
 
 
 @instruction("mul", "mad", "madc", on="integer")
@@ -81,7 +81,7 @@ def _multiply24(op: Opcode) -> Builder:
 
     def product(a: Array, b: Array, c: Array | int = 0) -> Array:
         wide: Array = (a << 8 >> 8).astype(np.int64) * (b << 8 >> 8)
-        return (wide >> shift).astype(a.dtype) + c
+        return np.asarray((wide >> shift).astype(a.dtype) + c)
 
     return pure(product, op.type, *[op.type] * (2 if op.name == "mul24" else 3))
 
@@ -107,8 +107,8 @@ def _sign(op: Opcode) -> Builder:
 def _extreme(op: Opcode) -> Builder:
     function = np.minimum if op.name == "min" else np.maximum
     if op.take("relu"):
-        return pure(lambda a, b: np.maximum(function(a, b), 0), op.type, op.type, op.type)
-    return pure(function, op.type, op.type, op.type)
+        return elementwise(lambda a, b: np.maximum(function(a, b), 0), op.type, 2)
+    return elementwise(function, op.type, 2)
 
 
 @instruction("sad")

@@ -103,7 +103,7 @@ def fma64(a: Array, b: Array, c: Array) -> Array:
 @cache
 def _values(name: str) -> Array:
     size = np.dtype(_FORMATS[name]).itemsize
-    return np.arange(256**size).astype(f"u{size}").view(_FORMATS[name]).astype(np.float32)
+    return np.asarray(np.arange(256**size).astype(f"u{size}").view(_FORMATS[name]), np.float32)
 
 
 def widen(bits: Array, name: str) -> Array:

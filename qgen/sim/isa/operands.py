@@ -148,6 +148,15 @@ def pure(function: Callable[..., Array], result: str, *sources: str) -> Builder:
     return build
 
 
+def elementwise(function: Callable[..., Array], type_name: str, count: int) -> Builder:
+    """`pure` with one type throughout. Of a packed type such as s16x2, the function sees the elements."""
+    element, packed, _ = type_name.partition("x")
+    if not packed:
+        return pure(function, type_name, *[type_name] * count)
+    inner, outer = DTYPES[element], DTYPES[type_name]
+    return pure(lambda *x: function(*[v.view(inner) for v in same_length(*x)]).view(outer), *[type_name] * (count + 1))
+
+
 def same_length(*arrays: Array) -> list[Array]:
     length = max(map(len, arrays))
     return [array if len(array) == length else array.repeat(length) for array in arrays]

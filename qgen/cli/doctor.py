@@ -1,0 +1,125 @@
+"""`qgen doctor`."""
+
+import contextlib
+import ctypes
+import importlib.metadata
+import platform
+import shlex
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import qgen
+from qgen.cli.output import AsJson, print_json, print_table
+from qgen.errors import QgenError
+from qgen.reference.accuracy import BOUNDS, relative_error
+from qgen.runtime import cuda, cxx, host, nvrtc, store
+from qgen.runtime.select import backend_named
+
+Version = tuple[int, int]
+_CUPY_PACKAGES = ("cupy", "cupy-cuda12x", "cupy-cuda13x")
+_OTHER_PACKAGES = ("numpy", "torch", "transformers")
+
+
+def doctor(as_json: AsJson = False) -> None:
+    """Show what is installed, try each back end, and name any mismatch between CuPy, NVRTC and the driver."""
+    cupy_packages, driver = _installed(_CUPY_PACKAGES), _driver_version()
+    cupy_cuda, cupy_nvrtc = _cupy_versions()
+    found = {
+        "qgen": qgen.__version__,
+        "python": platform.python_version(),
+        **_installed(_OTHER_PACKAGES),
+        "cpu": _if_found(lambda: f"{host.cpu_name()}, {host.host_target()}, {host.thread_count()} threads"),
+        "compiler": _if_found(lambda: f"{shlex.join(cxx.find_compiler().command)}: {cxx.find_compiler().version}"),
+        "nvrtc": _if_found(lambda: _dotted(nvrtc.version())),
+        "cupy": ", ".join(f"{name} {version}" for name, version in cupy_packages.items()) or None,
+        "driver": driver and f"CUDA {_dotted(driver)}",
+        "gpu": _if_found(lambda: f"{cuda.cuda_backend(None).device_name}, {cuda.cuda_backend(None).target}"),
+        "cache": str(store.cache_dir()),
+    }
+    problems = mismatches(list(cupy_packages), cupy_cuda, cupy_nvrtc, driver)
+    failures = {name: _try(name) for name in ("cpu", "sim", "cuda")}
+    if as_json:
+        backends = {name: {"works": not reason, "reason": reason} for name, reason in failures.items()}
+        print_json({"found": found, "backends": backends, "mismatches": problems})
+        return
+    print_table(("part", "found"), ((name, text or "none") for name, text in found.items()), text_columns=2)
+    print()
+    for name, reason in failures.items():
+        print(f"{name}: {reason or 'works'}")
+    for problem in problems:
+        print(f"mismatch: {problem}")
+
+
+def mismatches(
+    cupy_packages: list[str], cupy: Version | None, loaded_nvrtc: Version | None, driver: Version | None
+) -> list[str]:
+    """Versions are CUDA's: what CuPy was built for, the NVRTC that it loads, and the newest that the driver runs."""
+    found = []
+    if len(cupy_packages) > 1:
+        found.append(f"{' and '.join(cupy_packages)} overwrite each other; pip uninstall all, then install one")
+    if cupy and loaded_nvrtc and loaded_nvrtc[0] != cupy[0]:
+        stray = "nvidia-cuda-nvrtc" + ("-cu12" if loaded_nvrtc[0] == 12 else "")
+        found.append(
+            f"CuPy is built for CUDA {cupy[0]} but loads NVRTC {_dotted(loaded_nvrtc)}; "
+            f'pip uninstall {stray}, then pip install ".[cuda{cupy[0]}]"'
+        )
+    for part, version in (("CuPy", cupy), ("NVRTC", loaded_nvrtc)):
+        if driver and version and version[0] > driver[0]:
+            other = f', or uninstall {part} and pip install ".[cuda12]"' if driver[0] == 12 else ""
+            found.append(f"{part} needs CUDA {version[0]} but the driver runs {_dotted(driver)}; update it{other}")
+    return found
+
+
+def _dotted(version: Version) -> str:
+    return f"{version[0]}.{version[1]}"
+
+
+def _split(number: int) -> Version:
+    return number // 1000, number % 1000 // 10
+
+
+def _installed(packages: tuple[str, ...]) -> dict[str, str]:
+    versions = {}
+    for package in packages:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions
+
+
+def _if_found(describe: Callable[[], str]) -> str | None:
+    try:
+        return describe()
+    except QgenError:
+        return None
+
+
+def _driver_version() -> Version | None:
+    """From the driver itself, since CuPy may be what is missing."""
+    number = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(number))
+    return _split(number.value) if number.value else None
+
+
+def _cupy_versions() -> tuple[Version | None, Version | None]:
+    built_for = loaded_nvrtc = None
+    with contextlib.suppress(RuntimeError, OSError):
+        cupy = cuda.import_cupy()
+        built_for = _split(cupy.cuda.driver.get_build_version())
+        loaded_nvrtc = cupy.cuda.nvrtc.getVersion()
+    return built_for, loaded_nvrtc
+
+
+def _try(name: str) -> str | None:
+    """Why a small attention call fails on that back end, if it does."""
+    inputs: Any = np.random.default_rng(0).standard_normal((3, 1, 1, 3, 32)).astype(np.float16)
+    expected = qgen.reference.attention(*inputs)
+    try:
+        backend_named(name)
+        out = qgen.attention(*(cuda.import_cupy().asarray(inputs) if name == "cuda" else inputs), backend=name)
+        error = relative_error(out.get() if name == "cuda" else out, expected)
+    except (QgenError, RuntimeError) as failure:
+        return str(failure)
+    return None if error <= BOUNDS["float16"] else f"gives a wrong result, with relative error {error:.2g}"

@@ -1,0 +1,1 @@
+"""Measuring kernels, and choosing between schedules."""

@@ -1,0 +1,159 @@
+"""Reads the machine code in a cubin, to say what a kernel's main loop costs. It needs nvdisasm, but no GPU."""
+
+import importlib.metadata
+import re
+import shutil
+import subprocess
+import tempfile
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from qgen.codegen.variant import Variant
+from qgen.errors import BackendUnavailableError, QgenError
+from qgen.ir.schedule import Schedule
+
+_TIMEOUT_SECONDS = 120
+_LABEL = re.compile(r"([.\w$]+):")
+_INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]+\*/\s+(@!?\w+\s+)?([\w.]+)\s*(.*?)\s*;")
+_TARGET = re.compile(r"`\(([.\w$]+)\)")
+
+Graph = Mapping[int, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Instruction:
+    predicate: str  # as in "@!P0", or empty
+    opcode: str  # with its modifiers, as in "HMMA.16816.F32"
+    operands: str
+    labels: tuple[str, ...] = ()
+
+    @property
+    def mnemonic(self) -> str:
+        return self.opcode.partition(".")[0]
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, (self.predicate, self.opcode, self.operands)))
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A trip runs at least `steady` and, unless there are inner loops, at most `body`."""
+
+    body: tuple[Instruction, ...]
+    steady: tuple[Instruction, ...]  # a trip that branches around all it can, such as masking and rescaling
+    has_inner_loops: bool
+
+
+def count_mnemonics(instructions: Sequence[Instruction]) -> Counter[str]:
+    return Counter(instruction.mnemonic for instruction in instructions)
+
+
+def kv_bytes_per_trip(variant: Variant, schedule: Schedule) -> float:
+    """One warp's share of the bytes, scales included, that a trip of the decode kernel's main loop consumes."""
+    return schedule.keys * (variant.k.bytes_per_token + variant.v.bytes_per_token) / schedule.warps
+
+
+def find_nvdisasm() -> Path:
+    """The one that pip installed, which matches NVRTC, or else the CUDA toolkit's."""
+    try:
+        files = importlib.metadata.files("nvidia-cuda-nvdisasm") or []
+    except importlib.metadata.PackageNotFoundError:
+        files = []
+    found = next((str(file.locate()) for file in files if file.name == "nvdisasm"), shutil.which("nvdisasm"))
+    if found is None:
+        raise BackendUnavailableError("reading SASS needs nvdisasm; run: pip install nvidia-cuda-nvdisasm")
+    return Path(found)
+
+
+def disassemble(cubin: bytes) -> dict[str, list[Instruction]]:
+    """Each kernel's instructions, by its name."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        command = [str(find_nvdisasm()), "--print-code", "--no-dataflow", str(path)]
+        try:
+            result = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise QgenError(f"nvdisasm did not run: {error}") from error
+    if result.returncode:
+        raise QgenError(f"nvdisasm cannot read the cubin: {result.stderr.strip()}")
+    return parse(result.stdout)
+
+
+def parse(listing: str) -> dict[str, list[Instruction]]:
+    kernels: dict[str, list[Instruction]] = {}
+    code: list[Instruction] = []
+    labels: list[str] = []
+    for line in listing.splitlines():
+        if label := _LABEL.fullmatch(line.strip()):
+            if label[1].startswith(".text."):
+                code = kernels[label[1].removeprefix(".text.")] = []
+            labels.append(label[1])
+        elif match := _INSTRUCTION.match(line):
+            code.append(Instruction((match[1] or "").strip(), match[2], match[3], tuple(labels)))
+            labels = []
+    return kernels
+
+
+def main_loop(code: Sequence[Instruction], work: str = "HMMA") -> Loop:
+    """The outermost loop that holds the most instructions with the mnemonic `work`."""
+    forward = _successors(code)
+    backward: dict[int, list[int]] = {position: [] for position in forward}
+    for position, targets in forward.items():
+        for target in targets:
+            backward[target].append(position)
+
+    working = {position for position, instruction in enumerate(code) if instruction.mnemonic == work}
+    unplaced, best = set(working), set[int]()
+    while unplaced:
+        start = min(unplaced)
+        cycle = _reached(forward, start).keys() & _reached(backward, start).keys()
+        unplaced -= cycle | {start}
+        best = max(best, cycle, key=lambda members: len(members & working))
+    if not best:
+        raise QgenError(f"the kernel has no loop with {work} in it")
+
+    start = min(best & working)
+    came_from = _reached(forward, start)
+    steady = [came_from[start]]
+    while steady[-1] != start:
+        steady.append(came_from[steady[-1]])
+    body, trip = (tuple(code[position] for position in sorted(positions)) for positions in (best, steady))
+    return Loop(body, trip, _has_cycle(forward, best - {min(best)}))
+
+
+def _successors(code: Sequence[Instruction]) -> Graph:
+    places = {label: position for position, instruction in enumerate(code) for label in instruction.labels}
+    graph = {}
+    for position, instruction in enumerate(code):
+        following = [position + 1] if position + 1 < len(code) else []
+        target = _TARGET.search(instruction.operands)
+        # BRA.DIV is taken only by a warp that has diverged, which none has where it runs a collective instruction.
+        if instruction.mnemonic == "BRA" and target and ".DIV" not in instruction.opcode:
+            is_conditional = instruction.predicate or target.start() > 0
+            following = [places[target[1]], *(following if is_conditional else [])]
+        elif instruction.mnemonic in ("EXIT", "RET") and not instruction.predicate:
+            following = []
+        graph[position] = following
+    return graph
+
+
+def _reached(graph: Graph, start: int) -> dict[int, int]:
+    """Whatever lies one or more steps from `start`, each with the step before it on a shortest way there."""
+    came_from: dict[int, int] = {}
+    queue = deque([start])
+    while queue:
+        position = queue.popleft()
+        for target in graph[position]:
+            if target not in came_from:
+                came_from[target] = position
+                queue.append(target)
+    return came_from
+
+
+def _has_cycle(graph: Graph, members: set[int]) -> bool:
+    inside = {position: [target for target in graph[position] if target in members] for position in members}
+    jumps_back = (target for position, targets in inside.items() for target in targets if target <= position)
+    return any(target in _reached(inside, target) for target in jumps_back)
