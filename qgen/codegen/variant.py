@@ -53,6 +53,11 @@ _FIELDS = (
     scalar("k_tensor_scale", "float"),
     scalar("v_tensor_scale", "float"),
 )
+# For planners that give the short and the long requests of one batch to different kernels.
+SERVED_QUERIES = (
+    scalar("min_queries", "int", "a launch serves the requests that have from this many queries"),
+    scalar("max_queries", "int", "up to this many"),
+)
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,8 @@ from qgen.ir.target import Target
 from qgen.runtime import cxx, host, store
 from qgen.runtime.backend import Backend
 
-Entry = Callable[[bytes, ctypes.c_void_p, int], int]  # (Args, the pool, threads) -> whether memory sufficed
+Entry = Callable[[bytes, ctypes.c_void_p, int], int]  # (Args, the pool, threads) -> the Status of cpu/pool.h
+_OUT_OF_MEMORY = 1
 
 _pools: dict[str, ctypes.c_void_p] = {}
 
@@ -68,5 +69,8 @@ class CpuBackend(Backend):
         threads = self.processors
         for launch in plan.launches:
             args = launch.module.signature.pack(values, launch.scalars)
-            if not self.entry(launch.module, launch.entry)(args, thread_pool(), threads):
+            status = self.entry(launch.module, launch.entry)(args, thread_pool(), threads)
+            if status == _OUT_OF_MEMORY:
                 raise MemoryError(f"the {launch.module.name} kernel could not allocate its scratch memory")
+            if status:
+                raise ArgumentError("lengths, offsets or the page table changed while the call was reading them")

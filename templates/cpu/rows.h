@@ -128,29 +128,3 @@ INLINE float load_scale(const char* address) {
   if constexpr (TYPE == Type::FLOAT8_E4M3FN) return half_to_float(e4m3_as_float16<uint16>(int8(byte))) * 256;
   else return float_from_bits(byte - 1 < 254 ? byte << 23 : byte << 23 | 0x400000);
 }
-
-// One token of a tensor. `scales` and `biases` are the rows of those arrays; a record holds its own.
-template <class F>
-struct Row {
-  const char *codes, *scales, *biases;
-
-  // Scales (SIDE 0) or biases (SIDE 1) for the channels from `channel` on.
-  template <int SIDE, int COUNT = LANES>
-  INLINE Floats side(unsigned channel) const {
-    const unsigned block = channel / F::CHANNEL_BLOCK;
-    const char* first = F::RECORD_BYTES ? codes + block * F::RECORD_BYTES + SIDE * F::SCALE_BYTES
-                                        : (SIDE ? biases : scales) + block * F::SCALE_BYTES;
-    if constexpr (F::TOKEN_BLOCK > 1) return load_scales<F::SCALE, COUNT>(first);
-    else return splat(load_scale<F::SCALE>(first));
-  }
-
-  // Values before the tensor's scale, to within a rounding or two: for attention, not for dequantize.
-  template <int COUNT = LANES>
-  INLINE Floats values(int channel) const {
-    constexpr float FACTOR = ELEMENT_UNIT<F> * F::GAIN;
-    const Floats elements = load_elements<F, COUNT>(codes, channel);
-    if constexpr (F::HAS_BIAS) return elements * (side<0, COUNT>(channel) * FACTOR) + side<1, COUNT>(channel);
-    else if constexpr (F::HAS_SCALE) return elements * (side<0, COUNT>(channel) * FACTOR);
-    else return elements * FACTOR;
-  }
-};

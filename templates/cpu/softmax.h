@@ -9,7 +9,11 @@ INLINE Floats exp2(Floats x) {
 //% else
   x = maximum(splat(-127), x);
   Floats whole;
-  asm(${'"vroundps $9, %1, %0" : "=x"(whole) : "x"(x)' if target.arch == "avx2" else '"frintm %0.4s, %1.4s" : "=w"(whole) : "w"(x)'});
+//% if target.arch == "avx2"
+  asm("vroundps $9, %1, %0" : "=x"(whole) : "x"(x));
+//% else
+  asm("frintm %0.4s, %1.4s" : "=w"(whole) : "w"(x));
+//% endif
   const Floats f = x - whole;
 //% endif
   Floats y;  // minimax on [0, 1)
@@ -37,30 +41,13 @@ INLINE Floats tanh(Floats x) {
   return Floats(Ints(absolute(expm1 / (2 + expm1))) | (Ints(x) ^ Ints(absolute(x))));
 }
 
-// exp(score - largest), where a row that has seen no key yet has -inf for both.
-INLINE Floats relative_weight(Floats score, Floats largest) {
-  return exp2((score - maximum(splat(-0x1.fffffep127f), largest)) * LOG2_E);
+// What to subtract from a row's scores: never -inf, which would turn hidden ones into NaN.
+INLINE Floats pivot_of(Floats largest) { return maximum(splat(-0x1.fffffep127f), largest); }
+
+// exp(score - pivot) / 2^headroom
+INLINE Floats exp_below(Floats score, Floats pivot, float headroom = 0) {
+  return exp2((score - pivot) * LOG2_E - headroom);
 }
 
-// Writes a finished row and its LSE. `sum` is the V::WIDTH values of sum(p * v) / unit, padded to whole vectors, and
-// `total` is sum(p), both with p = exp(score - largest) and without the sink.
-inline void store_row(const Args& args, const Request& request, int head, int query, const float* sum, float unit,
-                      float largest, float total) {
-  if (args.sinks.data) {
-    const float sink = sink_of(args, head), with_sink = greater(largest, sink);
-    const float kept = relative_weight(splat(largest), splat(with_sink))[0];
-    total = total * kept + relative_weight(splat(sink), splat(with_sink))[0];
-    unit *= kept;
-    largest = with_sink;
-  }
-  const int row = request.first_query + query;
-  if (args.lse.data) store<float>(args.lse.at(request.index, head, row), largest + __builtin_logf(total));
-
-  char* out = args.out.at(request.index, head, row);
-  const float factor = total == 0 ? 0 : unit / total;
-  constexpr int WHOLE = V::WIDTH / LANES * LANES, BYTES = size_of(OUT_TYPE);
-  for (int c = 0; c < WHOLE; c += LANES)
-    store_floats<OUT_TYPE>(out + c * BYTES, load<Floats>(sum + c) * factor * args.v_tensor_scale);
-  if constexpr (WHOLE < V::WIDTH)
-    store_floats<OUT_TYPE, V::WIDTH - WHOLE>(out + WHOLE * BYTES, load<Floats>(sum + WHOLE) * factor * args.v_tensor_scale);
-}
+// The factor by which a row's terms shrink when its largest score rises.
+INLINE float shrinkage(float before, float after) { return exp_below(splat(before), pivot_of(splat(after)))[0]; }

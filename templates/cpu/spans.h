@@ -57,7 +57,7 @@ struct Output {
 
 // Shares the spans out among tasks, each of which calls work(first, end, output).
 template <class Work>
-inline bool for_tasks(const Args& args, const Pool& pool, int threads, Work work) {
+inline Status for_tasks(const Args& args, const Pool& pool, int threads, Work work) {
   constexpr int64 SPANS = round_up(ceil_div(TASK_VALUES / ROW_TOKENS, F::WIDTH), ROW_TOKENS > 1 ? 1 : LANES);
   const int64 spans = args.rows * ceil_div<int64>(args.width, F::WIDTH);
   const Output output{args.width >= ${streamed_row}};

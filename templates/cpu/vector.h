@@ -11,8 +11,10 @@
 #define INLINE_LAMBDA __attribute__((always_inline))
 #ifdef __clang__
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("nounroll")
 #else
 #define UNROLL _Pragma("GCC unroll 64")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 
 constexpr int LANES = ${target.lanes}, VECTOR_BYTES = 4 * LANES, REGISTERS = ${target.vector_registers};
@@ -30,6 +32,18 @@ using Halves = Vec<uint16, LANES>;  // the 16-bit values that fill a Floats
 
 template <class V> constexpr int LENGTH = sizeof(V) / sizeof(V{}[0]);
 constexpr int round_up(int x, int step) { return ceil_div(x, step) * step; }
+
+template <int N> struct Constant { static constexpr int VALUE = N; };
+
+// Calls visit(first, Constant<count>) for the steps that cover WIDTH channels. Only the last count may be below STEP.
+template <int WIDTH, int STEP = LANES, class Visit>
+INLINE void for_steps(Visit visit) {
+  constexpr int CHUNK = greater(STEP, 32), WHOLE = WIDTH / CHUNK * CHUNK;  // where a code lies repeats after 32
+  NO_UNROLL for (int chunk = 0; chunk < WIDTH / CHUNK; chunk++)
+    UNROLL for (int step = 0; step < CHUNK; step += STEP) visit(chunk * CHUNK + step, Constant<STEP>{});
+  UNROLL for (int first = WHOLE; first + STEP <= WIDTH; first += STEP) visit(first, Constant<STEP>{});
+  if constexpr (WIDTH % STEP != 0) visit(WIDTH / STEP * STEP, Constant<WIDTH % STEP>{});
+}
 
 template <int... I> struct Indices {};
 template <int N, int... I> struct CountTo : CountTo<N - 1, N - 1, I...> {};
@@ -65,8 +79,15 @@ INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Ints lane_index() { return by_lane<Ints>([](int i) { return i; }); }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats absolute(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
+INLINE float* floats_of(Floats* vectors) { return reinterpret_cast<float*>(vectors); }
+INLINE const float* floats_of(const Floats* vectors) { return reinterpret_cast<const float*>(vectors); }
 
 //% if x86
+// As asm, a sum stays in its register and an operand is loaded once. g++ would copy the one and reload the other.
+INLINE void add_product(Floats& sum, Floats a, Floats b) {
+  asm("vfmadd231ps %2, %1, %0" : "+" VREG(sum) : VREG(a), VREG(b));
+}
+
 // Where either is NaN, these give b.
 INLINE Floats maximum(Floats a, Floats b) {
   Floats result;
@@ -114,6 +135,8 @@ INLINE Floats permute(Floats table, Ints index) {  // by the index's low bits
   return result;
 }
 //% else
+INLINE void add_product(Floats& sum, Floats a, Floats b) { sum += a * b; }
+
 // Where either is NaN, these give b.
 INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Floats minimum(Floats a, Floats b) { return a < b ? a : b; }
@@ -185,11 +208,52 @@ INLINE V reduce(V x, Combine combine) {
   else return x;
 }
 
-INLINE Floats sum_of_lanes(Floats x) { return reduce(x, [](Floats a, Floats b) INLINE_LAMBDA { return a + b; }); }
-INLINE Floats max_of_lanes(Floats x) { return reduce(x, [](Floats a, Floats b) INLINE_LAMBDA { return maximum(a, b); }); }
+// Magnitudes order as their bits do, with NaN above all others.
+INLINE Ints magnitude(Floats x) { return Ints(absolute(x)); }
+INLINE Ints maximum(Ints a, Ints b) { return a > b ? a : b; }
 
-// N vectors of interleaved values become N planes: lane l of x[n] is what was value l * N + n. N is a power of two, and
-// with N = LANES this is a transpose.
+template <class V> INLINE V sum_of_lanes(V x) { return reduce(x, [](V a, V b) INLINE_LAMBDA { return a + b; }); }
+template <class V> INLINE V max_of_lanes(V x) { return reduce(x, [](V a, V b) INLINE_LAMBDA { return maximum(a, b); }); }
+
+// Lane i is the sum of x[i]'s lanes. Neighbours are joined first, since shuffles within 16 bytes are the cheapest.
+template <int COUNT = LANES>
+INLINE Floats sum_of_each(const Floats* x) {
+  if constexpr (COUNT == 1) {
+    return *x;
+  } else {
+    constexpr int HALF = COUNT / 2;
+    const Floats a = sum_of_each<HALF>(x), b = sum_of_each<HALF>(x + HALF);
+    if constexpr (COUNT <= 4)
+      return shuffle(a, b, [](int i) { return i / 4 * 4 + i % 2 * 2 + i % 4 / 2 * LANES; }) +
+             shuffle(a, b, [](int i) { return i / 4 * 4 + i % 2 * 2 + i % 4 / 2 * LANES + 1; });
+    else
+      return shuffle(a, b, [](int i) { return i / 4 * 8 + i % 4; }) +
+             shuffle(a, b, [](int i) { return i / 4 * 8 + i % 4 + 4; });
+  }
+}
+
+// Transposes the 4 x 4 matrices that lie side by side in four vectors.
+template <class V>
+INLINE void transpose_fours(V& a, V& b, V& c, V& d) {
+  const auto low = [](int i) { return i / 4 * 4 + i % 4 / 2 + i % 2 * LANES; };
+  const auto high = [](int i) { return i / 4 * 4 + i % 4 / 2 + i % 2 * LANES + 2; };
+  const V ac_low = shuffle(a, c, low), ac_high = shuffle(a, c, high);
+  const V bd_low = shuffle(b, d, low), bd_high = shuffle(b, d, high);
+  a = shuffle(ac_low, bd_low, low), b = shuffle(ac_low, bd_low, high);
+  c = shuffle(ac_high, bd_high, low), d = shuffle(ac_high, bd_high, high);
+}
+
+INLINE void transpose(Floats (&x)[LANES]) {
+  UNROLL for (int i = 0; i < LANES; i += 4) transpose_fours(x[i], x[i + 1], x[i + 2], x[i + 3]);
+  UNROLL for (int step = 4; step < LANES; step *= 2)
+    UNROLL for (int i = 0; i < LANES / 2; i++) {
+      Floats &a = x[i / step * 2 * step + i % step], &b = (&a)[step];
+      const Floats even = shuffle(a, b, [](int l) { return l / 4 * 8 + l % 4; });
+      b = shuffle(a, b, [](int l) { return l / 4 * 8 + l % 4 + 4; }), a = even;
+    }
+}
+
+// N vectors of interleaved values become N planes: lane l of x[n] is what was value l * N + n. N is a power of two.
 template <int N, class V>
 INLINE void deinterleave(V* x) {
   UNROLL for (int round = 1; round < N; round *= 2) {

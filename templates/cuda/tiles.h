@@ -1,7 +1,7 @@
 /*# Needs common/attention.h and cuda/ptx.h. The scalars of Args that it reads are those of codegen/cuda/splits.py. #*/
+//% include "common/tiles.h"
 // ---- Which rows and keys a block takes (cuda/tiles.h)
 //
-// A request's rows on one KV head are its queries times the heads of the group: row = query * GQA + head % GQA.
 // blockIdx.x names a KV head and a tile of rows, and blockIdx.y a split of the keys that those rows see.
 
 // With cu_seqlens_q: where each request's queries begin, as order_requests has left it.
@@ -46,48 +46,6 @@ INLINE int find_request(const Args& args, int wanted, First first_of) {
   return low;
 }
 
-struct Tile {
-  Request request;
-  int kv_head;
-  int first_row, rows;  // a block with no rows has nothing to do
-  Span keys;            // this block's share of those that any of its rows sees; it must read no others
-  Span seen_by_all;     // the part of `keys` that keys_seen gives to every row
-  int origin;           // where its first tile of keys begins: keys.begin, rounded down to ALIGN
-
-  // Rows past the last stand for the last, so that padding needs no guards until it is stored.
-  INLINE int query(int row) const { return uint32(first_row + lesser(row, rows - 1)) / GQA; }
-  INLINE int head(int row) const { return kv_head * GQA + uint32(first_row + lesser(row, rows - 1)) % GQA; }
-  INLINE const char* q_row(const Args& args, int row) const {
-    return args.q.at(request.index, head(row), request.first_query + query(row));
-  }
-};
-
-template <int ROWS>
-INLINE Tile tile_of(const Args& args, const Request& request, int kv_head, int first_row) {
-  Tile tile = {request, kv_head, first_row, clamp(request.queries * GQA - first_row, 0, ROWS)};
-  const Span first = keys_seen(args, request, tile.query(0)), last = keys_seen(args, request, tile.query(ROWS));
-  tile.keys = {first.begin, last.end};
-  tile.seen_by_all = {last.begin, greater(last.begin, first.end)};
-  tile.origin = first.begin;
-  return tile;
-}
-
-// Narrows a tile's keys to split blockIdx.y, in whole tiles of KEYS. They are counted from the first key that is seen,
-// so neither padding nor hidden keys change how a sum is rounded or leave a block idle.
-template <int KEYS, int ALIGN = 1>
-INLINE Tile split_of(const Args& args, Tile tile) {
-  const Span all = tile.keys;
-  const int origin = all.begin - all.begin % ALIGN;
-  const int size = args.split_keys ? args.split_keys : ceil_div<uint32>(all.end - origin, KEYS * args.splits) * KEYS;
-  tile.origin = origin + blockIdx.y * size;
-  tile.keys.begin = clamp(tile.origin, all.begin, all.end);
-  if (blockIdx.y + 1 < args.splits) tile.keys.end = clamp(tile.origin + size, tile.keys.begin, all.end);
-  if (tile.keys.begin == tile.keys.end) tile.origin = tile.keys.end;
-  tile.seen_by_all.begin = clamp(tile.seen_by_all.begin, tile.keys.begin, tile.keys.end);
-  tile.seen_by_all.end = clamp(tile.seen_by_all.end, tile.keys.begin, tile.keys.end);
-  return tile;
-}
-
 // This block's work. Late queries go first: under `causal` they take longest.
 template <int ROWS, int KEYS, int ALIGN = 1>
 INLINE Tile locate_tile(const Args& args) {
@@ -100,5 +58,5 @@ INLINE Tile locate_tile(const Args& args) {
     index = find_request(args, slot, first_slot), row_tile = slot - first_slot(index);
   }
   const Tile whole = tile_of<ROWS>(args, served_request(args, index), block % args.kv_heads, row_tile * ROWS);
-  return split_of<KEYS, ALIGN>(args, whole);
+  return split_of<KEYS, ALIGN>(whole, blockIdx.y, args.splits, args.split_keys);
 }

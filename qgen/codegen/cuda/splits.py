@@ -4,13 +4,12 @@ from functools import lru_cache
 
 from qgen.codegen.plan import Launch, Module, Plan
 from qgen.codegen.signature import scalar
-from qgen.codegen.variant import Problem, Variant
+from qgen.codegen.variant import SERVED_QUERIES, Problem, Variant
 from qgen.ir.schedule import Schedule
 
 FIELDS = (
     scalar("starts_at", "int64", "with cu_seqlens_q, where in the workspace order_requests writes"),
-    scalar("min_queries", "int", "with cu_seqlens_q, a launch serves the requests that have this many queries"),
-    scalar("max_queries", "int", "up to this many"),
+    *SERVED_QUERIES,
     scalar("row_tiles", "int", "of each request; 0 if they differ"),
     scalar("splits", "int"),
     scalar("split_keys", "int", "0 to divide each tile's keys evenly"),

@@ -1,0 +1,66 @@
+"""The kernel for a few rows over many keys, and the weights kernel that is built on its scores."""
+
+from functools import lru_cache
+
+from qgen.codegen.plan import Module
+from qgen.codegen.signature import Field, scalar
+from qgen.codegen.variant import SERVED_QUERIES, Variant
+from qgen.ir.layout import RowLayout
+from qgen.ir.schedule import Schedule
+from qgen.ir.target import Target
+
+TILE_ROWS = 16
+_RUN_BYTES = 8192  # of K or V: what is in use and what is on its way then stay in the first-level cache together
+
+_WEIGHTS_FIELDS = (
+    scalar("first_query", "int", "the first whose weights are wanted"),
+    scalar("task_queries", "int"),
+    scalar("is_summed", "int"),
+)
+
+
+def _fits_words(layout: RowLayout) -> bool:
+    """Whether cpu/words.h can read the codes: small integers, in whole units of 16 bytes."""
+    element = layout.format.element
+    is_small_integer = element.is_integer or element.name == "e2m1"
+    return is_small_integer and layout.bits in (2, 4, 8) and layout.width * layout.bits % 128 == 0
+
+
+def _in_words(variant: Variant, target: Target) -> tuple[bool, bool]:
+    """For K and V. Sixteen bits are too few for float32 queries."""
+    is_allowed = variant.spec.dtype != "float32" and target.arch != "neon"
+    return is_allowed and _fits_words(variant.k), is_allowed and _fits_words(variant.v) and variant.v.token_block == 1
+
+
+@lru_cache(maxsize=1024)
+def schedules(variant: Variant, target: Target, is_single: bool) -> tuple[Schedule, ...]:
+    """`is_single` says that requests have one query. Here `rows` are those in registers together."""
+    rows = variant.spec.gqa if is_single else TILE_ROWS
+    # A group pays for decoding about as much as for two of its rows.
+    groups = sorted(range(1, target.vector_registers // 4 + 1), key=lambda n: -(-rows // n) * (n + 2))[:3]
+    row_bytes = max(variant.k.row_bytes, variant.v.row_bytes)
+    lengths = sorted((32, 64, 128, 256), key=lambda keys: abs(max(keys, 64) * row_bytes - _RUN_BYTES) - keys)
+    return tuple(
+        Schedule(kernel="decode", rows=group, keys=keys, stages=stages, method=method)
+        for method in (("words", "float32") if any(_in_words(variant, target)) else ("float32",))
+        for stages in (1, 0)
+        for group in groups
+        for keys in lengths
+    )
+
+
+def _render(name: str, variant: Variant, target: Target, schedule: Schedule, fields: tuple[Field, ...]) -> Module:
+    methods = ["Word" if fits and schedule.method == "words" else "Float" for fits in _in_words(variant, target)]
+    return variant.module(
+        name, f"cpu/{name}.cpp", target, *fields, schedule=schedule, methods=methods, tile_rows=TILE_ROWS
+    )
+
+
+@lru_cache(maxsize=1024)
+def module(variant: Variant, target: Target, schedule: Schedule) -> Module:
+    return _render("decode", variant, target, schedule, SERVED_QUERIES)
+
+
+@lru_cache(maxsize=1024)
+def weights_module(variant: Variant, target: Target) -> Module:
+    return _render("weights", variant, target, schedules(variant, target, False)[0], _WEIGHTS_FIELDS)

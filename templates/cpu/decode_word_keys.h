@@ -1,0 +1,120 @@
+/*# Needs cpu/words.h, cpu/scores.h and the constants of cpu/decode_tile.h. #*/
+// ---- q times K in 16-bit integers (cpu/decode_word_keys.h)
+//
+// The packed codes are transposed so that lanes are tokens: no sum across lanes is left, and a block's scale is one
+// multiplication for all of them. Scales along tokens go into q before it is rounded.
+
+struct WordKeys : Words<K> {
+  static constexpr bool ALONG_TOKENS = K::TOKEN_BLOCK > 1;
+  static constexpr int VECTORS = K::TOKEN_BLOCK == LANES ? 1 : 2;  // of tokens at a time
+  // Channels that are summed as integers. They share a scale, and cannot overflow.
+  static constexpr int SEGMENT = lesser(K::HAS_SCALE && !ALONG_TOKENS ? K::CHANNEL_BLOCK : K::WIDTH, 256);
+  static constexpr int SEGMENTS = ceil_div(K::WIDTH, SEGMENT), COLUMNS = 4 * UNITS;
+  static constexpr int APART = channel_of(1, 0);  // the two channels of a pair
+  static constexpr unsigned pair_index(unsigned channel) { return channel / (2 * APART) * APART + channel % APART; }
+
+  struct Query {
+    Uints pairs[ceil_div(Q_VECTORS, 2)];
+    int starts[SEGMENTS];  // what centres a segment's fields
+    float sums[SEGMENTS];  // what multiplies its bias
+    float step, offset;
+  } queries[ROWS];
+  Floats q[ROWS][Q_VECTORS];
+  Sides<K, SHIFT> sides;
+
+  INLINE void start(const Args& args, const Tile& tile) {
+    for (int row = 0; row < round_up(tile.rows, GROUP); row++) {
+      load_q(q[row], args, tile, row, args.scale * args.k_tensor_scale);
+      if constexpr (!ALONG_TOKENS) round_query(row, 0);
+    }
+  }
+
+  NOINLINE void round_query(int row, int token_block) {
+    Floats x[round_up(Q_VECTORS, 2)], offsets = {};
+    Ints magnitudes = {};
+    x[round_up(Q_VECTORS, 2) - 1] = Floats{};
+    for (int v = 0; v < Q_VECTORS; v++) {
+      x[v] = ALONG_TOKENS ? q[row][v] * sides.scales[token_block][v] : q[row][v];
+      if constexpr (ALONG_TOKENS && K::HAS_BIAS) offsets += q[row][v] * sides.biases[token_block][v];
+      magnitudes = maximum(magnitudes, magnitude(x[v]));
+    }
+    const Grid grid(magnitudes);
+    Query& query = queries[row];
+    query.step = grid.step[0] * STEP, query.offset = sum_of_lanes(offsets)[0];
+    for (int segment = 0, v = 0; segment < SEGMENTS; segment++) {
+      Floats sums = {};
+      for (; v < lesser((segment + 1) * SEGMENT / LANES, Q_VECTORS); v++)
+        sums += (x[v] = x[v] * grid.inverse + ROUNDER) - ROUNDER;
+      sums = sum_of_lanes(sums);
+      query.starts[segment] = Uints(__builtin_convertvector(sums, Ints))[0] * -CENTRE;
+      query.sums[segment] = sums[0] * grid.step[0];
+    }
+    for (int v = 0; v < Q_VECTORS; v += 2)
+      query.pairs[v / 2] = pair_of(shuffle(x[v], x[v + 1], [](int i) { return i / APART * 2 * APART + i % APART; }),
+                                   shuffle(x[v], x[v + 1], [](int i) { return (i / APART * 2 + 1) * APART + i % APART; }));
+  }
+
+  // Column c is bytes 4c to 4c + 3 of each token's codes.
+  static INLINE void transpose_codes(Uints (&columns)[COLUMNS], const char* const* codes) {
+    NO_UNROLL for (int unit = 0; unit < UNITS; unit++) {
+      Uints x[4];
+      UNROLL for (int i = 0; i < 4; i++) {
+        x[i] = load_repeated<4>(codes[i] + offset_of(unit));
+//% for place in range(1, target.lanes // 4)
+        insert_unit<${place}>(x[i], codes[i + ${4 * place}] + offset_of(unit));
+//% endfor
+      }
+      transpose_fours(x[0], x[1], x[2], x[3]);
+      UNROLL for (int i = 0; i < 4; i++) columns[4 * unit + i] = unsigned_codes(x[i]);
+    }
+  }
+
+  template <class Ahead>
+  NOINLINE void score(Scores* scores, int rows, const Tokens<K>& tokens, int vectors, const Ahead& ahead) {
+    for (int first = 0; first < vectors; first += VECTORS) {
+      Uints columns[VECTORS][COLUMNS];
+      NO_UNROLL for (int v = 0; v < VECTORS; v++) transpose_codes(columns[v], tokens.codes + (first + v) * LANES);
+      if (ALONG_TOKENS && first * LANES % K::TOKEN_BLOCK == 0)
+        for (int row = 0; row < round_up(rows, GROUP); row++) round_query(row, first * LANES / K::TOKEN_BLOCK);
+
+      for (int row = 0; row < rows; row += GROUP) {
+        const Query* group = queries + row;
+        NO_UNROLL for (int segment = 0, column = 0; segment < SEGMENTS; segment++) {
+          Ints dots[GROUP][VECTORS];
+          UNROLL for (int r = 0; r < GROUP; r++)
+            UNROLL for (int v = 0; v < VECTORS; v++) dots[r][v] = group[r].starts[segment] + Ints{};
+          NO_UNROLL for (; column < lesser((segment + 1) * SEGMENT / (2 * FIELDS), COLUMNS); column++) {
+            if (row == 0) ahead.template prefetch<KEYS / (VECTORS * LANES) * COLUMNS>(first / VECTORS * COLUMNS + column);
+            multiply(dots, group, columns, column);
+          }
+          UNROLL for (int r = 0; r < GROUP; r++)
+            UNROLL for (int v = 0; v < VECTORS; v++) {
+              Floats& score = scores[row + r][first + v];
+              score = scaled(dots[r][v], group[r], segment, first + v) + (segment ? score : splat(group[r].offset));
+            }
+        }
+      }
+    }
+  }
+
+  static INLINE void multiply(Ints (&dots)[GROUP][VECTORS], const Query* group, const Uints (*columns)[COLUMNS],
+                              int column) {
+    UNROLL for (int f = 0; f < FIELDS; f++) {
+      const unsigned pair = pair_index(channel_of(2 * column, 0)) + pair_index(channel_of(0, f));
+      Uints codes[VECTORS];
+      UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = field(columns[v][column], f);
+      UNROLL for (int r = 0; r < GROUP; r++) {
+        const Uints query = load_repeated<1>(reinterpret_cast<const uint32*>(group[r].pairs) + pair);
+        UNROLL for (int v = 0; v < VECTORS; v++) add_products(dots[r][v], query, codes[v]);
+      }
+    }
+  }
+
+  INLINE Floats scaled(Ints dots, const Query& query, int segment, int v) const {
+    const int block = K::SCALES_PER_ROW > 1 ? segment : 0;
+    const Floats x = to_floats(dots) * query.step;
+    if constexpr (!K::HAS_SCALE || ALONG_TOKENS) return x;
+    else if constexpr (!K::HAS_BIAS) return x * sides.scales[block][v];
+    else return x * sides.scales[block][v] + sides.biases[block][v] * query.sums[segment];
+  }
+};

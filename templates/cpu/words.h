@@ -1,0 +1,89 @@
+/*# Needs cpu/rows.h. For x86 only. #*/
+// ---- Codes as 16-bit integers (cpu/words.h)
+//
+// A lane holds a pair of 16-bit words, and each word a few codes: its fields. Masking one field of both gives two
+// small integers, which one instruction multiplies by two others and adds to the lane.
+
+INLINE void add_products(Ints& sums, Uints a, Uints b) {
+//% if "vnni" in target.features
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+//% else
+  Ints products;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+" VREG(sums), "=" VREG(products) : VREG(a), VREG(b));
+//% endif
+}
+
+// COUNT lanes from memory, over and over.
+template <int COUNT>
+INLINE Uints load_repeated(const void* address) {
+  const auto& memory = *static_cast<const Memory<4 * COUNT>*>(address);
+  Uints lanes;
+  if constexpr (COUNT == 1) asm("vpbroadcastd %1, %0" : "=" VREG(lanes) : "m"(memory));
+  else if constexpr (COUNT == 2) asm("vpbroadcastq %1, %0" : "=" VREG(lanes) : "m"(memory));
+//% if target.arch == "avx512"
+  else if constexpr (COUNT == 4) asm("vbroadcasti32x4 %1, %0" : "=v"(lanes) : "m"(memory));
+  else asm("vbroadcasti64x4 %1, %0" : "=v"(lanes) : "m"(memory));
+//% else
+  else asm("vbroadcasti128 %1, %0" : "=x"(lanes) : "m"(memory));
+//% endif
+  return lanes;
+}
+
+// Replaces lanes 4 * PLACE to 4 * PLACE + 3.
+template <int PLACE>
+INLINE void insert_unit(Uints& lanes, const char* address) {
+  asm("${"vinserti32x4" if target.arch == "avx512" else "vinserti128"} %2, %1, %0, %0"
+      : "+" VREG(lanes) : "m"(*reinterpret_cast<const Memory<16>*>(address)), "n"(PLACE));
+}
+
+// Adding this rounds a float to an integer, and leaves that in the low bits.
+constexpr float ROUNDER = 0x1.8p23f;
+
+INLINE Uints pair_of(Floats low_rounded, Floats high_rounded) {
+  using Words = Vec<uint16>;
+  const auto odd_from_second = [](int i) { return i + i % 2 * 2 * LANES; };
+  return Uints(shuffle(Words(low_rounded), Words(Uints(high_rounded) << 16), odd_from_second));
+}
+
+// The step under which the largest of some magnitudes fills a 16-bit integer. It is NaN if any of them is.
+struct Grid {
+  Floats step, inverse;
+
+  INLINE explicit Grid(Ints magnitudes) {
+    const Floats largest = Floats(maximum(max_of_lanes(magnitudes), magnitude(splat(0x1p-110f))));
+    step = largest * (1.0f / 32767), inverse = 32767 / largest;
+  }
+};
+
+// A row is UNITS units of 16 bytes. element - ZERO = (field - CENTRE) * STEP + SHIFT. Fields are centred so that the
+// rounding of what they are multiplied by does not add up.
+template <class F>
+struct Words {
+  static constexpr bool IS_E2M1 = F::ELEMENT == Element::E2M1, IS_SIGNED = F::ELEMENT == Element::SIGNED;
+  static constexpr int FIELDS = 16 / F::BITS, UNIT_CHANNELS = 8 * FIELDS, UNITS = F::WIDTH / UNIT_CHANNELS;
+  static constexpr int CENTRE = IS_E2M1 ? 12 : IS_SIGNED || F::HAS_BIAS ? 1 << (F::BITS - 1) : F::ZERO;
+  static constexpr int SHIFT = IS_E2M1 || IS_SIGNED ? 0 : CENTRE - F::ZERO;
+  static constexpr float STEP = (IS_E2M1 ? 0.5f : 1) * (F::HAS_SCALE ? 1 : F::GAIN);
+
+  static constexpr int offset_of(int unit) { return code_offset<F>(unit * UNIT_CHANNELS); }
+
+  static constexpr unsigned channel_of(unsigned word, unsigned field) {
+    if constexpr (F::RECORD_BYTES != 0 && F::BITS == 4) return word / 8 * 32 + field % 2 * 16 + word % 8 * 2 + field / 2;
+    else return word * FIELDS + field;
+  }
+
+  // Flips the sign bit of each signed code.
+  static INLINE Uints unsigned_codes(Uints words) {
+    return IS_SIGNED ? words ^ (0xffffffffu / ((1 << F::BITS) - 1) << (F::BITS - 1)) : words;
+  }
+
+  static INLINE Uints field(Uints words, int index) {
+    const Uints shifted = Uints(Vec<uint16>(words) >> index * F::BITS);
+    Uints codes = index == FIELDS - 1 ? shifted : shifted & ((1 << F::BITS) - 1) * 0x00010001;
+    if constexpr (IS_E2M1) {
+      const auto table = by_lane<Vec<uint8>>([](int i) { return uint8(2 * small_element<F>(i % 16) + CENTRE); });
+      asm("vpshufb %2, %1, %0" : "=" VREG(codes) : VREG(table), VREG(codes | 0x80008000));  // 0x80 picks zero
+    }
+    return codes;
+  }
+};
