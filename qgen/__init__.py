@@ -10,6 +10,7 @@ from qgen.ir.format import Format
 from qgen.ir.spec import AttentionSpec
 from qgen.ops.attention import attention
 from qgen.ops.kernel import Kernel, compile
+from qgen.ops.merge import merge
 from qgen.ops.quantize import dequantize, quantize
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ __all__ = [
     "compile",
     "dequantize",
     "formats",
+    "merge",
     "quantize",
     "reference",
 ]

@@ -35,6 +35,13 @@ class View:
         return not self.shape or self.shape[-1] <= 1 or self.strides[-1] == ITEMSIZE[self.dtype]
 
     @property
+    def is_dense(self) -> bool:
+        """Whether the elements lie end to end, in C order."""
+        size = ITEMSIZE[self.dtype]
+        axes = enumerate(zip(self.shape, self.strides, strict=True), 1)
+        return all(length <= 1 or stride == size * math.prod(self.shape[after:]) for after, (length, stride) in axes)
+
+    @property
     def alignment(self) -> int:
         """The largest power of two, up to 16, that divides the address of every row."""
         steps = [stride for size, stride in zip(self.shape[:-1], self.strides, strict=False) if size > 1]

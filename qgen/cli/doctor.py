@@ -35,7 +35,7 @@ def doctor(as_json: AsJson = False) -> None:
         "nvrtc": _if_found(lambda: _dotted(nvrtc.version())),
         "cupy": ", ".join(f"{name} {version}" for name, version in cupy_packages.items()) or None,
         "driver": driver and f"CUDA {_dotted(driver)}",
-        "gpu": _if_found(lambda: f"{cuda.cuda_backend(None).device_name}, {cuda.cuda_backend(None).target}"),
+        "gpu": _if_found(lambda: cuda.cuda_backend(None).device_name),
         "cache": str(store.cache_dir()),
     }
     problems = mismatches(list(cupy_packages), cupy_cuda, cupy_nvrtc, driver)

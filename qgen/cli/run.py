@@ -16,7 +16,7 @@ from qgen.errors import BackendUnavailableError
 from qgen.ir.dtypes import NUMPY
 from qgen.ir.layout import misfit
 from qgen.reference.accuracy import BOUNDS, relative_error
-from qgen.runtime import host, nvrtc
+from qgen.runtime import nvrtc
 from qgen.runtime.backend import Backend
 from qgen.runtime.cuda import CudaBackend
 from qgen.runtime.select import backend_named
@@ -98,7 +98,7 @@ def run(
 
     with progress() as bar:
         results = [_measure(*job) for job in bar.track(jobs, description="Compiling and running")]
-    machine = _describe(backend)
+    machine = backend.device_name + ("" if backend.target.is_cuda else f", {backend.processors} threads")
     if as_json:
         sizes = {"batch": batch, "q_heads": kv_heads * variant.gqa, "kv_heads": kv_heads, "queries": queries}
         sizes |= {"head_dim": variant.head_dim}
@@ -120,14 +120,6 @@ def _three_sizes(variant: VariantFlags) -> list[VariantFlags]:
 
 def _is_simulated(backend: Backend) -> bool:
     return backend.name.startswith("sim")
-
-
-def _describe(backend: Backend) -> str:
-    if isinstance(backend, CudaBackend):
-        return f"{backend.device_name}, {backend.target}"
-    if _is_simulated(backend):
-        return f"simulated {backend.target}"
-    return f"{host.cpu_name()}, {backend.target}, {backend.processors} threads"
 
 
 def _measure(backend: Backend, workload: Workload, variant: VariantFlags) -> Result:

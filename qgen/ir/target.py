@@ -56,9 +56,10 @@ class Target:
     def shared_bytes_per_block(self) -> int:
         return _SHARED_KIB[self.arch][0] * 1024
 
-    @property
-    def shared_bytes_per_sm(self) -> int:
-        return _SHARED_KIB[self.arch][1] * 1024
+    def resident_blocks(self, shared_bytes: int) -> int:
+        """How many blocks an SM's shared memory holds. From sm_80 on, the system takes 1 KiB of it for each."""
+        most, whole = _SHARED_KIB[self.arch]
+        return whole * 1024 // max(shared_bytes + (whole - most) * 1024, 1024)
 
     @property
     def lanes(self) -> int:

@@ -1,21 +1,26 @@
 """`qgen.attention`."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from qgen.arrays.attention_call import AttentionCall, check_attention
 from qgen.arrays.outputs import check_out
 from qgen.arrays.view import View
 from qgen.codegen.attention import plan_attention
-from qgen.codegen.plan import Choose, choose_default
+from qgen.codegen.plan import Choose, Plan
 from qgen.codegen.signature import Value
 from qgen.codegen.variant import Problem, variant_of
-from qgen.ir.dtypes import FLOATS
+from qgen.ir.dtypes import FLOATS, float_dtype
 from qgen.ops import operands
+from qgen.ops.replay import Replays
+from qgen.runtime import tunings
 from qgen.runtime.backend import Backend
+from qgen.runtime.cpu import CpuBackend
 from qgen.runtime.select import select_backend
 
 _ROW_ARRAYS = ("q", "out", *(f"{tensor}_{part}" for tensor in "kv" for part in ("codes", "scales", "biases")))
+_replays = Replays()
 
 
 def attention(
@@ -57,17 +62,29 @@ def attention(
     all keep it. Unless `q_offset` says otherwise, the queries are the newest tokens. A row that sees no key gives
     zeros. docs/attention.md describes every option.
     """
-    call = check_attention(
-        q, k, v, scale=scale, causal=causal, window=window, softcap=softcap, seq_lens=seq_lens, kv_start=kv_start,
-        q_offset=q_offset, kv_offset=kv_offset, mask=mask, bias=bias, alibi_slopes=alibi_slopes, sinks=sinks,
-        score_mod=score_mod, mask_mod=mask_mod, params=params, page_table=page_table, cu_seqlens_q=cu_seqlens_q,
-        return_lse=return_lse, return_weights=return_weights, batch_invariant=batch_invariant, out_dtype=out_dtype,
-    )  # fmt: skip
-    return execute(call, select_backend(backend, call.q), out)
+    options = {
+        "scale": scale, "causal": causal, "window": window, "softcap": softcap, "seq_lens": seq_lens,
+        "kv_start": kv_start, "q_offset": q_offset, "kv_offset": kv_offset, "mask": mask, "bias": bias,
+        "alibi_slopes": alibi_slopes, "sinks": sinks, "score_mod": score_mod, "mask_mod": mask_mod, "params": params,
+        "page_table": page_table, "cu_seqlens_q": cu_seqlens_q, "return_lse": return_lse,
+        "return_weights": return_weights, "batch_invariant": batch_invariant,
+        "out_dtype": None if out_dtype is None else float_dtype("out_dtype", out_dtype),
+    }  # fmt: skip
+    arguments = {"q": q, "k": k, "v": v, "out": out, "backend": backend, **options}
+    if (result := _replays.attempt(arguments)) is not None:
+        return result
+    call = check_attention(q, k, v, **options)
+    return execute(call, select_backend(backend, call.q), out, record=partial(_replays.record, arguments))
 
 
-def execute(call: AttentionCall, backend: Backend, out: Any = None, choose: Choose = choose_default) -> Any:
-    """Runs a checked call."""
+def execute(
+    call: AttentionCall,
+    backend: Backend,
+    out: Any = None,
+    choose: Choose | None = None,
+    record: Callable[[CpuBackend, Plan, Mapping[str, Value]], None] | None = None,
+) -> Any:
+    """Runs a checked call, by default under the stored tunings."""
     q, out_dtype = call.q, call.spec.out_dtype
     values = _inputs(call, backend)
     if out is None:
@@ -86,9 +103,12 @@ def execute(call: AttentionCall, backend: Backend, out: Any = None, choose: Choo
         results.append(weights.array)
 
     if call.batch and (call.q_len or (call.return_weights in ("last", "sum") and call.kv_len)):
-        problem = _problem(call, backend, values)
-        backend.run(plan_attention(variant_of(call.spec), problem, backend.target, choose), values, q)
+        variant, problem = variant_of(call.spec), _problem(call, backend, values)
+        plan = plan_attention(variant, problem, backend.target, choose or tunings.chooser(variant, backend))
+        backend.run(plan, values, q)
         operands.deliver(written, result)
+        if record and isinstance(backend, CpuBackend):
+            record(backend, plan, values)
     return results[0] if len(results) == 1 else tuple(results)
 
 

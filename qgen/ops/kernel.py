@@ -1,16 +1,19 @@
 """`qgen.compile`, and the kernels it returns."""
 
+import inspect
+from functools import partial
 from typing import Any
 
 from qgen.arrays.attention_call import AttentionCall, check_attention
 from qgen.codegen.attention import plan_attention, typical_problem
-from qgen.codegen.plan import Plan
+from qgen.codegen.plan import Choose, Plan, choose_default
 from qgen.codegen.variant import variant_of
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.ir.spec import AttentionSpec
 from qgen.ir.target import CUDA_ARCHS, Target
 from qgen.ops.attention import execute
-from qgen.runtime import nvrtc
+from qgen.ops.replay import Replays
+from qgen.runtime import nvrtc, tunings
 from qgen.runtime.select import backend_named, select_backend
 
 # Options that a spec settles, and the arguments that must be present just when its flags are set.
@@ -18,6 +21,7 @@ _SETTLED = ("causal", "batch_invariant", "out_dtype", "score_mod", "mask_mod")
 _FLAGGED = {"window": "window", "softcap": "softcap", "mask": "mask", "bias": "bias", "alibi": "alibi_slopes",
             "paged": "page_table"}  # fmt: skip
 _SHAPED = ("dtype", "head_dim", "v_head_dim", "gqa", "k_format", "v_format", "k_dtype", "v_dtype", "params")
+_OPTIONS = tuple(inspect.signature(check_attention).parameters)[3:]
 
 
 def compile(spec: AttentionSpec, target: str = "cpu") -> "Kernel":
@@ -37,13 +41,15 @@ class Kernel:
         self.spec, self.target = spec, target
         self._variant = variant_of(spec)
         self._settled = {name: getattr(spec, name) for name in _SETTLED}
+        self._replays = Replays()
+        self._choose: Choose = choose_default
         if isinstance(target, str) and target.startswith("sm_"):
             self._machine = Target(target)
             for launch in self._plan("decode").launches:
                 nvrtc.compile_cubin(launch.module.source, self._machine, launch.module.name)
         else:
             backend = backend_named(target)
-            self._machine = backend.target
+            self._machine, self._choose = backend.target, tunings.chooser(self._variant, backend)
             for launch in self._plan("decode").launches:
                 backend.load(launch.module)
 
@@ -51,7 +57,7 @@ class Kernel:
         return f"Kernel({self.spec}, {self.target!r})"
 
     def _plan(self, phase: str) -> Plan:
-        return plan_attention(self._variant, typical_problem(self._variant, phase), self._machine)
+        return plan_attention(self._variant, typical_problem(self._variant, phase), self._machine, self._choose)
 
     @property
     def source(self) -> str:
@@ -63,6 +69,11 @@ class Kernel:
         return self._plan("prefill").launches[0].module.source
 
     def __call__(self, q: Any, k: Any, v: Any, *, out: Any = None, **options: Any) -> Any:
+        arguments = {"q": q, "k": k, "v": v, "out": out, **options}
+        if (result := self._replays.attempt(arguments)) is not None:
+            return result
+        if unknown := options.keys() - _OPTIONS:
+            raise ArgumentTypeError(f"a kernel takes no argument {min(unknown)!r}; it takes {', '.join(_OPTIONS)}")
         for name in options.keys() & self._settled.keys():
             if name != "out_dtype" and options[name] != self._settled[name]:
                 raise ArgumentError(f"{name} is {options[name]!r}, but the kernel's spec says {self._settled[name]!r}")
@@ -72,7 +83,8 @@ class Kernel:
         backend = select_backend("cuda" if self.target in CUDA_ARCHS else self.target, call.q)
         if self.target in CUDA_ARCHS and backend.target != self._machine:
             raise ArgumentError(f"the kernel was compiled for {self.target}, but the arrays' GPU is {backend.target}")
-        return execute(call, backend, out)
+        has_mods = self.spec.score_mod or self.spec.mask_mod  # which are traced anew at each call
+        return execute(call, backend, out, record=None if has_mods else partial(self._replays.record, arguments))
 
     def _check_fits(self, call: AttentionCall) -> None:
         """Only the traces of the user's functions may differ: what they close over may have changed."""

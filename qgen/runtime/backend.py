@@ -19,6 +19,11 @@ class Backend(ABC):
     def processors(self) -> int:
         """SMs, or CPU threads."""
 
+    @property
+    @abstractmethod
+    def device_name(self) -> str:
+        """The processor and its target, as reports and stored tunings name it."""
+
     @abstractmethod
     def load(self, module: Module) -> object:
         """Compiles `module`, or finds it compiled. `run` does so too, at first use."""

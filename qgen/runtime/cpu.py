@@ -54,6 +54,10 @@ class CpuBackend(Backend):
     def processors(self) -> int:
         return host.thread_count()
 
+    @property
+    def device_name(self) -> str:
+        return f"{host.cpu_name()}, {self.target}"
+
     def load(self, module: Module) -> ctypes.CDLL:
         library = self._libraries.get(module)
         if library is None:

@@ -83,7 +83,7 @@ class CudaBackend(Backend):
 
     @property
     def device_name(self) -> str:
-        return str(self.cupy.cuda.runtime.getDeviceProperties(self.device)["name"].decode())
+        return f"{self.cupy.cuda.runtime.getDeviceProperties(self.device)['name'].decode()}, {self.target}"
 
     def load(self, module: Module) -> tuple[Any, dict[str, Any]]:
         """The RawModule, and those of its kernels that have been looked up."""

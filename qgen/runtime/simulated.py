@@ -50,6 +50,10 @@ class SimulatedBackend(Backend):
     def processors(self) -> int:
         return SM_COUNTS[self.target.arch]
 
+    @property
+    def device_name(self) -> str:
+        return f"simulated {self.target}"
+
     def load(self, module: Module) -> str:
         if module not in self._ptx:
             self._ptx[module] = nvrtc.compile_ptx(module.source, self.target, module.name)

@@ -29,7 +29,7 @@ INLINE void multiply(Floats (&sums)[VECTORS][SCALARS], const Floats (*vectors)[L
     Floats x[VECTORS];
     UNROLL for (int n = 0; n < VECTORS; n++) x[n] = vectors[n][step];
     UNROLL for (int i = 0; i < SCALARS; i++) {
-      const Floats cell = Floats(load<uint32>(cells + i * ACROSS + step * ALONG) + Uints{});
+      const Floats cell = splat(cells[i * ACROSS + step * ALONG]);
       UNROLL for (int n = 0; n < VECTORS; n++) add_cells(sums[n][i], x[n], cell);
     }
   }

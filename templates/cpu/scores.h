@@ -19,7 +19,7 @@ inline void cap_scores(Floats* scores, int count, float cap) {
   if (Floats(max_of_lanes(largest))[0] * inverse < 0.25f) {
     for (int i = 0; i < count; i++) {
       const Floats x = scores[i] * inverse, square = x * x;
-      scores[i] *= 1 + square * (-0.33333234f + square * (0.13322963f + square * -0.05096405f));
+      scores[i] *= 1 + square * (-0.33333259f + square * (0.13325396f + square * -0.05158517f));
     }
   } else {
     for (int i = 0; i < count; i++) scores[i] = tanh(scores[i] * inverse) * cap;

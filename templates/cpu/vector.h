@@ -101,7 +101,8 @@ INLINE Floats minimum(Floats a, Floats b) {
   return result;
 }
 
-template <int N> struct __attribute__((may_alias)) Memory { char bytes[N]; };  // tells asm how much memory it reads
+// Tells asm how much memory it reads. Were it a struct that is not yet instantiated, g++ would take that for none.
+template <int N> using Memory = char[N];
 
 // LANES narrow integers from memory, each extended to a lane of `Wide`.
 template <class Wide, class Narrow>

@@ -18,13 +18,13 @@ template <int COUNT>
 INLINE Uints load_repeated(const void* address) {
   const auto& memory = *static_cast<const Memory<4 * COUNT>*>(address);
   Uints lanes;
-  if constexpr (COUNT == 1) asm("vpbroadcastd %1, %0" : "=" VREG(lanes) : "m"(memory));
-  else if constexpr (COUNT == 2) asm("vpbroadcastq %1, %0" : "=" VREG(lanes) : "m"(memory));
+  if constexpr (COUNT == 1) asm("vbroadcastss %1, %0" : "=" VREG(lanes) : "m"(memory));
+  else if constexpr (COUNT == 2) asm("vbroadcastsd %1, %0" : "=" VREG(lanes) : "m"(memory));
 //% if target.arch == "avx512"
   else if constexpr (COUNT == 4) asm("vbroadcasti32x4 %1, %0" : "=v"(lanes) : "m"(memory));
   else asm("vbroadcasti64x4 %1, %0" : "=v"(lanes) : "m"(memory));
 //% else
-  else asm("vbroadcasti128 %1, %0" : "=x"(lanes) : "m"(memory));
+  else asm("vbroadcastf128 %1, %0" : "=x"(lanes) : "m"(memory));
 //% endif
   return lanes;
 }

@@ -8,10 +8,10 @@ struct Place {
   int page, slot;  // without pages, the request and the key
 };
 
-// Keys past the tile's last stand for the last: it may be read, and its value is finite. A page that the pool lacks
-// sets `is_lost`, and the first page stands in for it.
+// Keys outside the tile's stand for the nearest of them: it may be read, and its value is finite. A page that the pool
+// lacks sets `is_lost`, and the first page stands in for it.
 INLINE Place place_of(const Args& args, const Tile& tile, int key, bool& is_lost) {
-  key = lesser(key, tile.keys.end - 1);
+  key = clamp(key, tile.keys.begin, tile.keys.end - 1);
   if constexpr (!PAGED) return {tile.request.index, key};
   const int entry = uint32(key) / uint32(args.page_size), page = page_of(args, tile.request, entry);
   is_lost |= page < 0;

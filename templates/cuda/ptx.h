@@ -7,6 +7,8 @@
 constexpr int WARP_SIZE = 32;
 constexpr uint32 ALL_LANES = 0xffffffffu;
 
+INLINE int lane_index() { return threadIdx.x % WARP_SIZE; }
+INLINE int warp_index() { return threadIdx.x / WARP_SIZE; }
 INLINE uint32 shared_address(const void* pointer) { return uint32(__cvta_generic_to_shared(pointer)); }
 
 // (x & mask) | bits, in one instruction even where both are constants.

@@ -61,6 +61,7 @@ struct RowWriter {
 INLINE RowWriter finish_row(const Args& args, const Tile& tile, int row, float largest, float sum, bool leader) {
   const int index = tile.request.index, head = tile.head(row), query = tile.request.first_query + tile.query(row);
   if (!tile.request.valid) sum = NOT_A_NUMBER;
+  if (sum == 0) largest = -INF;
   if (args.is_merged) {
     Partial& partial = partials_of(args, tile.request, head, tile.query(row))[blockIdx.y];
     if (leader) partial.largest = largest, partial.sum = sum;

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Protocol
 
-from qgen.codegen.cuda import general
+from qgen.codegen.cuda import decode, general, prefill, weights
 from qgen.codegen.cuda.splits import WARP_SIZE, short_queries
 from qgen.codegen.plan import Choose, Launch, Plan, choose_default
 from qgen.codegen.variant import Problem, Variant
@@ -19,14 +19,18 @@ class Skeleton(Protocol):
 
 
 # In order of preference. The general kernel takes everything.
-_FOR_MANY_ROWS: tuple[Skeleton, ...] = (general,)
-_FOR_ANY_ROWS: tuple[Skeleton, ...] = (*_FOR_MANY_ROWS,)
+_FOR_MANY_ROWS: tuple[Skeleton, ...] = (prefill, general)
+_FOR_ANY_ROWS: tuple[Skeleton, ...] = (decode, *_FOR_MANY_ROWS)
 
 
 def plan(variant: Variant, problem: Problem, target: Target, choose: Choose) -> Plan:
     if problem.ragged:
         return _ragged(variant, problem, target, choose)
-    return _by_one_kernel(variant, problem, target, choose)
+    main = _by_one_kernel(variant, problem, target, choose) if problem.q_len else Plan(())
+    if not problem.weights:
+        return main
+    after = weights.plan(variant, problem, target)
+    return Plan(main.launches + after.launches, max(main.workspace_bytes, after.workspace_bytes))
 
 
 def _by_one_kernel(variant: Variant, problem: Problem, target: Target, choose: Choose) -> Plan:

@@ -55,7 +55,7 @@ def scores_module(
 
 
 def resident_blocks(variant: Variant, target: Target, schedule: Schedule) -> int:
-    return max(1, min(_RESIDENT_WARPS // schedule.warps, target.shared_bytes_per_sm // shared_bytes(variant, schedule)))
+    return min(_RESIDENT_WARPS // schedule.warps, target.resident_blocks(shared_bytes(variant, schedule)))
 
 
 def plan(variant: Variant, problem: Problem, target: Target, schedule: Schedule) -> Plan:

@@ -29,6 +29,14 @@ def units(layout: RowLayout, aligned: bool) -> Units:
     return Units(math.gcd(16, layout.bits, layout.row_bytes), along_tokens if layout.token_block > 1 else scale)
 
 
+def registers(layout: RowLayout) -> int:
+    """That hold one piece as it was loaded."""
+    unit = units(layout, aligned=True)
+    code_bytes = PIECE if layout.record_bytes else layout.bits
+    scale_bytes = layout.scale_bytes * (PIECE if layout.token_block > 1 else 1)
+    return code_bytes // min(unit.codes, 4) + scale_bytes // min(unit.scales, 4) * (1 + layout.format.bias)
+
+
 @lru_cache(maxsize=1024)
 def _wanted_alignment(variant: Variant) -> dict[str, int]:
     wanted: dict[str, int] = {}

@@ -6,6 +6,7 @@ from qgen.codegen.plan import Launch, Module, Plan
 from qgen.codegen.signature import scalar
 from qgen.codegen.variant import SERVED_QUERIES, Problem, Variant
 from qgen.ir.schedule import Schedule
+from qgen.ir.target import Target
 
 FIELDS = (
     scalar("starts_at", "int64", "with cu_seqlens_q, where in the workspace order_requests writes"),
@@ -26,6 +27,10 @@ _SHORT_ROWS = 16
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def has_tensor_cores(variant: Variant, target: Target) -> bool:
+    return variant.spec.dtype != "float32" and target.capability >= 80
 
 
 def short_queries(variant: Variant) -> int:

@@ -1,0 +1,82 @@
+"""The tensor-core kernel for many rows."""
+
+from functools import lru_cache
+
+from qgen.codegen.cuda import pieces, splits
+from qgen.codegen.cuda.splits import ceil_div
+from qgen.codegen.plan import Module, Plan
+from qgen.codegen.variant import Problem, Variant
+from qgen.ir.dtypes import ITEMSIZE
+from qgen.ir.layout import RowLayout
+from qgen.ir.schedule import Schedule
+from qgen.ir.target import Target
+
+_WARP_CHANNELS = 256  # of V, for 16 rows
+_MOST_HELD_REGISTERS = 192  # for the output, the scores and the tile on its way
+
+
+def _v_parts(variant: Variant) -> int:
+    return 1 << (ceil_div(variant.v.width, _WARP_CHANNELS) - 1).bit_length()
+
+
+def _v_channels(variant: Variant) -> int:
+    return ceil_div(variant.v.width, 16 * _v_parts(variant)) * 16 * _v_parts(variant)
+
+
+def _shared_bytes(variant: Variant, schedule: Schedule) -> int:
+    k_pitch, v_pitch = 2 * ceil_div(variant.k.width, 16) * 16 + 16, 2 * _v_channels(variant) + 16
+    return (schedule.rows + schedule.keys) * k_pitch + schedule.keys * v_pitch
+
+
+def _is_copied(variant: Variant, layout: RowLayout, aligned: bool) -> bool:
+    return aligned and layout.code_dtype == variant.spec.dtype and layout.width % pieces.PIECE == 0
+
+
+def _held_registers(variant: Variant, schedule: Schedule) -> int:
+    row_tiles = schedule.rows * _v_parts(variant) // (16 * schedule.warps)
+    waiting = max(
+        ceil_div(schedule.keys, 4 * schedule.warps) * ceil_div(layout.width, 64) * pieces.registers(layout)
+        for layout in (variant.k, variant.v)
+    )
+    is_plain = _is_copied(variant, variant.k, True) and _is_copied(variant, variant.v, True)
+    spec = variant.spec
+    has_extras = spec.bias or spec.mask or spec.alibi or spec.paged or spec.score_program or spec.mask_program
+    spare = (0 if is_plain else waiting + 16) + (32 if has_extras else 0)
+    return row_tiles * (_v_channels(variant) // _v_parts(variant) + schedule.keys) // 2 + spare
+
+
+def schedules(variant: Variant, problem: Problem, target: Target) -> tuple[Schedule, ...]:
+    if not splits.has_tensor_cores(variant, target):
+        return ()
+    return _schedules(variant, target, problem.q_len * variant.spec.gqa > 64)
+
+
+@lru_cache(maxsize=1024)
+def _schedules(variant: Variant, target: Target, has_many_rows: bool) -> tuple[Schedule, ...]:
+    candidates = (
+        Schedule(kernel="prefill", rows=rows, keys=keys, warps=warps)
+        for rows in ((128, 64, 256) if has_many_rows else (64,)) + (32, 16)
+        for keys in (64, 32, 128, 16)
+        for row_tiles in (2, 1)  # two halve the reads of shared memory
+        if (warps := rows * _v_parts(variant) // (16 * row_tiles)) in (4, 8) and rows >= 16 * row_tiles
+    )
+    fitting = [each for each in candidates if _shared_bytes(variant, each) <= target.shared_bytes_per_block]
+    return tuple(sorted(fitting, key=lambda each: max(_held_registers(variant, each), _MOST_HELD_REGISTERS)))
+
+
+@lru_cache(maxsize=1024)
+def _module(variant: Variant, target: Target, schedule: Schedule, aligned: bool, writes_pairs: bool) -> Module:
+    return variant.module(
+        "prefill", "cuda/prefill.cu", target, *splits.FIELDS, schedule=schedule, v_parts=_v_parts(variant),
+        shared_bytes=_shared_bytes(variant, schedule), writes_pairs=writes_pairs,
+        copied=[_is_copied(variant, layout, aligned) for layout in (variant.k, variant.v)],
+        **pieces.context(variant, aligned),
+    )  # fmt: skip
+
+
+def plan(variant: Variant, problem: Problem, target: Target, schedule: Schedule) -> Plan:
+    writes_pairs = variant.v.width % 2 == 0 and problem.alignment.get("out", 16) > ITEMSIZE[variant.spec.out_dtype]
+    module = _module(variant, target, schedule, pieces.is_aligned(variant, problem), writes_pairs)
+    shared_bytes = _shared_bytes(variant, schedule)
+    resident = min(target.resident_blocks(shared_bytes), 8 // schedule.warps)
+    return splits.split_plan(variant, problem, schedule, module, "prefill", shared_bytes, resident=resident)

@@ -1,0 +1,120 @@
+"""The schedules that `qgen tune` has found, in one JSON file for each device. docs/tuning.md describes the file."""
+
+import json
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+from qgen.codegen.plan import Choose, choose_default
+from qgen.codegen.variant import Variant, variant_of
+from qgen.errors import ArgumentError, QgenError
+from qgen.ir import spec_json
+from qgen.ir.schedule import Schedule
+from qgen.ir.spec import FLAGS, AttentionSpec
+from qgen.runtime import store
+from qgen.runtime.backend import Backend
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Tuning:
+    spec: AttentionSpec
+    schedule: Schedule
+    seconds: float
+
+
+class Generation:
+    """Rises whenever a tuning is stored, so that plans made before it can be dropped."""
+
+    number = 0
+
+
+def path_for(device: str) -> Path:
+    return store.cache_dir() / "tunings" / f"{re.sub(r'[^a-z0-9]+', '-', device.lower()).strip('-')[:120]}.json"
+
+
+@lru_cache(maxsize=1024)
+def _core(variant: Variant) -> Variant:
+    """Options hardly move the best schedule, so one tuning serves a variant with any of them."""
+    options: dict[str, Any] = dict.fromkeys(FLAGS, False) | {"score_mod": None, "mask_mod": None, "params": ()}
+    return variant_of(replace(variant.spec, out_dtype=None, **options))
+
+
+def _parse(content: bytes, device: str) -> list[Tuning]:
+    data = spec_json.parse(content, "it")
+    if not isinstance(data, dict) or data.get("version") != VERSION:
+        raise ArgumentError(f"it is not a tuning file of version {VERSION}")
+    if data.get("device") != device:
+        raise ArgumentError(f"it is for {data.get('device')!r}, not {device!r}")
+    try:
+        return [
+            Tuning(
+                variant_of(AttentionSpec.from_json(json.dumps(entry["spec"]))).spec,
+                Schedule(**entry["schedule"]),
+                float(entry["seconds"]),
+            )
+            for entry in data["tunings"]
+        ]
+    except (LookupError, TypeError, ValueError) as error:
+        raise ArgumentError(f"an entry is malformed: {error!r}") from None
+
+
+def load(device: str) -> list[Tuning] | None:
+    """Oldest first. None, after a warning, if there is a file that cannot be used."""
+    path = path_for(device)
+    try:
+        return _parse(path.read_bytes(), device)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except (OSError, QgenError) as error:
+        warnings.warn(f"qgen passes over the tunings in {path}: {error}", RuntimeWarning, 2)
+        return None
+
+
+def save(device: str, tuning: Tuning, rivals: Sequence[Schedule]) -> Path:
+    """Stores `tuning` in place of any of its `rivals`. A file that cannot be used is set aside, not overwritten."""
+    path, core = path_for(device), _core(variant_of(tuning.spec))
+    for folder in (path.parent.parent, path.parent):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    stored = load(device)
+    if stored is None:
+        spare = (path.with_suffix(f".unusable-{number}") for number in range(1, 10**6))
+        path.rename(next(name for name in spare if not name.exists()))
+    kept = [old for old in stored or () if variant_of(old.spec) is not core or old.schedule not in rivals]
+    entries = [
+        {"spec": json.loads(each.spec.to_json()), "schedule": asdict(each.schedule), "seconds": each.seconds}
+        for each in (*kept, replace(tuning, spec=core.spec))
+    ]
+    store.write_atomically(
+        path, json.dumps({"version": VERSION, "device": device, "tunings": entries}, indent=1).encode()
+    )
+    forget()
+    return path
+
+
+def forget() -> None:
+    """Makes the next call read the files again."""
+    _by_variant.cache_clear()
+    Generation.number += 1
+
+
+@cache
+def _by_variant(backend: Backend) -> dict[AttentionSpec, list[Schedule]]:
+    schedules: dict[AttentionSpec, list[Schedule]] = {}
+    for tuning in load(backend.device_name) or ():
+        schedules.setdefault(tuning.spec, []).insert(0, tuning.schedule)
+    return schedules
+
+
+def chooser(variant: Variant, backend: Backend) -> Choose:
+    """Picks the newest stored schedule that is legal, or else the default."""
+    stored = _by_variant(backend)
+    winners = stored and stored.get(_core(variant).spec)
+    if not winners:
+        return choose_default
+    return lambda legal: next((schedule for schedule in winners if schedule in legal), legal[0])
