@@ -3,34 +3,40 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from qgen import formats, reference
+from qgen import compat, formats, reference
 from qgen.arrays.qtensor import QTensor
 from qgen.errors import QgenError
 from qgen.ir.format import Format
 from qgen.ir.spec import AttentionSpec
+from qgen.kvcache.cache import KVCache
+from qgen.kvcache.policy import KVPolicy
 from qgen.ops.attention import attention
 from qgen.ops.kernel import Kernel, compile
 from qgen.ops.merge import merge
 from qgen.ops.quantize import dequantize, quantize
 
 if TYPE_CHECKING:
-    from qgen import sim as sim
+    from qgen import sim
 
 __version__ = "0.1.0"
 
 __all__ = [
     "AttentionSpec",
     "Format",
+    "KVCache",
+    "KVPolicy",
     "Kernel",
     "QTensor",
     "QgenError",
     "attention",
+    "compat",
     "compile",
     "dequantize",
     "formats",
     "merge",
     "quantize",
     "reference",
+    "sim",
 ]
 
 _LAZY_MODULES = ("sim",)  # Slow to import, and most programs never use them.

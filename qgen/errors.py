@@ -17,6 +17,10 @@ class TraceError(QgenError, TypeError):
     """A user's function does something that cannot become kernel code."""
 
 
+class UnsupportedModelError(QgenError, ValueError):
+    """A model, or what is asked of it, cannot be served exactly."""
+
+
 class BackendUnavailableError(QgenError, RuntimeError):
     """A compiler, library or device is missing. The message says how to get it."""
 

@@ -28,10 +28,10 @@ from cupy.cuda import _compiler_cache, compiler, runtime
 
 from qgen import sim
 from qgen.arrays.view import wrap_memory
+from qgen.ir.cards import CARDS
 from qgen.ir.dtypes import NAMES
 from qgen.ir.target import Target
 from qgen.runtime import cuda, store
-from qgen.runtime.simulated import SM_COUNTS
 
 _RealStream = cupy.cuda.Stream
 _NUMPY_FUNCTIONS = (
@@ -161,7 +161,7 @@ class Device:
             raise runtime.CUDARuntimeError(101)
         self.compute_capability = str(gpu.target.capability)
         self.attributes = {
-            "MultiProcessorCount": SM_COUNTS[gpu.target.arch],
+            "MultiProcessorCount": CARDS[gpu.target.arch].sms,
             "MaxSharedMemoryPerBlockOptin": gpu.target.shared_bytes_per_block,
             "L2CacheSize": 2**16,
         }

@@ -28,6 +28,9 @@ class Library(ABC):
     def upload(self, host: np.ndarray[Any, Any], like: View) -> Any:
         """`host` as this library's array on `like`'s device."""
 
+    def __deepcopy__(self, memo: Any) -> "Library":
+        return self  # libraries are told apart by identity
+
     def dtype(self, name: str) -> Any:
         return NUMPY[name]
 

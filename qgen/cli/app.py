@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import qgen
-from qgen.cli import cache, doctor, emit, run
+from qgen.cli import cache, doctor, emit, evaluate, explain, formats, run, tune
 from qgen.cli.variant import with_variant_flags
 from qgen.errors import CompileError, QgenError, SimulationError
 
@@ -15,6 +15,10 @@ from qgen.errors import CompileError, QgenError, SimulationError
 COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.run,
     "emit": emit.emit,
+    "explain": explain.explain,
+    "tune": tune.tune,
+    "formats": formats.formats,
+    "eval": evaluate.evaluate,
     "doctor": doctor.doctor,
     "cache": cache.cache,
 }

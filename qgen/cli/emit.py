@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
-from qgen.cli.variant import VariantFlags
+from qgen.cli.variant import Phase, VariantFlags
 from qgen.codegen.attention import attention_source
 
 
 def emit(
     variant: VariantFlags,
-    phase: Annotated[str, typer.Option(help="decode or prefill.", metavar="PHASE")] = "decode",
+    phase: Phase = "decode",
     output: Annotated[Path | None, typer.Option("--output", "-o", help="Write to this file.", metavar="FILE")] = None,
 ) -> None:
     """Print a kernel's source, as self-contained C++ or CUDA. This needs no compiler."""

@@ -17,6 +17,7 @@ from qgen.runtime.cuda import cuda_backend
 from qgen.runtime.select import backend_named
 
 DEFAULT_FORMAT = "affine4_g64"
+Phase = Annotated[str, typer.Option(help="decode or prefill.", metavar="PHASE")]
 
 
 def _flag(name: str, help: str, metavar: str | None = None) -> Any:
@@ -67,8 +68,15 @@ class VariantFlags:
         """The arguments of `qgen.attention` that the flags stand for."""
         return {"causal": self.causal, "window": self.window, "softcap": self.softcap}
 
-    def backend_name(self) -> str:
-        """Where the target's kernels run here: a GPU architecture's run in the simulator."""
+    def backend_name(self, prefers_gpu: bool = False) -> str:
+        """Where the target's kernels run here. A GPU architecture's run in the simulator, or on a GPU that matches."""
+        if (
+            prefers_gpu
+            and self.target in CUDA_ARCHS
+            and not why_no_gpu()
+            and self.target == cuda_backend(None).target.arch
+        ):
+            return "cuda"
         if self.target is None:
             return "cpu" if why_no_gpu() else "cuda"
         first = self.target.replace(":", "+").partition("+")[0]

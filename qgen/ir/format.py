@@ -1,5 +1,6 @@
 """A quantized format, as data."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -63,6 +64,7 @@ class Format:
     saturate: bool
     encode: Callable[..., Any] = field(compare=False)
     encoder: Program
+    _text: str = field(compare=False)
 
     def __init__(
         self,
@@ -113,6 +115,8 @@ class Format:
         self._check_combination()
         outputs = ("elements", "scale", "bias")[: 1 + (scale is not None) + self.bias]
         self.__dict__["encoder"] = trace_encoder(self.encode, outputs)
+        # A plain string, by which a tracing compiler can tell formats apart and pass one to an operator.
+        self.__dict__["_text"] = json.dumps(self._to_data())
 
     def _check_combination(self) -> None:
         element, sized = self.element, isinstance(self.block, int)
@@ -158,18 +162,21 @@ class Format:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Encoders are often closures, which do not pickle; their trace does.
-        return _rebuild, (self.arguments(), self.encoder)
+        return _rebuild, (self._arguments(), self.encoder)
 
-    def arguments(self) -> dict[str, Any]:
+    def _arguments(self) -> dict[str, Any]:
         """The constructor's arguments, less `encode`, as plain data."""
-        data = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in ("encode", "encoder")}
+        data = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in ("encode", "encoder", "_text")}
         return data | {"element": list(self.element.levels) or self.element.name}
 
+    def _to_data(self) -> dict[str, Any]:
+        return self._arguments() | {"encoder": {"nodes": self.encoder.nodes, "outputs": self.encoder.outputs}}
+
     @staticmethod
-    def from_trace(arguments: dict[str, Any], encoder: Program) -> "Format":
+    def _from_trace(arguments: dict[str, Any], encoder: Program) -> "Format":
         is_identity = [node.op for node in encoder.nodes] == ["input"]
         return Format(**arguments, encode=None if is_identity else replay(encoder))
 
 
 def _rebuild(arguments: dict[str, Any], encoder: Program) -> Format:
-    return Format.from_trace(arguments, encoder)
+    return Format._from_trace(arguments, encoder)

@@ -13,7 +13,7 @@ VERSION = 1
 
 
 def dumps(fields: dict[str, Any]) -> str:
-    return json.dumps({"version": VERSION, **fields}, indent=2, default=_format_to_data)
+    return json.dumps({"version": VERSION, **fields}, indent=2, default=Format._to_data)
 
 
 def loads(text: str | bytes, known: Collection[str]) -> dict[str, Any]:
@@ -52,14 +52,14 @@ def parse(text: str | bytes, what: str) -> Any:
         raise ArgumentError(f"{what} is not valid JSON: {error}") from None
 
 
-def _format_to_data(format: Format) -> dict[str, Any]:
-    return format.arguments() | {"encoder": {"nodes": format.encoder.nodes, "outputs": format.encoder.outputs}}
+def format_from_text(text: str) -> Format:
+    return _format_from_data("format", json.loads(text))
 
 
 def _format_from_data(key: str, data: dict[str, Any]) -> Format:
     try:
         encoder = data.pop("encoder")
         nodes = tuple(Node(op, dtype, tuple(args), attr) for op, dtype, args, attr in encoder["nodes"])
-        return Format.from_trace(data, Program(nodes, tuple(encoder["outputs"])))
+        return Format._from_trace(data, Program(nodes, tuple(encoder["outputs"])))
     except (QgenError, LookupError, TypeError, ValueError, AssertionError) as error:
         raise ArgumentError(f"the spec's {key} is not a format that qgen wrote: {error!r}") from None

@@ -8,15 +8,14 @@ from qgen.arrays.attention_call import AttentionCall, check_attention
 from qgen.arrays.outputs import check_out
 from qgen.arrays.view import View
 from qgen.codegen.attention import plan_attention
-from qgen.codegen.plan import Choose, Plan
+from qgen.codegen.plan import Choose
 from qgen.codegen.signature import Value
 from qgen.codegen.variant import Problem, variant_of
 from qgen.ir.dtypes import FLOATS, float_dtype
 from qgen.ops import operands
-from qgen.ops.replay import Replays
+from qgen.ops.replay import Record, Replays
 from qgen.runtime import tunings
 from qgen.runtime.backend import Backend
-from qgen.runtime.cpu import CpuBackend
 from qgen.runtime.select import select_backend
 
 _ROW_ARRAYS = ("q", "out", *(f"{tensor}_{part}" for tensor in "kv" for part in ("codes", "scales", "biases")))
@@ -82,7 +81,7 @@ def execute(
     backend: Backend,
     out: Any = None,
     choose: Choose | None = None,
-    record: Callable[[CpuBackend, Plan, Mapping[str, Value]], None] | None = None,
+    record: Record | None = None,
 ) -> Any:
     """Runs a checked call, by default under the stored tunings."""
     q, out_dtype = call.q, call.spec.out_dtype
@@ -107,7 +106,7 @@ def execute(
         plan = plan_attention(variant, problem, backend.target, choose or tunings.chooser(variant, backend))
         backend.run(plan, values, q)
         operands.deliver(written, result)
-        if record and isinstance(backend, CpuBackend):
+        if record:
             record(backend, plan, values)
     return results[0] if len(results) == 1 else tuple(results)
 

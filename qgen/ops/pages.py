@@ -1,80 +1,44 @@
 """Quantizing straight into a pool of pages."""
 
-from functools import lru_cache
 from typing import Any
 
-from qgen.arrays.libraries import view_of_values
-from qgen.arrays.qtensor import packed_of
-from qgen.arrays.view import View
-from qgen.codegen.plan import Plan
+from qgen.arrays.libraries import view_of
+from qgen.arrays.qtensor import QTensor
 from qgen.codegen.quantize import plan_conversion
 from qgen.codegen.signature import Value
-from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.ops import operands
-from qgen.ops.quantize import check_destination, check_source, float_view
+from qgen.ops.replay import Replays
 from qgen.runtime.select import select_backend
 
 
 class PageWriter:
-    """Writes into `pool` [pages, H, page_size, D], a QTensor or a plain array, whose storage must then stay put."""
+    """Writes into `pool` [pages, H, page_size, D], which must be dense. Its caller has checked shapes and dtypes."""
 
-    def __init__(self, pool: Any, backend: str | None = None) -> None:
-        packed = self._pool = packed_of("pool", pool)
-        layout, machine = packed.layout, select_backend(backend, packed.codes)
-        if len(packed.shape) != 4 or packed.shape[2] % layout.token_block:
-            raise ArgumentError(
-                f"pool has shape {packed.shape}; it must be [pages, H, page_size, D], "
-                f"with page_size a multiple of {layout.token_block}"
-            )
-        check_destination("pool", packed)
-        for name, part in packed.parts.items():
-            if 0 not in part.shape and not operands.usable_rows(part, machine):
-                raise ArgumentError(f"pool.{name} has strides {part.strides}; its rows must be dense and aligned")
-        self._backend = machine
-        self._arguments: dict[str, Value] = {
-            **packed.parts,
-            "pages": packed.shape[0],
-            "page_size": packed.shape[2],
-            "tensor_scale": packed.tensor_scale or 1.0,
-        }
+    def __init__(self, pool: QTensor, backend: str) -> None:
+        self._tensor, self._pool, self._replays = pool, pool.packed("pool"), Replays()
+        self._backend = select_backend(backend, self._pool.codes)
 
-        @lru_cache(maxsize=16)
-        def plan(shape: tuple[int, ...], dtype: str) -> Plan:
-            if len(shape) != 4 or shape[1::2] != packed.shape[1::2]:
-                raise ArgumentError(f"x has shape {shape}; a pool of shape {packed.shape} takes [B, H, n, D]")
-            return plan_conversion(layout, dtype, machine.target, True, shape)
-
-        self._plan = plan
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PageWriter, (self._tensor, self._backend.name)  # the addresses that it knows are not a copy's
 
     def __call__(self, x: Any, page_table: Any, starts: Any, counts: Any) -> None:
-        """Stores token `t < counts[b]` of x [B, H, n, D] at position `starts[b] + t` of request b.
+        """Stores token `t < counts[b]` of x [B, H, n, D] in slot `starts[b] + t` of request b. Indices are int32.
 
-        Where blocks run along tokens, `starts` are multiples of the block. A token whose position is not in the table,
-        or whose page is not in the pool, is skipped.
+        Where blocks run along tokens, `starts` are multiples of the block.
         """
-        values, block = float_view(x), self._pool.layout.token_block
-        check_source(values, "pool", self._pool)
-        plan = self._plan(values.shape, values.dtype)
-        table, first = self._index("page_table", page_table, 2, values), self._index("starts", starts, 1, values)
-        if block > 1 and first.device is None and any(start % block for start in first.numpy().tolist()):
-            raise ArgumentError(f"starts is {first.numpy()}; each must be a multiple of {block}")
-        arguments: dict[str, Value] = {
-            **self._arguments,
-            "values": operands.dense_rows(values, self._backend),
-            "page_table": table,
-            "starts": first,
-            "counts": self._index("counts", counts, 1, values),
-            "max_pages": table.shape[1],
+        arguments = {"values": x, "page_table": page_table, "starts": starts, "counts": counts}
+        if self._replays.attempt(arguments) is not None:
+            return
+        pool, backend, like = self._pool, self._backend, view_of("x", x)
+        values: dict[str, Value] = {
+            **{name: operands.elementwise(view_of(name, arguments[name]), backend, like) for name in [*arguments][1:]},
+            **pool.parts,
+            "values": operands.dense_rows(like, backend),
+            "pages": pool.shape[0],
+            "page_size": pool.shape[2],
+            "max_pages": page_table.shape[1],
+            "tensor_scale": pool.tensor_scale or 1.0,
         }
-        if 0 not in values.shape and 0 not in self._pool.shape and table.shape[1]:
-            self._backend.run(plan, arguments, values)
-
-    def _index(self, name: str, given: Any, rank: int, values: View) -> View:
-        view = view_of_values(name, given)
-        if len(view.shape) != rank or view.shape[0] != values.shape[0]:
-            raise ArgumentError(f"{name} has shape {view.shape}; it needs a row for each of {values.shape[0]} requests")
-        if view.dtype != "int32":
-            raise ArgumentTypeError(f"{name} has dtype {view.dtype}; it must be int32")
-        if view.device not in (None, values.device):
-            raise ArgumentError(f"{name} is on {view.place} but x is on {values.place}")
-        return operands.elementwise(view, self._backend, values)
+        plan = plan_conversion(pool.layout, like.dtype, backend.target, True, like.shape)
+        backend.run(plan, values, like)
+        self._replays.record(arguments, backend, plan, values)

@@ -34,7 +34,7 @@ def quantize(
     `out` is filled and returned. It must have the result's format and shape, and its own tensor_scale applies.
     """
     format, tensor_scale = get(format), check_tensor_scale(tensor_scale)
-    values = float_view(x)
+    values = _float_view(x)
     if len(values.shape) < 1 + (format.axis == "token"):
         raise ArgumentError(f"x has shape {values.shape}, which is too few axes for {format.name}")
     layout, machine = row_layout(format, values.shape[-1], values.dtype), select_backend(backend, values)
@@ -77,7 +77,7 @@ def dequantize(tensor: QTensor, dtype: Any = None, out: Any = None, backend: str
     return result.array
 
 
-def float_view(x: Any) -> View:
+def _float_view(x: Any) -> View:
     view = view_of("x", x)
     if view.dtype not in FLOATS:
         raise ArgumentTypeError(f"x has dtype {view.dtype}; it must be float16, bfloat16 or float32")
@@ -96,25 +96,15 @@ def _check_packed_out(out: Any, layout: RowLayout, values: View, tensor_scale: f
         raise ArgumentError(
             f"tensor_scale is {tensor_scale} but out's is {packed.tensor_scale}; give out's QTensor the one you want"
         )
-    check_source(values, "out", packed)
-    check_destination("out", packed)
-    return packed
-
-
-def check_source(values: View, argument: str, packed: Packed) -> None:
     if packed.codes.device != values.device:
-        raise ArgumentError(f"{argument} is on {packed.codes.place} but x is on {values.place}")
-    if packed.layout.format.scale == "input" and packed.layout.scale_type != values.dtype:
-        raise ArgumentTypeError(
-            f"{argument}.scales has dtype {packed.layout.scale_type}; it must have x's, {values.dtype}"
-        )
-
-
-def check_destination(argument: str, packed: Packed) -> None:
+        raise ArgumentError(f"out is on {packed.codes.place} but x is on {values.place}")
+    if format.scale == "input" and packed.layout.scale_type != values.dtype:
+        raise ArgumentTypeError(f"out.scales has dtype {packed.layout.scale_type}; it must have x's, {values.dtype}")
     for name, part in packed.parts.items():
-        check_writable(f"{argument}.{name}", part)
+        check_writable(f"out.{name}", part)
     if len({part.address for part in packed.parts.values()}) < len(packed.parts) and 0 not in packed.shape:
-        raise ArgumentError(f"{argument}'s codes, scales and biases share memory")
+        raise ArgumentError("out's codes, scales and biases share memory")
+    return packed
 
 
 @lru_cache(maxsize=1024)

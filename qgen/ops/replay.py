@@ -18,10 +18,14 @@ from qgen.arrays.view import View
 from qgen.codegen.plan import Plan
 from qgen.codegen.signature import Value
 from qgen.runtime import host, tunings
+from qgen.runtime.backend import Backend
 from qgen.runtime.cpu import CpuBackend, thread_pool
+
+Record = Callable[[Backend, Plan, Mapping[str, Value]], None]
 
 _MOST_REMEMBERED = 256
 _SCALARS = frozenset({bool, int, float, str})
+_RESULTS = ("out", "lse", "weights")
 _FIELD_OF = {"k": "k_codes", "v": "v_codes", "q_offset": "q_offsets", "kv_offset": "kv_offsets"}
 
 
@@ -113,13 +117,11 @@ class Replays:
         replay = self._known.get(_fingerprint(arguments, arrays, addresses))
         return replay and replay(arrays, addresses)
 
-    def record(
-        self, arguments: Mapping[str, Any], backend: CpuBackend, plan: Plan, values: Mapping[str, Value]
-    ) -> None:
-        """Takes note of a call that has run, unless it needed a copy of some array."""
+    def record(self, arguments: Mapping[str, Any], backend: Backend, plan: Plan, values: Mapping[str, Value]) -> None:
+        """Takes note of a call that has run on the CPU, unless it needed a copy of some array."""
         arrays: list[Any] = []
         fingerprint = _fingerprint(arguments, arrays, [])
-        if fingerprint is None:
+        if fingerprint is None or not isinstance(backend, CpuBackend):
             return
         fields: list[str] = []
         for name, value in arguments.items():
@@ -131,7 +133,7 @@ class Replays:
         if all(views[field].array is given for field, given in zip(fields, arrays, strict=True)):
             if len(self._known) >= _MOST_REMEMBERED:
                 self._known.clear()
-            new = {name: view for name, view in views.items() if name not in fields}
+            new = {name: views[name] for name in _RESULTS if name in views and name not in fields}
             self._known[fingerprint] = Replay(backend, plan, values, fields, new)
 
 

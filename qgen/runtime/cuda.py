@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -113,10 +113,16 @@ class CudaBackend(Backend):
             kernels[entry] = kernel
         return kernels[entry]
 
+    @contextlib.contextmanager
+    def following(self, like: View | None) -> Iterator[None]:
+        """Makes this GPU CuPy's current one, and the stream that of `like`'s library."""
+        cuda, stream = self.cupy.cuda, like and like.library.stream(like.device or 0)
+        foreign = contextlib.nullcontext() if stream is None else cuda.Stream.from_external(_ForeignStream(stream))
+        with cuda.Device(self.device), foreign:
+            yield
+
     def run(self, plan: Plan, values: Mapping[str, Value], like: View) -> None:
-        cuda, stream = self.cupy.cuda, like.library.stream(like.device or 0)
-        following = contextlib.nullcontext() if stream is None else cuda.Stream.from_external(_ForeignStream(stream))
-        with cuda.Device(self.device), following:
+        with self.following(like):
             if plan.workspace_bytes:
                 # Both libraries' pools reuse memory in stream order, so it may be let go once the launches are queued.
                 values = {**values, "workspace": like.empty((plan.workspace_bytes,), "uint8")}

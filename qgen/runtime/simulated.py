@@ -13,12 +13,10 @@ from qgen.arrays.libraries import view_of
 from qgen.arrays.view import View
 from qgen.codegen.plan import Launch, Module, Plan
 from qgen.codegen.signature import Value
+from qgen.ir.cards import CARDS
 from qgen.ir.target import Target
 from qgen.runtime import nvrtc
 from qgen.runtime.backend import Backend
-
-# SMs of a common card of each architecture: T4, A100, RTX 3090, RTX 4090, H100, B200, RTX 5090.
-SM_COUNTS = {"sm_75": 40, "sm_80": 108, "sm_86": 82, "sm_89": 128, "sm_90": 132, "sm_100": 148, "sm_120": 170}
 
 
 class Counted(NamedTuple):
@@ -48,7 +46,7 @@ class SimulatedBackend(Backend):
 
     @property
     def processors(self) -> int:
-        return SM_COUNTS[self.target.arch]
+        return CARDS[self.target.arch].sms
 
     @property
     def device_name(self) -> str:

@@ -10,9 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from qgen.codegen.variant import Variant
 from qgen.errors import BackendUnavailableError, QgenError
-from qgen.ir.schedule import Schedule
 
 _TIMEOUT_SECONDS = 120
 _LABEL = re.compile(r"([.\w$]+):")
@@ -39,20 +37,12 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Loop:
-    """A trip runs at least `steady` and, unless there are inner loops, at most `body`."""
-
-    body: tuple[Instruction, ...]
     steady: tuple[Instruction, ...]  # a trip that branches around all it can, such as masking and rescaling
     has_inner_loops: bool
 
 
 def count_mnemonics(instructions: Sequence[Instruction]) -> Counter[str]:
     return Counter(instruction.mnemonic for instruction in instructions)
-
-
-def kv_bytes_per_trip(variant: Variant, schedule: Schedule) -> float:
-    """One warp's share of the bytes, scales included, that a trip of the decode kernel's main loop consumes."""
-    return schedule.keys * (variant.k.bytes_per_token + variant.v.bytes_per_token) / schedule.warps
 
 
 def find_nvdisasm() -> Path:
@@ -115,13 +105,15 @@ def main_loop(code: Sequence[Instruction], work: str = "HMMA") -> Loop:
     if not best:
         raise QgenError(f"the kernel has no loop with {work} in it")
 
-    start = min(best & working)
-    came_from = _reached(forward, start)
-    steady = [came_from[start]]
-    while steady[-1] != start:
-        steady.append(came_from[steady[-1]])
-    body, trip = (tuple(code[position] for position in sorted(positions)) for positions in (best, steady))
-    return Loop(body, trip, _has_cycle(forward, best - {min(best)}))
+    # The shortest way round that leaves out none of the work, and no access to memory.
+    stops = sorted(position for position in best if code[position].mnemonic in (work, "LDGSTS", "LDG", "STS"))
+    steady = []
+    for start, position in zip(stops, stops[1:] + stops[:1], strict=True):
+        came_from = _reached(forward, start, position)
+        while (position := came_from[position]) != start:
+            steady.append(position)
+    trip = tuple(code[position] for position in sorted(steady + stops))
+    return Loop(trip, _has_cycle(forward, best - {min(best)}))
 
 
 def _successors(code: Sequence[Instruction]) -> Graph:
@@ -140,11 +132,11 @@ def _successors(code: Sequence[Instruction]) -> Graph:
     return graph
 
 
-def _reached(graph: Graph, start: int) -> dict[int, int]:
+def _reached(graph: Graph, start: int, goal: int | None = None) -> dict[int, int]:
     """Whatever lies one or more steps from `start`, each with the step before it on a shortest way there."""
     came_from: dict[int, int] = {}
     queue = deque([start])
-    while queue:
+    while queue and goal not in came_from:
         position = queue.popleft()
         for target in graph[position]:
             if target not in came_from:

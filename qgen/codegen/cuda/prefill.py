@@ -12,7 +12,7 @@ from qgen.ir.schedule import Schedule
 from qgen.ir.target import Target
 
 _WARP_CHANNELS = 256  # of V, for 16 rows
-_MOST_HELD_REGISTERS = 192  # for the output, the scores and the tile on its way
+_MOST_HELD_REGISTERS = 160  # for the output, the scores and the tile on its way
 
 
 def _v_parts(variant: Variant) -> int:
@@ -38,11 +38,15 @@ def _held_registers(variant: Variant, schedule: Schedule) -> int:
         ceil_div(schedule.keys, 4 * schedule.warps) * ceil_div(layout.width, 64) * pieces.registers(layout)
         for layout in (variant.k, variant.v)
     )
-    is_plain = _is_copied(variant, variant.k, True) and _is_copied(variant, variant.v, True)
+    spare = 0 if _is_lean(variant) else waiting + 32
+    return row_tiles * (_v_channels(variant) // _v_parts(variant) + schedule.keys) // 2 + spare
+
+
+def _is_lean(variant: Variant) -> bool:
+    """Whether the main loop does nothing but copy, multiply and take exponentials."""
     spec = variant.spec
     has_extras = spec.bias or spec.mask or spec.alibi or spec.paged or spec.score_program or spec.mask_program
-    spare = (0 if is_plain else waiting + 16) + (32 if has_extras else 0)
-    return row_tiles * (_v_channels(variant) // _v_parts(variant) + schedule.keys) // 2 + spare
+    return _is_copied(variant, variant.k, True) and _is_copied(variant, variant.v, True) and not has_extras
 
 
 def schedules(variant: Variant, problem: Problem, target: Target) -> tuple[Schedule, ...]:
@@ -56,8 +60,9 @@ def _schedules(variant: Variant, target: Target, has_many_rows: bool) -> tuple[S
     candidates = (
         Schedule(kernel="prefill", rows=rows, keys=keys, warps=warps)
         for rows in ((128, 64, 256) if has_many_rows else (64,)) + (32, 16)
-        for keys in (64, 32, 128, 16)
-        for row_tiles in (2, 1)  # two halve the reads of shared memory
+        for lengths in ((64, 32), (128, 16))
+        for row_tiles in ((2, 1) if _is_lean(variant) else (1, 2))  # two halve the reads of shared memory
+        for keys in lengths
         if (warps := rows * _v_parts(variant) // (16 * row_tiles)) in (4, 8) and rows >= 16 * row_tiles
     )
     fitting = [each for each in candidates if _shared_bytes(variant, each) <= target.shared_bytes_per_block]

@@ -1,0 +1,87 @@
+"""`qgen tune`."""
+
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+
+from qgen.cli.output import AsJson, print_json, print_table, progress, show_seconds
+from qgen.cli.variant import Phase, VariantFlags
+from qgen.ir.cards import CARDS
+from qgen.ir.schedule import Schedule
+from qgen.runtime.select import backend_named
+from qgen.tuning.search import Search
+from qgen.tuning.workload import Workload
+
+INTERRUPTED = 130
+
+
+def tune(
+    variant: VariantFlags,
+    phase: Phase = "decode",
+    tokens: Annotated[int | None, typer.Option(min=1, help="Cached tokens: 32768, or 2048 for prefill.")] = None,
+    budget: Annotated[float, typer.Option(min=0, help="Seconds after which no new schedule is tried.")] = 120,
+    as_json: AsJson = False,
+) -> None:
+    """Check and time a variant's schedules on this device, and store the winner for later calls.
+
+    For a GPU that is not here, as with --target sm_90, it ranks them by the static report instead.
+    """
+    backend = backend_named(variant.backend_name(prefers_gpu=True))
+    search = Search(Workload.typical(variant.spec(), backend, phase, variant.options(), tokens))
+    is_finished = run_search(search, budget)
+    if as_json:
+        print_json(summary(search))
+    else:
+        print_search(search)
+    if not is_finished:
+        raise typer.Exit(INTERRUPTED)
+
+
+def run_search(search: Search, budget_s: float) -> bool:
+    """Whether it ended without Ctrl-C."""
+    with progress() as bar:
+        task = bar.add_task("Trying schedules", total=len(search.legal))
+        try:
+            search.run(budget_s, lambda: bar.advance(task))
+        except KeyboardInterrupt:
+            return False
+    return True
+
+
+def summary(search: Search) -> dict[str, Any]:
+    return {
+        "device": search.workload.backend.device_name,
+        "estimated": search.is_estimate,
+        "legal": len(search.legal),
+        "default": asdict(search.legal[0]),
+        "winner": search.winner and asdict(search.winner.schedule),
+        "trials": [asdict(trial) for trial in search.ranking],
+        "file": search.stored_in and str(search.stored_in),
+    }
+
+
+def describe(schedule: Schedule) -> str:
+    return " ".join(value if name == "kernel" else f"{name}={value}" for name, value in vars(schedule).items() if value)
+
+
+def print_search(search: Search) -> None:
+    best = search.winner and search.winner.seconds
+    rows = [
+        (
+            describe(trial.schedule),
+            trial.dropped or ("default" if trial.schedule == search.legal[0] else ""),
+            "" if trial.error is None else f"{trial.error:.1e}",
+            show_seconds(trial.seconds) if trial.seconds else "",
+            f"{trial.seconds / best:.2f}x" if trial.seconds and best else "",
+        )
+        for trial in search.ranking
+    ]
+    backend = search.workload.backend
+    print(f"{backend.device_name}: {len(rows)} of {len(search.legal)} legal schedules tried\n")
+    print_table(("schedule", "", "error", "estimate" if search.is_estimate else "time", "vs best"), rows, 2)
+    if search.is_estimate:
+        card = CARDS[backend.target.arch].name
+        print(f"\nRanked by the static report's estimate for the {card}: nothing was timed, and nothing is stored.")
+    else:
+        print(f"\nThe winner is stored in {search.stored_in}" if search.stored_in else "\nNothing is stored.")

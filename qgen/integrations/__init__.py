@@ -1,0 +1,1 @@
+"""qgen inside other libraries. Importing one of these modules imports its library."""

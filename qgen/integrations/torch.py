@@ -1,0 +1,140 @@
+"""Attention as a PyTorch operator, and over a cache that is split between processes."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.distributed as distributed
+
+from qgen.arrays.qtensor import QTensor
+from qgen.errors import ArgumentTypeError
+from qgen.ir import spec_json
+from qgen.ir.dtypes import float_dtype
+from qgen.ops.attention import attention as eager_attention
+from qgen.ops.merge import merge
+
+__all__ = ["attention", "sharded_attention"]
+
+_ARRAYS = (
+    "seq_lens", "kv_start", "mask", "bias", "alibi_slopes", "sinks", "page_table", "cu_seqlens_q", "q_offset",
+    "kv_offset",
+)  # fmt: skip
+_SCHEMA = """(
+    Tensor q, Tensor[] k, str k_format, float? k_scale, Tensor[] v, str v_format, float? v_scale, SymInt v_head_dim,
+    Tensor?[] arrays, float? scale, bool causal, SymInt? window, float? softcap, SymInt? q_offset, SymInt kv_offset,
+    str? return_weights, bool batch_invariant, ScalarType out_dtype, str? backend
+) -> Tensor[]"""
+_format_from = lru_cache(maxsize=256)(spec_json.format_from_text)
+
+
+def _run(
+    q: Any, k: Any, k_format: str, k_scale: Any, v: Any, v_format: str, v_scale: Any, v_head_dim: int, arrays: Any,
+    *values: Any,
+) -> list[Any]:  # fmt: skip
+    names = "scale", "causal", "window", "softcap", "q_offset", "kv_offset", "return_weights", "batch_invariant"
+    options = dict(zip((*names, "out_dtype", "backend"), values, strict=True))
+    options |= {name: array for name, array in zip(_ARRAYS, arrays, strict=True) if array is not None}
+    k, v = (
+        QTensor(
+            _format_from(format), **dict(zip(("codes", "scales", "biases"), parts, strict=False)), tensor_scale=scale
+        )
+        if format
+        else parts[0]
+        for parts, format, scale in ((k, k_format, k_scale), (v, v_format, v_scale))
+    )
+    return list(eager_attention(q, k, v, return_lse=True, **options))
+
+
+def _shapes(
+    q: Any, k: Any, k_format: str, k_scale: Any, v: Any, v_format: str, v_scale: Any, v_head_dim: int, arrays: Any,
+    *values: Any,
+) -> list[Any]:  # fmt: skip
+    *_, form, _, out_dtype, _ = values
+    results = [
+        q.new_empty((*q.shape[:-1], v_head_dim), dtype=out_dtype),
+        q.new_empty(q.shape[:-1], dtype=torch.float32),
+    ]
+    if form:
+        table = arrays[_ARRAYS.index("page_table")]
+        keys = k[0].shape[2] * (1 if table is None else table.shape[1])
+        results.append(q.new_empty((*q.shape[: 3 if form == "all" else 2], keys), dtype=torch.float32))
+    return results
+
+
+_operator = torch.library.custom_op("qgen::attention", _run, mutates_args=(), schema=" ".join(_SCHEMA.split()))
+_operator.register_fake(_shapes)
+
+
+def _taken_apart(tensor: Any) -> tuple[list[Any], str, float | None]:
+    if not isinstance(tensor, QTensor):
+        return [tensor], "", None
+    parts = [part for part in (tensor.codes, tensor.scales, tensor.biases) if part is not None]
+    return parts, tensor.format._text, tensor.tensor_scale
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
+    q_offset: Any = None,
+    kv_offset: Any = 0,
+    return_lse: bool = False,
+    return_weights: str | None = None,
+    batch_invariant: bool = False,
+    out_dtype: Any = None,
+    backend: str | None = None,
+    **arrays: Any,
+) -> Any:
+    """`qgen.attention` as the operator `torch.ops.qgen.attention`, which `torch.compile(fullgraph=True)` accepts.
+
+    Every array must be a tensor. An operator cannot take `score_mod`, `mask_mod`, `params` or `out`.
+    """
+    for name, given in arrays.items():
+        if given is not None and (name not in _ARRAYS or not isinstance(given, torch.Tensor)):
+            raise ArgumentTypeError(f"the operator takes no such {name}; its arrays are tensors: {', '.join(_ARRAYS)}")
+    if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in (q, k, v)):
+        raise ArgumentTypeError("a tensor requires grad, but qgen is for inference only; call it under torch.no_grad()")
+    if isinstance(q_offset, torch.Tensor):
+        arrays["q_offset"], q_offset = q_offset, None
+    if isinstance(kv_offset, torch.Tensor):
+        arrays["kv_offset"], kv_offset = kv_offset, 0
+    if not isinstance(out_dtype, torch.dtype):
+        out_dtype = q.dtype if out_dtype is None else getattr(torch, float_dtype("out_dtype", out_dtype))
+    out, lse, *weights = torch.ops.qgen.attention(
+        q, *_taken_apart(k), *_taken_apart(v), v.shape[-1], [arrays.get(name) for name in _ARRAYS], scale, causal,
+        window, softcap, q_offset, kv_offset, return_weights, batch_invariant, out_dtype, backend,
+    )  # fmt: skip
+    extras = ([lse] if return_lse else []) + weights
+    return (out, *extras) if extras else out
+
+
+def sharded_attention(
+    q: Any, k: Any, v: Any, *, group: Any = None, sinks: Any = None, return_lse: bool = False, **options: Any
+) -> Any:
+    """`qgen.attention` over keys that are split between the ranks of `group`. Each passes the same q and its own k and v.
+
+    Ranks exchange only outputs and LSEs, so where positions matter each must say where its keys lie (`kv_offset`) and
+    where the queries do (`q_offset`). Every rank gets the whole result.
+    """
+    for name in ("return_weights", "out"):
+        if options.get(name) is not None:
+            raise ArgumentTypeError(f"sharded_attention takes no {name}")
+    positional = ("causal", "window", "alibi_slopes", "score_mod", "mask_mod")
+    if needy := [name for name in positional if options.get(name) is not None and options[name] is not False]:
+        for name in ("q_offset", "kv_offset"):
+            if options.get(name) is None:
+                raise ArgumentTypeError(f"{needy[0]} needs {name}: no rank knows how many keys the others hold")
+    out_dtype = options.pop("out_dtype", None) or q.dtype
+    sinks = sinks if distributed.get_rank(group) == 0 else None
+    out, lse = eager_attention(q, k, v, sinks=sinks, return_lse=True, out_dtype="float32", **options)
+    ours = torch.cat([out, lse[..., None]], dim=-1)
+    everyones = [torch.empty_like(ours) for _ in range(distributed.get_world_size(group))]
+    distributed.all_gather(everyones, ours, group=group)
+    outs, lses = [part[..., :-1] for part in everyones], [part[..., -1] for part in everyones]
+    merged = merge(outs, lses, out_dtype=out_dtype, backend=options.get("backend"))
+    return merged if return_lse else merged[0]

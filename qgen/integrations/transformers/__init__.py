@@ -1,0 +1,7 @@
+"""A quantized cache for Hugging Face transformers: `model.generate(**inputs, cache=attach(model, "4bit"))`."""
+
+from qgen.errors import UnsupportedModelError
+from qgen.integrations.transformers.attach import attach
+from qgen.integrations.transformers.cache import ModelCache
+
+__all__ = ["ModelCache", "UnsupportedModelError", "attach"]

@@ -1,0 +1,1 @@
+"""A growing, paged, quantized cache of keys and values."""

@@ -1,0 +1,133 @@
+"""An attention call on made-up data, to be checked and timed."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from qgen import reference
+from qgen.arrays.attention_call import check_attention
+from qgen.arrays.qtensor import QTensor
+from qgen.codegen.plan import Choose
+from qgen.codegen.variant import Problem
+from qgen.formats.catalogue import get
+from qgen.ir import validate
+from qgen.ir.dtypes import NUMPY
+from qgen.ir.spec import AttentionSpec
+from qgen.ops.attention import attention, execute
+from qgen.ops.quantize import quantize
+from qgen.reference.accuracy import relative_error
+from qgen.runtime.backend import Backend
+from qgen.runtime.cuda import CudaBackend
+from qgen.runtime.simulated import SimulatedBackend
+from qgen.runtime.stopwatch import seconds_per_call
+
+_CHECKED_QUERIES = 16
+# A cache is timed over enough copies to outgrow the processor's own caches, unless it is tiny.
+_ROTATED_BYTES, _MAX_COPIES = 128 << 20, 16
+_PHASES = {"decode": (1, 32768), "prefill": (2048, 2048)}  # queries and tokens
+
+
+@lru_cache(maxsize=3)
+def _normal(seed: int, shape: tuple[int, int, int, int], dtype: str) -> np.ndarray[Any, Any]:
+    """Drawing every value would take longer than all else, so each head is the same stream from a later start."""
+    heads, size = shape[0] * shape[1], shape[2] * shape[3]
+    stream = np.random.default_rng(seed).standard_normal(size + heads, np.float32).astype(NUMPY[dtype])
+    return np.lib.stride_tricks.sliding_window_view(stream, size)[:heads].copy().reshape(shape)
+
+
+def _moved(tensor: QTensor, move: Callable[[Any], Any]) -> QTensor:
+    parts = (None if part is None else move(part) for part in (tensor.codes, tensor.scales, tensor.biases))
+    return QTensor(tensor.format, *parts)
+
+
+def _on_host(array: Any) -> Any:
+    return array if isinstance(array, np.ndarray) else array.get()
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    """`options` are attention's, and must agree with the spec's flags."""
+
+    spec: AttentionSpec
+    backend: Backend
+    queries: int
+    tokens: int
+    batch: int = 1
+    kv_heads: int = 8
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def typical(
+        cls, spec: AttentionSpec, backend: Backend, phase: str, options: Mapping[str, Any], tokens: int | None = None
+    ) -> "Workload":
+        """Prefill is always causal."""
+        validate.one_of("phase", phase, _PHASES)
+        queries, usual = _PHASES[phase]
+        if phase == "prefill":
+            spec, options = replace(spec, causal=True), {**options, "causal": True}
+        return cls(spec, backend, min(queries, tokens or usual), tokens or usual, options=options)
+
+    @property
+    def problem(self) -> Problem:
+        window = self.options.get("window") or 0
+        return Problem(self.batch, self.kv_heads, self.queries, self.tokens, self.backend.processors, window=window)
+
+    @cached_property
+    def arrays(self) -> tuple[Any, QTensor, QTensor]:
+        spec = self.spec
+        q = _normal(0, (self.batch, self.kv_heads * spec.gqa, self.queries, spec.head_dim), spec.dtype)
+        k = self._stored(1, spec.k_format, spec.head_dim, spec.k_dtype)
+        return self._placed(q), k, self._stored(2, spec.v_format, spec.v_head_dim, spec.v_dtype)
+
+    def _placed(self, array: Any) -> Any:
+        return self.backend.cupy.asarray(array) if isinstance(self.backend, CudaBackend) else array
+
+    def _stored(self, seed: int, format: Any, width: int, dtype: str) -> QTensor:
+        values = self._placed(_normal(seed, (self.batch, self.kv_heads, self.tokens, width), dtype))
+        if get(format) == get(dtype):
+            return QTensor(format, values)
+        if isinstance(self.backend, SimulatedBackend):  # for so few tokens the reference is quicker than a compile
+            return reference.quantize(values, format)
+        return quantize(values, format, backend=self.backend.name)
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.arrays[1].nbytes + self.arrays[2].nbytes
+
+    def call(self, choose: Choose | None = None, cache: tuple[QTensor, QTensor] | None = None) -> Callable[[], Any]:
+        q, k, v = self.arrays[0], *(cache or self.arrays[1:])
+        if choose is None:
+            return partial(attention, q, k, v, backend=self.backend.name, **self.options)
+        return partial(execute, check_attention(q, k, v, **self.options), self.backend, None, choose)
+
+    @cached_property
+    def _expected(self) -> list[tuple[Any, Any]]:
+        """The reference is slow, so it gets the newest queries of the first and the last KV head."""
+        (q, k, v), gqa, expected = self.arrays, self.spec.gqa, []
+        for b, head in {(0, 0), (self.batch - 1, self.kv_heads - 1)}:
+            rows = np.s_[b : b + 1, head * gqa : (head + 1) * gqa, -_CHECKED_QUERIES:]
+            cache = (_moved(tensor[b : b + 1, head : head + 1], _on_host) for tensor in (k, v))
+            expected.append((rows, reference.attention(_on_host(q)[rows], *cache, **self.options)))
+        return expected
+
+    def error(self, choose: Choose | None = None) -> float:
+        out = _on_host(self.call(choose)())
+        return relative_error([out[rows] for rows, _ in self._expected], [true for _, true in self._expected])
+
+    @cached_property
+    def _caches(self) -> list[tuple[QTensor, QTensor]]:
+        _, k, v = self.arrays
+        is_bound_by_memory = self.queries * self.spec.gqa <= 128
+        copies = min(math.ceil(_ROTATED_BYTES / self.cache_bytes), _MAX_COPIES) if is_bound_by_memory else 1
+        return [(k, v)] + [(_moved(k, _copy), _moved(v, _copy)) for _ in range(copies - 1)]
+
+    def seconds(self, choose: Choose | None = None) -> float:
+        return seconds_per_call([self.call(choose, cache) for cache in self._caches], self.backend)
+
+
+def _copy(array: Any) -> Any:
+    return array.copy()
