@@ -34,7 +34,7 @@ def explain(variant: VariantFlags, phase: Phase = "decode", as_json: AsJson = Fa
         "in flight on an SM": code.bytes_in_flight and show_bytes(code.bytes_in_flight),
         "main loop, SASS": code.instructions_per_trip and f"{code.instructions_per_trip}, {code.mma_per_trip} HMMA",
         "instructions per KV byte": code.instructions_per_kv_byte and f"{code.instructions_per_kv_byte:.3f}",
-        "main loop, simulated PTX": f"{counted.ptx_instructions_per_trip:.0f}, {counted.simulated_mma_per_trip:.0f} mma",
+        "main loop, PTX run": f"{counted.ptx_instructions_per_trip:.0f}, {counted.simulated_mma_per_trip:.0f} mma",
         "bytes read per KV byte": f"{counted.bytes_read_per_kv_byte:.2f}",
         "bank conflicts": f"{counted.bank_conflict_share:.1%} of shared memory's passes",
     }

@@ -116,7 +116,7 @@ def attention(
 def sharded_attention(
     q: Any, k: Any, v: Any, *, group: Any = None, sinks: Any = None, return_lse: bool = False, **options: Any
 ) -> Any:
-    """`qgen.attention` over keys that are split between the ranks of `group`. Each passes the same q and its own k and v.
+    """`qgen.attention` over keys split between the ranks of `group`. Each passes the same q, and its own k and v.
 
     Ranks exchange only outputs and LSEs, so where positions matter each must say where its keys lie (`kv_offset`) and
     where the queries do (`q_offset`). Every rank gets the whole result.

@@ -243,7 +243,7 @@ class KVCache:
         self.crop([request.length * (index == b) for index, request in enumerate(self._requests)])
 
     def reorder(self, indices: Any) -> None:
-        """Makes request `i` what request `indices[i]` was. Indices may repeat, and their number is the new batch size."""
+        """Makes request `i` what request `indices[i]` was. They may repeat, and their number is the new batch."""
         order = per_request("indices", indices, None, 0, self.batch - 1)
         self._plain.reorder(order)
         self._sealed.reorder(order)

@@ -56,7 +56,8 @@ def attend_parts(
     results = []
     for part in parts:
         by_slot = {name: part.by_slot(array, place) for name, array in dense.items()}
-        results.append(attention(q, *part.kv, out_dtype="float32", **part.locate(kv_offsets), **by_slot, **options))
+        k, v = part.kv
+        results.append(attention(q, k, v, out_dtype="float32", **part.locate(kv_offsets), **by_slot, **options))
         options.pop("sinks", None)
     outs, lses, *its_weights = zip(*results, strict=True)
     out, lse = merge(outs, lses, out_dtype=out_dtype, backend=place.backend)

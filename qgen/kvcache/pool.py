@@ -19,7 +19,7 @@ def indices(values: Iterable[int]) -> np.ndarray[Any, Any]:
 
 
 class Pool:
-    """A request's slot `s` lies in page `table[request, s // page_size]`. Requests may share a page until one writes."""
+    """A request's slot `s` lies in page `table[request, s // page_size]`. Requests share a page until one writes."""
 
     def __init__(self, layouts: Sequence[RowLayout], batch: int, heads: int, page_size: int, place: Place) -> None:
         self._layouts, self._heads, self.page_size, self._place = layouts, heads, page_size, place

@@ -37,7 +37,7 @@ def _describe(value: Any, arrays: list[Any], addresses: list[int]) -> Hashable:
         addresses.append(numpy_address(value))
         return (value.shape, value.strides, value.dtype) if value.ndim else None
     if kind in _SCALARS:
-        return kind, value
+        return kind.__name__, value
     if kind is QTensor:
         parts = [_describe(part, arrays, addresses) for part in value._arrays.values()]
         return None if None in parts else (value._format, value._tensor_scale, *parts)

@@ -116,7 +116,7 @@ class CudaBackend(Backend):
     @contextlib.contextmanager
     def following(self, like: View | None) -> Iterator[None]:
         """Makes this GPU CuPy's current one, and the stream that of `like`'s library."""
-        cuda, stream = self.cupy.cuda, like and like.library.stream(like.device or 0)
+        cuda, stream = self.cupy.cuda, like.library.stream(like.device or 0) if like else None
         foreign = contextlib.nullcontext() if stream is None else cuda.Stream.from_external(_ForeignStream(stream))
         with cuda.Device(self.device), foreign:
             yield

@@ -12,7 +12,9 @@ from qgen.ir.schedule import Schedule
 from qgen.ir.target import Target
 
 _WARP_CHANNELS = 256  # of V, for 16 rows
-_MOST_HELD_REGISTERS = 160  # for the output, the scores and the tile on its way
+# For the output, the scores and the tile on its way. Schedules with more go last: ptxas fills what is left with early
+# loads, and often spills a few bytes.
+_MOST_HELD_REGISTERS = 152
 
 
 def _v_parts(variant: Variant) -> int:
@@ -38,7 +40,7 @@ def _held_registers(variant: Variant, schedule: Schedule) -> int:
         ceil_div(schedule.keys, 4 * schedule.warps) * ceil_div(layout.width, 64) * pieces.registers(layout)
         for layout in (variant.k, variant.v)
     )
-    spare = 0 if _is_lean(variant) else waiting + 32
+    spare = 0 if _is_lean(variant) else waiting + 16
     return row_tiles * (_v_channels(variant) // _v_parts(variant) + schedule.keys) // 2 + spare
 
 
@@ -60,9 +62,8 @@ def _schedules(variant: Variant, target: Target, has_many_rows: bool) -> tuple[S
     candidates = (
         Schedule(kernel="prefill", rows=rows, keys=keys, warps=warps)
         for rows in ((128, 64, 256) if has_many_rows else (64,)) + (32, 16)
-        for lengths in ((64, 32), (128, 16))
+        for keys in (64, 32, 128, 16)
         for row_tiles in ((2, 1) if _is_lean(variant) else (1, 2))  # two halve the reads of shared memory
-        for keys in lengths
         if (warps := rows * _v_parts(variant) // (16 * row_tiles)) in (4, 8) and rows >= 16 * row_tiles
     )
     fitting = [each for each in candidates if _shared_bytes(variant, each) <= target.shared_bytes_per_block]

@@ -1,0 +1,144 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+import qgen
+from qgen import KVCache, KVPolicy, reference
+from qgen.kvcache.pool import Pool
+from qgen.reference.accuracy import relative_error
+from tests.support import normal
+
+POLICY = KVPolicy("affine4_t16", "affine4_g32", keep_first=3, keep_recent=5)
+
+
+def tokens(seed, count, batch=2, heads=2, dim=32):
+    return normal(seed, (batch, heads, count, dim), "float16")
+
+
+@pytest.fixture
+def cache():
+    """It has first tokens, two sealed runs and recent tokens, of different lengths in its two requests."""
+    cache = KVCache(POLICY, 2, 2, 32)
+    cache.append(tokens(0, 60), tokens(1, 60), lengths=[60, 45])
+    cache.crop(18)
+    cache.append(tokens(2, 30), tokens(3, 30))
+    return cache
+
+
+@pytest.mark.parametrize(
+    ("name", "head_dim", "policy"),
+    [
+        ("8bit", 128, KVPolicy("affine8_g64")),
+        ("k8v4", 96, KVPolicy("affine8_g32", "affine4_g32")),
+        ("4bit", 80, KVPolicy("affine4_t64", "affine4_g16", 4, 128)),
+        ("2bit", 64, KVPolicy("affine2_t32", "affine2_g64", 4, 128)),
+        ("q8_0", 64, KVPolicy("q8_0", "q8_0")),
+    ],
+)
+def test_presets(name, head_dim, policy):
+    assert KVCache(name, 1, 1, head_dim).policy == policy
+
+
+def test_a_sealed_token_never_drifts():
+    cache, k, v = KVCache("4bit", 1, 1, 64), tokens(0, 2000, 1, 1, 64), tokens(1, 2000, 1, 1, 64)
+    for t in range(2000):
+        cache.append(k[:, :, t : t + 1], v[:, :, t : t + 1])
+    sealed = np.s_[:, :, 4 : 4 + 29 * 64]
+    for stored, given, format in zip(cache.dequantize(), (k, v), ("affine4_t64", "affine4_g64"), strict=True):
+        expected = given.astype("f4")
+        expected[sealed] = reference.dequantize(reference.quantize(given[sealed], format), "float32")
+        np.testing.assert_array_equal(stored, expected)
+
+
+@pytest.mark.parametrize("step", [8000, 50])
+def test_four_bits_take_a_third_of_sixteen(step):
+    cache, new = KVCache("4bit", 1, 3, 64), tokens(0, step, 1, 3, 64)
+    for _ in range(8000 // step):
+        cache.append(new, new)
+    assert 4.5 / 16 < cache.nbytes / (2 * 3 * 8000 * 64 * 2) <= 1 / 3
+
+
+def test_a_sliding_cache_stops_growing():
+    cache, sizes = KVCache("4bit", 1, 1, 64), []
+    cache.append(tokens(0, 5000, 1, 1, 64), tokens(1, 5000, 1, 1, 64))
+    whole = cache.nbytes
+    for step in range(60):
+        cache.keep_last(256)
+        cache.append(tokens(step, 40, 1, 1, 64), tokens(step, 40, 1, 1, 64))
+        sizes.append(cache.nbytes)
+    assert max(sizes) < whole / 3
+
+
+@pytest.mark.parametrize("form", ["last", "all", "sum"])
+def test_attend_takes_attentions_options(cache, form):
+    q, ends = tokens(4, 3, heads=4), cache.seq_lens
+    options = {
+        "mask": normal(5, (2, 1, 3, ends.max())) > -1, "bias": normal(6, (4, 1, ends.max())), "kv_start": [0, 7],
+        "alibi_slopes": np.full(4, 0.01), "sinks": normal(7, 4), "kv_offset": 100, "out_dtype": "float32",
+        "mask_mod": lambda b, h, q_pos, kv_pos: (kv_pos + b) % 7 > 0, "return_lse": True, "return_weights": form,
+    }  # fmt: skip
+    expected = reference.attention(q, *cache.dequantize(), seq_lens=ends, **options)
+    for ours, theirs in zip(cache.attend(q, **options), expected, strict=True):
+        assert relative_error(ours, theirs) < 2e-3
+
+
+def test_tensors_in_give_tensors_out():
+    cache, (q, k, v) = KVCache("float16", 2, 2, 32, torch.float16), (torch.from_numpy(tokens(i, 9)) for i in range(3))
+    out = torch.empty_like(q)
+    assert cache.attend(q, k, v, causal=True, out=out) is out
+    assert relative_error(out, reference.attention(q, k, v, causal=True)) < 2e-3
+    assert torch.equal(cache.dequantize()[1], v.float())
+
+
+def test_a_copy_goes_its_own_way(cache):
+    cache.append(tokens(8, 1), tokens(8, 1))
+    before, twin = cache.dequantize(), copy.deepcopy(cache)
+    twin.crop(1)
+    twin.append(tokens(9, 1), tokens(9, 1))
+    np.testing.assert_array_equal(cache.dequantize(), before)
+    np.testing.assert_array_equal(twin.dequantize()[0][0, :, -1], tokens(9, 1)[0, :, 0])
+
+
+@pytest.mark.parametrize("failing_call", [1, 2])
+def test_running_out_of_memory_leaves_the_cache_as_it_was(cache, monkeypatch, failing_call):
+    before, allocate, calls = cache.dequantize(), Pool._allocate, []
+
+    def scarce(pool, pages):
+        calls.append(pages)
+        if len(calls) == failing_call:
+            raise MemoryError
+        return allocate(pool, pages)
+
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr(Pool, "_allocate", scarce)
+        cache.crop(0)
+        patch.setattr(Pool, "shrink", lambda pool: None)
+        cache._plain._free.clear()
+        cache.append(tokens(5, 500), tokens(6, 500))
+    np.testing.assert_array_equal(cache.dequantize(), before)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda c: c.append(tokens(0, 2), tokens(0, 3)), r"v has shape \(2, 2, 3, 32\)"),
+        (lambda c: c.append(tokens(0, 2).astype("f4"), tokens(0, 2)), "k has dtype float32"),
+        (lambda c: c.append(tokens(0, 2), tokens(0, 2), lengths=[1, 3]), "lengths has the entry 3"),
+        (lambda c: c.attend(tokens(0, 1), tokens(0, 1)), "v is a NoneType"),
+        (lambda c: c.attend(tokens(0, 1), seq_lens=[1, 1]), "no argument 'seq_lens'"),
+        (lambda c: c.attend(tokens(0, 1), mask=np.ones(5, bool)), "mask has shape"),
+        (lambda c: c.crop(-1), "n_removed"),
+        (lambda c: c.reorder([0, 2]), "indices has the entry 2"),
+        (lambda c: c.release(2), "b is 2"),
+        (lambda c: KVCache("4bits", 1, 1, 64), "4bit"),
+        (lambda c: KVCache("4bit", 1, 1, 64, page_size=16), "multiple of the block"),
+        (lambda c: KVCache("4bit", 1, 1, 64, device="tpu"), "device is 'tpu'"),
+    ],
+)
+def test_mistakes_are_named_and_change_nothing(cache, call, message):
+    before = cache.dequantize()
+    with pytest.raises(qgen.QgenError, match=message):
+        call(cache)
+    np.testing.assert_array_equal(cache.dequantize(), before)
