@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.emulated import EMULATORS, emulate
 from tests.support import has_gpu
 
 # Most examples compile a kernel, so each test says how few it needs; scripts/fuzz.py draws many.
@@ -14,17 +15,22 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--fake-gpu", action="store_true", help="rehearse the tests marked gpu on the simulator")
+    parser.addoption("--emulate", choices=list(EMULATORS), help="run the cpu back end in an emulator")
 
 
 def pytest_configure(config):
     # Keeps the user's kernels and tunings out of the tests, and the tests' kernels for the next run.
     os.environ.setdefault("QGEN_CACHE_DIR", str(config.rootpath / ".kernel_cache"))
+    if arch := config.getoption("--emulate"):
+        emulate(arch)
 
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not config.getoption("--fake-gpu") and not has_gpu():
             item.add_marker(pytest.mark.skip("needs an NVIDIA GPU"))
+        if item.get_closest_marker("native") and config.getoption("--emulate"):
+            item.add_marker(pytest.mark.skip("cannot run in an emulator"))
 
 
 @pytest.fixture(autouse=True)

@@ -36,7 +36,7 @@ from qgen.runtime import cuda, store
 _RealStream = cupy.cuda.Stream
 _NUMPY_FUNCTIONS = (
     "zeros", "ones", "full", "arange", "zeros_like", "ones_like", "concatenate", "stack", "where", "ascontiguousarray",
-    "isnan",
+    "isnan", "exp",
 )  # fmt: skip
 _NUMPY_METHODS = (
     "astype", "copy", "fill", "sum", "max", "min", "all", "any", "__add__", "__sub__", "__mul__", "__eq__", "__ne__",

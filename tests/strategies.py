@@ -16,7 +16,8 @@ from qgen.ir.element import Element
 from qgen.ir.format import BLOCKS
 from qgen.ir.layout import misfit
 from qgen.reference.elements import values_by_code
-from tests.support import assert_matches_reference, map_parts, normal, to_pages
+from tests.golden_cases import assert_same_bytes
+from tests.support import assert_matches_reference, map_parts, normal, run_on, to_pages
 
 dtypes = st.sampled_from(FLOATS)
 seeds = st.integers(0, 2**16)
@@ -307,8 +308,8 @@ class AttentionCase(_PrintsAsPython):
                     part.view("u1")[b, :, : start // block] = part.view("u1")[b, :, -(-stop // block) :] = 0xFF
         return packed.codes if format.is_plain and tensor_scale is None else packed
 
-    def check(self, backend):
-        tensors, options = self.arguments()
+    def check(self, backend, move=lambda array: array):
+        tensors, options = map_parts(self.arguments(), move)
         assert_matches_reference(backend, *tensors, **options)
 
 
@@ -360,6 +361,44 @@ def attention_cases(draw, spec=None, max_keys=300, max_rows=160):
         {name: value for name, value in options.items() if value is not None}, shapes, page_size,
         layouts=draw(st.tuples(*[sometimes(st.sampled_from(LAYOUTS), 2, "dense")] * 3)),
         tensor_scales=draw(st.tuples(*[sometimes(st.sampled_from([0.37, 3.0]), 5)] * 2)),
+    )  # fmt: skip
+
+
+# ---- Quantizing
+
+
+@dataclass(repr=False)
+class QuantizeCase(_PrintsAsPython):
+    format: object
+    dtype: str
+    shape: tuple[int, ...]
+    seed: int = 0
+    layout: str = "dense"
+    tensor_scale: float | None = None
+    decoded_dtype: str | None = None
+
+    def check(self, backend, move=lambda array: array):
+        """Rows differ in magnitude, and coarse values make ties."""
+        random = np.random.default_rng(self.seed)
+        x = normal(self.seed, self.shape) * 2.0 ** random.integers(-12, 10, (*self.shape[:-1], 1))
+        x = np.where(random.random((*self.shape[:-1], 1)) < 0.3, np.rint(x * 4) / 4, x).astype(NUMPY[self.dtype])
+        theirs = reference.quantize(x, self.format, self.tensor_scale)
+        ours = run_on(backend, qgen.quantize, move(laid_out(x, self.layout)), self.format, self.tensor_scale)
+        for part in ("codes", "scales", "biases"):
+            if getattr(theirs, part) is not None:
+                assert_same_bytes(getattr(ours, part), getattr(theirs, part))
+        scattered = map_parts(theirs, lambda part: move(laid_out(part, self.layout)))
+        decoded = run_on(backend, qgen.dequantize, scattered, self.decoded_dtype)
+        assert_same_bytes(decoded, reference.dequantize(theirs, self.decoded_dtype))
+
+
+@st.composite
+def quantize_cases(draw):
+    format = draw(any_formats())
+    shape = (*draw(st.lists(st.integers(1, 3), min_size=1, max_size=3)), draw(_lengths(140)), draw(widths(format)))
+    return QuantizeCase(
+        format, draw(dtypes), shape, draw(seeds), draw(st.sampled_from(LAYOUTS)),
+        draw(sometimes(st.sampled_from([0.37, 3.0]), 4)), draw(sometimes(dtypes)),
     )  # fmt: skip
 
 

@@ -77,6 +77,8 @@ def download(array):
 
 def run_on(backend, function, *args, **options):
     """`function(*args, backend=backend, **options)` from NumPy arrays to NumPy arrays, by way of the GPU for "cuda"."""
+    if backend == "reference":
+        return getattr(reference, function.__name__)(*args, **options)
     if backend != "cuda":
         return function(*args, backend=backend, **options)
     return map_parts(function(*map_parts(args, upload), backend=backend, **map_parts(options, upload)), download)

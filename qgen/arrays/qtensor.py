@@ -150,7 +150,8 @@ class QTensor:
         *leading, channels = _one_index_per_axis(key, self.ndim)
         layout, codes = self._packed.layout, self._packed.codes
         word_bits = 8 * max(ITEMSIZE[layout.code_dtype], ITEMSIZE[codes.dtype])
-        unit = math.lcm(layout.channel_block, word_bits // math.gcd(word_bits, layout.bits))
+        block = layout.channel_block if isinstance(self._format.block, int) else 1  # any part of a row keeps its scale
+        unit = math.lcm(block, word_bits // math.gcd(word_bits, layout.bits))
         start, stop = self._block_slice("last", channels, layout.width, unit, whole_blocks=True)
 
         def code_index(channel: int) -> int:

@@ -50,6 +50,18 @@ def quantize(x: Any, format: str | Format, tensor_scale: Any = None) -> QTensor:
     return QTensor(format, **parts, tensor_scale=tensor_scale, dtype=dtype)
 
 
+class _Blocks(np.ndarray[Any, Any]):
+    """Orders -0 below +0, as kernels do. Which of the two NumPy's own max returns depends on the CPU."""
+
+    def max(self, *args: Any, **options: Any) -> Any:
+        options.pop("out", None)
+        magnitude = np.abs(np.asarray(self).max(*args, **options))
+        return np.where(np.signbit(np.asarray(self)).all(*args, **options), -magnitude, magnitude)
+
+    def min(self, *args: Any, **options: Any) -> Any:
+        return -(-self).max(*args, **options)
+
+
 def _encode_blocks(layout: RowLayout, values: Array, dtype: str) -> list[Array]:
     """Calls the encoder on the whole blocks, then on the short last one."""
     along_tokens = layout.format.axis == "token"
@@ -63,7 +75,7 @@ def _encode_blocks(layout: RowLayout, values: Array, dtype: str) -> list[Array]:
 
     encoded = []
     for piece in pieces:
-        results = call_encoder(layout.format.encode, piece, dtype)
+        results = call_encoder(layout.format.encode, piece.view(_Blocks), dtype)
         sizes = [piece.shape[-1], 1, 1]
         encoded.append([
             np.broadcast_to(result, (*piece.shape[:-1], size)).reshape(*leading, piece.shape[-2] * size)

@@ -40,7 +40,7 @@ struct Decode {
         if (shrink != 1)
           for (Floats& sum : values.sums[row]) sum *= shrink;
       }
-      values.sides.load(args, tile, v);
+      values.load_sides(args, tile, v);
       values.add(scores, tile.rows, v, vectors, k);
     }
 

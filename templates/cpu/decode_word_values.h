@@ -19,7 +19,26 @@ struct WordValues : Words<V> {
     float steps[BLOCKS], offsets[BLOCKS];
   } group[GROUP];
   Floats sums[ROWS][VECTORS];
-  Sides<V, SHIFT> sides;
+  Sides<V> sides;
+  // With a bias, each block is centred on its code nearest to 0, so that a rounded weight errs in proportion to a value.
+  static constexpr bool OWN_CENTRES = V::HAS_BIAS && !IS_E2M1;
+  Uints centres[SCALES][KEYS / (2 * LANES)];  // negated, in pairs
+
+  INLINE void load_sides(const Args& args, const Tile& tile, const Tokens<V>& tokens) {
+    sides.load(args, tile, tokens);
+    if constexpr (OWN_CENTRES)
+      for (int block = 0; block < SCALES; block++)
+        for (int v = 0; v < KEYS / LANES; v += 2) {
+          constexpr float ZERO = CENTRE - SHIFT;
+          Floats rounded[2];
+          UNROLL for (int i = 0; i < 2; i++) {
+            Floats &scale = sides.scales[block][v + i], &bias = sides.biases[block][v + i];
+            rounded[i] = minimum(maximum(bias / scale - ZERO, splat(1 - (1 << V::BITS))), Floats{}) + ROUNDER;
+            bias -= scale * (rounded[i] - (ROUNDER - ZERO));
+          }
+          centres[block][v / 2] = pair_of(rounded[0], rounded[1]);
+        }
+  }
 
   INLINE void round_weights(Weights& rounded, const Scores& weights, int vectors) const {
     NO_UNROLL for (int block = 0; block < BLOCKS; block++) {
@@ -35,7 +54,7 @@ struct WordValues : Words<V> {
       for (int v = 0; v < vectors; v += 2) {
         const Uints pairs = pair_of(x[v] * grid.inverse + ROUNDER, x[v + 1] * grid.inverse + ROUNDER);
         rounded.pairs[block / TURNS][v / 2][block % TURNS] = pairs;
-        add_products(starts, pairs, Uints(int16(-CENTRE) + Vec<int16>{}));
+        add_products(starts, pairs, OWN_CENTRES ? centres[stored][v / 2] : Uints(int16(-CENTRE) + Vec<int16>{}));
       }
       rounded.starts[block] = sum_of_lanes(starts)[0];
       rounded.steps[block] = grid.step[0] * STEP, rounded.offsets[block] = sum_of_lanes(offsets)[0];
