@@ -220,7 +220,7 @@ class Event:
 # ---- Kernels
 
 
-class _PtxModule:
+class _PtxModule(cupy.cuda.function.Module):
     """Takes the place of the driver's module at the end of CuPy's own compile."""
 
     def load(self, ptx):

@@ -3,7 +3,9 @@
 A drawn case is plain data whose repr is Python, so `reproducer` can print a failure as a program.
 """
 
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
+from unittest import mock
 
 import numpy as np
 from hypothesis import strategies as st
@@ -16,6 +18,7 @@ from qgen.ir.element import Element
 from qgen.ir.format import BLOCKS
 from qgen.ir.layout import misfit
 from qgen.reference.elements import values_by_code
+from qgen.runtime import tunings
 from tests.golden_cases import assert_same_bytes
 from tests.support import assert_matches_reference, map_parts, normal, run_on, to_pages
 
@@ -402,6 +405,17 @@ def quantize_cases(draw):
     )  # fmt: skip
 
 
-def reproducer(case, backend):
-    """A program that fails as `case.check(backend)` did, when run from the repository's root."""
-    return f"from tests.strategies import *\n\n{case!r}.check({backend!r})\n"
+@contextmanager
+def schedule_number(number):
+    """Within the block, calls take that one of their legal schedules, as if it had been tuned. 0 is the default."""
+    tunings.forget()
+    with mock.patch.object(tunings, "chooser", lambda *_: lambda legal: legal[number % len(legal)]):
+        try:
+            yield
+        finally:
+            tunings.forget()
+
+
+def reproducer(case, schedule, backend):
+    """A program that fails as the case did, when run from the repository's root."""
+    return f"from tests.strategies import *\n\nwith schedule_number({schedule}):\n    {case!r}.check({backend!r})\n"

@@ -68,4 +68,6 @@ def test_fastdeploys_calls(case):
     assert padded.flags.f_contiguous and padded.shape == (len(scales) + -len(scales) % 4, scales.shape[1])
     if "scales_padded" in case.arrays:
         stored = case.arrays["scales_padded"]
-        np.testing.assert_array_equal(padded if stored.shape == padded.shape else padded.T.reshape(stored.shape), stored)
+        np.testing.assert_array_equal(
+            padded if stored.shape == padded.shape else padded.T.reshape(stored.shape), stored
+        )

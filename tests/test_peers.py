@@ -29,7 +29,9 @@ MLX_FORMATS |= {mode: {"mode": mode} for mode in ("mxfp4", "mxfp8", "nvfp4")}
 def test_mlx(x, format):
     import mlx.core as mx
 
-    theirs = mx.quantize(mx.array(x.astype("f4")).astype(getattr(mx, x.dtype.name)), **MLX_FORMATS[format], stream=mx.cpu)
+    theirs = mx.quantize(
+        mx.array(x.astype("f4")).astype(getattr(mx, x.dtype.name)), **MLX_FORMATS[format], stream=mx.cpu
+    )
     ours = qgen.quantize(x, format)
     for our, their in zip((ours.codes, ours.scales, ours.biases), theirs, strict=False):
         assert_same_bytes(our.view("u1"), np.array(their.view(mx.uint8)))

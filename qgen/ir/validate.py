@@ -49,4 +49,6 @@ def one_of(argument: str, value: Any, allowed: Collection[Any]) -> None:
 
 def nearest(word: str, known: Collection[str]) -> str:
     """The few entries of `known` that are spelt most like `word`, for an error message."""
-    return ", ".join(difflib.get_close_matches(word.lower(), known, n=4, cutoff=0))
+    word = word.lower()
+    ranked = sorted(known, key=lambda name: (word not in name, -difflib.SequenceMatcher(None, word, name).ratio()))
+    return ", ".join(ranked[:4])

@@ -106,7 +106,7 @@ def main_loop(code: Sequence[Instruction], work: str = "HMMA") -> Loop:
         raise QgenError(f"the kernel has no loop with {work} in it")
 
     # The shortest way round that leaves out none of the work, and no access to memory.
-    stops = sorted(position for position in best if code[position].mnemonic in (work, "LDGSTS", "LDG", "STS"))
+    stops = sorted(position for position in best if code[position].mnemonic in (work, "LDGSTS", "LDG", "LD", "STS"))
     steady = []
     for start, position in zip(stops, stops[1:] + stops[:1], strict=True):
         came_from = _reached(forward, start, position)

@@ -11,11 +11,11 @@ with Report.from_arguments(argument_parser(__doc__).parse_args()) as report:
     report.add(race.run(report.rounds))
 """
 
-from .limits import add_peak_fma, add_plain_read, cache_bytes, rotated
-from .race import Outcome, Race, Timing, to_numpy
+from .attention import Attention, copied
+from .limits import add_peak_fma, add_plain_read, rotated
+from .race import Race, to_numpy
 from .report import Report, argument_parser
 
 __all__ = [
-    "Outcome", "Race", "Report", "Timing", "add_peak_fma", "add_plain_read", "argument_parser", "cache_bytes",
-    "rotated", "to_numpy",
+    "Attention", "Race", "Report", "add_peak_fma", "add_plain_read", "argument_parser", "copied", "rotated", "to_numpy",
 ]  # fmt: skip

@@ -17,6 +17,7 @@ Role = Literal["qgen", "peer", "limit"]
 
 TURN_S = 0.04  # how long a contender runs before the next one's turn
 SAMPLE_S = 0.001  # quicker calls are timed several at once
+ONE_TURN_ONLY_S = 2.0  # a call this slow is timed once
 QUIET_WITHIN_S = 0.5  # Intel's OpenMP spins for 0.2 s
 
 
@@ -134,6 +135,8 @@ class Race:
         contenders = self._contenders
         for round in range(rounds):
             for contender in reversed(contenders) if round % 2 else contenders:
+                if round and contender.seconds > ONE_TURN_ONLY_S:
+                    continue
                 if not _wait_for_idle_threads():
                     self.notes.append(f"other threads were still running when {contender.timing.name} began")
                 self._take_turn(contender)

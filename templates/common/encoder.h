@@ -40,7 +40,9 @@ INLINE Int nearest_code(Real x) {
   return code;
 //% else
   if constexpr (F::BITS > 8) {
-    constexpr Type TYPE = F::BITS == 32 ? Type::FLOAT32 : F::ELEMENT == Element::FLOAT16 ? Type::FLOAT16 : Type::BFLOAT16;
+    constexpr Type TYPE = F::BITS == 32                    ? Type::FLOAT32
+                          : F::ELEMENT == Element::FLOAT16 ? Type::FLOAT16
+                                                           : Type::BFLOAT16;
     return bits_as<TYPE>(exact::isinf(x) ? x : exact::saturate<TYPE>(x));
   } else if constexpr (F::ELEMENT == Element::E4M3) {
     return float8<3, -6>(x, 448);
@@ -71,7 +73,8 @@ INLINE Int sortable(Int bits) { return bits ^ (bits >> 31 & exact::MAGNITUDE); }
 template <class Blocks, class Term>
 INLINE Real block_max(Blocks& blocks, Term term) {
   constexpr int NANS = 0x7fffff;  // of each sign; the negative ones wrap around to the top
-  const Int top = blocks.highest([&](Real x, auto own, Int) { return wrapping_add(sortable(bits_of(term(x, own))), -NANS); });
+  const Int top =
+      blocks.highest([&](Real x, auto own, Int) { return wrapping_add(sortable(bits_of(term(x, own))), -NANS); });
   return from_bits(sortable(wrapping_add(top, NANS)));
 }
 

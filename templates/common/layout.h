@@ -1,4 +1,4 @@
-/*# `describe` turns a RowLayout into a struct of constants, which decoders and encoders take as a template argument. #*/
+/*# `describe` turns a RowLayout into a struct of constants, for decoders and encoders to take as a type. #*/
 //% macro elements()
 // ---- Formats (common/layout.h)
 //

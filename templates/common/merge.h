@@ -9,7 +9,8 @@ struct Shares {
 
   INLINE Shares(const Args& args, int64 row)
       : outs{/*% for part in range(parts) %*/&args.out${part}${"" if loop.last else ", "}/*% endfor %*/} {
-    const Array<1>* lses[] = {/*% for part in range(parts) %*/&args.lse${part}${"" if loop.last else ", "}/*% endfor %*/};
+    const Array<1>* lses[] = {
+        /*% for part in range(parts) %*/&args.lse${part}${"" if loop.last else ", "}/*% endfor %*/};
 //% set libm = "" if target.is_cuda else "__builtin_"
     float largest = -0x1.fffffep127f, total = 0;
     UNROLL for (int i = 0; i < PARTS; i++) {

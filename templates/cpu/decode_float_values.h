@@ -7,7 +7,9 @@ struct FloatValues {
   Floats sums[ROWS][VECTORS];
   Sides<V> sides;
 
-  INLINE void load_sides(const Args& args, const Tile& tile, const Tokens<V>& tokens) { sides.load(args, tile, tokens); }
+  INLINE void load_sides(const Args& args, const Tile& tile, const Tokens<V>& tokens) {
+    sides.load(args, tile, tokens);
+  }
 
   template <class Ahead>
   NOINLINE void add(const Scores* weights, int rows, const Tokens<V>& tokens, int vectors, const Ahead& ahead) {

@@ -50,8 +50,9 @@ struct WordKeys : Words<K> {
       query.sums[segment] = sums[0] * grid.step[0];
     }
     for (int v = 0; v < Q_VECTORS; v += 2)
-      query.pairs[v / 2] = pair_of(shuffle(x[v], x[v + 1], [](int i) { return i / APART * 2 * APART + i % APART; }),
-                                   shuffle(x[v], x[v + 1], [](int i) { return (i / APART * 2 + 1) * APART + i % APART; }));
+      query.pairs[v / 2] =
+          pair_of(shuffle(x[v], x[v + 1], [](int i) { return i / APART * 2 * APART + i % APART; }),
+                  shuffle(x[v], x[v + 1], [](int i) { return (i / APART * 2 + 1) * APART + i % APART; }));
   }
 
   // Column c is bytes 4c to 4c + 3 of each token's codes.
@@ -84,7 +85,8 @@ struct WordKeys : Words<K> {
           UNROLL for (int r = 0; r < GROUP; r++)
             UNROLL for (int v = 0; v < VECTORS; v++) dots[r][v] = group[r].starts[segment] + Ints{};
           NO_UNROLL for (; column < lesser((segment + 1) * SEGMENT / (2 * FIELDS), COLUMNS); column++) {
-            if (row == 0) ahead.template prefetch<KEYS / (VECTORS * LANES) * COLUMNS>(first / VECTORS * COLUMNS + column);
+            constexpr int STEPS = KEYS / (VECTORS * LANES) * COLUMNS;
+            if (row == 0) ahead.template prefetch<STEPS>(first / VECTORS * COLUMNS + column);
             multiply(dots, group, columns, column);
           }
           UNROLL for (int r = 0; r < GROUP; r++)

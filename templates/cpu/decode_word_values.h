@@ -20,7 +20,7 @@ struct WordValues : Words<V> {
   } group[GROUP];
   Floats sums[ROWS][VECTORS];
   Sides<V> sides;
-  // With a bias, each block is centred on its code nearest to 0, so that a rounded weight errs in proportion to a value.
+  // With a bias, a block is centred on its code nearest to 0, so that a rounded weight errs in proportion to a value.
   static constexpr bool OWN_CENTRES = V::HAS_BIAS && !IS_E2M1;
   Uints centres[SCALES][KEYS / (2 * LANES)];  // negated, in pairs
 

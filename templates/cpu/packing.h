@@ -10,7 +10,9 @@ INLINE Vec<Narrow> evens(Int a, Int b) {
 
 INLINE Bytes low_bytes(const Codes& x) {
 //% if target.lanes == 16
-  return __builtin_convertvector(x[0], Bytes);
+  Bytes bytes;
+  asm("vpmovdb %1, %0" : "=v"(bytes) : "v"(x[0]));  // g++ 12 would move them one by one
+  return bytes;
 //% elif target.lanes == 8
   const Int halves = Int(evens<uint16>(x[0], x[1]));
   const Vec<uint8> bytes = evens<uint8>(halves, halves);

@@ -75,7 +75,8 @@ struct Prefill {
     for (int token = 0; token < count; token += DEPTH)
       for_steps<V::WIDTH>([&](int channel, auto width) INLINE_LAMBDA {
         Floats x[DEPTH];
-        UNROLL for (int i = 0; i < DEPTH; i++) x[i] = v_sides.values<width.VALUE>(v.codes[token + i], token + i, channel);
+        UNROLL for (int i = 0; i < DEPTH; i++)
+          x[i] = v_sides.values<width.VALUE>(v.codes[token + i], token + i, channel);
         v_cells[token / DEPTH][channel / LANES] = cells_of(x);
       });
   }
@@ -87,12 +88,14 @@ struct Prefill {
       Floats dots[VECTORS][SCALARS] = {};
       multiply<sizeof k_cells[0] / 4, 1>(dots, q + first, floats_of(k_cells[token]), 0, DEPTH > 1 ? Q_DEPTH : K::WIDTH);
       UNROLL for (int n = 0; n < VECTORS; n++)
-        UNROLL for (int i = 0; i < SCALARS; i++) scores[n][token + i] = DEPTH > 1 ? dots[n][i] * late_factor : dots[n][i];
+        UNROLL for (int i = 0; i < SCALARS; i++)
+          scores[n][token + i] = DEPTH > 1 ? dots[n][i] * late_factor : dots[n][i];
     }
   }
 
   // Turns the scores of vector n into weights, in cells.
-  NOINLINE void soften(Floats* x, Floats& shrink, int n, const Args& args, const Tile& tile, int first_key, Span tokens) {
+  NOINLINE void soften(Floats* x, Floats& shrink, int n, const Args& args, const Tile& tile, int first_key,
+                       Span tokens) {
     if constexpr (SOFTCAP) cap_scores(x + tokens.begin, tokens.end - tokens.begin, args.softcap);
     if constexpr (ADJUSTS_SCORES || MASKS_KEYS)
       for (int lane = 0; lane < lesser(LANES, tile.rows - n * LANES); lane++)
@@ -150,7 +153,8 @@ struct Prefill {
 
       for (int first = 0; first < vectors; first += PANEL) {
         const int count = lesser(PANEL, vectors - first), last = first + count - 1;
-        const Span seen = {greater(first_seen[first][0] - first_key, 0), lesser(end_seen[last][LANES - 1] - first_key, KEYS)};
+        const Span seen = {greater(first_seen[first][0] - first_key, 0),
+                           lesser(end_seen[last][LANES - 1] - first_key, KEYS)};
         if (seen.begin >= seen.end) continue;
         if (MASKS_KEYS && !is_any_kept(args, tile, first * LANES, (last + 1) * LANES, first_key)) continue;
         const Span tokens = {seen.begin / SCALARS * SCALARS, round_up(seen.end, SCALARS)};
@@ -164,7 +168,8 @@ struct Prefill {
   }
 
   INLINE void write(Result* results, int count, int n, const Tile& tile) const {
-    const Floats inverse = totals[n] == 0 ? Floats{} : 1 / totals[n], total = totals[n] * float(1u << headroom_of(tile));
+    const Floats inverse = totals[n] == 0 ? Floats{} : 1 / totals[n];
+    const Floats total = totals[n] * float(1u << headroom_of(tile));
     NO_UNROLL for (int c = 0; c < V_VECTORS; c++) {
       Floats square[LANES];
       UNROLL for (int i = 0; i < LANES; i++) square[i] = sums[n][c * LANES + i] * inverse * v_sides.UNIT;
@@ -172,7 +177,8 @@ struct Prefill {
       UNROLL for (int lane = 0; lane < LANES; lane++)
         if (lane < count) results[lane].mean[c] = square[lane];
     }
-    for (int lane = 0; lane < count; lane++) results[lane].largest = largest[n][lane], results[lane].total = total[lane];
+    for (int lane = 0; lane < count; lane++)
+      results[lane].largest = largest[n][lane], results[lane].total = total[lane];
   }
 };
 

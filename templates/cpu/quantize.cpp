@@ -80,6 +80,7 @@ struct ChannelBlocks {
       const Span span = spans[block];
       Bytes first_half{};
       for_pieces(channels[block], [&](int channel, int values) {
+        __builtin_prefetch(span.values + channel * VALUE_BYTES + PREFETCH_BYTES);
         Codes codes;
         UNROLL for (int v = 0; v < VECTORS; v++)
           codes[v] = nearest_code(element(read(span.values + channel * VALUE_BYTES, values, v, factor), Own{block}));

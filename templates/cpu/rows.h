@@ -20,6 +20,14 @@ constexpr int code_offset(unsigned channel) {
   else return channel / 32 * F::RECORD_BYTES + F::HEADER_BYTES + channel % (4 * F::BITS);
 }
 
+// The first eight lanes of one, and any others of the other.
+INLINE Uints by_eights(Uints low, Uints high) {
+//% if target.lanes > 8
+  asm("" : "+v"(low), "+v"(high));  // knowing them for broadcasts, g++ would put the result together lane by lane
+//% endif
+  return shuffle(low, high, [](int i) { return i + i / 8 * LANES; });
+}
+
 // Codes of fewer than 8 bits, each in the low bits of its lane, under whatever bits follow it.
 template <class F, int COUNT>
 INLINE Uints load_narrow_codes(const char* row, unsigned channel) {
@@ -27,20 +35,29 @@ INLINE Uints load_narrow_codes(const char* row, unsigned channel) {
   if constexpr (F::RECORD_BYTES != 0) {
     return load_widened<Uints, uint8>(first) >> (channel & 16) / 4;
   } else {
+//% if "vbmi" in target.features
+    constexpr int BYTES = ceil_div(COUNT * F::BITS, 8);
+    Vec<uint8> bytes;
+    asm("vmovdqu8 %1, %x0%{%2%}%{z%}"
+        : "=v"(bytes) : "m"(*reinterpret_cast<const Memory<BYTES>*>(first)), "Yk"(uint16((1 << BYTES) - 1)));
+    bytes = shuffle(bytes, bytes, [](int i) { return i / 4 * F::BITS / 8 + i % 2; });
+    return Uints(bytes) >> by_lane<Uints>([](unsigned i) { return i * F::BITS % 8; });
+//% else
     // Eight codes are BITS whole bytes: each eight lanes get a copy of theirs, and every lane shifts its own code down.
     const int skipped_bits = LANES < 8 ? channel * F::BITS % 8 : 0;
     constexpr int BYTES = ceil_div(COUNT * F::BITS, 8), LOW_BYTES = lesser(BYTES, F::BITS);
     const uint64 low = load_bytes<LOW_BYTES>(first) >> skipped_bits;
     const uint64 high = load_bytes<BYTES - LOW_BYTES>(first + LOW_BYTES);
     if constexpr (lesser(LANES, 8) * F::BITS <= 32) {
-      const Uints copies = shuffle(uint32(low) + Uints{}, uint32(high) + Uints{}, [](int i) { return i + i / 8 * LANES; });
+      const Uints copies = by_eights(uint32(low) + Uints{}, uint32(high) + Uints{});
       return copies >> by_lane<Uints>([](unsigned i) { return i % 8 * F::BITS; });
     } else {
       using Longs = Vec<uint64>;
-      const auto copies = Vec<uint8>(shuffle(low + Longs{}, high + Longs{}, [](int i) { return i + i / 4 * LANES / 2; }));
+      const auto copies = Vec<uint8>(by_eights(Uints(low + Longs{}), Uints(high + Longs{})));
       const auto bytes = shuffle(copies, copies, [](int i) { return i / 16 * 16 + i / 4 % 8 * F::BITS / 8 + i % 2; });
       return Uints(bytes) >> by_lane<Uints>([](unsigned i) { return i % 8 * F::BITS % 8; });
     }
+//% endif
   }
 }
 
@@ -98,7 +115,8 @@ INLINE Floats load_elements(const char* row, int channel) {
     else if constexpr (F::ELEMENT == Element::FLOAT16) return load_floats<Type::FLOAT16>(first);
     else if constexpr (F::ELEMENT == Element::BFLOAT16) return load_floats<Type::BFLOAT16>(first);
     else if constexpr (F::ELEMENT == Element::E5M2) return from_float16(load_widened<Halves, uint8>(first) << 8);
-    else if constexpr (F::ELEMENT == Element::E4M3) return from_float16(e4m3_as_float16(load_widened<Halves, int8>(first)));
+    else if constexpr (F::ELEMENT == Element::E4M3)
+      return from_float16(e4m3_as_float16(load_widened<Halves, int8>(first)));
     else if constexpr (SIGNED) return to_floats(load_widened<Ints, int8>(first));
     else return to_floats(load_widened<Ints, uint8>(first) - F::ZERO);
   }

@@ -5,6 +5,7 @@
 
 constexpr int PIECE = 16, VECTORS = PIECE / LANES;  // sixteen codes of any size fill whole bytes, and lie in one block
 constexpr int TASK_VALUES = 1 << 16;
+constexpr int PREFETCH_BYTES = 8192;  // past a whole group of blocks, whose first pass does little but wait for them
 
 using Bytes = Vec<uint8, 16>;
 

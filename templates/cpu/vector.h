@@ -214,7 +214,8 @@ INLINE Ints magnitude(Floats x) { return Ints(absolute(x)); }
 INLINE Ints maximum(Ints a, Ints b) { return a > b ? a : b; }
 
 template <class V> INLINE V sum_of_lanes(V x) { return reduce(x, [](V a, V b) INLINE_LAMBDA { return a + b; }); }
-template <class V> INLINE V max_of_lanes(V x) { return reduce(x, [](V a, V b) INLINE_LAMBDA { return maximum(a, b); }); }
+template <class V>
+INLINE V max_of_lanes(V x) { return reduce(x, [](V a, V b) INLINE_LAMBDA { return maximum(a, b); }); }
 
 // Lane i is the sum of x[i]'s lanes. Neighbours are joined first, since shuffles within 16 bytes are the cheapest.
 template <int COUNT = LANES>

@@ -35,7 +35,8 @@ struct Weigher {
     for (int row = 0; row < tile.rows; row++) softmax[row].start();
     for_scores(args, tile, [&](int row, int first_key, int vectors) {
       const auto [begin, end] = tokens_of(tile, first_key);
-      if (!args.is_summed) __builtin_memcpy(output(row, first_key + begin), floats_of(scores[row]) + begin, 4 * (end - begin));
+      if (!args.is_summed)
+        __builtin_memcpy(output(row, first_key + begin), floats_of(scores[row]) + begin, 4 * (end - begin));
       softmax[row].absorb(scores[row], scores[row], vectors, 0);
     });
 

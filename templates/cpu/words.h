@@ -68,7 +68,8 @@ struct Words {
   static constexpr int offset_of(int unit) { return code_offset<F>(unit * UNIT_CHANNELS); }
 
   static constexpr unsigned channel_of(unsigned word, unsigned field) {
-    if constexpr (F::RECORD_BYTES != 0 && F::BITS == 4) return word / 8 * 32 + field % 2 * 16 + word % 8 * 2 + field / 2;
+    if constexpr (F::RECORD_BYTES != 0 && F::BITS == 4)
+      return word / 8 * 32 + field % 2 * 16 + word % 8 * 2 + field / 2;
     else return word * FIELDS + field;
   }
 

@@ -19,11 +19,14 @@ constexpr int THREADS = WARPS * WARP_SIZE, WARP_KEYS = KEYS / WARPS, ROW_TILES =
 
 constexpr int ALIGN = lesser(WARP_KEYS, greater(K::TOKEN_BLOCK, V::TOKEN_BLOCK));
 
-union Shared {
-  alignas(16) char stages[WARPS][STAGES][STAGE_BYTES];
-  struct {
-    float peak, sum, values[16 * StagedV::STEPS + 2];
-  } found[WARPS][ROWS];
+struct Shared {
+  union {
+    alignas(16) char stages[WARPS][STAGES][STAGE_BYTES];
+    struct {
+      float peak, sum, values[16 * StagedV::STEPS + 2];
+    } found[WARPS][ROWS];
+  };
+  uint16 q[ROWS][16 * StagedK::STEPS + 8];  // zero past the head size
 };
 static_assert(sizeof(Shared) == ${shared_bytes}, "Python sizes the launch");
 
@@ -35,12 +38,16 @@ struct Warp {
   Softmax<4, WARP_SIZE> softmax[ROW_TILES][2];
   float scores[ROW_TILES][KEY_TILES][4];
 
-  INLINE void load_q(const Args& args, const Tile& tile) {
+  // By way of shared memory, so that the block reads q once.
+  INLINE void load_q(Shared& shared, const Args& args, const Tile& tile) {
+    for (int row = warp_index(); row < tile.rows; row += WARPS)
+      for (int channel = lane_index(); channel < 16 * StagedK::STEPS; channel += WARP_SIZE)
+        shared.q[row][channel] = channel < K::WIDTH ? load<uint16>(tile.q_row(args, row) + 2 * channel) : 0;
+    __syncthreads();
     UNROLL for (int n = 0; n < ROW_TILES; ++n) {
-      const char* row = tile.q_row(args, n * 8 + lane_index() / 4);
+      const uint16* row = shared.q[lesser(n * 8 + lane_index() / 4, tile.rows - 1)];
       const auto element = [&](int field, int side) -> uint32 {
-        const int channel = channel_of<StagedK>(field, lane_index() % 4 * 2 + side);
-        return channel_of<StagedK>(field, 7) < K::WIDTH || channel < K::WIDTH ? load<uint16>(row + 2 * channel) : 0;
+        return row[channel_of<StagedK>(field, lane_index() % 4 * 2 + side)];
       };
       UNROLL for (int field = 0; field < 2 * StagedK::STEPS; ++field)
         q[n][field / 2][field % 2] = element(field, 0) | element(field, 1) << 16;
@@ -151,7 +158,7 @@ KERNEL(THREADS, ${resident}) decode(const Args args) {
   const Scaler scaled(args, k_factors.outer);
   const float shift = shift_of(tile);
   Warp warp;
-  warp.load_q(args, tile);
+  warp.load_q(shared, args, tile);
 
   for (int first_key = origin, stage = 0, spare = STAGES - 1; first_key < tile.keys.end; first_key += KEYS) {
     __syncwarp();  // the spare stage has been read

@@ -39,7 +39,8 @@ KERNEL(THREADS) dequantize(const Args args) {
 
     Bytes<PIECE * VALUE_BYTES> values;
     UNROLL for (int word = 0; word < PIECE * VALUE_BYTES / 4; ++word)
-      values.words[word] = VALUE_BYTES == 4 ? __float_as_uint(value(word)) : pack<VALUE>(value(2 * word), value(2 * word + 1));
+      values.words[word] =
+          VALUE_BYTES == 4 ? __float_as_uint(value(word)) : pack<VALUE>(value(2 * word), value(2 * word + 1));
     write_together<VALUE_BYTES>(share.values(p), count * VALUE_BYTES, values);
   }
 }

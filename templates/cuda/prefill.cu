@@ -8,7 +8,7 @@
 // ---- The schedule (cuda/prefill.cu)
 
 constexpr int ROWS = ${schedule.rows}, KEYS = ${schedule.keys}, WARPS = ${schedule.warps}, THREADS = WARPS * WARP_SIZE;
-constexpr int V_PARTS = ${v_parts};  // warps that have the same rows, where one's registers cannot hold all of V's channels
+constexpr int V_PARTS = ${v_parts};  // warps with the same rows, where one cannot hold all of V's channels
 constexpr int ROW_TILES = ROWS * V_PARTS / WARPS / 16, KEY_STEPS = KEYS / 16;
 constexpr int K_STEPS = ceil_div(K::WIDTH, 16), V_STEPS = ceil_div(V::WIDTH, 16 * V_PARTS);
 //% include "cuda/prefill_tiles.h"
@@ -40,15 +40,17 @@ struct Warp {
   INLINE float& score_at(int m, int i, int j) { return scores[m][j / 2][2 * i + j % 2]; }
 
   INLINE void score(const Shared& shared, Scaler scaled) {
+    constexpr uint32 TILE_BYTES = 16 * sizeof shared.k.pieces[0];
     const int lane = lane_index();
+    const uint32 q_corner = shared.q.address(first_row() + lane % 16, lane / 16);
+    const uint32 k_corner = shared.k.address(lane / 16 * 8 + lane % 8, lane / 8 % 2);
     UNROLL for (int m = 0; m < ROW_TILES; ++m)
       UNROLL for (auto& dots : scores[m]) dots[0] = dots[1] = dots[2] = dots[3] = 0;
     UNROLL for (int step = 0; step < K_STEPS; ++step) {
       uint32 q[ROW_TILES][4], k[4];
-      UNROLL for (int m = 0; m < ROW_TILES; ++m)
-        ldmatrix(q[m], shared.q.address(first_row() + lane % 16, lane / 16) + 16 * m * sizeof shared.q.pieces[0] + 32 * step);
+      UNROLL for (int m = 0; m < ROW_TILES; ++m) ldmatrix(q[m], q_corner + m * TILE_BYTES + 32 * step);
       UNROLL for (int n = 0; n < KEY_STEPS; ++n) {
-        ldmatrix(k, shared.k.address(lane / 16 * 8 + lane % 8, lane / 8 % 2) + 16 * n * sizeof shared.k.pieces[0] + 32 * step);
+        ldmatrix(k, k_corner + n * TILE_BYTES + 32 * step);
         UNROLL for (int m = 0; m < ROW_TILES; ++m) {
           mma<Q_TYPE>(scores[m][2 * n], q[m], k[0], k[1]);
           mma<Q_TYPE>(scores[m][2 * n + 1], q[m], k[2], k[3]);
@@ -64,8 +66,10 @@ struct Warp {
     UNROLL for (int m = 0; m < ROW_TILES; ++m)
       UNROLL for (int i = 0; i < 2; ++i) {
         const RowMask masked(args, tile, row_of(m, i));
-        UNROLL for (int j = 0; j < KEYS / 4; ++j)
-          score_at(m, i, j) = masked(args, tile, first_key + j / 2 * 8 + lane_index() % 4 * 2 + j % 2, score_at(m, i, j));
+        UNROLL for (int j = 0; j < KEYS / 4; ++j) {
+          float& score = score_at(m, i, j);
+          score = masked(args, tile, first_key + j / 2 * 8 + lane_index() % 4 * 2 + j % 2, score);
+        }
       }
   }
 

@@ -19,8 +19,9 @@ INLINE void load_q(SharedTile<ROWS, CHANNELS>& to, const Args& args, const Tile&
     if ((piece + 1) * PIECE <= K::WIDTH && uint64(from) % 16 == 0) {
       cp_async<16>(to.address(row, piece), from);
     } else {
+      uint16* values = reinterpret_cast<uint16*>(&to.pieces[row][piece]);
       NO_UNROLL for (int j = 0; j < PIECE; ++j)
-        reinterpret_cast<uint16*>(&to.pieces[row][piece])[j] = piece * PIECE + j < K::WIDTH ? load<uint16>(from + 2 * j) : 0;
+        values[j] = piece * PIECE + j < K::WIDTH ? load<uint16>(from + 2 * j) : 0;
     }
   }
 }
@@ -45,15 +46,16 @@ struct TileLoad {
       UNROLL for (int j = 0; j < KEY_PIECES; ++j) {
         const int piece = threadIdx.x % KEY_THREADS + j * KEY_THREADS;
         const bool is_whole = (j + 1) * KEY_THREADS * PIECE <= F::WIDTH || (piece + 1) * PIECE <= F::WIDTH;
-        if ((KEYS * KEY_THREADS >= THREADS || key(i) < KEYS) && ((j + 1) * KEY_THREADS <= To::PIECES || piece < To::PIECES))
-          visit(i, j, piece, is_whole);
+        const bool has_key = KEYS * KEY_THREADS >= THREADS || key(i) < KEYS;
+        if (has_key && ((j + 1) * KEY_THREADS <= To::PIECES || piece < To::PIECES)) visit(i, j, piece, is_whole);
       }
   }
 
   static INLINE int key(int i) { return threadIdx.x / KEY_THREADS + i * (THREADS / KEY_THREADS); }
 
   INLINE TileLoad(To& to, const Source& source, const Args& args, const Tile& tile, int first_key, bool& is_lost) {
-    UNROLL for (int i = 0; i < THREAD_KEYS; ++i) rows[i] = source.row(place_of(args, tile, first_key + key(i), is_lost));
+    UNROLL for (int i = 0; i < THREAD_KEYS; ++i)
+      rows[i] = source.row(place_of(args, tile, first_key + key(i), is_lost));
     for_pieces([&](int i, int j, int piece, bool is_whole) {
       if constexpr (IS_COPIED) cp_async<16>(to.address(key(i), piece), rows[i].codes + 16 * piece, is_whole);
       else if (is_whole) pieces[i][j] = source.fetch(rows[i], piece);

@@ -2,7 +2,8 @@
 // ---- A thread's share of a span, and how its bytes move (cuda/shares.h)
 
 // LANES neighbouring threads share a span. Each takes PIECES runs of PIECE consecutive channels.
-constexpr int THREADS = ${block_threads}, LANES = ${threads.lanes}, PIECES = ${threads.pieces}, PIECE = ${threads.piece};
+constexpr int THREADS = ${block_threads};
+constexpr int LANES = ${threads.lanes}, PIECES = ${threads.pieces}, PIECE = ${threads.piece};
 constexpr int CODE_BYTES = F::HEADER_BYTES + PIECE * F::BITS / 8;  // of a piece; a record is one
 
 CONSTEXPR int code_bit(int channel) {

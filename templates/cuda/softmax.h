@@ -34,7 +34,8 @@ struct RowMask {
   }
 
   static INLINE bool is_needed(const Tile& tile, int first_key, int keys) {
-    return ADJUSTS_SCORES || MASKS_KEYS || first_key < tile.seen_by_all.begin || first_key + keys > tile.seen_by_all.end;
+    return ADJUSTS_SCORES || MASKS_KEYS || first_key < tile.seen_by_all.begin ||
+           first_key + keys > tile.seen_by_all.end;
   }
 
   INLINE float operator()(const Args& args, const Tile& tile, int key, float score) const {

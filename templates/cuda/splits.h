@@ -29,13 +29,15 @@ INLINE Denominator denominator_of(const Args& args, int head, float largest, flo
   return {pivot, total == 0 ? 0.0f : reciprocal(total), fmaf(__log2f(total), LN_2, pivot)};
 }
 
-// The same from a row's splits, in their order. Empty ones change no bit.
+// The same from a row's splits, which a whole warp reads together. Empty ones change no bit.
 template <class Split>
 INLINE Denominator denominator_of(const Args& args, int head, const Split* splits) {
   float largest = -INF, sum = 0;
-  for (int i = 0; i < args.splits; ++i) largest = fmaxf(largest, splits[i].largest);
-  for (int i = 0; i < args.splits; ++i) sum = fmaf(splits[i].sum, exp_below(splits[i].largest, pivot_of(largest)), sum);
-  return denominator_of(args, head, largest, sum);
+  for (int i = lane_index(); i < args.splits; i += WARP_SIZE) largest = fmaxf(largest, splits[i].largest);
+  largest = warp_max(largest);
+  for (int i = lane_index(); i < args.splits; i += WARP_SIZE)
+    sum = fmaf(splits[i].sum, exp_below(splits[i].largest, pivot_of(largest)), sum);
+  return denominator_of(args, head, largest, warp_sum(sum));
 }
 
 // Takes sum(exp(score - largest) * value) for each channel of a row.
@@ -86,13 +88,19 @@ KERNEL(MERGE_THREADS) merge_splits(const Args args) {
   const Partial* splits = partials_of(args, request, head, query);
   const Denominator whole = denominator_of(args, head, splits);
   char* out = args.out.at(index, head, request.first_query + query);
-  NO_UNROLL for (int channel = threadIdx.x; channel < V::WIDTH; channel += MERGE_THREADS) {
-    float value = 0;
-    for (int i = 0; i < args.splits; ++i) {
-      const float share = splits[i].sum * whole.inverse * exp_below(splits[i].largest, whole.pivot);
-      value = fmaf(share, splits[i].values[channel], value);
+  float values[ceil_div(V::WIDTH, MERGE_THREADS)] = {};
+  for (int first = 0; first < args.splits; first += WARP_SIZE) {
+    const Partial& own = splits[lesser(first + lane_index(), args.splits - 1)];
+    const float own_share = own.sum * whole.inverse * exp_below(own.largest, whole.pivot);
+    _Pragma("unroll 8") for (int i = 0; i < lesser(WARP_SIZE, args.splits - first); ++i) {
+      const float share = __shfl_sync(ALL_LANES, own_share, i);
+      UNROLL for (int c = 0; c * MERGE_THREADS < V::WIDTH; ++c)
+        if (const int channel = c * MERGE_THREADS + threadIdx.x; channel < V::WIDTH)
+          values[c] = fmaf(share, splits[first + i].values[channel], values[c]);
     }
-    store_float<OUT_TYPE>(out + size_of(OUT_TYPE) * channel, value);
   }
+  UNROLL for (int c = 0; c * MERGE_THREADS < V::WIDTH; ++c)
+    if (const int channel = c * MERGE_THREADS + threadIdx.x; channel < V::WIDTH)
+      store_float<OUT_TYPE>(out + size_of(OUT_TYPE) * channel, values[c]);
   if (threadIdx.x == 0 && args.lse.data) store<float>(args.lse.at(index, head, request.first_query + query), whole.lse);
 }

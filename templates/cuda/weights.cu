@@ -56,7 +56,8 @@ KERNEL(THREADS) write_weights(const Args args) {
     for (int i = threadIdx.x; i < GQA * keys; i += THREADS) visit(i / keys, i % keys);
   };
   const auto weight = [&](int head, int query, int key) -> float& {
-    return reinterpret_cast<float*>(args.weights.at(first.request.index, first.kv_head * GQA + head, query))[first_key + key];
+    char* row = args.weights.at(first.request.index, first.kv_head * GQA + head, query);
+    return reinterpret_cast<float*>(row)[first_key + key];
   };
   const bool is_summed = args.weights.stride[2] == 0;
   if (is_summed) for_owned([&](int head, int key) { weight(head, 0, key) = 0; });

@@ -13,7 +13,9 @@ AFFINE = reference.quantize(X, "affine4_g64")
 
 
 @pytest.mark.parametrize("format", ["affine3_g32", "affine4_t16", "q4_0", "nvfp4", "fp8_e4m3", "int8", "float16"])
-@pytest.mark.parametrize("key", [1, np.s_[:, ::2], np.s_[..., 16:50, :], np.s_[..., 64:], np.s_[None, 0, :, :, :32]], ids=str)
+@pytest.mark.parametrize(
+    "key", [1, np.s_[:, ::2], np.s_[..., 16:50, :], np.s_[..., 64:], np.s_[None, 0, :, :, :32]], ids=str
+)
 def test_indexing_gives_views(format, key):
     packed = reference.quantize(X, format)
     np.testing.assert_array_equal(reference.dequantize(packed[key]), reference.dequantize(packed)[key])

@@ -55,7 +55,9 @@ class EmulatedBackend(Backend):
         for launch in plan.launches:
             written = [places[name] for name in launch.module.signature.written & places.keys()]
             begin, end = min(at for at, _, _ in written), max(at + size for at, _, size in written)
-            header = struct.pack("<3q", begin, end, self.processors) + launch.module.signature.pack(moved, launch.scalars)
+            header = struct.pack("<3q", begin, end, self.processors) + launch.module.signature.pack(
+                moved, launch.scalars
+            )
             block[: len(header)] = header
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, "program").write_bytes(self.load(launch.module))
@@ -95,13 +97,16 @@ class Qemu(EmulatedBackend):
 
 
 class Bochs(EmulatedBackend):
-    """With no operating system. Bochs 2.7 lacks the two bfloat16 instructions, so plain code stands in for them."""
+    """With no operating system. Bochs 2.7 lacks the bfloat16 instructions, and rounds float16's ties away from zero."""
 
     target = Target("avx512", ("vnni", "vbmi", "bf16"))
 
     def adapt(self, source):
         convert = "halves = Vec<uint16>{}; for (int i = 0; i < 32; i++) halves[i] = to_bfloat16(x[i / 16])[i % 16];"
         dot = "sum += Floats(Uints(a) << 16) * Floats(Uints(b) << 16) + Floats(Ints(a) & -65536) * Floats(Ints(b) & -65536);"
+        tie = "from_float16(result) - x == x - from_float16(result - 1)"
+        source = re.sub(r'(asm\("vcvtps2ph.*)', rf"\1 result -= result & 1 & narrow(Uints({tie}));", source)
+        source = source.replace("INLINE Halves to_float16", "INLINE Halves narrow(Uints);\nINLINE Halves to_float16")
         return re.sub(r'asm\("vdpbf16ps.*?\)\);', dot, re.sub(r'asm\("vcvtne2ps2bf16.*?\)\);', convert, source))
 
     def build(self, flags, folder):
@@ -121,7 +126,9 @@ class Bochs(EmulatedBackend):
             "optramimage1: file=image, address=0x3f00000", "port_e9_hack: enabled=1", "display_library: term", "speaker: enabled=0", "sound: driver=dummy",
         ]  # fmt: skip
         Path(folder, "settings").write_text("\n".join(settings) + "\n")
-        result = _run(folder, "env", "TERM=dumb", "bochs", "-qf", "settings", "-rc", "commands", stdin=subprocess.DEVNULL)
+        result = _run(
+            folder, "env", "TERM=dumb", "bochs", "-qf", "settings", "-rc", "commands", stdin=subprocess.DEVNULL
+        )
         return result.stdout + result.stderr + Path(folder, "log").read_bytes()
 
 

@@ -49,7 +49,9 @@ def test_bad_json_is_named(data, message):
 
 
 def test_a_spec_is_frozen_and_tells_constants_apart():
-    specs = [AttentionSpec(head_dim=8, score_mod=lambda s, b, h, q, k, c=c: np.copysign(s, c)) for c in (0.0, -0.0, 0.0)]
+    specs = [
+        AttentionSpec(head_dim=8, score_mod=lambda s, b, h, q, k, c=c: np.copysign(s, c)) for c in (0.0, -0.0, 0.0)
+    ]
     assert specs[0] == specs[2] != specs[1]
     with pytest.raises(dataclasses.FrozenInstanceError):
         specs[0].gqa = 2

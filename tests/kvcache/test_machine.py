@@ -39,7 +39,9 @@ class Model:
         block = BLOCK if "_t" in self.policy.k else 1
         while (begin := max(self.sealed_end, self.policy.keep_first)) + block <= len(self) - self.policy.keep_recent:
             self.sealed_end = begin + block
-            for tokens, format in zip(self.kv[:, :, begin : begin + block], (self.policy.k, self.policy.v), strict=True):
+            for tokens, format in zip(
+                self.kv[:, :, begin : begin + block], (self.policy.k, self.policy.v), strict=True
+            ):
                 tokens[...] = reference.dequantize(reference.quantize(tokens.astype(DTYPE), format), "float32")
 
     def crop(self, count):
@@ -95,7 +97,9 @@ class CacheMachine(RuleBasedStateMachine):
 
         ends, real = np.array([len(model) for model in self.models]), np.array(lengths or [rows] * len(self.models))
         starts = [model.dropped for model in self.models]
-        true, true_lse = reference.attention(q, *self.dense(), seq_lens=ends, kv_start=starts, q_offset=ends - real, **options)
+        true, true_lse = reference.attention(
+            q, *self.dense(), seq_lens=ends, kv_start=starts, q_offset=ends - real, **options
+        )
         for b, count in enumerate(real):
             true[b, :, count:], true_lse[b, :, count:] = 0, -np.inf
         assert relative_error(out, true) <= BOUNDS[DTYPE]
@@ -130,7 +134,9 @@ class CacheMachine(RuleBasedStateMachine):
     @rule(rows=st.sampled_from([2, 50]))
     def fail_after_writing(self, rows):
         with pytest.raises(qgen.QgenError, match="softcap"):
-            self.call(self.cache.attend, self.draw(HEADS, rows), self.draw(HEADS, rows), self.draw(HEADS, rows), softcap=-1)
+            self.call(
+                self.cache.attend, self.draw(HEADS, rows), self.draw(HEADS, rows), self.draw(HEADS, rows), softcap=-1
+            )
 
     @invariant()
     def holds_the_models_tokens(self):

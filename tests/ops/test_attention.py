@@ -37,7 +37,9 @@ def test_decode_in_every_family(formats, dtype, backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("dims", "queries"), [((80, 80), 40), ((96, 96), 1), ((192, 128), 40), ((256, 256), 2), ((512, 512), 9)])
+@pytest.mark.parametrize(
+    ("dims", "queries"), [((80, 80), 40), ((96, 96), 1), ((192, 128), 40), ((256, 256), 2), ((512, 512), 9)]
+)
 def test_head_sizes(dims, queries, backend):
     tensors = make_qkv("bfloat16", "affine4_g16", "bfloat16", lengths=(queries, 90), dims=dims)
     assert_matches_reference(backend, *tensors, causal=True)
@@ -100,6 +102,8 @@ def test_values_at_the_ends_of_the_range(end, dtype, queries, backend):
 def test_a_nan_that_is_seen_shows(format, queries, backend):
     for broken in range(3):
         tensors = make_qkv("float16", format, lengths=(queries, 100), dims=(128, 128))
-        first = tensors[broken] if broken == 0 else tensors[broken].codes if format == "q4_0" else tensors[broken].scales
+        first = (
+            tensors[broken] if broken == 0 else tensors[broken].codes if format == "q4_0" else tensors[broken].scales
+        )
         first.view("u1")[0, 0, 0, :2] = 0xFF
         assert np.isnan(qgen.attention(*tensors, backend=backend)[0, 0, 0, 0])

@@ -69,7 +69,9 @@ def test_weights_sum_to_one_and_give_the_output(backend, seed, q_len, scale):
 
 
 @few
-@given(seed=seeds, q_len=st.sampled_from([1, 3, 9]), length=st.sampled_from([2100, 1025, 40]), threads=st.integers(2, 9))
+@given(
+    seed=seeds, q_len=st.sampled_from([1, 3, 9]), length=st.sampled_from([2100, 1025, 40]), threads=st.integers(2, 9)
+)
 def test_a_request_is_the_same_in_any_batch(backend, seed, q_len, length, threads):
     q, k, v = make_qkv(batch=2, lengths=(q_len, 2200), seed=seed)
     options = {"causal": True, "batch_invariant": True, "out_dtype": "float32"}

@@ -31,8 +31,12 @@ def steps_of(packed):
         scales = packed.codes.reshape(rows, width // 32, -1)[..., :2].copy().view("f2")[..., 0]
     else:
         scales = packed.scales
-    ones = qgen.Format(element="uint1", block=format.block, axis=format.axis, scale=format.scale, encode=lambda x: (x, 1))
-    return np.abs(reference.dequantize(qgen.QTensor(ones, np.full((rows, width // 8), 255, "u1"), scales))) * format.gain
+    ones = qgen.Format(
+        element="uint1", block=format.block, axis=format.axis, scale=format.scale, encode=lambda x: (x, 1)
+    )
+    return (
+        np.abs(reference.dequantize(qgen.QTensor(ones, np.full((rows, width // 8), 255, "u1"), scales))) * format.gain
+    )
 
 
 @settings(max_examples=150)

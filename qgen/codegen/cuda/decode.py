@@ -52,7 +52,8 @@ def _staging(variant: Variant, schedule: Schedule, sizes: Granules) -> Staging:
 
 
 def _shared_bytes(staging: Staging, schedule: Schedule) -> int:
-    return schedule.warps * max(schedule.stages * staging.bytes, schedule.rows * (64 * staging.v.steps + 16))
+    each_warps = max(schedule.stages * staging.bytes, schedule.rows * (64 * staging.v.steps + 16))
+    return schedule.warps * each_warps + schedule.rows * (32 * staging.k.steps + 16)
 
 
 def _resident(target: Target, staging: Staging, schedule: Schedule) -> int:

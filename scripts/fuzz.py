@@ -1,0 +1,114 @@
+"""Holds a back end to the reference on drawn cases for a given time. A failure is shrunk and printed as a program."""
+
+import argparse
+import ctypes
+import mmap
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import numpy as np
+from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import strategies as st
+
+from qgen import QgenError
+from qgen.arrays.libraries import view_of
+from qgen.ir.target import CUDA_ARCHS
+from qgen.runtime.select import backend_named
+from tests import emulated, strategies
+
+SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
+
+
+def before_a_guard_page(array: np.ndarray) -> np.ndarray:
+    """A copy with the same strides, whose last byte is the last that can be read."""
+    if not array.size:
+        return array
+    view = view_of("array", array)
+    low, high = view.extent
+    size = high - low + -(high - low) % mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0) == 0
+    ctypes.memmove(memory.ctypes.data + size - (high - low), low, high - low)
+    return np.ndarray(array.shape, array.dtype, memory, size - (high - view.address), array.strides)
+
+
+def restart_with_sanitizers() -> None:
+    libraries = (
+        subprocess.run(["g++", f"-print-file-name=lib{name}.so"], capture_output=True, text=True).stdout.strip()
+        for name in ("asan", "ubsan")
+    )
+    changes = {"CXX": f"g++ {SANITIZERS}", "LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
+    os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | changes)
+
+
+def cases(most_keys: int) -> st.SearchStrategy:
+    """A few calls of one spec, since a compile takes longer than a call."""
+    calls = strategies.specs().flatmap(
+        lambda spec: st.lists(strategies.attention_cases(spec, max_keys=most_keys), min_size=4, max_size=4)
+    )
+    return st.one_of(calls, calls, strategies.quantize_cases().map(lambda case: [case]))
+
+
+def fuzz(backend: str, number: int, deadline: float, move, counts: Counter) -> str | None:
+    """A reproducer, if one of this seed's cases fails."""
+    failed = []
+
+    @seed(number)
+    @settings(max_examples=12, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+    @given(cases(1300 if backend.startswith("cpu") else 400), st.integers(0, 99) | st.just(0))
+    def holds(drawn, schedule):
+        for case in drawn if failed or time.monotonic() < deadline else ():
+            failed.append((case, schedule))
+            with strategies.schedule_number(schedule):
+                case.check(backend, move)
+            failed.pop()
+            counts[type(case).__name__] += 1
+
+    try:
+        holds()
+    except Exception as error:
+        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        return strategies.reproducer(*failed[-1], backend)
+    return None
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("backend", help="cpu, cpu:avx2, cuda, sim:sm_80 and so on; sim takes each architecture in turn")
+    parser.add_argument("--minutes", type=float, default=5)
+    parser.add_argument("--seed", type=int, default=random.randrange(2**31))
+    parser.add_argument("--sanitize", action="store_true", help="g++'s ASan and UBSan, and a guard page after inputs")
+    parser.add_argument("--emulate", choices=list(emulated.EMULATORS), help="run the cpu back end in an emulator")
+    arguments = parser.parse_args()
+    if arguments.sanitize and SANITIZERS not in os.environ.get("CXX", ""):
+        restart_with_sanitizers()
+    if arguments.emulate:
+        emulated.emulate(arguments.emulate)
+    try:
+        backend_named(arguments.backend)
+    except QgenError as error:
+        parser.error(str(error))
+
+    move = before_a_guard_page if arguments.sanitize else lambda array: array
+    deadline, counts, number = time.monotonic() + 60 * arguments.minutes, Counter(), arguments.seed
+    with tempfile.TemporaryDirectory() as os.environ["QGEN_CACHE_DIR"]:  # these kernels are not worth keeping
+        while time.monotonic() < deadline:
+            backend = f"sim:{CUDA_ARCHS[number % len(CUDA_ARCHS)]}" if arguments.backend == "sim" else arguments.backend
+            if reproducer := fuzz(backend, number, deadline, move, counts):
+                print(reproducer)
+                return 1
+            print(f"seed {number} on {backend} passed; in all {dict(counts)}", flush=True)
+            number += 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,125 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import qgen
+from qgen.cli import doctor, main
+from qgen.cli.evaluate import read_text
+from qgen.errors import BackendUnavailableError
+from qgen.runtime import store
+from tests.support import needs_nvrtc
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    monkeypatch.setattr("qgen.cli.variant.why_no_gpu", lambda: "none is wanted")
+
+    def run(*arguments):
+        assert main(arguments) == 0, capsys.readouterr().err
+        output = capsys.readouterr().out
+        return json.loads(output) if "--json" in arguments else output
+
+    return run
+
+
+@needs_nvrtc
+def test_run_does_the_main_job(run):
+    report = run("run", "--json")
+    assert (report["q_heads"], report["kv_heads"], report["head_dim"]) == (32, 8, 128)
+    lines = [(each["backend"], each["k_format"], each["tokens"]) for each in report["results"]]
+    formats = "affine4_g64", "affine8_g64", "float16"
+    assert lines == [(name, f, tokens) for name, tokens in (("cpu", 32768), ("sim:sm_90", 300)) for f in formats]
+    assert all(0 < each["error"] < 2e-3 for each in report["results"])
+    assert report["results"][0]["cache_bytes"] == 2 * 8 * 32768 * 72
+
+
+def test_run_without_nvrtc_says_what_to_install(run, monkeypatch):
+    def missing():
+        raise BackendUnavailableError("run: pip install it")
+
+    monkeypatch.setattr("qgen.runtime.nvrtc.version", missing)
+    output = run("run", "--kv", "affine4_g64", "--tokens", "100")
+    assert "not checked in the simulator: run: pip install it" in output and "GB/s" in output
+
+
+def test_run_fails_on_a_wrong_result(monkeypatch, capsys):
+    monkeypatch.setattr("qgen.tuning.workload.Workload.error", lambda self: float("nan"))
+    assert main(["run", "--kv", "affine4_g64", "--tokens", "100", "--target", "cpu"]) == 1
+    assert "beyond the error bound" in capsys.readouterr().err
+
+
+def test_emit(run, tmp_path):
+    assert "KERNEL(THREADS, 1) prefill" in run("emit", "--target", "sm_80", "--phase", "prefill")
+    run("emit", "--target", "neon", "--k", "q4_0", "-o", str(tmp_path / "kernel.cpp"))
+    assert "RECORD_BYTES = 18" in (tmp_path / "kernel.cpp").read_text()
+
+
+@needs_nvrtc
+def test_explain(run):
+    report = run("explain", "--json")
+    assert (report["spill_bytes"], report["bound"]) == (0, "memory") and 0 < report["occupancy"] <= 1
+    assert report["registers"] <= 255 and report["shared_bytes"] > 0 and 0.1 < report["instructions_per_kv_byte"] < 0.22
+    assert "not a measurement" in run("explain", "--dtype", "float32", "--head-dim", "64")
+
+
+def test_formats(run, tmp_path):
+    np.save(tmp_path / "data.npy", np.tile(np.float32([500, 448]), (3, 40)))
+    rows = {row["name"]: row for row in run("formats", str(tmp_path / "data.npy"), "--json")["formats"]}
+    assert list(rows) == qgen.formats.names() and "skipped" in rows["affine4_g32"]
+    del rows["fp8_e4m3"]["name"]
+    assert rows["fp8_e4m3"] == pytest.approx(
+        {"bits_per_value": 8, "mse": 1352, "mae": 26, "psnr": 22.67, "relative_error": 0.07746}, 1e-3
+    )
+    assert "PSNR" in run("formats")
+
+
+def test_doctor(run):
+    assert run("doctor", "--json")["backends"]["cpu"]["works"]
+    assert "loads NVRTC 13.0" in doctor.mismatches(["cupy-cuda12x"], (12, 9), (13, 0), (13, 0))[0]
+    assert "driver runs 12.4" in doctor.mismatches(["cupy-cuda13x"], (13, 0), (13, 0), (12, 4))[0]
+    assert doctor.mismatches(["cupy-cuda12x"], (12, 9), (12, 8), (13, 0)) == []
+
+
+def test_cache(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("QGEN_CACHE_DIR", str(tmp_path))
+    store.fetch(("key",), lambda: b"kernel")
+    assert run("cache", "--json")["entries"] == 1
+    assert "deleted 1" in run("cache", "--clear") and not store.entries()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_a_text_file_however_it_was_saved(tmp_path, encoding):
+    (tmp_path / "text").write_bytes("caf\u00e9\r\nau lait\r\n".encode(encoding))
+    assert read_text(tmp_path / "text") == "caf\u00e9\nau lait\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run --kv affine4", "nearest are affine4"),
+        ("run --head-dim 80 --kv affine4_g32", "groups that fit"),
+        ("run --dtype float64", "float64"),
+        ("run --tokens many", "--tokens"),
+        ("emit --target sm_70", "sm_75"),
+        ("emit --phase encode", "'decode'"),
+        ("emit -o no/such/folder", "No such file"),
+        ("explain --target cpu", "reads CUDA kernels"),
+        ("formats pyproject.toml", "not a .npy"),
+        ("eval model --kv 3bit", "'3bit' is unknown"),
+        ("eval model --text qgen/py.typed", "is empty"),
+        ("ran", "No such command"),
+    ],
+)
+def test_a_mistake_is_one_line_and_status_2(arguments, message, capsys, monkeypatch, request):
+    monkeypatch.chdir(request.config.rootpath)
+    assert main(arguments.split()) == 2
+    output = capsys.readouterr()
+    assert output.out == "" and output.err.count("\n") == 1 and message in output.err
+
+
+def test_as_a_module():
+    output = subprocess.run([sys.executable, "-m", "qgen", "--version"], capture_output=True, text=True).stdout
+    assert output == f"qgen {qgen.__version__}\n"
