@@ -1,16 +1,19 @@
+import contextlib
 import os
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 from tests.emulated import EMULATORS, emulate
 from tests.support import has_gpu
 
-# Most examples compile a kernel, so each test says how few it needs; scripts/fuzz.py draws many.
-settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck), print_blob=True
-)
-settings.load_profile("seeded")
+with contextlib.suppress(ModuleNotFoundError):  # scripts/gpu_check.py runs the other tests without it
+    from hypothesis import HealthCheck, settings
+
+    # Most examples compile a kernel, so each test says how few it needs; scripts/fuzz.py draws many.
+    settings.register_profile(
+        "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+    )
+    settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
@@ -47,3 +50,12 @@ def fake_gpu():
 
     with fake_cupy.fake_gpu() as gpu:
         yield gpu
+
+
+@pytest.fixture(scope="session")
+def saved_model(tmp_path_factory):
+    """The folder of a tiny language model."""
+    from tests import tiny_models
+
+    tiny_models.save(folder := tmp_path_factory.mktemp("model"))
+    return str(folder)

@@ -5,28 +5,13 @@ import sys
 
 import pytest
 import torch
-import transformers
 
 import qgen
 from qgen.cli import main
 from qgen.integrations.transformers import UnsupportedModelError, attach
+from tests.tiny_models import EXPERTS, SERVED, tiny
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SIZES = {
-    "vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4,
-    "num_key_value_heads": 2, "head_dim": 16, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None,
-    "initializer_range": 0.15,
-}  # fmt: skip
-EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
-SERVED = {
-    "llama": {},
-    "qwen3": {},
-    "mistral": {"sliding_window": 6},
-    "gemma2": {"sliding_window": 6, "attn_logit_softcapping": 0.7, "query_pre_attn_scalar": 9},
-    "gpt_oss": {"sliding_window": 6, **EXPERTS},
-    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
-    "phimoe": {"sliding_window": 6, **EXPERTS},
-}
 PROMPT = torch.tensor([[5, 6, 7, 8, 9] * 3, [0] * 4 + [9, 3, 4, 2] * 2 + [9, 3, 4]])
 SEARCHES = {
     "greedy": {},
@@ -34,12 +19,6 @@ SEARCHES = {
     "chunked": {"prefill_chunk_size": 4},
     "lookup": {"prompt_lookup_num_tokens": 4},
 }
-
-
-def tiny(kind, attention="eager", **options):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SIZES | SERVED.get(kind, {}) | options)
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
 
 
 def generate(model, search, **options):
@@ -126,17 +105,6 @@ def test_a_4d_mask_is_refused():
     model = tiny("llama")
     with pytest.raises(UnsupportedModelError, match="4-D"):
         model(PROMPT, attention_mask=torch.zeros(2, 1, 15, 15), cache=attach(model, "float32"))
-
-
-@pytest.fixture(scope="module")
-def saved_model(tmp_path_factory):
-    import tokenizers
-
-    folder = tmp_path_factory.mktemp("model")
-    letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(64 + i): i for i in range(64)}, [], unk_token="@"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained(folder)
-    tiny("llama").save_pretrained(folder)
-    return str(folder)
 
 
 def test_eval(saved_model, tmp_path, capsys):
