@@ -12,14 +12,14 @@ ROOT = Path(__file__).parents[1]
 # The template, its right text and the wrong one, and which tests to run; the whole suite would take ten times as long.
 BUGS = {
     "a window one too long": ("common/attention.h", "own_key + 1 - args.window", "own_key - args.window", "hard_cases"),
-    "a causal mask one too short": ("common/attention.h", "(own_key + 1, seen.begin", "(own_key, seen.begin", "hard_cases"),
-    "a dropped barrier": ("cuda/prefill.cu", "finish(shared.v, v);\n    __syncthreads();", "finish(shared.v, v);", "odd_head"),
+    "a short causal mask": ("common/attention.h", "(own_key + 1, seen.begin", "(own_key, seen.begin", "hard_cases"),
+    "a dropped barrier": ("cuda/prefill.cu", "v);\n    __syncthreads();", "v);", "odd_head"),
     "a stage used too early": ("cuda/decode.cu", "cp_async_wait<STAGES - 1>", "cp_async_wait<STAGES>", "odd_head"),
     "swapped nibbles on CUDA": ("cuda/decode_operands.h", "+ field % 2 * 16", "+ (1 - field % 2) * 16", "every_family"),
     "swapped nibbles on the CPU": ("cpu/rows.h", "(channel & 16) / 4", "(~channel & 16) / 4", "bytes_match and cpu"),
     "junk read past the length": ("cuda/decode_staging.h", "key < wanted.end;", "key <= wanted.end;", "junk"),
     "a 32-bit offset": ("common/prelude.h", "    int64 offset = 0;", "    uint32 offset = 0;", "past_32_bits"),
-    "splits merged unscaled": ("cpu/tasks.h", "from->total * shrinkage(from->largest, largest)", "from->total", "every_family"),
+    "splits merged unscaled": ("cpu/tasks.h", " * shrinkage(from->largest, largest)", "", "every_family"),
     "no headroom": ("cpu/scores.h", "return 32 - __builtin_clz(", "return 0 * __builtin_clz(", "ends_of_the_range"),
 }  # fmt: skip
 

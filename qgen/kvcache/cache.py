@@ -255,7 +255,7 @@ class KVCache:
         for b, request in enumerate(self._requests):
             if (start := request.length - n_kept) > request.dropped:
                 self._requests[b] = request._replace(dropped=start)
-                self._sealed.free(b, 0, request.slot_of(start), after=request.slot_of(request.dropped))
+                self._sealed.free(b, 0, request.slot_of(start))
         self._shrink()
 
     def _free_beyond_the_ends(self) -> None:

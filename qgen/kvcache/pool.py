@@ -116,11 +116,10 @@ class Pool:
         """Lets go of the pages that lie wholly within those slots, looking only at those that reach past `after`."""
         first = max(-(-begin // self.page_size), after // self.page_size)
         entries = self.table[request, first : None if end is None else end // self.page_size]
-        for page in entries.tolist():
-            if page != _NO_PAGE:
-                self._users[page] -= 1
-                if not self._users[page]:
-                    self._free.append(page)
+        for page in entries[entries != _NO_PAGE].tolist():
+            self._users[page] -= 1
+            if not self._users[page]:
+                self._free.append(page)
         entries[:] = _NO_PAGE
 
     def reorder(self, order: Sequence[int]) -> None:

@@ -18,6 +18,7 @@ from qgen.tuning.workload import Workload
 from tests.support import needs_nvrtc
 
 pytestmark = needs_nvrtc
+SLOW = pytest.mark.slow
 
 BUDGETS = dict.fromkeys(
     ["same as q", "fp8_e4m3", "fp8_e5m2", "int8", "affine8_g64", "affine4_g64", "affine4_t64"], 0.22
@@ -91,8 +92,8 @@ def test_the_whole_decode_workload_reads_each_byte_once():
 
 @pytest.mark.parametrize(
     ("dtype", "gqa"),
-    [("float16", 4), ("bfloat16", 8), *(pytest.param(*p, marks=pytest.mark.slow) for p in [("float16", 8), ("bfloat16", 4)])],
-)  # fmt: skip
+    [("float16", 4), ("bfloat16", 8), pytest.param("float16", 8, marks=SLOW), pytest.param("bfloat16", 4, marks=SLOW)],
+)
 @pytest.mark.parametrize("format", BUDGETS)
 def test_decode_keeps_to_its_budget(format, dtype, gqa):
     workload, schedule = default_of(spec_of(format, dtype, gqa=gqa), "sm_90", "decode")

@@ -103,17 +103,18 @@ class Bochs(EmulatedBackend):
 
     def adapt(self, source):
         convert = "halves = Vec<uint16>{}; for (int i = 0; i < 32; i++) halves[i] = to_bfloat16(x[i / 16])[i % 16];"
-        dot = "sum += Floats(Uints(a) << 16) * Floats(Uints(b) << 16) + Floats(Ints(a) & -65536) * Floats(Ints(b) & -65536);"
+        dot = "sum += Floats(Uints(a) << 16) * Floats(Uints(b) << 16);"
+        dot += "sum += Floats(Ints(a) & -65536) * Floats(Ints(b) & -65536);"
         tie = "from_float16(result) - x == x - from_float16(result - 1)"
         source = re.sub(r'(asm\("vcvtps2ph.*)', rf"\1 result -= result & 1 & narrow(Uints({tie}));", source)
         source = source.replace("INLINE Halves to_float16", "INLINE Halves narrow(Uints);\nINLINE Halves to_float16")
         return re.sub(r'asm\("vdpbf16ps.*?\)\);', dot, re.sub(r'asm\("vcvtne2ps2bf16.*?\)\);', convert, source))
 
     def build(self, flags, folder):
-        link = "-nostdlib", "-static", "-Wl,--oformat=binary,-N,--build-id=none"
         _must(folder, "g++", "-c", "-O1", "-ffast-math", "-mfpmath=387", "-fno-stack-protector", FOLDER / "bare.cpp")
-        _must(folder, "g++", *flags, "-fno-PIC", *link, "-Wl,-Ttext=0x3f00000,-Tbss=0x200000", FOLDER / "start.S", "kernel.cpp", "bare.o",
-              "-o", "program")  # fmt: skip
+        link = "-Wl,--oformat=binary,-N,--build-id=none,-Ttext=0x3f00000,-Tbss=0x200000"
+        sources = FOLDER / "start.S", "kernel.cpp", "bare.o"
+        _must(folder, "g++", *flags, "-fno-PIC", "-nostdlib", "-static", link, *sources, "-o", "program")
 
     def execute(self, folder):
         _must(folder, "g++", "-nostdlib", "-static", "-Wl,--oformat=binary,-Ttext=0xf0000,--build-id=none",
@@ -123,7 +124,8 @@ class Bochs(EmulatedBackend):
         Path(folder, "commands").write_text("continue\nquit\n")
         settings = [
             "megs: 256", "romimage: file=rom", "cpu: model=tigerlake, reset_on_triple_fault=0", "log: log",
-            "optramimage1: file=image, address=0x3f00000", "port_e9_hack: enabled=1", "display_library: term", "speaker: enabled=0", "sound: driver=dummy",
+            "optramimage1: file=image, address=0x3f00000", "port_e9_hack: enabled=1",
+            "display_library: term", "speaker: enabled=0", "sound: driver=dummy",
         ]  # fmt: skip
         Path(folder, "settings").write_text("\n".join(settings) + "\n")
         result = _run(

@@ -60,15 +60,16 @@ def test_four_bits_take_a_third_of_sixteen(step):
     assert 4.5 / 16 < cache.nbytes / (2 * 3 * 8000 * 64 * 2) <= 1 / 3
 
 
-def test_a_sliding_cache_stops_growing():
+@pytest.mark.parametrize("window", [256, 6])
+def test_a_sliding_cache_stops_growing(window):
     cache, sizes = KVCache("4bit", 1, 1, 64), []
     cache.append(tokens(0, 5000, 1, 1, 64), tokens(1, 5000, 1, 1, 64))
     whole = cache.nbytes
     for step in range(60):
-        cache.keep_last(256)
+        cache.keep_last(window)
         cache.append(tokens(step, 40, 1, 1, 64), tokens(step, 40, 1, 1, 64))
         sizes.append(cache.nbytes)
-    assert max(sizes) < whole / 3
+    assert max(sizes) < whole / 4
 
 
 @pytest.mark.parametrize("form", ["last", "all", "sum"])
@@ -102,7 +103,9 @@ def test_a_copy_goes_its_own_way(cache):
 
 
 @pytest.mark.parametrize("failing_call", [1, 2])
-def test_running_out_of_memory_leaves_the_cache_as_it_was(cache, monkeypatch, failing_call):
+def test_running_out_of_memory_leaves_the_cache_as_it_was(monkeypatch, failing_call):
+    cache = KVCache(POLICY, 2, 2, 32)
+    cache.append(tokens(0, 10), tokens(1, 10))
     before, allocate, calls = cache.dequantize(), Pool._allocate, []
 
     def scarce(pool, pages):
@@ -113,9 +116,6 @@ def test_running_out_of_memory_leaves_the_cache_as_it_was(cache, monkeypatch, fa
 
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
         patch.setattr(Pool, "_allocate", scarce)
-        cache.crop(0)
-        patch.setattr(Pool, "shrink", lambda pool: None)
-        cache._plain._free.clear()
         cache.append(tokens(5, 500), tokens(6, 500))
     np.testing.assert_array_equal(cache.dequantize(), before)
 

@@ -26,7 +26,7 @@ SPEC = qgen.AttentionSpec(head_dim=64, gqa=4, k_format="affine4_g64", v_format="
         ({"q": Q[..., :32]}, ValueError, "head size 64 but q has 32"),
         ({"q": Q.tolist()}, TypeError, "q is a list"),
         ({"q": torch.ones(2, 4, 1, 64, requires_grad=True)}, ValueError, "inference only"),
-        ({"q": normal(0, (1, 5, 1, 8)), "k": normal(0, (1, 2, 3, 8)), "v": normal(0, (1, 2, 3, 8))}, ValueError, "5 heads"),
+        ({"q": normal(0, (1, 5, 1, 8)), **dict.fromkeys("kv", normal(0, (1, 2, 3, 8)))}, ValueError, "5 heads"),
         ({name: np.zeros((1, 1, 1, 1025), "f2") for name in "qkv"}, ValueError, "head_dim is 1025.* to 1024"),
         ({name: np.broadcast_to(Q[:1, :1], (1, 1, 2**30 + 1, 64)) for name in "qkv"}, ValueError, r"at most 2\*\*30"),
         ({"k": K.codes}, TypeError, "k has dtype uint32"),

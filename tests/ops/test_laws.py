@@ -1,5 +1,7 @@
 """What must hold between calls, with no reference."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -34,10 +36,10 @@ def test_paged_equals_contiguous(backend, seed, q_len, page_size, length):
 def test_split_and_merged_equals_whole(backend, seed, q_len, cuts):
     (q, k, v), edges = tensors(seed, q_len, 192), [0, *sorted(16 * cut for cut in cuts), 192]
     options = {"causal": True, "q_offset": 150, "return_lse": True}
-    parts = [
-        run_on(backend, qgen.attention, q, k[:, :, a:b], v[:, :, a:b], kv_offset=a, sinks=None if i else normal(0, 4), **options)
-        for i, (a, b) in enumerate(zip(edges, edges[1:], strict=False))
-    ]  # fmt: skip
+    parts = []
+    for a, b in itertools.pairwise(edges):
+        own = {"kv_offset": a, "sinks": None if parts else normal(0, 4)}
+        parts.append(run_on(backend, qgen.attention, q, k[:, :, a:b], v[:, :, a:b], **own, **options))
     whole = run_on(backend, qgen.attention, q, k, v, sinks=normal(0, 4), **options)
     for merged, expected in zip(run_on(backend, qgen.merge, *zip(*parts, strict=True)), whole, strict=True):
         assert relative_error(merged, expected) < 1e-3
