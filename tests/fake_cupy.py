@@ -26,12 +26,12 @@ import numpy as np
 from cupy._core import _scalar, core
 from cupy.cuda import _compiler_cache, compiler, runtime
 
-from qgen import sim
+from qgen import sim, store
 from qgen.arrays.view import wrap_memory
 from qgen.ir.cards import CARDS
 from qgen.ir.dtypes import NAMES
 from qgen.ir.target import Target
-from qgen.runtime import cuda, store
+from qgen.runtime import cuda
 
 _RealStream = cupy.cuda.Stream
 _NUMPY_FUNCTIONS = (

@@ -143,7 +143,7 @@ NUMPY_LIBRARY, CUPY_LIBRARY, TORCH_LIBRARY = _NumPy(), _CuPy(), _PyTorch()
 def view_of(argument: str, array: Any) -> View:
     """A view of any supported array. Arrays of other DLPack producers become NumPy or CuPy arrays, without a copy."""
     if isinstance(array, np.ndarray):
-        if isinstance(array, np.ma.MaskedArray):
+        if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):  # np.ma is slow to import
             raise ArgumentTypeError(f"{argument} is a masked array, whose mask qgen would not see; pass a plain array")
         return NUMPY_LIBRARY.view(argument, array)
     if isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ())):

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from qgen import store
 from qgen.cli.output import AsJson, print_json, show_bytes
-from qgen.runtime import store
 
 
 def cache(

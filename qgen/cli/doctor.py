@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 import qgen
+from qgen import store
 from qgen.cli.output import AsJson, print_json, print_table
 from qgen.errors import QgenError
 from qgen.reference.accuracy import BOUNDS, relative_error
-from qgen.runtime import cuda, cxx, host, nvrtc, store
+from qgen.runtime import cuda, cxx, host, nvrtc
 from qgen.runtime.select import backend_named
 
 Version = tuple[int, int]

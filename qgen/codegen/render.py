@@ -3,12 +3,15 @@
 ${value}    //% statement    /*# comment #*/
 """
 
+import marshal
 import re
-from functools import cache
+import sys
+from functools import cache, partial
 from typing import Any
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+import jinja2
 
+from qgen import store
 from qgen.codegen import printer
 from qgen.codegen.signature import TYPE_CODES
 from qgen.ir.dtypes import FLOAT8
@@ -18,22 +21,36 @@ def _type_enum(dtype: str | None) -> str:
     return f"Type::{FLOAT8.get(dtype, dtype).upper()}" if dtype else "Type::NONE"
 
 
+_SYNTAX: dict[str, Any] = {
+    "variable_start_string": "${",
+    "variable_end_string": "}",
+    "line_statement_prefix": "//%",
+    "block_start_string": "/*%",
+    "block_end_string": "%*/",
+    "comment_start_string": "/*#",
+    "comment_end_string": "#*/",
+    "trim_blocks": True,
+    "keep_trailing_newline": True,
+}
+
+
+class _Environment(jinja2.Environment):
+    """Keeps compiled templates in the store: compiling them takes ten times as long as loading a stored kernel."""
+
+    def compile(self, source: Any, *where: Any, **options: Any) -> Any:  # type: ignore[override]
+        build = partial(super().compile, source, *where, **options)
+        key = source, repr((where, options, _SYNTAX)), jinja2.__version__, sys.version
+        return marshal.loads(store.fetch(key, lambda: marshal.dumps(build())))
+
+
 @cache
-def _environment() -> Environment:
-    environment = Environment(
-        loader=PackageLoader("qgen"),
-        undefined=StrictUndefined,
-        variable_start_string="${",
-        variable_end_string="}",
-        line_statement_prefix="//%",
-        block_start_string="/*%",
-        block_end_string="%*/",
-        comment_start_string="/*#",
-        comment_end_string="#*/",
-        trim_blocks=True,
-        keep_trailing_newline=True,
+def _environment() -> jinja2.Environment:
+    environment = _Environment(
+        loader=jinja2.PackageLoader("qgen"),
+        undefined=jinja2.StrictUndefined,
         auto_reload=False,
         finalize=lambda value: str(value).lower() if isinstance(value, bool) else value,
+        **_SYNTAX,
     )
     environment.filters.update(type=_type_enum, literal=printer.float_literal)
     environment.globals.update(TYPE_CODES=TYPE_CODES)

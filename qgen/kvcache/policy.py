@@ -29,6 +29,8 @@ class KVPolicy:
         settled = self.__dict__
         settled["v"] = self.k if self.v is None else self.v
         for name in ("k", "v"):
+            if isinstance(settled[name], str) and settled[name] in PRESETS:
+                raise ArgumentError(f"{name} is {settled[name]!r}, a preset; pass that name in place of a KVPolicy")
             get(settled[name])
         for name in ("keep_first", "keep_recent"):
             settled[name] = validate.integer(name, settled[name], 0, 2**30)

@@ -5,13 +5,14 @@ import tempfile
 import weakref
 from collections.abc import Callable, Mapping
 
+from qgen import store
 from qgen.arrays.view import View
 from qgen.codegen.plan import Module, Plan
 from qgen.codegen.render import render
 from qgen.codegen.signature import Value
 from qgen.errors import ArgumentError, BackendUnavailableError
 from qgen.ir.target import Target
-from qgen.runtime import cxx, host, store
+from qgen.runtime import cxx, host
 from qgen.runtime.backend import Backend
 
 Entry = Callable[[bytes, ctypes.c_void_p, int], int]  # (Args, the pool, threads) -> the Status of cpu/pool.h

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from qgen import store
 from qgen.errors import BackendUnavailableError
 from qgen.ir.target import Target
-from qgen.runtime import store
 from qgen.runtime.diagnostics import compile_failure, logged_compile
 
 TIMEOUT_S = 120.0

@@ -3,9 +3,9 @@
 from functools import cache
 from typing import Any
 
+from qgen import store
 from qgen.errors import BackendUnavailableError
 from qgen.ir.target import Target
-from qgen.runtime import store
 from qgen.runtime.diagnostics import compile_failure, logged_compile
 
 # What CuPy adds to every compile, so that the simulator sees the code that a GPU would run.

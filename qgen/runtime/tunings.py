@@ -9,13 +9,13 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
+from qgen import store
 from qgen.codegen.plan import Choose, choose_default
 from qgen.codegen.variant import Variant, variant_of
 from qgen.errors import ArgumentError, QgenError
 from qgen.ir import spec_json
 from qgen.ir.schedule import Schedule
 from qgen.ir.spec import FLAGS, AttentionSpec
-from qgen.runtime import store
 from qgen.runtime.backend import Backend
 
 VERSION = 1

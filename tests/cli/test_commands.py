@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import qgen
+from qgen import store
 from qgen.cli import doctor, main
 from qgen.cli.evaluate import read_text
 from qgen.errors import BackendUnavailableError
-from qgen.runtime import store
 from tests.support import needs_nvrtc
 
 

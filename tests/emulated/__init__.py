@@ -12,10 +12,11 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from qgen import store
 from qgen.arrays.view import View
 from qgen.errors import ArgumentError
 from qgen.ir.target import Target
-from qgen.runtime import cxx, host, select, store
+from qgen.runtime import cxx, host, select
 from qgen.runtime.backend import Backend
 
 FOLDER = Path(__file__).parent

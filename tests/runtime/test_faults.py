@@ -14,8 +14,9 @@ import numpy as np
 import pytest
 
 import qgen
+from qgen import store
 from qgen.ir.target import Target
-from qgen.runtime import cxx, host, store
+from qgen.runtime import cxx, host
 from tests.support import make_qkv
 
 CALL = """
@@ -53,7 +54,7 @@ def test_racing_processes_and_then_a_cut_entry(folder):
     for process in [start(CALL + "call()") for _ in range(8)]:
         assert output_of(process) == ""
     entries = {path: path.read_bytes() for path in (folder / "kernels").iterdir()}
-    assert len(entries) == 2  # the kernel and the thread pool
+    assert sum(b"\x7fELF" in each or b"__TEXT" in each for each in entries.values()) == 2  # the kernel and the pool
     logged = "import logging; logging.basicConfig(level=logging.INFO)\n" + CALL + "call()"
     assert output_of(start(logged)) == ""
     for path, content in entries.items():

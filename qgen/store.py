@@ -1,4 +1,4 @@
-"""Compiled kernels on disk, shared between processes without locks.
+"""Compiled kernels and templates on disk, shared between processes without locks.
 
 An entry is a header (magic, then the SHA-256 of its key and payload) and the payload. It lands by atomic rename, and
 one that fails its checksum is built again. Trouble with the folder costs a warning, never the result.
