@@ -37,7 +37,7 @@ _SYNTAX: dict[str, Any] = {
 class _Environment(jinja2.Environment):
     """Keeps compiled templates in the store: compiling them takes ten times as long as loading a stored kernel."""
 
-    def compile(self, source: Any, *where: Any, **options: Any) -> Any:  # type: ignore[override]
+    def compile(self, source: Any, *where: Any, **options: Any) -> Any:
         build = partial(super().compile, source, *where, **options)
         key = source, repr((where, options, _SYNTAX)), jinja2.__version__, sys.version
         return marshal.loads(store.fetch(key, lambda: marshal.dumps(build())))

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -15,9 +15,10 @@ from qgen.arrays.view import View
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.formats.catalogue import row_layout
 from qgen.ir import validate
-from qgen.ir.dtypes import float_dtype
+from qgen.ir.dtypes import FLOATS, float_dtype
 from qgen.ir.format import Format
 from qgen.ir.spec import MAX_HEAD_DIM
+from qgen.kvcache import step
 from qgen.kvcache.parts import Part, attend_parts
 from qgen.kvcache.place import Place, per_request, raw
 from qgen.kvcache.policy import KVPolicy, policy_for
@@ -25,7 +26,10 @@ from qgen.kvcache.pool import Pool
 from qgen.kvcache.request import Growth, Request, Run
 from qgen.ops.attention import attention
 from qgen.ops.quantize import dequantize
+from qgen.ops.replay import fingerprint_of
+from qgen.runtime import cpu
 
+_MOST_TOKENS = MAX_LENGTH // 2  # page tables have room to spare
 _PLAIN_PAGE_SIZE = 16  # few tokens stay unquantized, and large pages would waste more than they hold
 _OPTIONS = inspect.signature(attention).parameters.keys() - {
     "q", "k", "v", "seq_lens", "page_table", "cu_seqlens_q", "backend",
@@ -72,6 +76,8 @@ class KVCache:
         self._place = place = Place(device, backend)
         self._caller = place.like  # whose kind of array `dequantize` returns
         self._requests = [Request()] * batch
+        self._step: step.Step | None = None
+        self._last_fingerprint: Hashable = None
         plain = [row_layout(self.dtype, width, self.dtype) for width in widths]
         with place.following(None):
             self._sealed = Pool(layouts, batch, self.kv_heads, self.page_size, place)
@@ -106,6 +112,19 @@ class KVCache:
         The keys of `mask`, `bias` and the weights are positions up to the longest request's length. With `lengths`,
         only that many of a request's rows are real, and the others' outputs are zero.
         """
+        arrays: list[Any] = []
+        addresses: list[int] = []
+        is_step = k_new is not None and lengths is None and options.keys() <= step.OPTIONS
+        fingerprint = (
+            fingerprint_of({"q": q, "k": k_new, "v": v_new, **options}, arrays, addresses) if is_step else None
+        )
+        if (
+            self._step
+            and self._step.fingerprint == fingerprint
+            and (out := self._repeat(self._step, addresses)) is not None
+        ):
+            return out
+
         if unknown := options.keys() - _OPTIONS:
             raise ArgumentTypeError(
                 f"attend takes no argument {min(unknown)!r}; it takes {', '.join(sorted(_OPTIONS))}"
@@ -118,13 +137,52 @@ class KVCache:
             if lengths is not None:
                 raise ArgumentError("lengths counts the rows of k_new and v_new, which are not given")
             with self._place.following(query):
-                return self._attend(query, self._requests, None, None, options)
+                return self._attend(query, self._requests, None, None, options)[0]
 
         views, counts = self._check_new(k_new, v_new, lengths)
         if lengths is not None and query.shape[2] != views[0].shape[2]:
             raise ArgumentError(f"q has {query.shape[2]} rows and k_new {views[0].shape[2]}; lengths needs them equal")
-        with self._place.following(query), self._appending(views, counts) as (seen, new):
-            return self._attend(query, seen, new, None if lengths is None else counts, options)
+        pool = self._sole_pool(self._plans(counts)) if self._is_repeatable(fingerprint, arrays, addresses) else None
+        with (
+            cpu.recording() if pool else self._place.following(query) as runs,
+            self._appending(views, counts) as (seen, new),
+        ):
+            out, parts = self._attend(query, seen, new, None if lengths is None else counts, options)
+        if pool and len(runs) == len(parts) + 3:  # two writes, and one merge
+            self._step = step.Step(fingerprint, runs, addresses, pool, parts, view_of("out", out))
+        return out
+
+    def _is_repeatable(self, fingerprint: Hashable, arrays: list[Any], addresses: list[int]) -> bool:
+        """Whether a call is like the last, and its kernels read the caller's own arrays."""
+        last, self._last_fingerprint = self._last_fingerprint, fingerprint
+        if fingerprint is None or fingerprint != last or len(set(addresses)) < len(addresses):
+            return False
+        q, k, *_ = views = [view_of("an array", array) for array in arrays]
+        is_read_in_place = all(view.has_dense_rows and view.dtype in FLOATS for view in views)
+        return (
+            is_read_in_place and self._place.backend.startswith("cpu") and q.shape[2] == k.shape[2] <= step.MOST_TOKENS
+        )
+
+    def _sole_pool(self, plans: list[Growth]) -> Pool | None:
+        """The pool that takes all the new tokens, if nothing else has to move."""
+        if all(plan.begin == plan.end for plan in plans):
+            return self._plain
+        spans = zip(self._requests, plans, strict=True)
+        return self._sealed if all((p.begin, p.end) == (old.length, p.after.length) for old, p in spans) else None
+
+    def _repeat(self, recorded: step.Step, addresses: list[int]) -> Any:
+        """The step's output, or None if it must go the long way."""
+        counts, lengths = [recorded.tokens] * self.batch, [request.length for request in self._requests]
+        plans = self._plans(counts)
+        if (pool := self._sole_pool(plans)) is None or max(lengths) >= _MOST_TOKENS - step.MOST_TOKENS:
+            return None
+        starts = [length + plan.shift for length, plan in zip(lengths, plans, strict=True)]
+        pool.claim(starts, counts)
+        parts = self._parts(*self._meanwhile(plans, (), recorded.tokens), [0] * self.batch)
+        out = recorded.repeat(addresses, lengths, starts, parts) if recorded.fits(pool, parts) else None
+        if out is not None:
+            self._commit(plans)
+        return out
 
     def _check_new(self, k: Any, v: Any, lengths: Any) -> tuple[list[View], list[int]]:
         views = [self._place.check(name, view_of(name, given)) for name, given in (("k", k), ("v", v))]
@@ -137,33 +195,36 @@ class KVCache:
                 raise ArgumentTypeError(f"{name} has dtype {view.dtype}; this cache takes {self.dtype}")
         most = views[0].shape[2]
         counts = [most] * self.batch if lengths is None else per_request("lengths", lengths, self.batch, 0, most)
-        if any(request.length + most > MAX_LENGTH // 2 for request in self._requests):
+        if any(request.length + most > _MOST_TOKENS for request in self._requests):
             raise ArgumentError("the append would make a request longer than 2**29 tokens")
         return views, counts
 
+    def _plans(self, counts: list[int]) -> list[Growth]:
+        return [old.grown(count, self.policy, self._block) for old, count in zip(self._requests, counts, strict=True)]
+
     @contextlib.contextmanager
     def _appending(self, views: list[View], counts: list[int]) -> Iterator[tuple[list[Request], Part | None]]:
-        """Writes only to slots that no token has, and takes effect if the block ends well.
-
-        Yields the requests as attention should see them meanwhile, and the new tokens unless those are among them.
-        """
-        kv, before = [self._place.adopt(view) for view in views], self._requests
-        plans = [old.grown(count, self.policy, self._block) for old, count in zip(before, counts, strict=True)]
+        """Writes only to slots that no token has, and takes effect if the block ends well."""
+        kv, plans = [self._place.adopt(view) for view in views], self._plans(counts)
         try:
             self._write(kv, plans)
-            if all(plan.direct == plan.end for plan in plans):
-                yield [old._replace(length=plan.after.length) for old, plan in zip(before, plans, strict=True)], None
-            else:
-                runs = [
-                    Run(old.length, plan.after.length, -old.length) for old, plan in zip(before, plans, strict=True)
-                ]
-                yield before, Part(kv, None, views[0].shape[2], runs)
+            yield self._meanwhile(plans, kv, views[0].shape[2])
         except BaseException:
             self._free_beyond_the_ends()
             raise
-        self._requests = [plan.after for plan in plans]
+        self._commit(plans)
         if views[0].library is not self._caller.library:
             self._caller = views[0].empty((1,), "uint8")
+
+    def _meanwhile(self, plans: list[Growth], kv: Sequence[Any], rows: int) -> tuple[list[Request], Part | None]:
+        """The requests as attention sees them during an append, and the new tokens unless the plain pool has them."""
+        lengths = [(old, plan.after.length) for old, plan in zip(self._requests, plans, strict=True)]
+        if all(plan.direct == plan.end for plan in plans):
+            return [Request(length, old.sealed, old.dropped) for old, length in lengths], None
+        return self._requests, Part(kv, None, rows, [Run(old.length, length, -old.length) for old, length in lengths])
+
+    def _commit(self, plans: list[Growth]) -> None:
+        self._requests = [plan.after for plan in plans]
         for b, plan in enumerate(plans):
             if plan.end > plan.begin:
                 self._plain.free(b, self.policy.keep_first, plan.end, after=plan.begin)
@@ -185,30 +246,32 @@ class KVCache:
             waiting = self._plain.read([plan.begin for plan in plans], counts)
             self._sealed.write(waiting, [0] * self.batch, [plan.begin + plan.shift for plan in plans], counts)
 
-    def _parts(self, requests: Sequence[Request]) -> list[Part]:
-        return [
+    def _parts(self, requests: Sequence[Request], new: Part | None, starts: Sequence[int]) -> list[Part]:
+        """Those that have tokens from `starts` on; at least one."""
+        parts = [
             Part(pool.tensors, pool.table, pool.slots, runs)
             for pool, each in (
                 (self._plain, [request.plain_runs(self.policy) for request in requests]),
                 (self._sealed, [request.sealed for request in requests]),
             )
             for runs in zip_longest(*each, fillvalue=Run(0, 0))
-        ] or [Part(self._plain.tensors, self._plain.table, self._plain.slots, [])]
+        ] + ([new] if new else [])
+        starts = [max(start, request.dropped) for start, request in zip(starts, requests, strict=True)]
+        for part in parts if any(starts) else ():
+            part.runs = [Run(max(run.begin, start), *run[1:]) for run, start in zip(part.runs, starts, strict=True)]
+        nothing = Part(self._plain.tensors, self._plain.table, self._plain.slots, [Run(0, 0)] * len(requests))
+        return [part for part in parts if any(run.begin < run.end for run in part.runs)] or [nothing]
 
     def _attend(
         self, q: View, requests: list[Request], new: Part | None, real_rows: list[int] | None, options: dict[str, Any]
-    ) -> Any:
+    ) -> tuple[Any, list[Part]]:
         place, batch, queries = self._place, self.batch, q.shape[2]
         ends = [run.end for run in new.runs] if new else [request.length for request in requests]
         kv_offsets = per_request("kv_offset", options.pop("kv_offset", 0), batch, -MAX_POSITION // 2, MAX_POSITION // 2)
         if "q_offset" not in options:
             newest = zip(kv_offsets, ends, real_rows or [queries] * batch, strict=True)
             options["q_offset"] = np.array([offset + end - count for offset, end, count in newest], np.int64)
-        parts = self._parts(requests) + ([new] if new else [])
-        starts = per_request("kv_start", options.pop("kv_start", 0), batch, 0, MAX_LENGTH)
-        starts = [max(start, request.dropped) for start, request in zip(starts, requests, strict=True)]
-        for part in parts if any(starts) else ():
-            part.runs = [Run(max(run.begin, start), *run[1:]) for run, start in zip(part.runs, starts, strict=True)]
+        parts = self._parts(requests, new, per_request("kv_start", options.pop("kv_start", 0), batch, 0, MAX_LENGTH))
 
         form, wants_lse = options.get("return_weights"), validate.flag("return_lse", options.get("return_lse", False))
         validate.one_of("return_weights", form, WEIGHT_FORMS)
@@ -228,7 +291,7 @@ class KVCache:
                 weights[b, :, : max(count - 1, 0)] = 0
         extras = [lse] * wants_lse + ([weights if form == "all" else weights.sum(axis=2)] if form else [])
         result = place.hand_over(out, q, into)
-        return (result, *(place.hand_over(extra, q) for extra in extras)) if extras else result
+        return ((result, *(place.hand_over(extra, q) for extra in extras)) if extras else result), parts
 
     def crop(self, n_removed: Any) -> None:
         """Drops each request's newest tokens: that many, or all that it has. `n_removed` is a number or [B]."""

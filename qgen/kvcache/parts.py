@@ -22,17 +22,18 @@ class Part:
     page_table: Any
     slots: int
     runs: Sequence[Run]
+    located: Any = None  # `rows`, as the kernel has read them
 
-    @property
-    def is_empty(self) -> bool:
-        return all(run.begin >= run.end for run in self.runs)
-
-    def locate(self, kv_offsets: Sequence[int]) -> dict[str, Any]:
-        rows = [
+    def rows(self, kv_offsets: Sequence[int]) -> list[tuple[int, int, int]]:
+        """Each request's seq_lens, kv_start and kv_offset."""
+        return [
             (end + shift, begin + shift, offset - shift) if begin < end else (0, 0, 0)
             for (begin, end, shift), offset in zip(self.runs, kv_offsets, strict=True)
         ]
-        seq_lens, kv_start, kv_offset = np.array(rows, np.int64).reshape(-1, 3).T
+
+    def locate(self, kv_offsets: Sequence[int]) -> dict[str, Any]:
+        self.located = np.array(self.rows(kv_offsets), np.int64).reshape(-1, 3)
+        seq_lens, kv_start, kv_offset = self.located.T
         return {"seq_lens": seq_lens, "kv_start": kv_start, "kv_offset": kv_offset, "page_table": self.page_table}
 
     def by_slot(self, array: Any, place: Place) -> Any:
@@ -49,7 +50,6 @@ def attend_parts(
     q: Any, parts: list[Part], keys: int, kv_offsets: Sequence[int], place: Place, options: dict[str, Any]
 ) -> tuple[Any, Any, Any]:
     """The output, the LSE, and each query's weights over `keys` positions if `options` ask for any."""
-    parts = [part for part in parts if not part.is_empty] or parts[:1]
     form, out_dtype = options.pop("return_weights", None), options.pop("out_dtype", None) or q.dtype
     dense = {name: _dense(name, options.pop(name), q, keys, place) for name in ("mask", "bias") if name in options}
     options |= {"return_lse": True, "return_weights": form, "backend": place.backend}

@@ -69,14 +69,14 @@ class Pool:
         """Stores `counts[b]` tokens of k and v [B, H, n, D], from `rows[b]` on, in the slots from `starts[b]` on."""
         if not any(counts):
             return
-        self._claim(starts, counts)
+        self.claim(starts, counts)
         for row in {row for row, count in zip(rows, counts, strict=True) if count}:
             its_counts = [count * (first == row) for first, count in zip(rows, counts, strict=True)]
             where = self.table, indices(starts), indices(its_counts)
             for writer, values in zip(self._writers, kv, strict=True):
                 writer(values[:, :, row : row + max(its_counts)], *where)
 
-    def _claim(self, starts: Sequence[int], counts: Sequence[int]) -> None:
+    def claim(self, starts: Sequence[int], counts: Sequence[int]) -> None:
         """Gives each request pages of its own for those slots."""
         size = self.page_size
         ends = [-(-(start + count) // size) if count else 0 for start, count in zip(starts, counts, strict=True)]
@@ -125,7 +125,11 @@ class Pool:
     def reorder(self, order: Sequence[int]) -> None:
         table = self.table[indices(order)]
         users = np.bincount(table[table != _NO_PAGE], minlength=len(self._users))
-        self.table, self._users, self._free = table, users.tolist(), np.flatnonzero(users == 0)[::-1].tolist()
+        self._users, self._free = users.tolist(), np.flatnonzero(users == 0)[::-1].tolist()
+        if table.shape == self.table.shape:
+            self.table[...] = table  # a recorded step knows where it lies
+        else:
+            self.table = table
 
     def shrink(self) -> None:
         """Returns memory once more than half of it is free."""

@@ -19,7 +19,7 @@ from qgen.codegen.plan import Plan
 from qgen.codegen.signature import Value
 from qgen.runtime import host, tunings
 from qgen.runtime.backend import Backend
-from qgen.runtime.cpu import CpuBackend, thread_pool
+from qgen.runtime.cpu import CpuBackend, Entry, Run, recorded_runs, thread_pool
 
 Record = Callable[[Backend, Plan, Mapping[str, Value]], None]
 
@@ -51,22 +51,41 @@ def _describe(value: Any, arrays: list[Any], addresses: list[int]) -> Hashable:
     return value.shape, value.stride(), value.dtype
 
 
+class Launches:
+    """Packed arguments in which only some arrays' addresses are still open."""
+
+    def __init__(self) -> None:
+        self._pool = thread_pool()
+        self._launches: list[tuple[Entry, array[int], list[tuple[int, int]]]] = []
+
+    def add(self, run: Run, open_fields: Mapping[str, int]) -> None:
+        """`open_fields` says which of the addresses each takes."""
+        for launch in run.plan.launches:
+            signature = launch.module.signature
+            slots = [(signature.offsets[field] // 8, index) for field, index in open_fields.items()]
+            words = array("Q", signature.pack(run.values, launch.scalars))
+            self._launches.append((run.backend.entry(launch.module, launch.entry), words, slots))
+
+    def run(self, addresses: list[int]) -> bool:
+        threads = host.thread_count()
+        for entry, template, slots in self._launches:
+            words = template[:]
+            for slot, index in slots:
+                words[slot] = addresses[index]
+            if entry(words.tobytes(), self._pool, threads):
+                return False
+        return True
+
+
 class Replay:
     """`fields` name the call's arrays in Args, and `new` those that it allocates."""
 
-    def __init__(
-        self, backend: CpuBackend, plan: Plan, values: Mapping[str, Value], fields: list[str], new: dict[str, View]
-    ) -> None:
-        self._makers = [_maker(view) for view in new.values()]
-        self._pool = thread_pool()
-        self._launches = []
-        for launch in plan.launches:
-            signature = launch.module.signature
-            slots = [signature.offsets[field] // 8 for field in (*fields, *new)]
-            words = array("Q", signature.pack(values, launch.scalars))
-            self._launches.append((backend.entry(launch.module, launch.entry), words, slots))
+    def __init__(self, run: Run, fields: list[str], new: dict[str, View]) -> None:
+        self._makers = [maker(view) for view in new.values()]
+        self._launches = Launches()
+        self._launches.add(run, {field: index for index, field in enumerate((*fields, *new))})
         self._out = fields.index("out") if "out" in fields else None
-        views = [view for field in fields if isinstance(view := values[field], View)]
+        views = [view for field in fields if isinstance(view := run.values[field], View)]
         self._reaches = [[end - view.address for end in view.extent] for view in views]
 
     def __call__(self, arrays: list[Any], addresses: list[int]) -> Any:
@@ -80,13 +99,8 @@ class Replay:
         for make, address_of in self._makers:
             results.append(result := make())
             addresses.append(address_of(result))
-        threads = host.thread_count()
-        for entry, template, slots in self._launches:
-            words = template[:]
-            for slot, address in zip(slots, addresses):  # noqa: B905 (`strict` costs 0.2 us)
-                words[slot] = address
-            if entry(words.tobytes(), self._pool, threads):
-                return None
+        if not self._launches.run(addresses):
+            return None
         return results[0] if len(results) == 1 else tuple(results)
 
     def _is_writable(self, out: int, arrays: list[Any], addresses: list[int]) -> bool:
@@ -97,7 +111,8 @@ class Replay:
         return not any(low < end and begin < high for low, high in extents)
 
 
-def _maker(view: View) -> tuple[Callable[[], Any], Callable[[Any], int]]:
+def maker(view: View) -> tuple[Callable[[], Any], Callable[[Any], int]]:
+    """How to allocate another such array, and to find its address."""
     model = view.array
     if isinstance(model, np.ndarray):
         return partial(np.empty, model.shape, model.dtype), numpy_address
@@ -114,13 +129,13 @@ class Replays:
         """The call's result, or None if no call like it has been recorded."""
         arrays: list[Any] = []
         addresses: list[int] = []
-        replay = self._known.get(_fingerprint(arguments, arrays, addresses))
-        return replay and replay(arrays, addresses)
+        replay = self._known.get(fingerprint_of(arguments, arrays, addresses))
+        return replay(arrays, addresses) if replay and recorded_runs.get() is None else None
 
     def record(self, arguments: Mapping[str, Any], backend: Backend, plan: Plan, values: Mapping[str, Value]) -> None:
         """Takes note of a call that has run on the CPU, unless it needed a copy of some array."""
         arrays: list[Any] = []
-        fingerprint = _fingerprint(arguments, arrays, [])
+        fingerprint = fingerprint_of(arguments, arrays, [])
         if fingerprint is None or not isinstance(backend, CpuBackend):
             return
         fields: list[str] = []
@@ -134,10 +149,10 @@ class Replays:
             if len(self._known) >= _MOST_REMEMBERED:
                 self._known.clear()
             new = {name: views[name] for name in _RESULTS if name in views and name not in fields}
-            self._known[fingerprint] = Replay(backend, plan, values, fields, new)
+            self._known[fingerprint] = Replay(Run(backend, plan, values), fields, new)
 
 
-def _fingerprint(arguments: Mapping[str, Any], arrays: list[Any], addresses: list[int]) -> Hashable:
+def fingerprint_of(arguments: Mapping[str, Any], arrays: list[Any], addresses: list[int]) -> Hashable:
     parts: list[Hashable] = [tunings.Generation.number]
     for name, value in arguments.items():
         if value is not None:

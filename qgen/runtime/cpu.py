@@ -1,9 +1,12 @@
 """The `cpu` back end: generated C++, called through ctypes."""
 
+import contextlib
 import ctypes
 import tempfile
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import NamedTuple
 
 from qgen import store
 from qgen.arrays.view import View
@@ -19,6 +22,26 @@ Entry = Callable[[bytes, ctypes.c_void_p, int], int]  # (Args, the pool, threads
 _OUT_OF_MEMORY = 1
 
 _pools: dict[str, ctypes.c_void_p] = {}
+
+
+class Run(NamedTuple):
+    backend: "CpuBackend"
+    plan: Plan
+    values: Mapping[str, Value]
+
+
+recorded_runs: ContextVar[list[Run] | None] = ContextVar("recorded_runs", default=None)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Run]]:
+    """Collects what the CPU runs within the block."""
+    runs: list[Run] = []
+    token = recorded_runs.set(runs)
+    try:
+        yield runs
+    finally:
+        recorded_runs.reset(token)
 
 
 def open_library(binary: bytes) -> ctypes.CDLL:
@@ -72,6 +95,8 @@ class CpuBackend(Backend):
 
     def run(self, plan: Plan, values: Mapping[str, Value], like: View) -> None:
         threads = self.processors
+        if (runs := recorded_runs.get()) is not None:
+            runs.append(Run(self, plan, values))
         for launch in plan.launches:
             args = launch.module.signature.pack(values, launch.scalars)
             status = self.entry(launch.module, launch.entry)(args, thread_pool(), threads)

@@ -27,18 +27,17 @@ _SIMULATED_TRIPS = (3, 7)
 class Resources:
     registers: int
     spill_bytes: int
-    stack_bytes: int
 
 
 def resources(launch: Launch, target: Target) -> Resources:
     log = nvrtc.ptxas_report(launch.module.source, target, launch.module.name)
     found = re.search(
-        rf"properties for {launch.entry}\s+\D*(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers",
+        rf"properties for {launch.entry}\s.*?(\d+) bytes spill stores.*?Used (\d+) registers",
         log,
         re.DOTALL,
     )
     assert found, log
-    return Resources(int(found[3]), int(found[2]), int(found[1]))
+    return Resources(int(found[2]), int(found[1]))
 
 
 def legal_schedules(workload: Workload) -> tuple[Schedule, ...]:

@@ -62,7 +62,8 @@ struct Tokens {
     if (!PREFETCHES || (SHARE * STEPS > KEYS && step * SHARE >= KEYS)) return;
     UNROLL for (int i = 0; i < SHARE; i++) {
       const char* row = codes[KEYS % SHARE ? lesser(step * SHARE + i, KEYS - 1) : step * SHARE + i];
-      UNROLL for (int byte = F::ROW_BYTES - 1; byte >= 0; byte -= CACHE_LINE) __builtin_prefetch(row + byte);
+      UNROLL for (int byte = 0; byte < F::ROW_BYTES - 1; byte += CACHE_LINE) __builtin_prefetch(row + byte);
+      __builtin_prefetch(row + F::ROW_BYTES - 1);  // rows need not be aligned, nor follow each other
     }
   }
 

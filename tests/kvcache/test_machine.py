@@ -107,6 +107,20 @@ class CacheMachine(RuleBasedStateMachine):
         for model in self.models if appends else ():
             model.seal()
 
+    @rule(steps=st.sampled_from([4, 20]), rows=st.sampled_from([1, 1, 2]))
+    def decode(self, steps, rows):
+        """Like steps are recorded and repeated on the CPU."""
+        for _ in range(steps if self.backend == "cpu" else 1):
+            q, k, v = self.draw(HEADS * GQA, rows), self.draw(HEADS, rows), self.draw(HEADS, rows)
+            options = {"causal": True, "window": 25, "sinks": normal(self.seed, HEADS * GQA)}
+            out = self.call(self.cache.attend, q, k, v, **options)
+            for b, model in enumerate(self.models):
+                model.extend(np.stack([k[b], v[b]]))
+            options |= {"seq_lens": list(map(len, self.models)), "kv_start": [model.dropped for model in self.models]}
+            assert relative_error(out, reference.attention(q, *self.dense(), **options)) <= BOUNDS[DTYPE]
+            for model in self.models:
+                model.seal()
+
     @rule(count=st.sampled_from([1, 6, 25, 0, 500]))
     def crop(self, count):
         self.cache.crop(count)
@@ -153,5 +167,5 @@ class CacheMachine(RuleBasedStateMachine):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_cache_follows_its_model(backend):
     machine = type("Machine", (CacheMachine,), {"backend": backend})
-    examples, steps = (120, 25) if backend == "cpu" else (8, 14)
+    examples, steps = (80, 25) if backend == "cpu" else (8, 14)
     run_state_machine_as_test(machine, settings=settings(max_examples=examples, stateful_step_count=steps))
