@@ -751,9 +751,10 @@ template <class Visit>
 INLINE void for_stretches(const Args& args, const Tile& tile, int first_key, Visit visit) {
   auto [token, end] = tokens_of(tile, first_key);
   if constexpr (PAGED) {
-    int entry = (first_key + token) / args.page_size, slot = (first_key + token) % args.page_size;
+    const int page_size = args.page_size;
+    int entry = unsigned(first_key + token) / page_size, slot = unsigned(first_key + token) % page_size;
     for (int count; token < end; token += count, entry++, slot = 0) {
-      count = lesser(args.page_size - slot, end - token);
+      count = lesser(page_size - slot, end - token);
       visit(token, count, greater(page_of(args, tile.request, entry), 0), slot);
     }
   } else if (token < end) {
@@ -765,7 +766,11 @@ INLINE void for_stretches(const Args& args, const Tile& tile, int first_key, Vis
 template <class F>
 struct Tokens {
   const char* codes[KEYS];
-  int first_key;
+  int first_key, stretch_count;
+  struct Stretch {
+    int token, count;
+    const char* sides[2];  // the first row of scales, and of biases
+  } stretches[PAGED ? KEYS : 1];
 
   NOINLINE void locate(const Args& args, const Tile& tile, int first) {
     static const char ZEROS[F::ROW_BYTES] = {};
@@ -773,6 +778,7 @@ struct Tokens {
     const Span present = tokens_of(tile, first_key = first);
     if (present.end - present.begin < KEYS)
       for (const char*& row : codes) row = ZEROS;
+    stretch_count = 0;
     for_stretches(args, tile, first, [&](int token, int count, int page, int slot) INLINE_LAMBDA {
       using Addresses = Vec<int64>;
       const int64 stride = arrays.codes.stride[2], row = int64(arrays.codes.at(page, tile.kv_head, slot));
@@ -780,8 +786,12 @@ struct Tokens {
       int i = 0;
       for (; i + LANES / 2 <= count; i += LANES / 2, rows += LANES / 2 * stride) store(codes + token + i, rows);
       for (; i < count; i++) store(codes + token + i, row + i * stride);
-      if constexpr (F::HAS_SCALE && !F::RECORD_BYTES) prefetch_sides(arrays.scales, page, tile.kv_head, slot, count);
-      if constexpr (F::HAS_BIAS && !F::RECORD_BYTES) prefetch_sides(arrays.biases, page, tile.kv_head, slot, count);
+      if constexpr (F::HAS_SCALE && !F::RECORD_BYTES) {
+        Stretch& stretch = stretches[stretch_count++];
+        stretch.token = token, stretch.count = count;
+        stretch.sides[0] = prefetch_sides(arrays.scales, page, tile.kv_head, slot, count);
+        if constexpr (F::HAS_BIAS) stretch.sides[1] = prefetch_sides(arrays.biases, page, tile.kv_head, slot, count);
+      }
     });
   }
 
@@ -792,20 +802,21 @@ struct Tokens {
     if (!PREFETCHES || (SHARE * STEPS > KEYS && step * SHARE >= KEYS)) return;
     UNROLL for (int i = 0; i < SHARE; i++) {
       const char* row = codes[KEYS % SHARE ? lesser(step * SHARE + i, KEYS - 1) : step * SHARE + i];
-      UNROLL for (int byte = F::ROW_BYTES - 1; byte >= 0; byte -= CACHE_LINE) __builtin_prefetch(row + byte);
+      UNROLL for (int byte = 0; byte < F::ROW_BYTES - 1; byte += CACHE_LINE) __builtin_prefetch(row + byte);
+      __builtin_prefetch(row + F::ROW_BYTES - 1);  // rows need not be aligned, nor follow each other
     }
   }
 
  private:
-  static INLINE void prefetch_sides(const Array<3>& array, int page, int head, int slot, int count) {
+  static INLINE const char* prefetch_sides(const Array<3>& array, int page, int head, int slot, int count) {
     constexpr int BYTES = F::SCALES_PER_ROW * F::SCALE_BYTES;
-    const char* row = array.at(page, head, slot / F::TOKEN_BLOCK);
-    const int rows = ceil_div(count, F::TOKEN_BLOCK);
-    if (array.stride[2] == BYTES) {
-      for (int byte = rows * BYTES - 1; byte > -CACHE_LINE; byte -= CACHE_LINE) __builtin_prefetch(row + byte);
-    } else {
-      for (int i = 0; i < rows; i++) __builtin_prefetch(row + i * array.stride[2]);
-    }
+    const char* row = array.at(page, head, unsigned(slot) / F::TOKEN_BLOCK);
+    const int rows = ceil_div<unsigned>(count, F::TOKEN_BLOCK);
+    const int64 step = array.stride[2] == BYTES ? CACHE_LINE : array.stride[2];
+    const int steps = array.stride[2] == BYTES ? ceil_div<unsigned>(rows * BYTES, CACHE_LINE) : rows;
+    for (int i = 0; i < steps; i++) __builtin_prefetch(row + i * step);
+    __builtin_prefetch(row + (rows - 1) * array.stride[2] + BYTES - 1);
+    return row;
   }
 };
 
@@ -819,8 +830,8 @@ struct Sides {
   Floats scales[BLOCKS][VECTORS], biases[F::HAS_BIAS ? BLOCKS : 1][VECTORS];
 
   NOINLINE void load(const Args& args, const Tile& tile, const Tokens<F>& tokens) {
-    if constexpr (F::HAS_SCALE) load_side<0>(scales, arrays_of(args, F{}).scales, args, tile, tokens);
-    if constexpr (F::HAS_BIAS) load_side<1>(biases, arrays_of(args, F{}).biases, args, tile, tokens);
+    if constexpr (F::HAS_SCALE) load_side<0>(scales, arrays_of(args, F{}).scales.stride[2], tile, tokens);
+    if constexpr (F::HAS_BIAS) load_side<1>(biases, arrays_of(args, F{}).biases.stride[2], tile, tokens);
     if constexpr (F::HAS_SCALE && (F::GAIN != 1 || SHIFT != 0 || (F::HAS_BIAS && ELEMENT_UNIT<F> != 1)))
       for (int block = 0; block < BLOCKS; block++)
         for (int v = 0; v < VECTORS; v++) {
@@ -847,20 +858,23 @@ struct Sides {
   }
 
   template <int SIDE>
-  static INLINE void load_side(Floats (&sides)[BLOCKS][VECTORS], const Array<3>& array, const Args& args,
-                               const Tile& tile, const Tokens<F>& tokens) {
+  static INLINE void load_side(Floats (&sides)[BLOCKS][VECTORS], int64 stride, const Tile& tile,
+                               const Tokens<F>& tokens) {
     constexpr int BYTES = F::SCALE_BYTES;
     const Span present = tokens_of(tile, tokens.first_key);
     const bool has_gaps = present.end - present.begin < KEYS;
+    const auto for_rows = [&](auto visit) INLINE_LAMBDA {
+      for (int i = 0; i < tokens.stretch_count; i++)
+        visit(tokens.stretches[i].token, tokens.stretches[i].count, tokens.stretches[i].sides[SIDE]);
+    };
     if constexpr (ALONG_TOKENS) {
       if (has_gaps) __builtin_memset(sides, 0, sizeof sides);
-      for_stretches(args, tile, tokens.first_key, [&](int token, int count, int page, int slot) INLINE_LAMBDA {
-        const char* row = array.at(page, tile.kv_head, slot / F::TOKEN_BLOCK);
+      for_rows([&](int token, int count, const char* row) INLINE_LAMBDA {
         for (int block = token / F::TOKEN_BLOCK; block * F::TOKEN_BLOCK < token + count; block++) {
           for_steps<F::WIDTH>([&](int channel, auto width) INLINE_LAMBDA {
             sides[block][channel / LANES] = load_scales<F::SCALE, width.VALUE>(row + channel * BYTES);
           });
-          row += array.stride[2];
+          row += stride;
         }
       });
     } else {
@@ -875,13 +889,12 @@ struct Sides {
         for (int token = 0; token < KEYS; token++) copy(token, tokens.codes[token] + SIDE * BYTES);
       } else {
         if (has_gaps) __builtin_memset(copies, 0, sizeof copies);
-        for_stretches(args, tile, tokens.first_key, [&](int token, int count, int page, int slot) INLINE_LAMBDA {
-          const char* row = array.at(page, tile.kv_head, slot);
+        for_rows([&](int token, int count, const char* row) INLINE_LAMBDA {
           int i = 0;
-          if (PARTS == 1 && array.stride[2] == BLOCKS * BYTES)
+          if (PARTS == 1 && stride == BLOCKS * BYTES)
             for (; i + 16 <= count; i += 16)
               __builtin_memcpy(copies[0][token + i], row + i * BLOCKS * BYTES, 16 * BLOCKS * BYTES);
-          for (; i < count; i++) copy(token + i, row + i * array.stride[2]);
+          for (; i < count; i++) copy(token + i, row + i * stride);
         });
       }
       NO_UNROLL for (int part = 0; part < PARTS; part++)

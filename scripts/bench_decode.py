@@ -12,7 +12,6 @@ OTHER_FORMATS = (
     "affine2_g64", "affine3_g64", "affine5_g64", "affine6_g64", "affine4_t64", "mxfp4", "mxfp8", "nvfp4", "kvfp4",
     "int8", "fp8_e4m3", "fp8_e5m2", "fp8_block128", "q8_0", "q4_0", "q4_1",
 )  # fmt: skip
-PAGE_SIZE = 16
 
 
 def against_peers(work: Attention, formats: list[str], peer_names: list[str]) -> Race:
@@ -25,6 +24,13 @@ def against_peers(work: Attention, formats: list[str], peer_names: list[str]) ->
     return race
 
 
+def in_pages(attend: partial, k: qgen.QTensor, v: qgen.QTensor, table: np.ndarray) -> partial:
+    def shuffled(part: np.ndarray) -> np.ndarray:
+        return part[0].reshape(len(part[0]), len(table), -1, part.shape[-1]).swapaxes(0, 1).take(table.argsort(), 0)
+
+    return partial(attend, copied(k, shuffled), copied(v, shuffled))
+
+
 def options(work: Attention) -> Race:
     race, format = Race(f"decode in affine4_g64, {work.tokens:,} tokens: what options cost"), "affine4_g64"
     nbytes = work.enter_qgen(race, format, "float16", "fused")
@@ -35,14 +41,11 @@ def options(work: Attention) -> Race:
     buffers = [qgen.dequantize(tensor) for tensor in (k, v)]
     race.add("unfused", lambda: qgen.attention(q, *map(qgen.dequantize, (k, v), [None] * 2, buffers)), **check)
 
-    table = np.random.default_rng(0).permutation(work.tokens // PAGE_SIZE).astype(np.int32)
-
-    def shuffled_pages(part: np.ndarray) -> np.ndarray:
-        return part[0].reshape(work.kv_heads, len(table), PAGE_SIZE, -1).swapaxes(0, 1).take(table.argsort(), 0)
-
-    attend = partial(qgen.attention, q, page_table=table[None], seq_lens=np.array([work.tokens]))
-    calls = work.copies(lambda: partial(attend, copied(k, shuffled_pages), copied(v, shuffled_pages)), nbytes)
-    race.add(f"pages of {PAGE_SIZE}, shuffled", calls, **check)
+    for page_size in (16, 64):
+        table = np.random.default_rng(0).permutation(work.tokens // page_size).astype(np.int32)
+        attend = partial(qgen.attention, q, page_table=table[None], seq_lens=np.array([work.tokens]))
+        calls = work.copies(partial(in_pages, attend, k, v, table), nbytes)
+        race.add(f"pages of {page_size}, shuffled", calls, **check)
     return race
 
 

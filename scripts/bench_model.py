@@ -47,7 +47,9 @@ parser.add_argument("--tokens", type=int, default=8000)
 arguments = parser.parse_args()
 torch.set_grad_enabled(False)
 
-ids = transformers.AutoTokenizer.from_pretrained(arguments.model)(default_text(), return_tensors="pt").input_ids
+ids = transformers.AutoTokenizer.from_pretrained(arguments.model)(
+    default_text(), return_tensors="pt", verbose=False
+).input_ids
 prompt, token = ids[:, : arguments.tokens], ids[:, arguments.tokens, None]
 # The prompt is read once, in float32, which many CPUs multiply far faster.
 model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
