@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from qgen.arrays.attention_call import MAX_LENGTH, MAX_POSITION, WEIGHT_FORMS
+from qgen.arrays.attention_call import MAX_LENGTH, MAX_POSITION
 from qgen.arrays.libraries import view_of
-from qgen.arrays.outputs import check_out
 from qgen.arrays.view import View
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.formats.catalogue import row_layout
@@ -19,8 +18,9 @@ from qgen.ir.dtypes import FLOATS, float_dtype
 from qgen.ir.format import Format
 from qgen.ir.spec import MAX_HEAD_DIM
 from qgen.kvcache import step
-from qgen.kvcache.parts import Part, attend_parts
-from qgen.kvcache.place import Place, per_request, raw
+from qgen.kvcache.attend import attend
+from qgen.kvcache.parts import Part
+from qgen.kvcache.place import Place, per_request
 from qgen.kvcache.policy import KVPolicy, policy_for
 from qgen.kvcache.pool import Pool
 from qgen.kvcache.request import Growth, Request, Run
@@ -114,16 +114,11 @@ class KVCache:
         """
         arrays: list[Any] = []
         addresses: list[int] = []
-        is_step = k_new is not None and lengths is None and options.keys() <= step.OPTIONS
-        fingerprint = (
-            fingerprint_of({"q": q, "k": k_new, "v": v_new, **options}, arrays, addresses) if is_step else None
-        )
-        if (
-            self._step
-            and self._step.fingerprint == fingerprint
-            and (out := self._repeat(self._step, addresses)) is not None
-        ):
-            return out
+        fingerprint: Hashable = None
+        if k_new is not None and lengths is None and options.keys() <= step.OPTIONS:
+            fingerprint = fingerprint_of({"q": q, "k": k_new, "v": v_new, **options}, arrays, addresses)
+            if (out := self._repeat(fingerprint, addresses)) is not None:
+                return out
 
         if unknown := options.keys() - _OPTIONS:
             raise ArgumentTypeError(
@@ -170,11 +165,13 @@ class KVCache:
         spans = zip(self._requests, plans, strict=True)
         return self._sealed if all((p.begin, p.end) == (old.length, p.after.length) for old, p in spans) else None
 
-    def _repeat(self, recorded: step.Step, addresses: list[int]) -> Any:
+    def _repeat(self, fingerprint: Hashable, addresses: list[int]) -> Any:
         """The step's output, or None if it must go the long way."""
+        if (recorded := self._step) is None or recorded.fingerprint != fingerprint:
+            return None
         counts, lengths = [recorded.tokens] * self.batch, [request.length for request in self._requests]
         plans = self._plans(counts)
-        if (pool := self._sole_pool(plans)) is None or max(lengths) >= _MOST_TOKENS - step.MOST_TOKENS:
+        if (pool := self._sole_pool(plans)) is None or max(lengths, default=0) >= _MOST_TOKENS - step.MOST_TOKENS:
             return None
         starts = [length + plan.shift for length, plan in zip(lengths, plans, strict=True)]
         pool.claim(starts, counts)
@@ -213,6 +210,7 @@ class KVCache:
             self._free_beyond_the_ends()
             raise
         self._commit(plans)
+        self._drop_stale_step()
         if views[0].library is not self._caller.library:
             self._caller = views[0].empty((1,), "uint8")
 
@@ -265,33 +263,11 @@ class KVCache:
     def _attend(
         self, q: View, requests: list[Request], new: Part | None, real_rows: list[int] | None, options: dict[str, Any]
     ) -> tuple[Any, list[Part]]:
-        place, batch, queries = self._place, self.batch, q.shape[2]
         ends = [run.end for run in new.runs] if new else [request.length for request in requests]
-        kv_offsets = per_request("kv_offset", options.pop("kv_offset", 0), batch, -MAX_POSITION // 2, MAX_POSITION // 2)
-        if "q_offset" not in options:
-            newest = zip(kv_offsets, ends, real_rows or [queries] * batch, strict=True)
-            options["q_offset"] = np.array([offset + end - count for offset, end, count in newest], np.int64)
-        parts = self._parts(requests, new, per_request("kv_start", options.pop("kv_start", 0), batch, 0, MAX_LENGTH))
-
-        form, wants_lse = options.get("return_weights"), validate.flag("return_lse", options.get("return_lse", False))
-        validate.one_of("return_weights", form, WEIGHT_FORMS)
-        if form == "sum" or (form and (real_rows or not queries)):
-            options["return_weights"] = "all"
-        into = options.pop("out", None)
-        if into is not None:
-            dtype = float_dtype("out_dtype", options.get("out_dtype", q.dtype))
-            into = check_out(into, (*q.shape[:3], self.v_head_dim), dtype, q)
-        out, lse, weights = attend_parts(place.adopt(q), parts, max(ends, default=0), kv_offsets, place, options)
-
-        for b, count in enumerate(real_rows or ()):
-            raw(out)[b, :, count:], lse[b, :, count:] = 0, -np.inf
-            if form:
-                weights[b, :, count:] = 0
-            if form == "last":
-                weights[b, :, : max(count - 1, 0)] = 0
-        extras = [lse] * wants_lse + ([weights if form == "all" else weights.sum(axis=2)] if form else [])
-        result = place.hand_over(out, q, into)
-        return ((result, *(place.hand_over(extra, q) for extra in extras)) if extras else result), parts
+        parts = self._parts(
+            requests, new, per_request("kv_start", options.pop("kv_start", 0), self.batch, 0, MAX_LENGTH)
+        )
+        return attend(q, parts, ends, real_rows, self.v_head_dim, self._place, options), parts
 
     def crop(self, n_removed: Any) -> None:
         """Drops each request's newest tokens: that many, or all that it has. `n_removed` is a number or [B]."""
@@ -331,6 +307,12 @@ class KVCache:
         with self._place.following(self._caller), contextlib.suppress(MemoryError):  # it can wait
             self._sealed.shrink()
             self._plain.shrink()
+        self._drop_stale_step()
+
+    def _drop_stale_step(self) -> None:
+        """It would keep a pool's old memory alive."""
+        if self._step and not self._step.uses_only(self._plain, self._sealed):
+            self._step = None
 
     def dequantize(self) -> tuple[Any, Any]:
         """What `attend` sees: k and v [B, Hkv, max(seq_lens), D] in float32, with zeros where there is no token."""

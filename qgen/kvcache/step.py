@@ -36,6 +36,10 @@ class Step:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # a copy of the cache lies elsewhere
 
+    def uses_only(self, *pools: Pool) -> bool:
+        used = [self._written[0], *(part.kv for part in self._parts if part.page_table is not None)]
+        return all(any(tensors is pool.tensors for pool in pools) for tensors in used)
+
     def fits(self, pool: Pool, parts: Sequence[Part]) -> bool:
         """Whether no pool has moved since, and the same parts have tokens."""
         if pool.tensors is not self._written[0] or pool.table is not self._written[1] or len(parts) != len(self._parts):

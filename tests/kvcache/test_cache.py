@@ -1,4 +1,5 @@
 import copy
+import weakref
 
 import numpy as np
 import pytest
@@ -106,6 +107,15 @@ def test_a_repeated_step_is_the_step(policy, monkeypatch):
             for cache in (fast, slow):
                 cache.reorder([1, 1])
     assert 150 < len(repeats) < 200
+
+
+def test_releasing_returns_the_memory(cache):
+    cache.append(tokens(0, 2000), tokens(1, 2000))
+    for t in range(4):
+        cache.attend(tokens(t, 1), tokens(t + 4, 1), tokens(t + 8, 1))
+    codes = weakref.ref(cache._sealed.tensors[0].codes)
+    cache.release(0), cache.release(1)
+    assert codes() is None and cache.nbytes < 50_000
 
 
 def test_a_copy_goes_its_own_way(cache):
