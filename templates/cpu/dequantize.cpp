@@ -43,7 +43,8 @@ static FLATTEN void decode_spans(const Args& args, int64 first, int64 end, Outpu
     const Sides<1> biases(span, tensor_scale);
     for_pieces(channels, [&](int channel, int count) {
       Padded<PIECE * F::BITS / 8> padded;
-      const char* codes = F::RECORD_BYTES ? span.codes : padded(span.codes + channel / 8 * F::BITS, count * F::BITS / 8);
+      const char* codes =
+          F::RECORD_BYTES ? span.codes : padded(span.codes + channel / 8 * F::BITS, count * F::BITS / 8);
       Vec<${"float" if dtype == "float32" else "uint16"}, LANES> values[VECTORS];
       UNROLL for (int v = 0; v < VECTORS; v++) {
         const Real element = load_elements<F>(codes, (F::RECORD_BYTES ? channel : 0) + v * LANES) * ELEMENT_UNIT<F>;

@@ -42,6 +42,11 @@ def output_of(process):
     return output
 
 
+def is_library(entry):
+    """The store also has compiled templates."""
+    return b"\x7fELF" in entry or b"__TEXT" in entry
+
+
 def slow_compiler(tmp_path):
     """It leaves its process's number in a file, and hangs."""
     script = tmp_path / "slow"
@@ -54,7 +59,7 @@ def test_racing_processes_and_then_a_cut_entry(folder):
     for process in [start(CALL + "call()") for _ in range(8)]:
         assert output_of(process) == ""
     entries = {path: path.read_bytes() for path in (folder / "kernels").iterdir()}
-    assert sum(b"\x7fELF" in each or b"__TEXT" in each for each in entries.values()) == 2  # the kernel and the pool
+    assert sum(map(is_library, entries.values())) == 2  # the kernel and the thread pool
     logged = "import logging; logging.basicConfig(level=logging.INFO)\n" + CALL + "call()"
     assert output_of(start(logged)) == ""
     for path, content in entries.items():
@@ -83,7 +88,9 @@ def test_a_compile_that_is_stopped_leaves_nothing_broken(folder, tmp_path, monke
         assert "KeyboardInterrupt" in process.stdout.read() and not list(tmp_path.glob("qgen-*"))
         with pytest.raises(ProcessLookupError):
             os.kill(compiler, 0)
-    assert not list((folder / "kernels").iterdir())
+    assert not [
+        path for path in (folder / "kernels").iterdir() if path.suffix != ".bin" or is_library(path.read_bytes())
+    ]
     assert output_of(start(CALL + "call()")) == ""
 
 
