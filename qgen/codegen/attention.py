@@ -8,7 +8,7 @@ from qgen.ir import validate
 from qgen.ir.spec import AttentionSpec
 from qgen.ir.target import Target
 
-PHASES = ("decode", "prefill")
+PHASES = {"decode": (1, 32768), "prefill": (2048, 2048)}  # the queries and keys that stand for each
 
 
 def plan_attention(variant: Variant, problem: Problem, target: Target, choose: Choose = choose_default) -> Plan:
@@ -20,7 +20,7 @@ def plan_attention(variant: Variant, problem: Problem, target: Target, choose: C
 def typical_problem(variant: Variant, phase: str, processors: int = 132) -> Problem:
     """A problem that stands for `phase` where there are no arrays, as when a source is printed."""
     validate.one_of("phase", phase, PHASES)
-    q_len, kv_len = (1, 32768) if phase == "decode" else (2048, 2048)
+    q_len, kv_len = PHASES[phase]
     page_size = max(16, variant.k.token_block, variant.v.token_block) * variant.spec.paged
     return Problem(1, 8, q_len, kv_len, processors, page_size=page_size, window=1024 * variant.spec.window)
 

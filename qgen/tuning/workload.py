@@ -11,6 +11,7 @@ import numpy as np
 from qgen import reference
 from qgen.arrays.attention_call import check_attention
 from qgen.arrays.qtensor import QTensor
+from qgen.codegen.attention import PHASES
 from qgen.codegen.plan import Choose
 from qgen.codegen.variant import Problem
 from qgen.formats.catalogue import get
@@ -28,7 +29,6 @@ from qgen.runtime.stopwatch import seconds_per_call
 _CHECKED_QUERIES = 16
 # A cache is timed over enough copies to outgrow the processor's own caches, unless it is tiny.
 _ROTATED_BYTES, _MAX_COPIES = 128 << 20, 16
-_PHASES = {"decode": (1, 32768), "prefill": (2048, 2048)}  # queries and tokens
 
 
 @lru_cache(maxsize=3)
@@ -65,8 +65,8 @@ class Workload:
         cls, spec: AttentionSpec, backend: Backend, phase: str, options: Mapping[str, Any], tokens: int | None = None
     ) -> "Workload":
         """Prefill is always causal."""
-        validate.one_of("phase", phase, _PHASES)
-        queries, usual = _PHASES[phase]
+        validate.one_of("phase", phase, PHASES)
+        queries, usual = PHASES[phase]
         if phase == "prefill":
             spec, options = replace(spec, causal=True), {**options, "causal": True}
         return cls(spec, backend, min(queries, tokens or usual), tokens or usual, options=options)

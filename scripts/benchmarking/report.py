@@ -12,6 +12,7 @@ from rich.markup import escape
 from rich.table import Table
 
 import qgen
+from qgen.cli.output import show_seconds
 from qgen.runtime import host
 
 from .race import Outcome, Timing
@@ -96,14 +97,9 @@ def _row(outcome: Outcome, timing: Timing) -> dict[str, Any]:
     }
 
 
-def duration(seconds: float) -> str:
-    unit, size = ("s", 1) if seconds >= 0.9995 else ("ms", 1e-3) if seconds >= 0.9995e-3 else ("us", 1e-6)
-    return f"{seconds / size:.3g} {unit}"
-
-
 def _table(outcome: Outcome) -> Table:
     columns: dict[str, Any] = {
-        "seconds": ("median", duration),
+        "seconds": ("median", show_seconds),
         "spread": ("IQR", "{:.0%}".format),
         "speedup": ("vs best peer", "{:.2f}x".format),
         "gb_per_s": ("GB/s", "{:.1f}".format),
@@ -133,7 +129,7 @@ def _draw(outcomes: list[Outcome], machine: str, path: Path) -> None:
         bars = axes.barh(
             [t.name for t in timings], [t.median for t in timings], color=[_COLOURS[t.role] for t in timings]
         )
-        axes.bar_label(bars, [duration(t.median) for t in timings], padding=3)
+        axes.bar_label(bars, [show_seconds(t.median) for t in timings], padding=3)
         axes.set(title=outcome.title, xticks=[], xlim=(0, 1.15 * timings[0].median))
         axes.spines[["top", "right", "bottom"]].set_visible(False)
     figure.savefig(path, dpi=150)
