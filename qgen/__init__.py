@@ -13,6 +13,7 @@ from qgen.kvcache.policy import KVPolicy
 from qgen.ops.attention import attention
 from qgen.ops.kernel import Kernel, compile
 from qgen.ops.merge import merge
+from qgen.ops.prepared import prepare
 from qgen.ops.quantize import dequantize, quantize
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ __all__ = [
     "dequantize",
     "formats",
     "merge",
+    "prepare",
     "quantize",
     "reference",
     "sim",

@@ -1,45 +1,53 @@
 """Checks of the lengths and page numbers that lie on the host. Those on a GPU are left to the kernel's own guards."""
 
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
-from qgen.arrays.view import View
 from qgen.errors import ArgumentError
+from qgen.ir.options import ARRAYS, MAX_POSITION
 
 
-def check_contents(
-    arrays: dict[str, View], q_len: int, kv_len: int, pages: int, page_size: int, max_position: int
-) -> None:
+def check_contents(values: Mapping[str, Any]) -> None:
+    """`values` are those of an attention call, by their fields of Args."""
     lists: dict[str, list[int]] = {}
-    for name, least, most in (
-        ("seq_lens", 0, kv_len),
-        ("kv_start", 0, kv_len),
-        ("cu_seqlens_q", 0, q_len),
-        ("q_offsets", -max_position, max_position),
-        ("kv_offsets", -max_position, max_position),
+    for field, least, most in (
+        ("seq_lens", 0, values["kv_len"]),
+        ("kv_start", 0, values["kv_len"]),
+        ("cu_seqlens_q", 0, values["q_len"]),
+        ("q_offsets", -MAX_POSITION, MAX_POSITION),
+        ("kv_offsets", -MAX_POSITION, MAX_POSITION),
     ):
-        if name in arrays and arrays[name].device is None:
-            # Lists: for a batch of usual size, NumPy's fixed costs would exceed a small kernel's time.
-            values = lists[name] = arrays[name].numpy().tolist()
-            if values and not least <= min(values) <= max(values) <= most:
-                at = next(i for i, value in enumerate(values) if not least <= value <= most)
-                argument = name.replace("offsets", "offset")
-                raise ArgumentError(f"{argument}[{at}] is {values[at]}; it must be from {least} to {most}")
+        if field in values and values[field].device is None:
+            # For a batch of usual size, lists are quicker than NumPy's reductions.
+            entries = lists[field] = values[field].numpy().tolist()
+            if entries and not least <= min(entries) <= max(entries) <= most:
+                at = next(i for i, entry in enumerate(entries) if not least <= entry <= most)
+                raise ArgumentError(f"{ARRAYS[field][0]}[{at}] is {entries[at]}; it must be from {least} to {most}")
 
-    starts = lists.get("cu_seqlens_q")
-    if starts and (starts[0] != 0 or starts[-1] != q_len or starts != sorted(starts)):
-        raise ArgumentError(
-            f"cu_seqlens_q is {np.array(starts)}; it must rise from 0 to q's {q_len} queries and never fall"
-        )
+    if starts := lists.get("cu_seqlens_q"):
+        _check_queries(starts, values["max_query_len"])
+    if "page_table" in values and all(field in lists for field in ("seq_lens", "kv_start") if field in values):
+        if (table := values["page_table"]).device is None:
+            begins = lists.get("kv_start", [0] * len(lists["seq_lens"]))
+            _check_pages(table.numpy(), begins, lists["seq_lens"], values["pages"], values["page_size"])
 
-    table = arrays.get("page_table")
-    if table is not None and table.device is None and all(n in lists for n in ("seq_lens", "kv_start") if n in arrays):
-        entries = table.numpy()
-        for request, length in enumerate(lists["seq_lens"]):
-            start = lists["kv_start"][request] if "kv_start" in lists else 0
-            used = entries[request, start // page_size : -(-length // page_size)]
-            # As unsigned, a negative entry is a huge one.
-            if start < length and used.astype(np.uint64).max() >= pages:
-                at = start // page_size + int(np.argmax(used.astype(np.uint64) >= pages))
-                raise ArgumentError(
-                    f"page_table[{request}, {at}] is {entries[request, at]}; pages in use must be 0 to {pages - 1}"
-                )
+
+def _check_queries(starts: list[int], most: int) -> None:
+    if starts[0] != 0 or starts != sorted(starts):
+        raise ArgumentError(f"cu_seqlens_q is {np.array(starts)}; it must rise from 0 and never fall")
+    for request, (begin, end) in enumerate(itertools.pairwise(starts)):
+        if end - begin > most:
+            raise ArgumentError(f"cu_seqlens_q gives request {request} {end - begin} queries; max_query_len is {most}")
+
+
+def _check_pages(table: np.ndarray[Any, Any], begins: list[int], ends: list[int], pages: int, page_size: int) -> None:
+    for request, (begin, end) in enumerate(zip(begins, ends, strict=True)):
+        used = table[request, begin // page_size : -(-end // page_size)].astype(np.uint64)  # -1 becomes huge.
+        if begin < end and used.max() >= pages:
+            at = begin // page_size + int(np.argmax(used >= pages))
+            raise ArgumentError(
+                f"page_table[{request}, {at}] is {table[request, at]}; pages in use must be 0 to {pages - 1}"
+            )

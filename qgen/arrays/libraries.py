@@ -1,124 +1,112 @@
 """NumPy, CuPy and PyTorch behind one interface. The last two are never imported here unless the caller already has."""
 
-import ctypes
+import math
 import sys
-from abc import ABC, abstractmethod
+from collections.abc import Hashable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
+from qgen.arrays import gpu
 from qgen.arrays.dlpack import from_dlpack
-from qgen.arrays.view import View
+from qgen.arrays.view import Library, Snapshot, View, dense_strides
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.ir.dtypes import ITEMSIZE, NAMES, NUMPY
 
-
-class Library(ABC):
-    @abstractmethod
-    def view(self, argument: str, array: Any) -> View: ...
-
-    @abstractmethod
-    def empty(self, shape: tuple[int, ...], dtype: str, like: View) -> Any: ...
-
-    @abstractmethod
-    def assign(self, destination: View, source: View) -> None:
-        """Copies between two of this library's arrays."""
-
-    @abstractmethod
-    def upload(self, host: np.ndarray[Any, Any], like: View) -> Any:
-        """`host` as this library's array on `like`'s device."""
-
-    def __deepcopy__(self, memo: Any) -> "Library":
-        return self  # libraries are told apart by identity
-
-    def dtype(self, name: str) -> Any:
-        return NUMPY[name]
-
-    def convert(self, view: View, dtype: str) -> Any:
-        return view.array.astype(NUMPY[dtype])
-
-    def permute(self, array: Any, axes: tuple[int, ...]) -> Any:
-        return array.transpose(axes)
-
-    def stream(self, device: int) -> int | None:
-        """The handle of the stream on which the caller expects work, or None for CuPy's current one."""
-        return None
+_LITERALS = (list, tuple, range, int, float, np.generic)
 
 
-def _known(argument: str, dtype: Any, name: str | None) -> str:
-    if name is None or name not in NUMPY:
-        raise ArgumentTypeError(f"{argument} has dtype {dtype}, which qgen cannot read")
-    return name
-
-
-_pointer_at = ctypes.c_size_t.from_address
-_DATA_OFFSET = object.__basicsize__
-
-
-def numpy_address(array: np.ndarray[Any, Any]) -> int:
-    """`array.ctypes.data` at a fifth of the cost: NumPy's C ABI puts the pointer right after the object's header."""
-    return _pointer_at(id(array) + _DATA_OFFSET).value
+def _unreadable(argument: str, array: Any) -> str:
+    raise ArgumentTypeError(f"{argument} has dtype {array.dtype}, which qgen cannot read")
 
 
 class _NumPy(Library):
     def view(self, argument: str, array: Any) -> View:
-        dtype = NAMES.get(array.dtype) or _known(argument, array.dtype, None)
-        return View(array, self, numpy_address(array), array.shape, array.strides, dtype, None)
+        dtype = NAMES.get(array.dtype) or _unreadable(argument, array)
+        return View(array, self, array.ctypes.data, array.shape, array.strides, dtype, None)
 
-    def empty(self, shape: tuple[int, ...], dtype: str, like: View) -> Any:
-        return np.empty(shape, NUMPY[dtype])
+    def stamp(self, array: Any) -> Hashable:
+        return array.shape, array.strides, array.dtype
 
-    def assign(self, destination: View, source: View) -> None:
-        destination.array[...] = source.array
+    def empty(self, shape: tuple[int, ...], dtype: str, like: View) -> View:
+        array = np.empty(shape, NUMPY[dtype])
+        return View(array, self, array.ctypes.data, shape, array.strides, dtype, None)
 
     def upload(self, host: np.ndarray[Any, Any], like: View) -> Any:
         return host
 
+    def is_writable(self, array: Any) -> bool:
+        return bool(array.flags.writeable)
+
 
 class _CuPy(Library):
     def view(self, argument: str, array: Any) -> View:
-        dtype = _known(argument, array.dtype, NAMES.get(array.dtype))
-        return View(array, self, array.data.ptr, array.shape, array.strides, dtype, array.device.id)
+        dtype, memory = NAMES.get(array.dtype) or _unreadable(argument, array), array.data
+        return View(array, self, memory.ptr, array.shape, array.strides, dtype, memory.device_id)
 
-    def empty(self, shape: tuple[int, ...], dtype: str, like: View) -> Any:
+    def stamp(self, array: Any) -> Hashable:
+        shape: Hashable = array.shape
+        return shape
+
+    def empty(self, shape: tuple[int, ...], dtype: str, like: View) -> View:
         cupy = sys.modules["cupy"]
-        with cupy.cuda.Device(like.device):
-            return cupy.empty(shape, NUMPY[dtype])
+        if cupy.cuda.runtime.getDevice() != like.device:
+            with gpu.on_device(like.device or 0):
+                return self.empty(shape, dtype, like)
+        array = cupy.ndarray(shape, NUMPY[dtype])
+        return View(array, self, array.data.ptr, shape, array.strides, dtype, like.device)
 
-    def assign(self, destination: View, source: View) -> None:
-        raw = f"u{ITEMSIZE[source.dtype]}"  # CuPy has no kernels for float8
-        with sys.modules["cupy"].cuda.Device(destination.device):
-            destination.array.view(raw)[...] = source.array.view(raw)
+    def scratch(self, shape: tuple[int, ...], dtype: str, like: View) -> View:
+        cuda = sys.modules["cupy"].cuda
+        if cuda.runtime.getDevice() != like.device:
+            with gpu.on_device(like.device or 0):
+                return self.scratch(shape, dtype, like)
+        memory = cuda.alloc(math.prod(shape) * ITEMSIZE[dtype])
+        return View(memory, self, memory.ptr, shape, dense_strides(shape, dtype), dtype, like.device)
 
     def upload(self, host: np.ndarray[Any, Any], like: View) -> Any:
-        cupy = sys.modules["cupy"]
-        with cupy.cuda.Device(like.device):
-            return cupy.asarray(host.view(f"u{host.itemsize}")).view(host.dtype)
+        with gpu.on_device(like.device or 0):
+            return sys.modules["cupy"].asarray(host.view(f"u{host.itemsize}")).view(host.dtype)
+
+    def is_writable(self, array: Any) -> bool:
+        return not getattr(array.data.mem, "is_read_only", False)
+
+
+@cache
+def _torch_dtypes() -> dict[Any, str]:
+    return {getattr(sys.modules["torch"], name): name for name in NUMPY if hasattr(sys.modules["torch"], name)}
 
 
 class _PyTorch(Library):
+    moves_memory = True  # `resize_` and `set_` do.
+    owns_captured_memory = True
+
     def view(self, argument: str, array: Any) -> View:
         torch = sys.modules["torch"]
         if array.requires_grad and torch.is_grad_enabled():
             raise ArgumentError(
                 f"{argument} requires grad, but qgen is for inference only; call it under torch.no_grad() or detach it"
             )
-        if not (array.is_cpu or array.is_cuda) or array.layout is not torch.strided or array.is_nested:
+        device = array.get_device() if array.is_cuda else None
+        if (device is None and not array.is_cpu) or array.layout is not torch.strided or array.is_nested:
             raise ArgumentTypeError(f"{argument} is a {array.layout} tensor on {array.device}; it must be a dense "
                                     "tensor on the CPU or a CUDA device")  # fmt: skip
         if array.is_neg():
-            array = array.resolve_neg()
-        dtype = _known(argument, array.dtype, str(array.dtype)[6:])
+            return Snapshot.of(self.view(argument, array.resolve_neg()))
+        dtype = _torch_dtypes().get(array.dtype) or _unreadable(argument, array)
         size = ITEMSIZE[dtype]
         strides = tuple([stride * size for stride in array.stride()])
-        device = None if array.is_cpu else array.device.index
         return View(array, self, array.data_ptr(), tuple(array.shape), strides, dtype, device)
 
-    def empty(self, shape: tuple[int, ...], dtype: str, like: View) -> Any:
-        return sys.modules["torch"].empty(shape, dtype=self.dtype(dtype), device=like.array.device)
+    def stamp(self, array: Any) -> Hashable:
+        needs_grad = array.requires_grad and sys.modules["torch"].is_grad_enabled()
+        return array.data_ptr(), array.shape, array.stride(), array.dtype, needs_grad
 
-    def assign(self, destination: View, source: View) -> None:
-        destination.array.copy_(source.array)
+    def empty(self, shape: tuple[int, ...], dtype: str, like: View) -> View:
+        torch = sys.modules["torch"]
+        array = torch.empty(shape, dtype=getattr(torch, dtype), device=like.array.device)
+        return View(array, self, array.data_ptr(), shape, dense_strides(shape, dtype), dtype, like.device)
 
     def upload(self, host: np.ndarray[Any, Any], like: View) -> Any:
         raw = sys.modules["torch"].from_numpy(np.array(host, order="C").view(f"i{host.itemsize}"))
@@ -127,41 +115,52 @@ class _PyTorch(Library):
     def dtype(self, name: str) -> Any:
         return getattr(sys.modules["torch"], name)
 
-    def convert(self, view: View, dtype: str) -> Any:
-        return view.array.to(self.dtype(dtype))
-
     def permute(self, array: Any, axes: tuple[int, ...]) -> Any:
         return array.permute(axes)
 
     def stream(self, device: int) -> int | None:
-        return int(sys.modules["torch"].cuda.current_stream(device).cuda_stream)
+        # Triton and Inductor ask in this way too: torch.cuda.current_stream takes longer than a launch.
+        handle: int = sys.modules["torch"]._C._cuda_getCurrentRawStream(device)
+        return handle
 
 
 NUMPY_LIBRARY, CUPY_LIBRARY, TORCH_LIBRARY = _NumPy(), _CuPy(), _PyTorch()
+_libraries: dict[type, Library] = {np.ndarray: NUMPY_LIBRARY}  # It learns each type of array as it meets it.
 
 
-def view_of(argument: str, array: Any) -> View:
-    """A view of any supported array. Arrays of other DLPack producers become NumPy or CuPy arrays, without a copy."""
+def view_of(argument: str, array: Any, like: View | None = None) -> View:
+    """A view of any supported array. Arrays of other DLPack producers become NumPy or CuPy arrays, without a copy.
+
+    `like` is the array whose stream the call follows, if that is not this one.
+    """
+    if library := _libraries.get(type(array)):
+        return library.view(argument, array)
     if isinstance(array, np.ndarray):
-        if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):  # np.ma is slow to import
+        if isinstance(array, np.ma.MaskedArray):
             raise ArgumentTypeError(f"{argument} is a masked array, whose mask qgen would not see; pass a plain array")
-        return NUMPY_LIBRARY.view(argument, array)
-    if isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ())):
-        return TORCH_LIBRARY.view(argument, array)
-    if isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ())):
-        return CUPY_LIBRARY.view(argument, array)
-    if hasattr(array, "__dlpack__"):
-        return view_of(argument, from_dlpack(argument, array))
-    raise ArgumentTypeError(
-        f"{argument} is a {type(array).__name__}; it must be a NumPy, CuPy, PyTorch or other DLPack array"
-    )
+        library = NUMPY_LIBRARY
+    elif isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ())):
+        library = TORCH_LIBRARY
+    elif isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ())):
+        library = CUPY_LIBRARY
+    elif hasattr(array, "__dlpack__"):
+        return view_of(argument, from_dlpack(argument, array, like))
+    else:
+        raise ArgumentTypeError(
+            f"{argument} is a {type(array).__name__}; it must be a NumPy, CuPy, PyTorch or other DLPack array"
+        )
+    _libraries[type(array)] = library
+    return library.view(argument, array)
 
 
-def view_of_values(argument: str, values: Any) -> View:
+def view_of_values(argument: str, values: Any, like: View | None = None) -> View:
     """As `view_of`, but Python numbers and lists are taken too."""
-    if isinstance(values, list | tuple | range | int | float | np.generic):
-        try:
-            values = np.asarray(values) if np.size(values) else np.zeros(np.shape(values), np.int64)
-        except ValueError as error:
-            raise ArgumentError(f"{argument} is not a rectangular array: {error}") from None
-    return view_of(argument, values)
+    if library := _libraries.get(type(values)):
+        return library.view(argument, values)
+    if not isinstance(values, _LITERALS):
+        return view_of(argument, values, like)
+    try:
+        array = np.array(values)
+    except ValueError as error:
+        raise ArgumentError(f"{argument} is not a rectangular array: {error}") from None
+    return Snapshot.of(NUMPY_LIBRARY.view(argument, array if array.size else array.astype(np.int64)))

@@ -2,34 +2,18 @@
 
 import math
 import operator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from qgen.arrays.libraries import view_of
+from qgen.arrays.packed import Packed, check_parts, plain
 from qgen.arrays.view import View
 from qgen.errors import ArgumentError, ArgumentTypeError
-from qgen.formats.catalogue import get, row_layout
+from qgen.formats.catalogue import get
 from qgen.ir import validate
-from qgen.ir.dtypes import FLOAT8, FLOATS, ITEMSIZE, float_dtype
+from qgen.ir.dtypes import ITEMSIZE, float_dtype
 from qgen.ir.format import Format
-from qgen.ir.layout import RowLayout
-
-
-@dataclass(slots=True)
-class Packed:
-    """Checked views of a tensor in some format. A plain array is one too, with only `codes`."""
-
-    layout: RowLayout
-    shape: tuple[int, ...]
-    parts: dict[str, View]  # "codes", then "scales" and "biases" where the format has them
-    tensor_scale: float | None
-    dtype: str  # of the values
-
-    @property
-    def codes(self) -> View:
-        return self.parts["codes"]
 
 
 def check_tensor_scale(tensor_scale: Any) -> float | None:
@@ -47,7 +31,7 @@ class QTensor:
     `tensor_scale` multiplies every value. `dtype` is that of the values, and `dequantize`'s default.
     """
 
-    __slots__ = ("_arrays", "_dtype", "_format", "_packed", "_tensor_scale")
+    __slots__ = ("_arrays", "_dtype", "_format", "_packed", "_stamps", "_tensor_scale")
 
     def __init__(
         self,
@@ -66,20 +50,29 @@ class QTensor:
             {name: view_of(name, array) for name, array in given.items() if array is not None or name == "codes"}
         )
 
+    @classmethod
+    def _of(cls, packed: Packed) -> "QTensor":
+        """Around parts that are known to fit."""
+        tensor = cls.__new__(cls)
+        tensor._format, tensor._tensor_scale, tensor._dtype = packed.layout.format, packed.tensor_scale, packed.dtype
+        tensor._hold(packed)
+        return tensor
+
     def _check(self, parts: dict[str, View]) -> None:
-        self._packed = _check_parts(self._format, parts, self._tensor_scale, self._dtype)
+        self._hold(check_parts(self._format, parts, self._tensor_scale, self._dtype))
+
+    def _hold(self, packed: Packed) -> None:
+        self._packed, parts = packed, packed.parts
         self._arrays = {name: part.array for name, part in parts.items()}
+        self._stamps = [(part.library.stamp, part.array, part.library.stamp(part.array)) for part in parts.values()]
 
     def packed(self, argument: str) -> Packed:
         """The arrays as they are now: a tensor can be resized or given new storage after it was wrapped."""
-        known = self._packed
-        parts = {name: view_of(f"{argument}.{name}", array) for name, array in self._arrays.items()}
-        for name, part in parts.items():
-            old = known.parts[name]
-            if (part.shape, part.dtype, part.device) != (old.shape, old.dtype, old.device):
-                self._check(parts)
-                return self._packed
-        return Packed(known.layout, known.shape, parts, known.tensor_scale, known.dtype)
+        for stamp_of, array, stamp in self._stamps:
+            if stamp_of(array) != stamp:
+                self._check({name: view_of(f"{argument}.{name}", array) for name, array in self._arrays.items()})
+                break
+        return self._packed
 
     @property
     def format(self) -> Format:
@@ -208,69 +201,8 @@ def _one_index_per_axis(key: Any, ndim: int) -> list[Any]:
     return indices[:at] + [slice(None)] * missing + indices[at + 1 :]
 
 
-def _check_parts(format: Format, parts: dict[str, View], tensor_scale: float | None, dtype: str | None) -> Packed:
-    apart = format.scale is not None and format.layout == "stream"
-    for name, needed in (("scales", apart), ("biases", apart and format.bias)):
-        if needed != (name in parts):
-            raise ArgumentError(f"{format.name} {'needs' if needed else 'has no separate'} {name}")
-    codes = parts["codes"]
-    least_rank = 2 if format.axis == "token" else 1
-    if len(codes.shape) < least_rank:
-        raise ArgumentError(f"codes has shape {codes.shape}; {format.name} needs at least {least_rank} axes")
-    for name, part in parts.items():
-        allowed = _code_dtypes(format) if name == "codes" else _scale_dtypes(format, parts["scales"])
-        if part.dtype not in allowed:
-            raise ArgumentTypeError(f"{name} has dtype {part.dtype}; {format.name} takes {' or '.join(allowed)}")
-        if part.device != codes.device:
-            raise ArgumentError(f"{name} is on {part.place} but codes is on {codes.place}")
-
-    source_dtype = parts["scales"].dtype if format.scale == "input" else "float32"
-    layout = row_layout(format, _width(format, codes), source_dtype)
-    for name, shape in layout.part_shapes(codes.shape[:-1]).items():
-        if name != "codes" and parts[name].shape != shape:
-            raise ArgumentError(
-                f"{name} has shape {parts[name].shape}; {format.name} codes of shape {codes.shape} need {shape}"
-            )
-    return Packed(layout, (*codes.shape[:-1], layout.width), parts, tensor_scale, dtype or source_dtype)
-
-
-def _width(format: Format, codes: View) -> int:
-    row_bits = codes.shape[-1] * ITEMSIZE[codes.dtype] * 8
-    values, bits = 1, format.element.bits
-    if format.layout == "records":
-        values, bits = 32, 8 * row_layout(format, 32, "float32").record_bytes
-    if row_bits % bits:
-        unit = f"{bits}-bit codes" if values == 1 else f"{bits // 8}-byte records"
-        raise ArgumentError(f"codes has rows of {row_bits // 8} bytes; {format.name} needs a whole number of {unit}")
-    return row_bits // bits * values
-
-
-def _code_dtypes(format: Format) -> tuple[str, ...]:
-    if format.is_plain:
-        return (format.element.name,)
-    signed_words = ["int32"] if format.storage == "uint32" else []  # PyTorch has little support for uint32
-    as_float8 = [FLOAT8[format.element.name]] if format.element.name in FLOAT8 and format.layout == "stream" else []
-    return tuple(dict.fromkeys([format.storage, "uint8", *signed_words, *as_float8]))
-
-
-def _scale_dtypes(format: Format, scales: View) -> tuple[str, ...]:
-    assert format.scale is not None
-    if format.scale == "input":
-        return (scales.dtype,) if scales.dtype in FLOATS else FLOATS
-    return ("uint8", FLOAT8[format.scale]) if format.scale in FLOAT8 else (format.scale,)
-
-
-def packed_of(argument: str, tensor: Any) -> Packed:
+def packed_of(argument: str, tensor: Any, like: View | None = None) -> Packed:
     """A QTensor's parts, or a plain array as a tensor in the format of its dtype."""
     if isinstance(tensor, QTensor):
         return tensor.packed(argument)
-    return plain(argument, view_of(argument, tensor))
-
-
-def plain(argument: str, view: View) -> Packed:
-    if view.dtype not in FLOATS:
-        raise ArgumentTypeError(
-            f"{argument} has dtype {view.dtype}; it must be float16, bfloat16 or float32, or a QTensor of packed bytes"
-        )
-    width = view.shape[-1] if view.shape else 0
-    return Packed(row_layout(view.dtype, width, view.dtype), view.shape, {"codes": view}, None, view.dtype)
+    return plain(argument, view_of(argument, tensor, like))

@@ -1,26 +1,68 @@
-"""What a kernel needs to know of an array, whichever library owns it."""
+"""What a kernel needs to know of an array, and what qgen needs of the library that owns it."""
 
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import lru_cache
+from typing import Any, ClassVar
 
 import numpy as np
 
 from qgen.ir.dtypes import ITEMSIZE, NUMPY
 
-if TYPE_CHECKING:
-    from qgen.arrays.libraries import Library
+
+class Library(ABC):
+    moves_memory = False  # This says whether an array's address can change while the array is referred to.
+    owns_captured_memory = False  # This says whether a CUDA graph keeps what is allocated during its capture.
+
+    @abstractmethod
+    def view(self, argument: str, array: Any) -> "View": ...
+
+    @abstractmethod
+    def stamp(self, array: Any) -> Hashable:
+        """A value that changes when `array` is changed in place so that an earlier view no longer describes it."""
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: str, like: "View") -> "View":
+        """A new array on `like`'s device."""
+
+    @abstractmethod
+    def upload(self, host: np.ndarray[Any, Any], like: "View") -> Any:
+        """`host` as this library's array on `like`'s device."""
+
+    def __deepcopy__(self, memo: Any) -> "Library":
+        return self  # Libraries are told apart by identity.
+
+    def scratch(self, shape: tuple[int, ...], dtype: str, like: "View") -> "View":
+        """As `empty`, for memory that no caller will see, and that therefore need not be an array."""
+        return self.empty(shape, dtype, like)
+
+    def is_writable(self, array: Any) -> bool:
+        return True
+
+    def dtype(self, name: str) -> Any:
+        return NUMPY[name]
+
+    def permute(self, array: Any, axes: tuple[int, ...]) -> Any:
+        return array.transpose(axes)
+
+    def stream(self, device: int) -> int | None:
+        """The handle of the stream on which the caller expects work, or None for CuPy's current one."""
+        return None
 
 
 @dataclass(slots=True, eq=False)
 class View:
-    array: Any  # keeps the memory alive
-    library: "Library"
+    array: Any  # It keeps the memory alive.
+    library: Library
     address: int
     shape: tuple[int, ...]
-    strides: tuple[int, ...]  # in bytes
+    strides: tuple[int, ...]  # These are in bytes.
     dtype: str
-    device: int | None  # a GPU's ordinal, or None for the host
+    device: int | None  # This is a GPU's ordinal, or None for the host.
+
+    is_snapshot: ClassVar[bool] = False
 
     @property
     def place(self) -> str:
@@ -31,52 +73,38 @@ class View:
         return math.prod(self.shape) * ITEMSIZE[self.dtype]
 
     @property
-    def has_dense_rows(self) -> bool:
-        return not self.shape or self.shape[-1] <= 1 or self.strides[-1] == ITEMSIZE[self.dtype]
-
-    @property
     def is_dense(self) -> bool:
         """Whether the elements lie end to end, in C order."""
-        size = ITEMSIZE[self.dtype]
-        axes = enumerate(zip(self.shape, self.strides, strict=True), 1)
-        return all(length <= 1 or stride == size * math.prod(self.shape[after:]) for after, (length, stride) in axes)
+        axes = zip(self.shape, self.strides, dense_strides(self.shape, self.dtype), strict=True)
+        return all(size <= 1 or stride == dense for size, stride, dense in axes)
 
-    @property
-    def alignment(self) -> int:
-        """The largest power of two, up to 16, that divides the address of every row."""
-        steps = [stride for size, stride in zip(self.shape[:-1], self.strides, strict=False) if size > 1]
-        return math.gcd(16, self.address, *steps)
+    def row_alignment(self) -> int:
+        """The largest power of two, up to 16, that divides the address of every row; 0 if the rows have gaps."""
+        shape, strides = self.shape, self.strides
+        if shape and strides[-1] != ITEMSIZE[self.dtype] and shape[-1] > 1:
+            return 0
+        alignment = math.gcd(16, self.address, *strides[:-1])
+        if alignment < 16 and 1 in shape:  # The stride of an axis with one entry means nothing.
+            return math.gcd(16, self.address, *[step for size, step in zip(shape, strides[:-1]) if size > 1])  # noqa: B905
+        return alignment
 
     @property
     def extent(self) -> tuple[int, int]:
         """The lowest address of any element, and the one after the highest."""
-        low = high = self.address
-        for size, stride in zip(self.shape, self.strides, strict=True):
-            if size == 0:
-                return self.address, self.address
-            if stride < 0:
-                low += (size - 1) * stride
-            else:
-                high += (size - 1) * stride
-        return low, high + ITEMSIZE[self.dtype]
-
-    def may_overlap(self, other: "View") -> bool:
-        (low, high), (other_low, other_high) = self.extent, other.extent
-        return low < other_high and other_low < high
+        low, high = reach(self.shape, self.strides, self.dtype)
+        return self.address + low, self.address + high
 
     def reshaped(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> "View":
         """The same memory under other axes, for a kernel to read. `array` keeps its own shape."""
         return View(self.array, self.library, self.address, shape, strides, self.dtype, self.device)
 
+    def broadcast(self, shape: tuple[int, ...]) -> "View":
+        strides = [stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
+        return self.reshaped(shape, (0,) * (len(shape) - len(strides)) + tuple(strides))
+
     def empty(self, shape: tuple[int, ...], dtype: str) -> "View":
         """A new array of the same library, on the same device."""
-        return self.library.view("a new array", self.library.empty(shape, dtype, self))
-
-    def copy(self) -> "View":
-        """A copy of `array` that is dense and aligned."""
-        copy = self.empty(self.shape, self.dtype)
-        self.library.assign(copy, self)
-        return copy
+        return self.library.empty(shape, dtype, self)
 
     def numpy(self) -> np.ndarray[Any, Any]:
         """Host memory as a NumPy array, without a copy."""
@@ -85,6 +113,36 @@ class View:
         if isinstance(array, np.ndarray) and (array.shape, array.strides) == (self.shape, self.strides):
             return array
         return wrap_memory(self.address, self.shape, self.strides, self.dtype, array)
+
+
+class Snapshot(View):
+    """A view of a private copy of what the caller gave, such as a list. Nobody else can change it or see it change."""
+
+    __slots__ = ()
+    is_snapshot = True
+
+    @classmethod
+    def of(cls, view: View) -> "Snapshot":
+        return cls(view.array, view.library, view.address, view.shape, view.strides, view.dtype, view.device)
+
+
+@lru_cache(maxsize=1024)
+def dense_strides(shape: tuple[int, ...], dtype: str) -> tuple[int, ...]:
+    return tuple(ITEMSIZE[dtype] * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+@lru_cache(maxsize=1024)
+def reach(shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> tuple[int, int]:
+    """An array's extent, counted from its first element."""
+    low, high = 0, ITEMSIZE[dtype]
+    for size, stride in zip(shape, strides, strict=True):
+        if size == 0:
+            return 0, 0
+        if stride < 0:
+            low += (size - 1) * stride
+        else:
+            high += (size - 1) * stride
+    return low, high
 
 
 class _Memory:

@@ -11,12 +11,14 @@ PARTS = 8  # that one launch takes
 _CUDA_WARPS = 4
 
 _SIGNATURE = Signature(
-    array("out", 1, "every array is dense", written=True),
-    array("lse", 1, written=True),
-    *(array(f"{name}{part}", 1) for part in range(PARTS) for name in ("out", "lse")),
-    scalar("rows", "int64"),
-    scalar("width", "int64"),
-    scalar("parts", "int"),
+    (
+        array("out", 1, "Every array is dense.", written=True),
+        array("lse", 1, written=True),
+        *(array(f"{name}{part}", 1, optional=True) for part in range(PARTS) for name in ("out", "lse")),
+        scalar("rows", "int64"),
+        scalar("width", "int64"),
+        scalar("parts", "int"),
+    )
 )
 
 

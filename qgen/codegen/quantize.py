@@ -21,23 +21,26 @@ _CPU_STREAMED_ROW = 1 << 24  # values; an output this long would not stay in the
 
 
 def _signature(encodes: bool) -> Signature:
-    return Signature(
-        array("values", 3, "[request, head, token] of dense rows", written=not encodes),
-        array("codes", 3, "[request or page, head, token]", written=encodes),
-        array("scales", 3, "[request or page, head, token / TOKEN_BLOCK]", written=encodes),
-        array("biases", 3, written=encodes),
-        array("page_table", 2, "int32, like the two below; all three may be absent"),
-        array("starts", 1, "the logical position of each request's first token"),
-        array("counts", 1, "how many of its tokens are real"),
-        scalar("rows", "int64", "in all; the tokens that are encoded together count as one"),
-        scalar("heads", "int64"),
-        scalar("tokens", "int64"),
-        scalar("width", "int64", "values in a row"),
-        scalar("pages", "int64"),
-        scalar("page_size", "int64"),
-        scalar("max_pages", "int64"),
+    of_call = (
+        array("values", 3, "request, head, token", written=not encodes),
+        array("codes", 3, "request or page, head, token", written=encodes),
+        array("scales", 3, "request or page, head, token / TOKEN_BLOCK", written=encodes, optional=True),
+        array("biases", 3, written=encodes, optional=True),
+        array("page_table", 2, "This and the next two are int32, and come together.", optional=True),
+        array("starts", 1, "Each request's first token goes to this logical slot.", optional=True),
+        array("counts", 1, "This many of its tokens are real.", optional=True),
+        scalar("pages", "int64", optional=True),
+        scalar("page_size", "int64", optional=True),
+        scalar("max_pages", "int64", optional=True),
         scalar("tensor_scale", "float"),
     )
+    of_launch = (
+        scalar("rows", "int64", "The tokens that are encoded together count as one."),
+        scalar("heads", "int64"),
+        scalar("tokens", "int64"),
+        scalar("width", "int64"),
+    )
+    return Signature(of_call, of_launch)
 
 
 @dataclass(frozen=True)

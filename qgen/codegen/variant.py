@@ -12,44 +12,35 @@ from qgen.codegen.signature import Field, Signature, array, scalar
 from qgen.formats.catalogue import row_layout
 from qgen.ir.dtypes import NUMPY
 from qgen.ir.layout import RowLayout
+from qgen.ir.options import ARRAYS, OPTIONS
 from qgen.ir.spec import AttentionSpec
 from qgen.ir.target import Target
 from qgen.ir.trace import traced_dtype
 
+_OPTION_FIELDS = (
+    *(array(field, len(option.axes), ", ".join(option.axes), optional=True) for field, (_, option) in ARRAYS.items()),
+    *(scalar(name, option.c_type, optional=True) for name, option in OPTIONS.items() if option.c_type),
+)
 _FIELDS = (
-    array("q", 3, "[request, head, query]; with cu_seqlens_q the first stride is 0, and so for out and lse"),
+    array("q", 3, "request, head, query; with cu_seqlens_q the first stride is 0, and so for out and lse"),
     array("out", 3, written=True),
-    array("lse", 3, "may be absent", written=True),
-    array("weights", 3, "[request, head, query] of dense rows; absent unless asked for", written=True),
-    array("k_codes", 3, "[request or page, KV head, token]"),
-    array("k_scales", 3, "[request or page, KV head, token / TOKEN_BLOCK]"),
-    array("k_biases", 3),
+    array("lse", 3, written=True, optional=True),
+    array("weights", 3, "request, head, query", written=True, optional=True),
+    array("workspace", 1, written=True, optional=True),
+    array("k_codes", 3, "request or page, KV head, token"),
+    array("k_scales", 3, "request or page, KV head, token / TOKEN_BLOCK", optional=True),
+    array("k_biases", 3, optional=True),
     array("v_codes", 3),
-    array("v_scales", 3),
-    array("v_biases", 3),
-    array("page_table", 2, "this and all arrays below may be absent, and are read by their type code"),
-    array("seq_lens", 1),
-    array("kv_start", 1),
-    array("cu_seqlens_q", 1),
-    array("q_offsets", 1, "where present, replaces q_offset"),
-    array("kv_offsets", 1, "where present, replaces kv_offset"),
-    array("sinks", 1),
-    array("alibi_slopes", 1),
-    array("mask", 4, "[request, head, query, key]"),
-    array("bias", 4),
-    array("workspace", 1, written=True),
-    scalar("q_offset", "int64"),
-    scalar("kv_offset", "int64"),
-    scalar("window", "int64"),
-    scalar("has_q_offset", "int", "if not, the queries are the newest tokens"),
+    array("v_scales", 3, optional=True),
+    array("v_biases", 3, optional=True),
+    *_OPTION_FIELDS,
+    scalar("has_q_offset", "int", "Without one, the queries are the newest tokens."),
     scalar("batch", "int"),
     scalar("kv_heads", "int"),
-    scalar("q_len", "int", "with cu_seqlens_q, of all requests together"),
+    scalar("q_len", "int", "With cu_seqlens_q, this counts the rows of q."),
     scalar("kv_len", "int"),
-    scalar("pages", "int"),
-    scalar("page_size", "int"),
-    scalar("scale", "float"),
-    scalar("softcap", "float"),
+    scalar("pages", "int", optional=True),
+    scalar("page_size", "int", optional=True),
     scalar("k_tensor_scale", "float"),
     scalar("v_tensor_scale", "float"),
 )
@@ -82,7 +73,7 @@ class Variant:
 
     def module(self, name: str, template: str, target: Target, *extra: Field, **context: Any) -> Module:
         """Renders an attention template. `extra` are the fields of Args that its planner fills."""
-        spec, signature = self.spec, Signature(*_FIELDS, *self._param_fields, *extra)
+        spec, signature = self.spec, Signature((*_FIELDS, *self._param_fields), extra)
         programs = {"score_mod": spec.score_program, "mask_mod": spec.mask_program}
         source = render(
             template,
@@ -120,7 +111,10 @@ def variant_of(spec: AttentionSpec) -> Variant:
 
 @dataclass(slots=True)
 class Problem:
-    """The run-time facts that a plan may depend on. Only a small, fixed set of sources may come of them."""
+    """The run-time facts that a plan may depend on. Only a small, fixed set of sources may come of them.
+
+    `kv_len` and `window` are upper bounds, so that one plan serves a cache while it grows. Args has the true values.
+    """
 
     batch: int
     kv_heads: int
@@ -134,3 +128,9 @@ class Problem:
     # On CUDA, the power of two (at most 16) that divides every row's address, for q, out and each part of k and v.
     # An array that is not named lies as an allocator would leave it.
     alignment: Mapping[str, int] = field(default_factory=dict)
+    max_query_len: int | None = None  # With `ragged`, the caller may promise that no request has more queries.
+
+    @property
+    def most_queries(self) -> int:
+        """In one request."""
+        return self.q_len if self.max_query_len is None else min(self.q_len, self.max_query_len)

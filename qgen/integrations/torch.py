@@ -22,7 +22,7 @@ _ARRAYS = (
 _SCHEMA = """(
     Tensor q, Tensor[] k, str k_format, float? k_scale, Tensor[] v, str v_format, float? v_scale, SymInt v_head_dim,
     Tensor?[] arrays, float? scale, bool causal, SymInt? window, float? softcap, SymInt? q_offset, SymInt kv_offset,
-    str? return_weights, bool batch_invariant, ScalarType out_dtype, str? backend
+    str? return_weights, bool batch_invariant, ScalarType out_dtype, str? backend, SymInt? max_query_len=None
 ) -> Tensor[]"""
 _format_from = lru_cache(maxsize=256)(spec_json.format_from_text)
 
@@ -32,7 +32,7 @@ def _run(
     *values: Any,
 ) -> list[Any]:  # fmt: skip
     names = "scale", "causal", "window", "softcap", "q_offset", "kv_offset", "return_weights", "batch_invariant"
-    options = dict(zip((*names, "out_dtype", "backend"), values, strict=True))
+    options = dict(zip((*names, "out_dtype", "backend", "max_query_len"), values, strict=False))
     options |= {name: array for name, array in zip(_ARRAYS, arrays, strict=True) if array is not None}
     k, v = (
         QTensor(
@@ -49,7 +49,7 @@ def _shapes(
     q: Any, k: Any, k_format: str, k_scale: Any, v: Any, v_format: str, v_scale: Any, v_head_dim: int, arrays: Any,
     *values: Any,
 ) -> list[Any]:  # fmt: skip
-    *_, form, _, out_dtype, _ = values
+    form, _, out_dtype = values[6:9]
     results = [
         q.new_empty((*q.shape[:-1], v_head_dim), dtype=out_dtype),
         q.new_empty(q.shape[:-1], dtype=torch.float32),
@@ -88,6 +88,7 @@ def attention(
     batch_invariant: bool = False,
     out_dtype: Any = None,
     backend: str | None = None,
+    max_query_len: int | None = None,
     **arrays: Any,
 ) -> Any:
     """`qgen.attention` as the operator `torch.ops.qgen.attention`, which `torch.compile(fullgraph=True)` accepts.
@@ -107,7 +108,7 @@ def attention(
         out_dtype = q.dtype if out_dtype is None else getattr(torch, float_dtype("out_dtype", out_dtype))
     out, lse, *weights = torch.ops.qgen.attention(
         q, *_taken_apart(k), *_taken_apart(v), v.shape[-1], [arrays.get(name) for name in _ARRAYS], scale, causal,
-        window, softcap, q_offset, kv_offset, return_weights, batch_invariant, out_dtype, backend,
+        window, softcap, q_offset, kv_offset, return_weights, batch_invariant, out_dtype, backend, max_query_len,
     )  # fmt: skip
     extras = ([lse] if return_lse else []) + weights
     return (out, *extras) if extras else out

@@ -77,6 +77,12 @@ class RowLayout:
         return self.format.element.name if self.format.is_plain else self.format.storage
 
     @cached_property
+    def part_alignments(self) -> tuple[int, int, int]:
+        """What a GPU needs of the rows of codes, scales and biases: whole words, and a record's scale."""
+        codes = self.scale_bytes if self.record_bytes else ITEMSIZE[self.code_dtype]
+        return codes, self.scale_bytes, self.scale_bytes
+
+    @cached_property
     def bytes_per_token(self) -> float:
         """Codes, scales and biases together."""
         side = self.scales_per_row * self.scale_bytes * (1 + self.format.bias) if self.scale_dtype else 0

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from qgen.arrays.attention_call import MAX_POSITION, WEIGHT_FORMS
+from qgen.arrays.attention_call import check_broadcast
 from qgen.arrays.libraries import view_of_values
 from qgen.arrays.outputs import check_out
 from qgen.arrays.view import View
-from qgen.errors import ArgumentError
 from qgen.ir import validate
 from qgen.ir.dtypes import float_dtype
+from qgen.ir.options import MAX_POSITION, WEIGHT_FORMS
 from qgen.kvcache.parts import Part
 from qgen.kvcache.place import Place, per_request, raw
 from qgen.ops.attention import attention
@@ -85,7 +85,6 @@ def _by_parts(
 
 def _dense(argument: str, given: Any, q: Any, keys: int, place: Place) -> Any:
     view, full = view_of_values(argument, given), (*q.shape[:3], keys)
+    check_broadcast(argument, view.shape, full)
     shape = (1,) * (4 - len(view.shape)) + view.shape
-    if len(shape) > 4 or any(size not in (1, wanted) for size, wanted in zip(shape, full, strict=True)):
-        raise ArgumentError(f"{argument} has shape {view.shape}; it must broadcast to {full}")
     return place.adopt(view if view.device is None else place.check(argument, view)).reshape(shape)

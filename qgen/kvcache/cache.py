@@ -2,22 +2,21 @@
 
 import contextlib
 import inspect
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
-from qgen.arrays.attention_call import MAX_LENGTH, MAX_POSITION
 from qgen.arrays.libraries import view_of
 from qgen.arrays.view import View
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.formats.catalogue import row_layout
 from qgen.ir import validate
-from qgen.ir.dtypes import FLOATS, float_dtype
+from qgen.ir.dtypes import float_dtype
 from qgen.ir.format import Format
+from qgen.ir.options import MAX_LENGTH, MAX_POSITION
 from qgen.ir.spec import MAX_HEAD_DIM
-from qgen.kvcache import step
 from qgen.kvcache.attend import attend
 from qgen.kvcache.parts import Part
 from qgen.kvcache.place import Place, per_request
@@ -26,13 +25,11 @@ from qgen.kvcache.pool import Pool
 from qgen.kvcache.request import Growth, Request, Run
 from qgen.ops.attention import attention
 from qgen.ops.quantize import dequantize
-from qgen.ops.replay import fingerprint_of
-from qgen.runtime import cpu
 
 _MOST_TOKENS = MAX_LENGTH // 2  # page tables have room to spare
 _PLAIN_PAGE_SIZE = 16  # few tokens stay unquantized, and large pages would waste more than they hold
 _OPTIONS = inspect.signature(attention).parameters.keys() - {
-    "q", "k", "v", "seq_lens", "page_table", "cu_seqlens_q", "backend",
+    "q", "k", "v", "seq_lens", "page_table", "cu_seqlens_q", "max_query_len", "backend",
 }  # fmt: skip
 
 
@@ -76,10 +73,8 @@ class KVCache:
         self._place = place = Place(device, backend)
         self._caller = place.like  # whose kind of array `dequantize` returns
         self._requests = [Request()] * batch
-        self._step: step.Step | None = None
-        self._last_fingerprint: Hashable = None
         plain = [row_layout(self.dtype, width, self.dtype) for width in widths]
-        with place.following(None):
+        with place.on_stream(None):
             self._sealed = Pool(layouts, batch, self.kv_heads, self.page_size, place)
             self._plain = Pool(plain, batch, self.kv_heads, _PLAIN_PAGE_SIZE, place)
 
@@ -103,7 +98,7 @@ class KVCache:
     def append(self, k: Any, v: Any, lengths: Any = None) -> None:
         """Adds k and v [B, Hkv, n, D], or with `lengths` the first `lengths[b]` rows of each request."""
         views, counts = self._check_new(k, v, lengths)
-        with self._place.following(views[0]), self._appending(views, counts):
+        with self._place.on_stream(views[0]), self._appending(views, counts):
             pass
 
     def attend(self, q: Any, k_new: Any = None, v_new: Any = None, *, lengths: Any = None, **options: Any) -> Any:
@@ -112,14 +107,6 @@ class KVCache:
         The keys of `mask`, `bias` and the weights are positions up to the longest request's length. With `lengths`,
         only that many of a request's rows are real, and the others' outputs are zero.
         """
-        arrays: list[Any] = []
-        addresses: list[int] = []
-        fingerprint: Hashable = None
-        if k_new is not None and lengths is None and options.keys() <= step.OPTIONS:
-            fingerprint = fingerprint_of({"q": q, "k": k_new, "v": v_new, **options}, arrays, addresses)
-            if (out := self._repeat(fingerprint, addresses)) is not None:
-                return out
-
         if unknown := options.keys() - _OPTIONS:
             raise ArgumentTypeError(
                 f"attend takes no argument {min(unknown)!r}; it takes {', '.join(sorted(_OPTIONS))}"
@@ -131,55 +118,14 @@ class KVCache:
         if k_new is None and v_new is None:
             if lengths is not None:
                 raise ArgumentError("lengths counts the rows of k_new and v_new, which are not given")
-            with self._place.following(query):
-                return self._attend(query, self._requests, None, None, options)[0]
+            with self._place.on_stream(query):
+                return self._attend(query, self._requests, None, None, options)
 
         views, counts = self._check_new(k_new, v_new, lengths)
         if lengths is not None and query.shape[2] != views[0].shape[2]:
             raise ArgumentError(f"q has {query.shape[2]} rows and k_new {views[0].shape[2]}; lengths needs them equal")
-        pool = self._sole_pool(self._plans(counts)) if self._is_repeatable(fingerprint, arrays, addresses) else None
-        with (
-            cpu.recording() if pool else self._place.following(query) as runs,
-            self._appending(views, counts) as (seen, new),
-        ):
-            out, parts = self._attend(query, seen, new, None if lengths is None else counts, options)
-        if pool and len(runs) == len(parts) + 3:  # two writes, and one merge
-            self._step = step.Step(fingerprint, runs, addresses, pool, parts, view_of("out", out))
-        return out
-
-    def _is_repeatable(self, fingerprint: Hashable, arrays: list[Any], addresses: list[int]) -> bool:
-        """Whether a call is like the last, and its kernels read the caller's own arrays."""
-        last, self._last_fingerprint = self._last_fingerprint, fingerprint
-        if fingerprint is None or fingerprint != last or len(set(addresses)) < len(addresses):
-            return False
-        q, k, *_ = views = [view_of("an array", array) for array in arrays]
-        is_read_in_place = all(view.has_dense_rows and view.dtype in FLOATS for view in views)
-        return (
-            is_read_in_place and self._place.backend.startswith("cpu") and q.shape[2] == k.shape[2] <= step.MOST_TOKENS
-        )
-
-    def _sole_pool(self, plans: list[Growth]) -> Pool | None:
-        """The pool that takes all the new tokens, if nothing else has to move."""
-        if all(plan.begin == plan.end for plan in plans):
-            return self._plain
-        spans = zip(self._requests, plans, strict=True)
-        return self._sealed if all((p.begin, p.end) == (old.length, p.after.length) for old, p in spans) else None
-
-    def _repeat(self, fingerprint: Hashable, addresses: list[int]) -> Any:
-        """The step's output, or None if it must go the long way."""
-        if (recorded := self._step) is None or recorded.fingerprint != fingerprint:
-            return None
-        counts, lengths = [recorded.tokens] * self.batch, [request.length for request in self._requests]
-        plans = self._plans(counts)
-        if (pool := self._sole_pool(plans)) is None or max(lengths, default=0) >= _MOST_TOKENS - step.MOST_TOKENS:
-            return None
-        starts = [length + plan.shift for length, plan in zip(lengths, plans, strict=True)]
-        pool.claim(starts, counts)
-        parts = self._parts(*self._meanwhile(plans, (), recorded.tokens), [0] * self.batch)
-        out = recorded.repeat(addresses, lengths, starts, parts) if recorded.fits(pool, parts) else None
-        if out is not None:
-            self._commit(plans)
-        return out
+        with self._place.on_stream(query), self._appending(views, counts) as (seen, new):
+            return self._attend(query, seen, new, None if lengths is None else counts, options)
 
     def _check_new(self, k: Any, v: Any, lengths: Any) -> tuple[list[View], list[int]]:
         views = [self._place.check(name, view_of(name, given)) for name, given in (("k", k), ("v", v))]
@@ -210,7 +156,6 @@ class KVCache:
             self._free_beyond_the_ends()
             raise
         self._commit(plans)
-        self._drop_stale_step()
         if views[0].library is not self._caller.library:
             self._caller = views[0].empty((1,), "uint8")
 
@@ -262,12 +207,12 @@ class KVCache:
 
     def _attend(
         self, q: View, requests: list[Request], new: Part | None, real_rows: list[int] | None, options: dict[str, Any]
-    ) -> tuple[Any, list[Part]]:
+    ) -> Any:
         ends = [run.end for run in new.runs] if new else [request.length for request in requests]
         parts = self._parts(
             requests, new, per_request("kv_start", options.pop("kv_start", 0), self.batch, 0, MAX_LENGTH)
         )
-        return attend(q, parts, ends, real_rows, self.v_head_dim, self._place, options), parts
+        return attend(q, parts, ends, real_rows, self.v_head_dim, self._place, options)
 
     def crop(self, n_removed: Any) -> None:
         """Drops each request's newest tokens: that many, or all that it has. `n_removed` is a number or [B]."""
@@ -304,20 +249,14 @@ class KVCache:
             self._plain.free(b, request.length if has_tail else min(request.length, self.policy.keep_first))
 
     def _shrink(self) -> None:
-        with self._place.following(self._caller), contextlib.suppress(MemoryError):  # it can wait
+        with self._place.on_stream(self._caller), contextlib.suppress(MemoryError):  # it can wait
             self._sealed.shrink()
             self._plain.shrink()
-        self._drop_stale_step()
-
-    def _drop_stale_step(self) -> None:
-        """It would keep a pool's old memory alive."""
-        if self._step and not self._step.uses_only(self._plain, self._sealed):
-            self._step = None
 
     def dequantize(self) -> tuple[Any, Any]:
         """What `attend` sees: k and v [B, Hkv, max(seq_lens), D] in float32, with zeros where there is no token."""
         place, shape = self._place, (self.batch, self.kv_heads, int(self.seq_lens.max(initial=0)))
-        with place.following(self._caller):
+        with place.on_stream(self._caller):
             k, v = (place.module.zeros((*shape, width), np.float32) for width in (self.head_dim, self.v_head_dim))
             for b, request in enumerate(self._requests):
                 for pool, runs in ((self._plain, request.plain_runs(self.policy)), (self._sealed, request.sealed)):

@@ -18,7 +18,6 @@ class Part:
     page_table: Any
     slots: int
     runs: Sequence[Run]
-    located: Any = None  # `rows`, as the kernel has read them
 
     def rows(self, kv_offsets: Sequence[int]) -> list[tuple[int, int, int]]:
         """Each request's seq_lens, kv_start and kv_offset."""
@@ -28,8 +27,7 @@ class Part:
         ]
 
     def locate(self, kv_offsets: Sequence[int]) -> dict[str, Any]:
-        self.located = np.array(self.rows(kv_offsets), np.int64).reshape(-1, 3)
-        seq_lens, kv_start, kv_offset = self.located.T
+        seq_lens, kv_start, kv_offset = np.array(self.rows(kv_offsets), np.int64).reshape(-1, 3).T
         return {"seq_lens": seq_lens, "kv_start": kv_start, "kv_offset": kv_offset, "page_table": self.page_table}
 
     def by_slot(self, array: Any, place: Place) -> Any:

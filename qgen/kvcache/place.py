@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from qgen.arrays.gpu import as_cupy
 from qgen.arrays.libraries import view_of, view_of_values
 from qgen.arrays.view import View
 from qgen.errors import ArgumentError
-from qgen.ir.dtypes import NUMPY
 from qgen.runtime.cuda import CudaBackend
 from qgen.runtime.select import backend_named, select_backend
 
@@ -23,19 +23,19 @@ class Place:
         gpu = None if text == "cpu" else backend_named("cuda", int(found[1]) if found[1] else None)
         self._gpu = gpu if isinstance(gpu, CudaBackend) else None
         self.module: Any = self._gpu.cupy if self._gpu else np
-        with self.following(None):
+        with self.on_stream(None):
             self.like = view_of("the cache", self.module.empty(1, np.uint8))
         self.backend = select_backend(backend, self.like).name
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Place, ("cpu" if self.like.device is None else self.like.device, self.backend)
 
-    def following(self, caller: View | None) -> contextlib.AbstractContextManager[Any]:
+    def on_stream(self, caller: View | None) -> contextlib.AbstractContextManager[Any]:
         """Puts work on the cache's GPU, and on the stream that the owner of `caller` expects."""
-        return self._gpu.following(caller) if self._gpu else contextlib.nullcontext()
+        return self._gpu.on_stream(caller) if self._gpu else contextlib.nullcontext()
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
-        return self.like.library.empty(shape, dtype, self.like)
+        return self.like.empty(shape, dtype).array
 
     def upload(self, host: np.ndarray[Any, Any]) -> Any:
         return self.like.library.upload(host, self.like)
@@ -49,13 +49,7 @@ class Place:
         """The same memory as one of the cache's kind of arrays. Small arrays may come from the host."""
         if view.device is None:
             return self.upload(np.ascontiguousarray(view.numpy())) if self._gpu else view.numpy()
-        if view.library is self.like.library:
-            return view.array
-        if 0 in view.shape:
-            return self.empty(view.shape, view.dtype)
-        cuda, (low, high) = self.module.cuda, view.extent
-        memory = cuda.MemoryPointer(cuda.UnownedMemory(low, high - low, view.array, view.device), view.address - low)
-        return type(self.like.array)(view.shape, NUMPY[view.dtype], memory, view.strides)
+        return view.array if view.library is self.like.library else as_cupy(view)
 
     def hand_over(self, array: Any, like: View, into: View | None = None) -> Any:
         """`array` as the kind of array that `like` is."""

@@ -126,10 +126,7 @@ class Pool:
         table = self.table[indices(order)]
         users = np.bincount(table[table != _NO_PAGE], minlength=len(self._users))
         self._users, self._free = users.tolist(), np.flatnonzero(users == 0)[::-1].tolist()
-        if table.shape == self.table.shape:
-            self.table[...] = table  # a recorded step knows where it lies
-        else:
-            self.table = table
+        self.table = table
 
     def shrink(self) -> None:
         """Returns memory once more than half of it is free."""

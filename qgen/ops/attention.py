@@ -1,25 +1,25 @@
 """`qgen.attention`."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from qgen.arrays import indices
 from qgen.arrays.attention_call import AttentionCall, check_attention
 from qgen.arrays.outputs import check_out
 from qgen.arrays.view import View
 from qgen.codegen.attention import plan_attention
-from qgen.codegen.plan import Choose
-from qgen.codegen.signature import Value
+from qgen.codegen.plan import Plan
 from qgen.codegen.variant import Problem, variant_of
-from qgen.ir.dtypes import FLOATS, float_dtype
-from qgen.ops import operands
-from qgen.ops.replay import Record, Replays
+from qgen.ir.options import ARRAYS, INDICES, SCORES
+from qgen.ir.schedule import Schedule
+from qgen.ir.spec import AttentionSpec
 from qgen.runtime import tunings
 from qgen.runtime.backend import Backend
+from qgen.runtime.executable import Executable, Program, by_shape
+from qgen.runtime.operands import Operands
 from qgen.runtime.select import select_backend
 
-_ROW_ARRAYS = ("q", "out", *(f"{tensor}_{part}" for tensor in "kv" for part in ("codes", "scales", "biases")))
-_replays = Replays()
+K_FIELDS, V_FIELDS = (tuple(f"{tensor}_{part}" for part in ("codes", "scales", "biases")) for tensor in "kv")
 
 
 def attention(
@@ -50,6 +50,7 @@ def attention(
     out_dtype: Any = None,
     out: Any = None,
     backend: str | None = None,
+    max_query_len: int | None = None,
 ) -> Any:
     """Fused attention of q [B, Hq, Lq, D] over k [B, Hkv, Lk, D] and v [B, Hkv, Lk, Dv], arrays or QTensors.
 
@@ -61,117 +62,121 @@ def attention(
     all keep it. Unless `q_offset` says otherwise, the queries are the newest tokens. A row that sees no key gives
     zeros. docs/attention.md describes every option.
     """
-    options = {
-        "scale": scale, "causal": causal, "window": window, "softcap": softcap, "seq_lens": seq_lens,
-        "kv_start": kv_start, "q_offset": q_offset, "kv_offset": kv_offset, "mask": mask, "bias": bias,
-        "alibi_slopes": alibi_slopes, "sinks": sinks, "score_mod": score_mod, "mask_mod": mask_mod, "params": params,
-        "page_table": page_table, "cu_seqlens_q": cu_seqlens_q, "return_lse": return_lse,
-        "return_weights": return_weights, "batch_invariant": batch_invariant,
-        "out_dtype": None if out_dtype is None else float_dtype("out_dtype", out_dtype),
-    }  # fmt: skip
-    arguments = {"q": q, "k": k, "v": v, "out": out, "backend": backend, **options}
-    if (result := _replays.attempt(arguments)) is not None:
-        return result
-    call = check_attention(q, k, v, **options)
-    return execute(call, select_backend(backend, call.q), out, record=partial(_replays.record, arguments))
+    options = locals()
+    del options["q"], options["k"], options["v"], options["out"], options["backend"]
+    call = check_attention(q, k, v, options)
+    executable, results = bind_attention(call, select_backend(backend, call.q), out)
+    executable.run_once()
+    return results
 
 
-def execute(
-    call: AttentionCall,
-    backend: Backend,
-    out: Any = None,
-    choose: Choose | None = None,
-    record: Record | None = None,
-) -> Any:
-    """Runs a checked call, by default under the stored tunings."""
-    q, out_dtype = call.q, call.spec.out_dtype
-    values = _inputs(call, backend)
+def bind_attention(
+    call: AttentionCall, backend: Backend, out: Any = None, preferred: Sequence[Schedule] = ()
+) -> tuple[Executable, Any]:
+    """The call's executable, and what `attention` returns once that has run. Stored tunings serve if none is preferred."""
+    spec, q = call.spec, call.q
+    operands = Operands(backend, q, call.scalars)
+    values, is_ragged = operands.values, "cu_seqlens_q" in call.arrays
+    alignments = operands.rows("q", q), operands.packed(K_FIELDS, call.k), operands.packed(V_FIELDS, call.v)
+    check = _bind_options(call, operands) if call.arrays else None
+    if call.params:
+        _bind_params(call, operands)
+
     if out is None:
-        result = written = q.empty(call.out_shape, out_dtype)
+        results = operands.new("out", call.out_shape, spec.out_dtype).array
+        out_alignment = values["out"].row_alignment()
     else:
-        result = check_out(out, call.out_shape, out_dtype, q)
-        written = operands.output_for(result, backend, (view for view in values.values() if isinstance(view, View)))
-    values["out"] = _by_head(call, written)
-    results = [result.array]
-    if call.return_lse:
-        lse = q.empty(q.shape[:-1], "float32")
-        values["lse"] = _by_head(call, lse)
-        results.append(lse.array)
-    if call.return_weights:
-        values["weights"] = weights = _new_weights(call)
-        results.append(weights.array)
+        given = check_out(out, call.out_shape, spec.out_dtype, q)
+        inputs = [view for view in values.values() if isinstance(view, View)]
+        results, out_alignment = given.array, operands.output("out", given, inputs)
+    if call.return_lse or call.return_weights:
+        results = results, *_bind_other_results(call, operands)
+    if is_ragged:
+        for field in ("q", "out", "lse")[: 2 + call.return_lse]:
+            values[field] = _by_head(values[field])
 
-    if call.batch and (call.q_len or (call.return_weights in ("last", "sum") and call.kv_len)):
-        variant, problem = variant_of(call.spec), _problem(call, backend, values)
-        plan = plan_attention(variant, problem, backend.target, choose or tunings.chooser(variant, backend))
-        backend.run(plan, values, q)
-        operands.deliver(written, result)
-        if record:
-            record(backend, plan, values)
-    return results[0] if len(results) == 1 else tuple(results)
-
-
-def _new_weights(call: AttentionCall) -> View:
-    """Kernels see [request, head, query, key], with one query for "last" and "sum"."""
-    batch, heads, _, keys = call.scores_shape
-    if call.return_weights == "all":
-        return call.q.empty(call.scores_shape, "float32")
-    weights = call.q.empty((batch, heads, keys), "float32")
-    return weights.reshaped((batch, heads, 1, keys), (*weights.strides[:2], 0, 4))
-
-
-def _by_head(call: AttentionCall, view: View) -> View:
-    """Packed [query, head, ...] as [request, head, query, ...], in which every request sees all queries."""
-    if not call.is_ragged:
-        return view
-    (queries, heads, *rest), (query_stride, head_stride, *rest_strides) = view.shape, view.strides
-    return view.reshaped((1, heads, queries, *rest), (0, head_stride, query_stride, *rest_strides))
-
-
-def _inputs(call: AttentionCall, backend: Backend) -> dict[str, Value]:
-    values: dict[str, Value] = {
-        "q": _by_head(call, operands.dense_rows(call.q, backend)),
-        "batch": call.batch,
-        "kv_heads": call.kv_heads,
-        "q_len": call.q_len,
-        "kv_len": call.kv_len,
-        "scale": call.scale,
-        "softcap": call.softcap,
-        "window": call.window,
-        "q_offset": call.q_offset or 0,
-        "has_q_offset": call.q_offset is not None or "q_offsets" in call.arrays,
-        "kv_offset": call.kv_offset,
-    }
-    if call.spec.paged:
-        values["pages"], _, values["page_size"], _ = call.k.shape
-    for name, tensor in (("k", call.k), ("v", call.v)):
-        values[f"{name}_tensor_scale"] = tensor.tensor_scale or 1.0
-        for part, view in operands.packed_rows(tensor, backend).items():
-            values[f"{name}_{part}"] = view
-
-    for name, view in call.arrays.items():
-        # Kernels read 32- and 64-bit signed integers, and floats of every size.
-        if name in ("alibi_slopes", "sinks"):
-            dtype = None if view.dtype in (*FLOATS, "float64") else "float32"
-        else:
-            dtype = None if name in ("mask", "bias") or view.dtype == "int32" else "int64"
-        view = operands.elementwise(view, backend, call.q, dtype)
-        values[name] = operands.broadcast(view, call.scores_shape) if name in ("mask", "bias") else view
-
-    for slot, (param, view) in enumerate(zip(call.spec.params, call.params, strict=True)):
-        if param.ndim:
-            values[f"param{slot}"] = operands.elementwise(view, backend, call.q)
-            values.update({f"param{slot}_size{axis}": size for axis, size in enumerate(view.shape)})
-        else:
-            values[f"param{slot}"] = view.numpy().astype("float32" if param.dtype == "float32" else "int64").item()
-    return values
-
-
-def _problem(call: AttentionCall, backend: Backend, values: Mapping[str, Value]) -> Problem:
-    rows = _ROW_ARRAYS if backend.target.is_cuda else ()
-    alignment = {name: view.alignment for name in rows if isinstance(view := values.get(name), View)}
-    page_size = call.k.shape[2] if call.spec.paged else 0
-    return Problem(
-        call.batch, call.kv_heads, call.q_len, call.kv_len, backend.processors, call.is_ragged, page_size, call.window,
-        call.return_weights, alignment,
+    program = _program(
+        spec, backend, backend.processors, preferred, tuple(values), call.batch, call.kv_heads, call.q_len,
+        values["max_query_len"], _bound(call.kv_len), _bound(values.get("window", 0)), values.get("page_size", 0),
+        call.return_weights, (*alignments, out_alignment) if operands.is_cuda else None,
     )  # fmt: skip
+    return program.bind(operands, check), results
+
+
+def _bound(keys: int) -> int:
+    """Plans take the next power of two, so that a growing cache seldom needs a new one."""
+    return keys and 1 << (keys - 1).bit_length()
+
+
+def _bind_options(call: AttentionCall, operands: Operands) -> Callable[[Mapping[str, Any]], None] | None:
+    """Returns the check of what index arrays hold, if any of them lies on the host."""
+    check = None
+    for field, view in call.arrays.items():
+        option = ARRAYS[field][1]
+        native = option.contents.native
+        seen = operands.elements(field, view, view.dtype if view.dtype in native else native[0])
+        if option.axes is SCORES:
+            operands.values[field] = seen.broadcast(call.scores_shape)
+        if view.device is None and option.contents is INDICES:
+            check = indices.check_contents
+    return check
+
+
+def _bind_params(call: AttentionCall, operands: Operands) -> None:
+    for slot, (param, view) in enumerate(zip(call.spec.params, call.params.values(), strict=True)):
+        if param.ndim:
+            operands.elements(f"param{slot}", view, view.dtype)
+            operands.values.update({f"param{slot}_size{axis}": size for axis, size in enumerate(view.shape)})
+        else:
+            number = view.numpy().astype("float32" if param.dtype == "float32" else "int64").item()
+            operands.values[f"param{slot}"] = number
+
+
+def _bind_other_results(call: AttentionCall, operands: Operands) -> list[Any]:
+    """The LSE and the weights, whichever are asked for."""
+    results = [operands.new("lse", call.q.shape[:-1], "float32")] if call.return_lse else []
+    if call.return_weights == "all":
+        results.append(operands.new("weights", call.scores_shape, "float32"))
+    elif call.return_weights:  # Kernels see these with an axis of queries too.
+        batch, heads, _, keys = call.scores_shape
+        results.append(weights := operands.new("weights", (batch, heads, keys), "float32"))
+        operands.values["weights"] = weights.reshaped((batch, heads, 1, keys), (*weights.strides[:2], 0, 4))
+    return [view.array for view in results]
+
+
+def _by_head(view: View) -> View:
+    """Packed [query, head, ...] as [request, head, query, ...], in which every request sees all queries."""
+    shape, strides = view.shape, view.strides
+    return view.reshaped((1, shape[1], shape[0], *shape[2:]), (0, strides[1], strides[0], *strides[2:]))
+
+
+@by_shape
+def _program(
+    spec: AttentionSpec,
+    backend: Backend,
+    processors: int,
+    preferred: Sequence[Schedule],
+    fields: tuple[str, ...],
+    batch: int,
+    kv_heads: int,
+    q_len: int,
+    max_query_len: int,
+    kv_len: int,
+    window: int,
+    page_size: int,
+    weights: str | None,
+    alignments: tuple[int, tuple[int, ...], tuple[int, ...], int] | None,
+) -> Program:
+    """The arguments are the call's shape. Nothing else of a call reaches the planner."""
+    is_ragged, alignment = "cu_seqlens_q" in fields, {}
+    if not (batch or is_ragged) or not (q_len or (weights in ("last", "sum") and kv_len)):
+        return Program(Plan(()), backend, processors, fields)
+    if alignments:
+        q, k, v, out = alignments
+        alignment = {"q": q, **dict(zip(K_FIELDS, k, strict=False)), **dict(zip(V_FIELDS, v, strict=False)), "out": out}
+    variant = variant_of(spec)
+    problem = Problem(
+        batch, kv_heads, q_len, kv_len, processors, is_ragged, page_size, window, weights, alignment, max_query_len
+    )
+    plan = plan_attention(variant, problem, backend.target, preferred or tunings.preferred(variant, backend))
+    return Program(plan, backend, processors, fields)

@@ -1,11 +1,13 @@
 """Arrays of any rank, as the three leading axes and the rows that the quantizing kernels take."""
 
-import itertools
 from typing import NamedTuple
 
 from qgen.codegen.quantize import has_channel_blocks
 from qgen.ir.dtypes import ITEMSIZE
 from qgen.ir.layout import RowLayout
+
+# These are the shape, strides and dtype of the values, then of each part.
+Geometry = tuple[tuple[tuple[int, ...], tuple[int, ...], str], ...]
 
 
 class _Axis(NamedTuple):
@@ -16,11 +18,10 @@ class _Axis(NamedTuple):
 class Folded(NamedTuple):
     shape: tuple[int, ...]  # of the values: [request, head, token, channel]
     arrays: list[tuple[tuple[int, ...], tuple[int, ...]]]  # each array's shape and strides
-    offsets: list[tuple[int, ...]]  # for each launch, where it starts in each array
 
 
-def fold(layout: RowLayout, arrays: tuple[tuple[tuple[int, ...], tuple[int, ...], str], ...]) -> Folded:
-    """`arrays` are the shape, strides and dtype of the values, then of each part. All have dense rows."""
+def fold(layout: RowLayout, arrays: Geometry) -> Folded | None:
+    """None if more than three axes remain, which is never so of dense arrays. All arrays must have dense rows."""
     *leading, width = arrays[0][0]
     axes = [_Axis(size, tuple(strides[at] for _, strides, _ in arrays)) for at, size in enumerate(leading)]
     pinned = [axes.pop()] if layout.token_block > 1 else []
@@ -31,20 +32,15 @@ def fold(layout: RowLayout, arrays: tuple[tuple[tuple[int, ...], tuple[int, ...]
     if axes and whole_blocks and axes[-1].strides == tuple(shape[-1] * ITEMSIZE[dtype] for shape, _, dtype in arrays):
         joined = axes.pop().size
 
-    looped = []
-    while len(axes) + len(pinned) > 3:
-        looped.append(axes.pop(axes.index(min(axes))))
+    if len(axes) + len(pinned) > 3:
+        return None
     axes = [_Axis(1, (0,) * len(arrays))] * (3 - len(axes) - len(pinned)) + axes + pinned
 
     folded: list[tuple[tuple[int, ...], tuple[int, ...]]] = []
     for at, (shape, _, dtype) in enumerate(arrays):
         sizes = (axes[0].size, axes[1].size, shape[-2] if pinned else axes[2].size, shape[-1] * joined)
         folded.append((sizes, (*(axis.strides[at] for axis in axes), ITEMSIZE[dtype])))
-    offsets = [
-        tuple(sum(i * axis.strides[at] for i, axis in zip(index, looped, strict=True)) for at in range(len(arrays)))
-        for index in itertools.product(*(range(axis.size) for axis in looped))
-    ]
-    return Folded(folded[0][0], folded, offsets)
+    return Folded(folded[0][0], folded)
 
 
 def _merged(axes: list[_Axis]) -> list[_Axis]:

@@ -1,27 +1,27 @@
 """`qgen.compile`, and the kernels it returns."""
 
-import inspect
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from qgen.arrays.attention_call import AttentionCall, check_attention
 from qgen.codegen.attention import plan_attention, typical_problem
-from qgen.codegen.plan import Choose, Plan, choose_default
+from qgen.codegen.plan import Plan
 from qgen.codegen.variant import variant_of
 from qgen.errors import ArgumentError, ArgumentTypeError
+from qgen.ir.options import OPTIONS
+from qgen.ir.schedule import Schedule
 from qgen.ir.spec import AttentionSpec
 from qgen.ir.target import CUDA_ARCHS, Target
-from qgen.ops.attention import execute
-from qgen.ops.replay import Replays
+from qgen.ops.attention import bind_attention
+from qgen.ops.prepared import PreparedCall
 from qgen.runtime import nvrtc, tunings
+from qgen.runtime.backend import Backend
 from qgen.runtime.select import backend_named, select_backend
 
-# Options that a spec settles, and the arguments that must be present just when its flags are set.
-_SETTLED = ("causal", "batch_invariant", "out_dtype", "score_mod", "mask_mod")
-_FLAGGED = {"window": "window", "softcap": "softcap", "mask": "mask", "bias": "bias", "alibi": "alibi_slopes",
-            "paged": "page_table"}  # fmt: skip
+# A spec settles these options. It says of the flagged ones only whether they are present.
+_SETTLED = tuple(name for name, row in OPTIONS.items() if row.flag and not (row.c_type or row.axes or name == "params"))
+_FLAGGED = {row.flag: name for name, row in OPTIONS.items() if row.flag and (row.c_type or row.axes)}
 _SHAPED = ("dtype", "head_dim", "v_head_dim", "gqa", "k_format", "v_format", "k_dtype", "v_dtype", "params")
-_OPTIONS = tuple(inspect.signature(check_attention).parameters)[3:]
 
 
 def compile(spec: AttentionSpec, target: str = "cpu") -> "Kernel":
@@ -41,50 +41,55 @@ class Kernel:
         self.spec, self.target = spec, target
         self._variant = variant_of(spec)
         self._settled = {name: getattr(spec, name) for name in _SETTLED}
-        self._replays = Replays()
-        self._choose: Choose = choose_default
+        self._preferred: Sequence[Schedule] = ()
         if isinstance(target, str) and target.startswith("sm_"):
             self._machine = Target(target)
             for launch in self._plan("decode").launches:
                 nvrtc.compile_cubin(launch.module.source, self._machine, launch.module.name)
         else:
             backend = backend_named(target)
-            self._machine, self._choose = backend.target, tunings.chooser(self._variant, backend)
+            self._machine, self._preferred = backend.target, tunings.preferred(self._variant, backend)
             for launch in self._plan("decode").launches:
                 backend.load(launch.module)
 
     def __repr__(self) -> str:
         return f"Kernel({self.spec}, {self.target!r})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kernel, (self.spec, self.target)
+
     def _plan(self, phase: str) -> Plan:
-        return plan_attention(self._variant, typical_problem(self._variant, phase), self._machine, self._choose)
+        return plan_attention(self._variant, typical_problem(self._variant, phase), self._machine, self._preferred)
 
     @property
     def source(self) -> str:
         """The decode kernel, as self-contained C++ or CUDA."""
-        return self._plan("decode").launches[0].module.source
+        return self._plan("decode").main.module.source
 
     @property
     def prefill_source(self) -> str:
-        return self._plan("prefill").launches[0].module.source
+        return self._plan("prefill").main.module.source
 
     def __call__(self, q: Any, k: Any, v: Any, *, out: Any = None, **options: Any) -> Any:
-        arguments = {"q": q, "k": k, "v": v, "out": out, **options}
-        if (result := self._replays.attempt(arguments)) is not None:
-            return result
-        if unknown := options.keys() - _OPTIONS:
-            raise ArgumentTypeError(f"a kernel takes no argument {min(unknown)!r}; it takes {', '.join(_OPTIONS)}")
-        for name in options.keys() & self._settled.keys():
-            if name != "out_dtype" and options[name] != self._settled[name]:
-                raise ArgumentError(f"{name} is {options[name]!r}, but the kernel's spec says {self._settled[name]!r}")
-        call = check_attention(q, k, v, **(self._settled | options))
+        executable, results = bind_attention(*self._check(q, k, v, options), out)
+        executable.run_once()
+        return results
+
+    def prepare(self, q: Any, k: Any, v: Any, *, out: Any = None, **options: Any) -> PreparedCall:
+        """As `qgen.prepare`."""
+        return PreparedCall(*self._check(q, k, v, options), out)
+
+    def _check(self, q: Any, k: Any, v: Any, options: Mapping[str, Any]) -> tuple[AttentionCall, Backend]:
+        for name, value in options.items():
+            if name in self._settled and name != "out_dtype" and value != self._settled[name]:
+                raise ArgumentError(f"{name} is {value!r}, but the kernel's spec says {self._settled[name]!r}")
+        call = check_attention(q, k, v, {**self._settled, **options})
         if variant_of(call.spec) is not self._variant:
             self._check_fits(call)
         backend = select_backend("cuda" if self.target in CUDA_ARCHS else self.target, call.q)
         if self.target in CUDA_ARCHS and backend.target != self._machine:
             raise ArgumentError(f"the kernel was compiled for {self.target}, but the arrays' GPU is {backend.target}")
-        has_mods = self.spec.score_mod or self.spec.mask_mod  # which are traced anew at each call
-        return execute(call, backend, out, record=None if has_mods else partial(self._replays.record, arguments))
+        return call, backend
 
     def _check_fits(self, call: AttentionCall) -> None:
         """Only the traces of the user's functions may differ: what they close over may have changed."""

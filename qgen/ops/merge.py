@@ -1,21 +1,19 @@
 """`qgen.merge`."""
 
+import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from qgen.arrays.libraries import view_of
 from qgen.arrays.view import View
 from qgen.codegen.merge import PARTS, plan_merge
-from qgen.codegen.signature import Value
+from qgen.codegen.plan import Plan
 from qgen.errors import ArgumentError, ArgumentTypeError
-from qgen.ir.dtypes import ITEMSIZE, float_dtype
-from qgen.ops import operands
-from qgen.ops.replay import Record, Replays
+from qgen.ir.dtypes import FLOATS, ITEMSIZE, float_dtype
 from qgen.runtime.backend import Backend
+from qgen.runtime.executable import Program, by_shape
+from qgen.runtime.operands import Operands
 from qgen.runtime.select import select_backend
-
-_replays = Replays()
 
 
 def merge(
@@ -32,19 +30,16 @@ def merge(
     if len(outs) != len(lses) or not len(outs):
         raise ArgumentError(f"there are {len(outs)} outs and {len(lses)} lses; they must be as many, and at least one")
     out_dtype = None if out_dtype is None else float_dtype("out_dtype", out_dtype)
-    arguments = {"out_dtype": out_dtype, "backend": backend}
-    for i in range(len(outs)):
-        arguments[f"out{i}"], arguments[f"lse{i}"] = outs[i], lses[i]
-    if (result := _replays.attempt(arguments)) is not None:
-        return result[0], result[1]
-    parts = [(view_of(f"outs[{i}]", outs[i]), view_of(f"lses[{i}]", lses[i])) for i in range(len(outs))]
+    first = view_of("outs[0]", outs[0])
+    parts = [
+        (view_of(f"outs[{i}]", outs[i], first) if i else first, view_of(f"lses[{i}]", lses[i], first))
+        for i in range(len(outs))
+    ]
     _check(parts)
-    first = parts[0][0]
-    machine, dtype = select_backend(backend, first), out_dtype or first.dtype
-    record = partial(_replays.record, arguments) if len(parts) <= PARTS else None
+    machine = select_backend(backend, first)
     while len(parts) > PARTS:
         parts[:PARTS] = [_merged(parts[:PARTS], "float32", machine)]
-    out, lse = _merged(parts, dtype, machine, record)
+    out, lse = _merged(parts, out_dtype or first.dtype, machine)
     return out.array, lse.array
 
 
@@ -54,31 +49,29 @@ def _check(parts: list[tuple[View, View]]) -> None:
         raise ArgumentError("outs[0] has shape (); it needs at least the axis of channels")
     for i, part in enumerate(parts):
         for name, view, shape in zip((f"outs[{i}]", f"lses[{i}]"), part, (first.shape, first.shape[:-1]), strict=True):
-            float_dtype(f"{name}'s dtype", view.dtype)
+            if view.dtype not in FLOATS:
+                float_dtype(f"{name}'s dtype", view.dtype)
             if view.shape != shape:
                 raise ArgumentError(f"{name} has shape {view.shape}; with outs[0] of {first.shape} it must be {shape}")
             if view.device != first.device:
                 raise ArgumentError(f"{name} is on {view.place} but outs[0] is on {first.place}")
 
 
-def _merged(
-    parts: list[tuple[View, View]], dtype: str, backend: Backend, record: Record | None = None
-) -> tuple[View, View]:
+def _merged(parts: list[tuple[View, View]], dtype: str, backend: Backend) -> tuple[View, View]:
     like = parts[0][0]
-    out, lse = like.empty(like.shape, dtype), like.empty(like.shape[:-1], "float32")
-    rows, width = lse.nbytes // 4, like.shape[-1]
-    if rows:
-        values: dict[str, Value] = {"parts": len(parts), "rows": rows, "width": width}
-        for name, (part_out, part_lse) in zip(("", *range(len(parts))), ((out, lse), *parts), strict=True):
-            values[f"out{name}"], values[f"lse{name}"] = _flat(part_out, backend), _flat(part_lse, backend)
-        plan = plan_merge(dtype, backend.target, rows)
-        backend.run(plan, values, like)
-        if record:
-            record(backend, plan, values)
+    operands = Operands(backend, like, {"parts": len(parts), "width": like.shape[-1]})
+    out, lse = operands.new("out", like.shape, dtype), operands.new("lse", like.shape[:-1], "float32")
+    for number, part in enumerate(parts):
+        operands.values[f"out{number}"], operands.values[f"lse{number}"] = part
+    operands.make_dense()
+    for field, view in operands.values.items():
+        if isinstance(view, View):
+            operands.values[field] = view.reshaped((math.prod(view.shape),), (ITEMSIZE[view.dtype],))
+    rows = operands.values["rows"] = math.prod(lse.shape)
+    _program(dtype, backend, backend.processors, tuple(operands.values), rows).bind(operands).run_once()
     return out, lse
 
 
-def _flat(view: View, backend: Backend) -> View:
-    view = operands.elementwise(view if view.is_dense else view.copy(), backend, view)
-    size = ITEMSIZE[view.dtype]
-    return view.reshaped((view.nbytes // size,), (size,))
+@by_shape
+def _program(dtype: str, backend: Backend, processors: int, fields: tuple[str, ...], rows: int) -> Program:
+    return Program(plan_merge(dtype, backend.target, rows) if rows else Plan(()), backend, processors, fields)

@@ -5,9 +5,10 @@ from typing import Any
 from qgen.arrays.libraries import view_of
 from qgen.arrays.qtensor import QTensor
 from qgen.codegen.quantize import plan_conversion
-from qgen.codegen.signature import Value
-from qgen.ops import operands
-from qgen.ops.replay import Replays
+from qgen.ir.layout import RowLayout
+from qgen.runtime.backend import Backend
+from qgen.runtime.executable import Program, by_shape
+from qgen.runtime.operands import Operands
 from qgen.runtime.select import select_backend
 
 
@@ -15,7 +16,7 @@ class PageWriter:
     """Writes into `pool` [pages, H, page_size, D], which must be dense. Its caller has checked shapes and dtypes."""
 
     def __init__(self, pool: QTensor, backend: str) -> None:
-        self._tensor, self._pool, self._replays = pool, pool.packed("pool"), Replays()
+        self._tensor, self._pool = pool, pool.packed("pool")
         self._backend = select_backend(backend, self._pool.codes)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -26,19 +27,18 @@ class PageWriter:
 
         Where blocks run along tokens, `starts` are multiples of the block.
         """
-        arguments = {"values": x, "page_table": page_table, "starts": starts, "counts": counts}
-        if self._replays.attempt(arguments) is not None:
-            return
         pool, backend, like = self._pool, self._backend, view_of("x", x)
-        values: dict[str, Value] = {
-            **{name: operands.elementwise(view_of(name, arguments[name]), backend, like) for name in [*arguments][1:]},
-            **pool.parts,
-            "values": operands.dense_rows(like, backend),
-            "pages": pool.shape[0],
-            "page_size": pool.shape[2],
-            "max_pages": page_table.shape[1],
-            "tensor_scale": pool.tensor_scale or 1.0,
-        }
-        plan = plan_conversion(pool.layout, like.dtype, backend.target, True, like.shape)
-        backend.run(plan, values, like)
-        self._replays.record(arguments, backend, plan, values)
+        sizes = {"pages": pool.shape[0], "page_size": pool.shape[2], "max_pages": page_table.shape[1]}
+        operands = Operands(backend, like, {**pool.parts, **sizes, "tensor_scale": pool.tensor_scale or 1.0})
+        operands.rows("values", like)
+        for field, given in (("page_table", page_table), ("starts", starts), ("counts", counts)):
+            operands.elements(field, view_of(field, given), "int32")
+        program = _program(pool.layout, like.dtype, backend, backend.processors, tuple(operands.values), like.shape)
+        program.bind(operands).run_once()
+
+
+@by_shape
+def _program(
+    layout: RowLayout, dtype: str, backend: Backend, processors: int, fields: tuple[str, ...], shape: tuple[int, ...]
+) -> Program:
+    return Program(plan_conversion(layout, dtype, backend.target, True, shape), backend, processors, fields)

@@ -1,25 +1,25 @@
 """`qgen.quantize` and `qgen.dequantize`."""
 
-from functools import lru_cache
 from typing import Any
 
 from qgen.arrays.libraries import view_of
 from qgen.arrays.outputs import check_out, check_writable
-from qgen.arrays.qtensor import Packed, QTensor, check_tensor_scale
+from qgen.arrays.packed import Packed
+from qgen.arrays.qtensor import QTensor, check_tensor_scale
 from qgen.arrays.view import View
-from qgen.codegen.plan import Plan
 from qgen.codegen.quantize import plan_conversion
-from qgen.codegen.signature import Value
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.formats.catalogue import get, row_layout
 from qgen.ir.dtypes import FLOATS, float_dtype
 from qgen.ir.format import Format
 from qgen.ir.layout import RowLayout
-from qgen.ir.target import Target
-from qgen.ops import operands
-from qgen.ops.folding import Folded, fold
+from qgen.ops.folding import Folded, Geometry, fold
 from qgen.runtime.backend import Backend
+from qgen.runtime.executable import Program, by_shape
+from qgen.runtime.operands import Operands
 from qgen.runtime.select import select_backend
+
+_FIELDS = ("values", "codes", "scales", "biases")
 
 
 def quantize(
@@ -37,23 +37,19 @@ def quantize(
     values = _float_view(x)
     if len(values.shape) < 1 + (format.axis == "token"):
         raise ArgumentError(f"x has shape {values.shape}, which is too few axes for {format.name}")
-    layout, machine = row_layout(format, values.shape[-1], values.dtype), select_backend(backend, values)
-
+    layout = row_layout(format, values.shape[-1], values.dtype)
+    operands = Operands(select_backend(backend, values), values, {})
+    operands.rows("values", values)
     if out is None:
-        parts = written = {
-            name: values.empty(shape, layout.code_dtype if name == "codes" else str(layout.scale_dtype))
+        parts = {
+            name: operands.new(name, shape, layout.code_dtype if name == "codes" else str(layout.scale_dtype))
             for name, shape in layout.part_shapes(values.shape[:-1]).items()
         }
-        arrays = {name: part.array for name, part in parts.items()}
-        out = QTensor(format, **arrays, tensor_scale=tensor_scale, dtype=values.dtype)
+        out = QTensor._of(Packed(layout, values.shape, parts, tensor_scale, values.dtype))
     else:
-        parts = _check_packed_out(out, layout, values, tensor_scale).parts
-        written = {name: operands.output_for(part, machine, [values]) for name, part in parts.items()}
-
-    if 0 not in values.shape:
-        _convert(layout, True, operands.dense_rows(values, machine), written, out.tensor_scale, machine)
-        for name, part in parts.items():
-            operands.deliver(written[name], part)
+        for name, part in _check_packed_out(out, layout, values, tensor_scale).parts.items():
+            operands.output(name, part, [values])
+    _convert(layout, True, operands, out.tensor_scale)
     return out
 
 
@@ -63,17 +59,15 @@ def dequantize(tensor: QTensor, dtype: Any = None, out: Any = None, backend: str
         raise ArgumentTypeError(f"tensor is a {type(tensor).__name__}; it must be a QTensor")
     packed = tensor.packed("tensor")
     dtype = packed.dtype if dtype is None else float_dtype("dtype", dtype)
-    machine = select_backend(backend, packed.codes)
+    operands = Operands(select_backend(backend, packed.codes), packed.codes, {})
     if out is None:
-        result = written = packed.codes.empty(packed.shape, dtype)
+        result = operands.new("values", packed.shape, dtype)
     else:
         result = check_out(out, packed.shape, dtype, packed.codes)
-        written = operands.output_for(result, machine, packed.parts.values())
-
-    if 0 not in packed.shape:
-        parts = {name: operands.dense_rows(part, machine) for name, part in packed.parts.items()}
-        _convert(packed.layout, False, written, parts, packed.tensor_scale, machine)
-        operands.deliver(written, result)
+        operands.output("values", result, list(packed.parts.values()))
+    for name, part in packed.parts.items():
+        operands.rows(name, part)
+    _convert(packed.layout, False, operands, packed.tensor_scale)
     return result.array
 
 
@@ -107,21 +101,28 @@ def _check_packed_out(out: Any, layout: RowLayout, values: View, tensor_scale: f
     return packed
 
 
-@lru_cache(maxsize=1024)
-def _prepare(layout: RowLayout, target: Target, encodes: bool, arrays: Any) -> tuple[Plan, Folded]:
-    folded = fold(layout, arrays)
-    return plan_conversion(layout, arrays[0][2], target, encodes, folded.shape), folded
+def _convert(layout: RowLayout, encodes: bool, operands: Operands, tensor_scale: float | None) -> None:
+    """The operands are the values, then the parts."""
+    backend, views = operands.backend, operands.values
+    if 0 in views["values"].shape:
+        return
+    geometry = tuple([(view.shape, view.strides, view.dtype) for view in views.values()])
+    if not (planned := _program(layout, encodes, backend, backend.processors, geometry)):
+        operands.make_dense(written=_FIELDS[1:] if encodes else _FIELDS[:1])
+        _convert(layout, encodes, operands, tensor_scale)
+        return
+    program, folded = planned
+    for (field, view), (shape, strides) in zip(views.items(), folded.arrays, strict=True):
+        views[field] = view.reshaped(shape, strides)
+    views["tensor_scale"] = tensor_scale or 1.0
+    program.bind(operands).run_once()
 
 
-def _convert(
-    layout: RowLayout, encodes: bool, values: View, parts: dict[str, View], tensor_scale: float | None, backend: Backend
-) -> None:
-    views = {"values": values, **parts}
-    key = tuple([(view.shape, view.strides, view.dtype) for view in views.values()])
-    plan, folded = _prepare(layout, backend.target, encodes, key)
-    for offsets in folded.offsets:
-        arguments: dict[str, Value] = {"tensor_scale": tensor_scale or 1.0}
-        for (name, view), axes, offset in zip(views.items(), folded.arrays, offsets, strict=True):
-            arguments[name] = moved = view.reshaped(*axes)
-            moved.address += offset
-        backend.run(plan, arguments, values)
+@by_shape
+def _program(
+    layout: RowLayout, encodes: bool, backend: Backend, processors: int, geometry: Geometry
+) -> tuple[Program, Folded] | None:
+    if not (folded := fold(layout, geometry)):
+        return None
+    plan = plan_conversion(layout, geometry[0][2], backend.target, encodes, folded.shape)
+    return Program(plan, backend, processors, (*_FIELDS[: len(geometry)], "tensor_scale")), folded

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from qgen.arrays import indices
 from qgen.arrays.attention_call import AttentionCall, check_attention
 from qgen.arrays.libraries import view_of
 from qgen.arrays.qtensor import QTensor
@@ -18,7 +19,8 @@ Array = np.ndarray[Any, Any]
 @np.errstate(all="ignore")
 def attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
     """As `qgen.attention`, less `backend` and `out`. It also takes float64, and always returns float64."""
-    call = check_attention(_narrowed("q", q), _narrowed("k", k), _narrowed("v", v), **options)
+    call = check_attention(_narrowed("q", q), _narrowed("k", k), _narrowed("v", v), options)
+    indices.check_contents(call.scalars | call.arrays)
     queries = host_array("q", view_of("q", q)).astype(np.float64)
     keys, values = (
         decode(name, packed, "float32") if isinstance(given, QTensor) else host_array(name, view_of(name, given))
@@ -28,10 +30,10 @@ def attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
     for name in {"mask", "bias"} & arrays.keys():
         arrays[name] = np.broadcast_to(arrays[name], call.scores_shape)
 
-    out, lse = np.zeros(call.out_shape), np.zeros(call.out_shape[:-1])
+    out, lse = np.zeros(call.out_shape), np.full(call.out_shape[:-1], -np.inf)
     weights = np.zeros(call.scores_shape) if call.return_weights else None
     for b in range(call.batch):
-        if call.is_ragged:
+        if "cu_seqlens_q" in arrays:
             rows = slice(*arrays["cu_seqlens_q"][b : b + 2].tolist())
             request_q, request_out, request_lse = (array[rows].swapaxes(0, 1) for array in (queries, out, lse))
         else:
@@ -69,18 +71,18 @@ def _scores(
 ) -> Array:
     """Scores [heads, queries, keys], with -inf for hidden keys."""
     spec, n_queries = call.spec, dots.shape[1]
-    kv_offset = int(arrays["kv_offsets"][b]) if "kv_offsets" in arrays else call.kv_offset
-    q_offset = int(arrays["q_offsets"][b]) if "q_offsets" in arrays else call.q_offset
+    kv_offset = int(arrays["kv_offsets"][b]) if "kv_offsets" in arrays else call.scalars.get("kv_offset", 0)
+    q_offset = int(arrays["q_offsets"][b]) if "q_offsets" in arrays else call.scalars.get("q_offset")
     if q_offset is None:
         q_offset = kv_offset + n_keys - n_queries
     h = np.arange(heads.start, heads.stop)[:, None, None]
     q_pos, kv_pos = (q_offset + np.arange(n_queries))[None, :, None], (kv_offset + j)[None, None, :]
     positions = [np.full((1, 1, 1), b), h, q_pos, kv_pos]
-    params = {param.name: _param(view.numpy()) for param, view in zip(spec.params, call.params, strict=True)}
+    params = {name: _param(view.numpy()) for name, view in call.params.items()}
 
-    scores = dots * call.scale
+    scores = dots * call.scalars["scale"]
     if spec.softcap:
-        scores = call.softcap * np.tanh(scores / call.softcap)
+        scores = call.scalars["softcap"] * np.tanh(scores / call.scalars["softcap"])
     if spec.bias:
         scores = scores + arrays["bias"][b, heads][..., j].astype(np.float64)
     if spec.alibi:
@@ -92,7 +94,7 @@ def _scores(
     if spec.causal:
         visible &= kv_pos <= q_pos
     if spec.window:
-        visible &= q_pos - kv_pos < call.window
+        visible &= q_pos - kv_pos < call.scalars["window"]
     if spec.mask:
         visible &= arrays["mask"][b, heads][..., j]
     if spec.mask_mod is not None:

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from qgen.arrays.libraries import view_of
-from qgen.arrays.qtensor import Packed, QTensor, check_tensor_scale
+from qgen.arrays.packed import Packed
+from qgen.arrays.qtensor import QTensor, check_tensor_scale
 from qgen.arrays.view import View
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.formats.catalogue import get, row_layout

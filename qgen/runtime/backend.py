@@ -1,18 +1,22 @@
 """What every back end does."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from qgen.arrays.view import View
 from qgen.codegen.plan import Module, Plan
 from qgen.codegen.signature import Value
 from qgen.ir.target import Target
 
+# It takes the call's part of Args, the values that this was packed from, and the array whose stream the call follows.
+# It returns False if a kernel has refused the call's indices, and has therefore written nothing.
+Launcher = Callable[[bytes, Mapping[str, Value], View], bool]
+
 
 class Backend(ABC):
-    name: str  # as the user writes it: "cpu", "cuda", "sim:sm_80"
+    name: str  # This is as the user writes it: "cpu", "cuda", "sim:sm_80".
     target: Target
-    device: int | None = None  # where its arrays must lie
+    device: int | None = None  # Its arrays must lie here.
 
     @property
     @abstractmethod
@@ -26,8 +30,24 @@ class Backend(ABC):
 
     @abstractmethod
     def load(self, module: Module) -> object:
-        """Compiles `module`, or finds it compiled. `run` does so too, at first use."""
+        """Compiles `module`, or finds it compiled."""
 
     @abstractmethod
-    def run(self, plan: Plan, values: Mapping[str, Value], like: View) -> None:
-        """Runs `plan` with `values` in its Args. `like` is the input whose library and stream the call follows."""
+    def launcher(self, plan: Plan, processors: int) -> Launcher:
+        """Loads the plan's kernels, and does all else for its launches that no call's values change."""
+
+    def scratch(self, shape: tuple[int, ...], dtype: str, like: View) -> View:
+        """Uninitialised memory from the allocator of `like`'s library."""
+        return like.library.scratch(shape, dtype, like)
+
+    def copy(self, to: View, source: View, like: View) -> None:
+        """Copies and converts elements, in order with the launches that follow `like`."""
+        to.numpy()[...] = source.numpy()
+
+    def synchronize(self, like: View) -> None:
+        """Waits for the copies and launches that have followed `like`. On the host they are over when they return."""
+        return
+
+    def is_capturing(self, like: View) -> bool:
+        """Whether launches that follow `like` go into a CUDA graph."""
+        return False

@@ -1,12 +1,9 @@
 """The `cpu` back end: generated C++, called through ctypes."""
 
-import contextlib
 import ctypes
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
-from typing import NamedTuple
+from collections.abc import Mapping
 
 from qgen import store
 from qgen.arrays.view import View
@@ -16,32 +13,22 @@ from qgen.codegen.signature import Value
 from qgen.errors import ArgumentError, BackendUnavailableError
 from qgen.ir.target import Target
 from qgen.runtime import cxx, host
-from qgen.runtime.backend import Backend
+from qgen.runtime.backend import Backend, Launcher
 
-Entry = Callable[[bytes, ctypes.c_void_p, int], int]  # (Args, the pool, threads) -> the Status of cpu/pool.h
-_OUT_OF_MEMORY = 1
+_OUT_OF_MEMORY = 1  # This is a Status of cpu/pool.h.
 
-_pools: dict[str, ctypes.c_void_p] = {}
-
-
-class Run(NamedTuple):
-    backend: "CpuBackend"
-    plan: Plan
-    values: Mapping[str, Value]
+_pools: dict[str, ctypes.CDLL] = {}
 
 
-recorded_runs: ContextVar[list[Run] | None] = ContextVar("recorded_runs", default=None)
+class _Launch(ctypes.Structure):
+    """`Launch` of cpu/pool.cpp."""
 
-
-@contextlib.contextmanager
-def recording() -> Iterator[list[Run]]:
-    """Collects what the CPU runs within the block."""
-    runs: list[Run] = []
-    token = recorded_runs.set(runs)
-    try:
-        yield runs
-    finally:
-        recorded_runs.reset(token)
+    _fields_ = (
+        ("kernel", ctypes.c_void_p),
+        ("scalars", ctypes.c_char_p),
+        ("scalar_bytes", ctypes.c_int),
+        ("threads", ctypes.c_int),
+    )
 
 
 def open_library(binary: bytes) -> ctypes.CDLL:
@@ -58,12 +45,13 @@ def open_library(binary: bytes) -> ctypes.CDLL:
     raise BackendUnavailableError(f"cannot load a compiled kernel; point TMPDIR at a folder that allows it: {failures}")
 
 
-def thread_pool() -> ctypes.c_void_p:
+def thread_pool() -> ctypes.CDLL:
     """The process's one pool. Threads that race here may each load a copy, but only the first is ever started."""
     if not _pools:
         target = host.host_target()
-        library = open_library(cxx.build_library("pool", render("cpu/pool.cpp", target=target), target))
-        _pools.setdefault("pool", ctypes.c_void_p(ctypes.addressof(ctypes.c_char.in_dll(library, "qgen_pool"))))
+        _pools.setdefault(
+            "pool", open_library(cxx.build_library("pool", render("cpu/pool.cpp", target=target), target))
+        )
     return _pools["pool"]
 
 
@@ -89,18 +77,18 @@ class CpuBackend(Backend):
             library = self._libraries[module] = open_library(binary)
         return library
 
-    def entry(self, module: Module, name: str) -> Entry:
-        function: Entry = getattr(self.load(module), name)
-        return function
+    def launcher(self, plan: Plan, processors: int) -> Launcher:
+        launches = (_Launch * (len(plan.launches) + 1))()  # One with no kernel ends the list.
+        for at, each in enumerate(plan.launches):
+            kernel = ctypes.cast(getattr(self.load(each.module), each.entry), ctypes.c_void_p)
+            scalars = each.module.signature.pack_launch(each.scalars)
+            launches[at] = _Launch(kernel, scalars, len(scalars), processors)
+        run = thread_pool().qgen_run
 
-    def run(self, plan: Plan, values: Mapping[str, Value], like: View) -> None:
-        threads = self.processors
-        if (runs := recorded_runs.get()) is not None:
-            runs.append(Run(self, plan, values))
-        for launch in plan.launches:
-            args = launch.module.signature.pack(values, launch.scalars)
-            status = self.entry(launch.module, launch.entry)(args, thread_pool(), threads)
+        def launch(args: bytes, values: Mapping[str, Value], like: View) -> bool:
+            status: int = run(launches, args, len(args))
             if status == _OUT_OF_MEMORY:
-                raise MemoryError(f"the {launch.module.name} kernel could not allocate its scratch memory")
-            if status:
-                raise ArgumentError("lengths, offsets or the page table changed while the call was reading them")
+                raise MemoryError(f"the {plan.main.module.name} kernel could not allocate its scratch memory")
+            return not status
+
+        return launch

@@ -1,36 +1,28 @@
 """The `cuda` back end: CuPy compiles and launches, on the caller's stream and without waiting for the GPU."""
 
 import contextlib
+import math
 import weakref
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from qgen.arrays.gpu import INSTALL, as_cupy, import_cupy, on_device
 from qgen.arrays.view import View
 from qgen.codegen.plan import Module, Plan
 from qgen.codegen.signature import Value
-from qgen.errors import BackendUnavailableError
+from qgen.errors import ArgumentError, BackendUnavailableError
+from qgen.ir.dtypes import ITEMSIZE, NUMPY
 from qgen.ir.target import CUDA_ARCHS, Target
-from qgen.runtime.backend import Backend
+from qgen.runtime.backend import Backend, Launcher
 from qgen.runtime.diagnostics import compile_failure, logged_compile
-from qgen.runtime.nvrtc import INSTALL
-
-
-def import_cupy() -> Any:
-    try:
-        import cupy
-    except ImportError as error:
-        raise BackendUnavailableError(
-            f"the cuda back end needs CuPy, which cannot be loaded; run: {INSTALL}"
-        ) from error
-    return cupy
 
 
 def cuda_backend(device: int | None) -> "CudaBackend":
     """The back end of GPU `device`, or of CuPy's current one."""
-    return _backend_of(_current_device() if device is None else device)
+    return backend_of(_current_device() if device is None else device)
 
 
 def _current_device() -> int:
@@ -67,8 +59,15 @@ class _ForeignStream(NamedTuple):
         return 0, self.handle
 
 
+@lru_cache(maxsize=256)
+def _foreign_stream(handle: int, device: int) -> Any:
+    with on_device(device):
+        return import_cupy().cuda.Stream.from_external(_ForeignStream(handle))
+
+
 class CudaBackend(Backend):
     name = "cuda"
+    device: int
 
     def __init__(self, device: int) -> None:
         self.device, self.cupy = device, import_cupy()
@@ -91,7 +90,7 @@ class CudaBackend(Backend):
         if loaded is None:
             raw = self.cupy.RawModule(code=module.source)
             try:
-                with self.cupy.cuda.Device(self.device), logged_compile(module.name, self.target):
+                with on_device(self.device), logged_compile(module.name, self.target):
                     raw.compile()
             except self.cupy.cuda.compiler.CompileException as error:
                 what = f"NVRTC failed on the {module.name} kernel for {self.target}"
@@ -107,30 +106,96 @@ class CudaBackend(Backend):
     def _kernel(self, module: Module, entry: str) -> Any:
         raw, kernels = self.load(module)
         if entry not in kernels:
-            kernel = raw.get_function(entry)
-            # Above 48 KB a kernel must opt in. This is only a ceiling: a launch takes what it asks for.
-            kernel.max_dynamic_shared_size_bytes = self.target.shared_bytes_per_block - kernel.shared_size_bytes
+            with on_device(self.device):
+                kernel = raw.get_function(entry)
+                # Above 48 KB a kernel must opt in. This is only a ceiling: a launch takes what it asks for.
+                kernel.max_dynamic_shared_size_bytes = self.target.shared_bytes_per_block - kernel.shared_size_bytes
             kernels[entry] = kernel
         return kernels[entry]
 
+    def _stream(self, like: View | None) -> Any:
+        handle = like.library.stream(self.device) if like else None
+        return (
+            self.cupy.cuda.get_current_stream(self.device) if handle is None else _foreign_stream(handle, self.device)
+        )
+
     @contextlib.contextmanager
-    def following(self, like: View | None) -> Iterator[None]:
+    def on_stream(self, like: View | None) -> Iterator[Any]:
         """Makes this GPU CuPy's current one, and the stream that of `like`'s library."""
-        cuda, stream = self.cupy.cuda, like.library.stream(like.device or 0) if like else None
-        foreign = contextlib.nullcontext() if stream is None else cuda.Stream.from_external(_ForeignStream(stream))
-        with cuda.Device(self.device), foreign:
-            yield
+        with on_device(self.device):
+            before = self.cupy.cuda.get_current_stream()
+            try:
+                yield self._stream(like).use()  # A `with` would end by undoing the thread's own `use`.
+            finally:
+                before.use()
 
-    def run(self, plan: Plan, values: Mapping[str, Value], like: View) -> None:
-        with self.following(like):
-            if plan.workspace_bytes:
-                # Both libraries' pools reuse memory in stream order, so it may be let go once the launches are queued.
-                values = {**values, "workspace": like.empty((plan.workspace_bytes,), "uint8")}
-            for launch in plan.launches:
-                packed = launch.module.signature.pack(values, launch.scalars)
-                by_value = np.frombuffer(packed, f"V{len(packed)}")  # as CuPy passes any NumPy array of one element
-                kernel = self._kernel(launch.module, launch.entry)
-                kernel(launch.grid, (launch.block,), (by_value,), shared_mem=launch.shared_bytes)
+    def launcher(self, plan: Plan, processors: int) -> Launcher:
+        device, current_device, stream_of = self.device, self.cupy.cuda.runtime.getDevice, self._stream
+        launches = [
+            (
+                self._kernel(each.module, each.entry), each.grid, (each.block,), each.shared_bytes,
+                each.module.signature.pack_launch(each.scalars), np.dtype(f"V{each.module.signature.size}"),
+            )
+            for each in plan.launches
+        ]  # fmt: skip
+
+        def launch(args: bytes, values: Mapping[str, Value], like: View) -> bool:
+            if current_device() != device:
+                with on_device(device):
+                    return launch(args, values, like)
+            stream = stream_of(like)
+            for kernel, grid, block, shared_bytes, scalars, struct in launches:
+                # CuPy passes a NumPy array of one element by value.
+                kernel(grid, block, (np.frombuffer(args + scalars, struct),), shared_mem=shared_bytes, stream=stream)
+            return True
+
+        return launch
+
+    def copy(self, to: View, source: View, like: View) -> None:
+        if 0 in source.shape:
+            return
+        if source.device is None:
+            self._upload(to, source, like)
+            return
+        if to.dtype == source.dtype:  # CuPy has no kernels for float8, and none for elements that lie askew.
+            size = ITEMSIZE[to.dtype]
+            unit = math.gcd(size, to.address, source.address, *to.strides, *source.strides)
+            to, source = (
+                View(
+                    v.array,
+                    v.library,
+                    v.address,
+                    (*v.shape, size // unit),
+                    (*v.strides, unit),
+                    f"uint{8 * unit}",
+                    v.device,
+                )
+                for v in (to, source)
+            )
+        with self.on_stream(like):
+            as_cupy(to)[...] = as_cupy(source)
+
+    def _upload(self, to: View, source: View, like: View) -> None:
+        if self.is_capturing(like):
+            raise ArgumentError(
+                "a list, a number or a host array cannot be sent to the GPU while a CUDA graph is captured; give lists "
+                "to qgen.prepare beforehand, and put arrays whose contents will change on the GPU"
+            )
+        # CUDA has read pageable memory by the time it returns, which is not so of a caller's pinned memory.
+        host = np.array(source.numpy(), NUMPY[to.dtype], order="C")
+        with on_device(self.device):
+            memory = self.cupy.cuda.UnownedMemory(to.address, host.nbytes, to.array, self.device)
+            self.cupy.cuda.MemoryPointer(memory, 0).copy_from_host_async(
+                host.ctypes.data, host.nbytes, self._stream(like)
+            )
+
+    def synchronize(self, like: View) -> None:
+        with self.on_stream(like) as stream:
+            stream.synchronize()
+
+    def is_capturing(self, like: View) -> bool:
+        stream = self._stream(like)
+        return bool(stream.ptr and stream.is_capturing())
 
 
-_backend_of = cache(CudaBackend)
+backend_of = cache(CudaBackend)

@@ -4,7 +4,6 @@ import os
 import platform
 import subprocess
 import sys
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -12,9 +11,6 @@ from qgen.errors import ArgumentError, BackendUnavailableError
 from qgen.ir.target import Target
 
 MAX_THREADS = 256
-
-# Every call looks at the environment, and os.environ.get takes a microsecond to find that a name is not set.
-_getenv: Callable[[bytes], bytes | None] = vars(os.environ)["_data"].get
 
 
 @cache
@@ -60,13 +56,11 @@ def can_run(target: Target) -> bool:
 
 
 def thread_count() -> int:
-    text = _getenv(b"QGEN_NUM_THREADS")
+    text = os.environ.get("QGEN_NUM_THREADS")
     if not text:
         return _usable_cpus()
-    if not text.strip().isdigit() or len(text) > 9 or not 1 <= int(text) <= MAX_THREADS:
-        raise ArgumentError(
-            f"QGEN_NUM_THREADS is {os.fsdecode(text)!r}; it must be a whole number from 1 to {MAX_THREADS}"
-        )
+    if not text.strip().isdecimal() or len(text) > 9 or not 1 <= int(text) <= MAX_THREADS:
+        raise ArgumentError(f"QGEN_NUM_THREADS is {text!r}; it must be a whole number from 1 to {MAX_THREADS}")
     return int(text)
 
 

@@ -4,13 +4,14 @@ from functools import cache
 from typing import Any
 
 from qgen import store
+from qgen.arrays import gpu
 from qgen.errors import BackendUnavailableError
 from qgen.ir.target import Target
 from qgen.runtime.diagnostics import compile_failure, logged_compile
 
 # What CuPy adds to every compile, so that the simulator sees the code that a GPU would run.
 CUPY_OPTIONS = ("-ftz=true", "--std=c++17", "--device-as-default-execution-space")
-INSTALL = 'pip install ".[cuda13]" in qgen\'s folder (".[cuda12]" for a CUDA 12 driver); it needs Linux but no GPU'
+INSTALL = f"{gpu.INSTALL}; it needs Linux but no GPU"
 
 
 def _bindings() -> Any:

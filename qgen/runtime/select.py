@@ -6,14 +6,16 @@ from typing import Any
 from qgen.arrays.view import View
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.ir.target import CUDA_ARCHS, Target
+from qgen.runtime import cuda
 from qgen.runtime.backend import Backend
 from qgen.runtime.cpu import CpuBackend
+from qgen.runtime.executable import forget_plans
 
 
 def select_backend(name: Any, like: View) -> Backend:
     """The back end called `name`, or for None the one that `like`'s place implies. It must be able to reach `like`."""
     if name is None:
-        name = "cpu" if like.device is None else "cuda"
+        return _host_backend("cpu") if like.device is None else cuda.backend_of(like.device)
     backend = backend_named(name, like.device)
     if backend.device != like.device:
         wanted = "host arrays" if backend.device is None else "CuPy arrays or CUDA tensors"
@@ -26,10 +28,15 @@ def backend_named(name: Any, device: int | None = None) -> Backend:
     if not isinstance(name, str):
         raise ArgumentTypeError(f"backend is {name!r}; it must be a string, such as 'cpu', 'cuda' or 'sim'")
     if name == "cuda":
-        from qgen.runtime.cuda import cuda_backend
-
-        return cuda_backend(device)
+        return cuda.cuda_backend(device)
     return _host_backend(name)
+
+
+def forget() -> None:
+    """Drops every back end and what was planned for it, as when a test has changed the machine."""
+    cuda.backend_of.cache_clear()
+    _host_backend.cache_clear()
+    forget_plans()
 
 
 @cache

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qgen import sim
-from qgen.arrays.libraries import view_of
+from qgen.arrays.libraries import NUMPY_LIBRARY
 from qgen.arrays.view import View
 from qgen.codegen.plan import Launch, Module, Plan
 from qgen.codegen.signature import Value
 from qgen.ir.cards import CARDS
 from qgen.ir.target import Target
 from qgen.runtime import nvrtc
-from qgen.runtime.backend import Backend
+from qgen.runtime.backend import Backend, Launcher
 
 
 class Counted(NamedTuple):
@@ -57,25 +57,31 @@ class SimulatedBackend(Backend):
             self._ptx[module] = nvrtc.compile_ptx(module.source, self.target, module.name)
         return self._ptx[module]
 
-    def run(self, plan: Plan, values: Mapping[str, Value], like: View) -> None:
-        if plan.workspace_bytes:
-            # 0xFF bytes are NaN as floats, so reading what no launch has written shows in the result.
-            values = {**values, "workspace": view_of("workspace", np.full(plan.workspace_bytes, 0xFF, np.uint8))}
-        counted = _counted.get()
-        for launch in plan.launches:
-            signature = launch.module.signature
-            memory = {
-                name: _reachable(value, name in signature.written)
-                for name, value in values.items()
-                if isinstance(value, View)
-            }
-            counters = sim.launch(
-                self.load(launch.module), launch.entry, launch.grid, launch.block,
-                [signature.pack(values, launch.scalars)], launch.shared_bytes,
-                memory=list(memory.values()), count=counted is not None,
-            )  # fmt: skip
-            if counted is not None and counters is not None:
-                counted.append(Counted(launch, list(memory), counters))
+    def scratch(self, shape: tuple[int, ...], dtype: str, like: View) -> View:
+        view = NUMPY_LIBRARY.empty(shape, dtype, like)
+        view.array.reshape(-1).view(np.uint8).fill(0xFF)  # As floats these are NaN, so reading them shows.
+        return view
+
+    def launcher(self, plan: Plan, processors: int) -> Launcher:
+        loaded = [(each, self.load(each.module), each.module.signature) for each in plan.launches]
+
+        def launch(args: bytes, values: Mapping[str, Value], like: View) -> bool:
+            counted = _counted.get()
+            for each, ptx, signature in loaded:
+                memory = {
+                    name: _reachable(value, name in signature.written)
+                    for name, value in values.items()
+                    if isinstance(value, View)
+                }
+                counters = sim.launch(
+                    ptx, each.entry, each.grid, each.block, [args + signature.pack_launch(each.scalars)],
+                    each.shared_bytes, memory=list(memory.values()), count=counted is not None,
+                )  # fmt: skip
+                if counted is not None and counters is not None:
+                    counted.append(Counted(each, list(memory), counters))
+            return True
+
+        return launch
 
 
 def _reachable(view: View, written: bool) -> np.ndarray[Any, Any]:

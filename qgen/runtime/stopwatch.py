@@ -15,7 +15,7 @@ def seconds_per_call(calls: Sequence[Callable[[], object]], backend: Backend, bu
     """The median over about `budget_s`. `calls` do the same work on different memory, and are made in turn.
 
     On a GPU they are replayed as a CUDA graph, since Python takes longer to launch a quick kernel than it takes to run.
-    They must then use CuPy arrays, and copy nothing from the host.
+    They must then use CuPy arrays, and be prepared, since a captured eager call never frees its memory.
     """
 
     def run_all() -> None:
@@ -27,9 +27,9 @@ def seconds_per_call(calls: Sequence[Callable[[], object]], backend: Backend, bu
         return _median(run_all, budget_s) / len(calls)
 
     cuda, passes = backend.cupy.cuda, math.ceil(_CALLS_IN_A_GRAPH / len(calls))
-    with cuda.Device(backend.device) as device, cuda.Stream(non_blocking=True) as stream:
-        device.synchronize()  # the inputs were made on another stream
-        run_all()  # compiles, and fills this stream's memory pool
+    with backend.on_stream(None), cuda.Stream(non_blocking=True) as stream:
+        cuda.Device().synchronize()  # the inputs were made on another stream
+        run_all()
         stream.begin_capture()
         try:
             for _ in range(passes):

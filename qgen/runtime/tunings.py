@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from qgen import store
-from qgen.codegen.plan import Choose, choose_default
 from qgen.codegen.variant import Variant, variant_of
 from qgen.errors import ArgumentError, QgenError
 from qgen.ir import spec_json
 from qgen.ir.schedule import Schedule
 from qgen.ir.spec import FLAGS, AttentionSpec
 from qgen.runtime.backend import Backend
+from qgen.runtime.executable import forget_plans
 
 VERSION = 1
 
@@ -26,12 +26,6 @@ class Tuning:
     spec: AttentionSpec
     schedule: Schedule
     seconds: float
-
-
-class Generation:
-    """Rises whenever a tuning is stored, so that plans made before it can be dropped."""
-
-    number = 0
 
 
 def path_for(device: str) -> Path:
@@ -100,7 +94,7 @@ def save(device: str, tuning: Tuning, rivals: Sequence[Schedule]) -> Path:
 def forget() -> None:
     """Makes the next call read the files again."""
     _by_variant.cache_clear()
-    Generation.number += 1
+    forget_plans()
 
 
 @cache
@@ -111,10 +105,7 @@ def _by_variant(backend: Backend) -> dict[AttentionSpec, list[Schedule]]:
     return schedules
 
 
-def chooser(variant: Variant, backend: Backend) -> Choose:
-    """Picks the newest stored schedule that is legal, or else the default."""
+def preferred(variant: Variant, backend: Backend) -> Sequence[Schedule]:
+    """The variant's stored schedules, the newest first."""
     stored = _by_variant(backend)
-    winners = stored and stored.get(_core(variant).spec)
-    if not winners:
-        return choose_default
-    return lambda legal: next((schedule for schedule in winners if schedule in legal), legal[0])
+    return stored.get(_core(variant).spec, ()) if stored else ()

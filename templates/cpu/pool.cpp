@@ -53,15 +53,15 @@ template <class T> T read(const T& shared) { return __atomic_load_n(&shared, __A
 template <class T> void write(T& shared, T value) { __atomic_store_n(&shared, value, __ATOMIC_SEQ_CST); }
 template <class T> T add(T& shared, T step) { return __atomic_fetch_add(&shared, step, __ATOMIC_SEQ_CST); }
 
-// One caller at a time owns the workers. It offers a number of seats at its job, works on the job itself, then
-// withdraws the seats still free and waits for those who took one. It never waits for a worker that is yet to wake.
+// One caller at a time owns the workers. It opens its job to a number of them and works on it too. Then it closes the
+// job and waits for those that have joined, but never for a worker that is yet to wake.
 struct State {
   pthread_mutex_t owner = PTHREAD_MUTEX_INITIALIZER;
   pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
   pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
   int workers = 0, sleepers = 0;
   const Job* job = nullptr;
-  alignas(64) int seats = 0;
+  alignas(64) int openings = 0;
   alignas(64) int finished = 0;
   alignas(64) int64 next_task = 0;
 } state;
@@ -82,10 +82,10 @@ bool spin_until(Condition condition) {
   return false;
 }
 
-bool take_seat() {
-  int seats = read(state.seats);
-  while (seats > 0)
-    if (__atomic_compare_exchange_n(&state.seats, &seats, seats - 1, true, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST))
+bool take_opening() {
+  int openings = read(state.openings);
+  while (openings > 0)
+    if (__atomic_compare_exchange_n(&state.openings, &openings, openings - 1, true, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST))
       return true;
   return false;
 }
@@ -97,7 +97,7 @@ void work_on(const Job& job, int64& next_task, void* scratch) {
 
 void* worker(void*) {
   for (;;) {
-    if (spin_until(take_seat)) {
+    if (spin_until(take_opening)) {
       if (void* scratch = thread_memory(scratch_key, state.job->scratch_bytes))
         work_on(*state.job, state.next_task, scratch);
       add(state.finished, 1);
@@ -105,13 +105,13 @@ void* worker(void*) {
     }
     pthread_mutex_lock(&state.mutex);
     add(state.sleepers, 1);
-    if (read(state.seats) == 0) pthread_cond_wait(&state.wake, &state.mutex);
+    if (read(state.openings) == 0) pthread_cond_wait(&state.wake, &state.mutex);
     add(state.sleepers, -1);
     pthread_mutex_unlock(&state.mutex);
   }
 }
 
-void hire(int wanted) {
+void start_workers(int wanted) {
   pthread_attr_t attributes;
   pthread_attr_init(&attributes);
   pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
@@ -128,25 +128,25 @@ void hire(int wanted) {
 bool run(const Job& job, int threads) {
   void* scratch = thread_memory(scratch_key, job.scratch_bytes);
   if (!scratch) return false;
-  const int seats = int(job.count < threads ? job.count : threads) - 1;
+  const int openings = int(job.count < threads ? job.count : threads) - 1;
   // If another thread's call has the workers, this one runs alone. Its tasks, and so its bits, are the same.
-  if (seats <= 0 || pthread_mutex_trylock(&state.owner) != 0) {
+  if (openings <= 0 || pthread_mutex_trylock(&state.owner) != 0) {
     int64 next_task = 0;
     work_on(job, next_task, scratch);
     return true;
   }
-  if (state.workers < seats) hire(seats);
+  if (state.workers < openings) start_workers(openings);
   state.job = &job;
   state.next_task = state.finished = 0;
-  write(state.seats, seats);
+  write(state.openings, openings);
   if (read(state.sleepers) > 0) {
     pthread_mutex_lock(&state.mutex);
     pthread_mutex_unlock(&state.mutex);
     pthread_cond_broadcast(&state.wake);
   }
   work_on(job, state.next_task, scratch);
-  const int seated = seats - __atomic_exchange_n(&state.seats, 0, __ATOMIC_SEQ_CST);
-  while (!spin_until([&] { return read(state.finished) == seated; })) sched_yield();
+  const int joined = openings - __atomic_exchange_n(&state.openings, 0, __ATOMIC_SEQ_CST);
+  while (!spin_until([&] { return read(state.finished) == joined; })) sched_yield();
   pthread_mutex_unlock(&state.owner);
   return true;
 }
@@ -159,6 +159,23 @@ __attribute__((constructor)) void start() {
   pthread_atfork(nullptr, nullptr, [] { state = State{}; });  // a child has none of the workers
 }
 
+constexpr Pool POOL = {run, shared_memory};
+
 }  // namespace
 
-KERNEL const Pool qgen_pool = {run, shared_memory};
+struct Launch {
+  int (*kernel)(const void* args, const Pool& pool, int threads);
+  const char* scalars;  // These end Args, after the part that all launches of a call share.
+  int scalar_bytes, threads;
+};
+
+// Runs a call's launches in order, until one fails or has no kernel.
+KERNEL int qgen_run(const Launch* launch, const char* shared, int shared_bytes) {
+  for (; launch->kernel; launch++) {
+    char* args = static_cast<char*>(__builtin_alloca(shared_bytes + launch->scalar_bytes));
+    __builtin_memcpy(args, shared, shared_bytes);
+    __builtin_memcpy(args + shared_bytes, launch->scalars, launch->scalar_bytes);
+    if (const int status = launch->kernel(args, POOL, launch->threads)) return status;
+  }
+  return DONE;
+}

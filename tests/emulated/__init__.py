@@ -14,7 +14,6 @@ from pathlib import Path
 
 from qgen import store
 from qgen.arrays.view import View
-from qgen.errors import ArgumentError
 from qgen.ir.target import Target
 from qgen.runtime import cxx, host, select
 from qgen.runtime.backend import Backend
@@ -43,7 +42,10 @@ class EmulatedBackend(Backend):
     def adapt(self, source):
         return source
 
-    def run(self, plan, values, like):
+    def launcher(self, plan, processors):
+        return lambda args, values, like: self.run(plan, values)
+
+    def run(self, plan, values):
         block, moved = bytearray(HEADER_BYTES), dict(values)
         places = {}
         for name, view in values.items():
@@ -56,9 +58,9 @@ class EmulatedBackend(Backend):
         for launch in plan.launches:
             written = [places[name] for name in launch.module.signature.written & places.keys()]
             begin, end = min(at for at, _, _ in written), max(at + size for at, _, size in written)
-            header = struct.pack("<3q", begin, end, self.processors) + launch.module.signature.pack(
-                moved, launch.scalars
-            )
+            signature = launch.module.signature
+            args = signature.call_packer(moved)(moved) + signature.pack_launch(launch.scalars)
+            header = struct.pack("<3q", begin, end, self.processors) + args
             block[: len(header)] = header
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, "program").write_bytes(self.load(launch.module))
@@ -67,10 +69,11 @@ class EmulatedBackend(Backend):
             found = re.search(rb"<<(\d)([a-p]*)>>", output)
             assert found, output[-3000:].decode(errors="replace")
             if found[1] != b"0":
-                raise ArgumentError("the kernel refused its indices")
+                return False
             block[begin:end] = bytes.fromhex(found[2].translate(_TO_HEX).decode())
             for at, address, size in written:
                 ctypes.memmove(address, bytes(block[at : at + size]), size)
+        return True
 
 
 _TO_HEX = bytes.maketrans(b"abcdefghijklmnop", b"0123456789abcdef")
@@ -141,4 +144,4 @@ EMULATORS = {"neon": Qemu, "avx512": Bochs}
 def emulate(arch):
     """From now on, "cpu" means that emulator."""
     select.CpuBackend = lambda name, target: EMULATORS[arch]()
-    select._host_backend.cache_clear()
+    select.forget()

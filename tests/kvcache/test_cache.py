@@ -4,11 +4,11 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from qgen.kvcache.step import Step
 
 import qgen
 from qgen import KVCache, KVPolicy, reference
 from qgen.kvcache.pool import Pool
-from qgen.kvcache.step import Step
 from qgen.reference.accuracy import relative_error
 from tests.support import normal
 

@@ -1,0 +1,82 @@
+"""The arrays of a tensor in some format, checked against that format."""
+
+from qgen.arrays.view import View
+from qgen.errors import ArgumentError, ArgumentTypeError
+from qgen.formats.catalogue import row_layout
+from qgen.ir.dtypes import FLOAT8, FLOATS, ITEMSIZE
+from qgen.ir.format import Format
+from qgen.ir.layout import RowLayout
+
+
+class Packed:
+    """A plain array is one too, with only `codes`. `dtype` is that of the values."""
+
+    __slots__ = ("alignments", "codes", "dtype", "layout", "parts", "shape", "tensor_scale")
+
+    def __init__(
+        self, layout: RowLayout, shape: tuple[int, ...], parts: dict[str, View], tensor_scale: float | None, dtype: str
+    ) -> None:
+        self.layout, self.shape, self.tensor_scale, self.dtype = layout, shape, tensor_scale, dtype
+        self.parts, self.codes = parts, parts["codes"]  # "scales" and "biases" follow, where the format has them.
+        self.alignments = tuple(map(View.row_alignment, parts.values()))
+
+
+def check_parts(format: Format, parts: dict[str, View], tensor_scale: float | None, dtype: str | None) -> Packed:
+    apart = format.scale is not None and format.layout == "stream"
+    for name, needed in (("scales", apart), ("biases", apart and format.bias)):
+        if needed != (name in parts):
+            raise ArgumentError(f"{format.name} {'needs' if needed else 'has no separate'} {name}")
+    codes = parts["codes"]
+    least_rank = 2 if format.axis == "token" else 1
+    if len(codes.shape) < least_rank:
+        raise ArgumentError(f"codes has shape {codes.shape}; {format.name} needs at least {least_rank} axes")
+    for name, part in parts.items():
+        allowed = _code_dtypes(format) if name == "codes" else _scale_dtypes(format, parts["scales"])
+        if part.dtype not in allowed:
+            raise ArgumentTypeError(f"{name} has dtype {part.dtype}; {format.name} takes {' or '.join(allowed)}")
+        if part.device != codes.device:
+            raise ArgumentError(f"{name} is on {part.place} but codes is on {codes.place}")
+
+    source_dtype = parts["scales"].dtype if format.scale == "input" else "float32"
+    layout = row_layout(format, _width(format, codes), source_dtype)
+    for name, shape in layout.part_shapes(codes.shape[:-1]).items():
+        if name != "codes" and parts[name].shape != shape:
+            raise ArgumentError(
+                f"{name} has shape {parts[name].shape}; {format.name} codes of shape {codes.shape} need {shape}"
+            )
+    return Packed(layout, (*codes.shape[:-1], layout.width), parts, tensor_scale, dtype or source_dtype)
+
+
+def _width(format: Format, codes: View) -> int:
+    row_bits = codes.shape[-1] * ITEMSIZE[codes.dtype] * 8
+    values, bits = 1, format.element.bits
+    if format.layout == "records":
+        values, bits = 32, 8 * row_layout(format, 32, "float32").record_bytes
+    if row_bits % bits:
+        unit = f"{bits}-bit codes" if values == 1 else f"{bits // 8}-byte records"
+        raise ArgumentError(f"codes has rows of {row_bits // 8} bytes; {format.name} needs a whole number of {unit}")
+    return row_bits // bits * values
+
+
+def _code_dtypes(format: Format) -> tuple[str, ...]:
+    if format.is_plain:
+        return (format.element.name,)
+    signed_words = ["int32"] if format.storage == "uint32" else []  # PyTorch has little support for uint32
+    as_float8 = [FLOAT8[format.element.name]] if format.element.name in FLOAT8 and format.layout == "stream" else []
+    return tuple(dict.fromkeys([format.storage, "uint8", *signed_words, *as_float8]))
+
+
+def _scale_dtypes(format: Format, scales: View) -> tuple[str, ...]:
+    assert format.scale is not None
+    if format.scale == "input":
+        return (scales.dtype,) if scales.dtype in FLOATS else FLOATS
+    return ("uint8", FLOAT8[format.scale]) if format.scale in FLOAT8 else (format.scale,)
+
+
+def plain(argument: str, view: View) -> Packed:
+    if view.dtype not in FLOATS:
+        raise ArgumentTypeError(
+            f"{argument} has dtype {view.dtype}; it must be float16, bfloat16 or float32, or a QTensor of packed bytes"
+        )
+    width = view.shape[-1] if view.shape else 0
+    return Packed(row_layout(view.dtype, width, view.dtype), view.shape, {"codes": view}, None, view.dtype)
