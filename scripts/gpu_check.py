@@ -32,8 +32,8 @@ class Step(NamedTuple):
 
 def steps(rehearses: bool) -> list[Step]:
     """Their limits add up to 470 seconds. The most telling go first."""
-    python = ["-m", "tests.fake_cupy"] if rehearses else []
-    pytest = ["-m", "pytest", "-q", "-m", "gpu", "--tb=short", "-p", "no:cacheprovider", *["--fake-gpu"] * rehearses]
+    python = ["-m", "tests.standin"] if rehearses else []
+    pytest = ["-m", "pytest", "-q", "-m", "gpu", "--tb=short", "-p", "no:cacheprovider", *["--standin"] * rehearses]
     tests = PLAIN_TESTS + DRAWN_TESTS * bool(importlib.util.find_spec("hypothesis"))
     shards = ["-n", "auto"] if importlib.util.find_spec("xdist") else []
     tiny = ["--tokens", "128"] * rehearses
@@ -62,7 +62,7 @@ def run(step: Step, limit: float, environment: dict[str, str]) -> tuple[str, str
             [environment.get("PATH", ""), f"{environment.get('CUDA_PATH', '/usr/local/cuda')}/bin"]
         )
         sanitizer = shutil.which("compute-sanitizer", path=search)
-        if sanitizer is None or "--fake-gpu" in command:
+        if sanitizer is None or "--standin" in command:
             return "skipped", "it needs a real GPU, and compute-sanitizer from the CUDA toolkit"
         command = [sanitizer, "--tool", step.tool, "--error-exitcode", "1", *command]
     with tempfile.TemporaryFile("w+", errors="replace") as log:
@@ -84,7 +84,7 @@ def main() -> int:
     parser.add_argument("--report", type=Path, default=Path("gpu_report.md"))
     parser.add_argument("--steps", nargs="+", choices=[step.name for step in steps(False)], help="by default, all")
     parser.add_argument("--patience", type=float, default=1, help="a factor on every time limit")
-    parser.add_argument("--rehearse", action="store_true", help="on the simulator, behind a fake of CuPy's GPU")
+    parser.add_argument("--rehearse", action="store_true", help="on the simulator, over the stand-in for CUDA")
     arguments = parser.parse_args()
     environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1", "COLUMNS": "120"}
     title = "# GPU check" + (": a rehearsal with no GPU, so its times mean nothing" if arguments.rehearse else "")

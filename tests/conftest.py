@@ -1,8 +1,10 @@
 import contextlib
+import importlib.util
 import os
 
 import pytest
 
+from tests import standin as stand_in
 from tests.emulated import EMULATORS, emulate
 from tests.support import has_gpu
 
@@ -17,38 +19,51 @@ with contextlib.suppress(ModuleNotFoundError):  # scripts/gpu_check.py runs the 
 
 
 def pytest_addoption(parser):
-    parser.addoption("--fake-gpu", action="store_true", help="rehearse the tests marked gpu on the simulator")
+    parser.addoption("--standin", action="store_true", help="rehearse the tests marked gpu on the stand-in for CUDA")
+    parser.addoption("--no-pool", action="store_true", help="give each CuPy array an allocation of its own")
     parser.addoption("--emulate", choices=list(EMULATORS), help="run the cpu back end in an emulator")
 
 
 def pytest_configure(config):
     # Keeps the user's kernels and tunings out of the tests, and the tests' kernels for the next run.
-    os.environ.setdefault("QGEN_CACHE_DIR", str(config.rootpath / ".kernel_cache"))
+    os.environ.setdefault("QGEN_CACHE_DIR", str(stand_in.CACHE_DIR))
+    if importlib.util.find_spec("cupy") and (config.getoption("--standin") or not has_gpu()):
+        stand_in.install()
     if arch := config.getoption("--emulate"):
         emulate(arch)
 
 
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("gpu") and not config.getoption("--fake-gpu") and not has_gpu():
+        if item.get_closest_marker("gpu") and not config.getoption("--standin") and not has_gpu():
             item.add_marker(pytest.mark.skip("needs an NVIDIA GPU"))
         if item.get_closest_marker("native") and config.getoption("--emulate"):
             item.add_marker(pytest.mark.skip("cannot run in an emulator"))
 
 
 @pytest.fixture(autouse=True)
-def _rehearse_gpu_tests(request):
-    if request.config.getoption("--fake-gpu") and request.node.get_closest_marker("gpu"):
-        request.getfixturevalue("fake_gpu")
+def _gpu_of_marked_tests(request):
+    if not request.node.get_closest_marker("gpu"):
+        return
+    if request.config.getoption("--standin"):
+        request.getfixturevalue("standin")
+    elif request.config.getoption("--no-pool"):
+        pytest.importorskip("cupy").cuda.set_allocator(None)
 
 
 @pytest.fixture
-def fake_gpu():
-    """CuPy sees one simulated GPU. Yields the record of what it was asked to do."""
+def standin_gpu():
+    """`tests.standin.gpu`, for a test that chooses the architecture, the number of GPUs or the like."""
     pytest.importorskip("cupy")
-    from tests import fake_cupy
+    if not stand_in.is_installed():
+        pytest.skip("a process cannot have both a real GPU and the stand-in; run it with --standin")
+    return stand_in.gpu
 
-    with fake_cupy.fake_gpu() as gpu:
+
+@pytest.fixture
+def standin(standin_gpu, request):
+    """CuPy sees one simulated GPU, whose few SMs keep launches small. Yields the record of what it was asked to do."""
+    with standin_gpu(sms=4, pool=not request.config.getoption("--no-pool")) as gpu:
         yield gpu
 
 

@@ -12,6 +12,7 @@ from qgen.arrays.libraries import view_of
 from qgen.arrays.view import wrap_memory
 from qgen.ir.dtypes import NAMES, NUMPY
 from qgen.reference.accuracy import BOUNDS, relative_error
+from tests import standin
 
 HAS_NVRTC = importlib.util.find_spec("cuda") is not None
 needs_nvrtc = pytest.mark.skipif(not HAS_NVRTC, reason="needs NVRTC, which exists only for Linux")
@@ -22,10 +23,11 @@ BACKENDS = [*HOST_BACKENDS, pytest.param("cuda", marks=pytest.mark.gpu)]
 
 @cache
 def has_gpu():
+    """Whether there is a real one. It does not import CuPy itself, so the stand-in can still be installed."""
     try:
-        import cupy
+        from cupy_backends.cuda.api import runtime
 
-        return cupy.cuda.runtime.getDeviceCount() > 0
+        return not standin.is_installed() and runtime.getDeviceCount() > 0
     except (ImportError, RuntimeError):
         return False
 

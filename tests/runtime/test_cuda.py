@@ -1,4 +1,4 @@
-"""The CuPy launch code, on a fake of the GPU. Tests marked gpu run on a real one where there is one."""
+"""The CuPy launch code, over the stand-in for CUDA. Tests marked gpu run on a real one where there is one."""
 
 import numpy as np
 import pytest
@@ -13,10 +13,10 @@ from tests.support import assert_matches_reference, download, make_qkv, map_part
 cupy = pytest.importorskip("cupy")
 
 
-@pytest.fixture(params=["fake", pytest.param("real", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["standin", pytest.param("real", marks=pytest.mark.gpu)])
 def any_gpu(request):
-    if request.param == "fake":
-        request.getfixturevalue("fake_gpu")
+    if request.param == "standin":
+        request.getfixturevalue("standin")
 
 
 @pytest.mark.parametrize("queries", [1, 40])
@@ -67,18 +67,19 @@ def test_bad_indices_on_the_gpu_give_nan_for_their_request_alone(any_gpu, dtype,
     assert np.isnan(run_on("cuda", qgen.attention, packed, *pools, **good, cu_seqlens_q=starts)).all()
 
 
-def test_launches_follow_the_callers_stream_and_never_wait(fake_gpu, monkeypatch):
+def test_launches_follow_the_callers_stream_and_never_wait(standin, monkeypatch):
     q, k, v = map_parts(make_qkv(lengths=(1, 600)), upload)
+    standin.take()
     with cupy.cuda.Stream(non_blocking=True) as stream:
         qgen.attention(q, k, v, seq_lens=[600])
     monkeypatch.setattr(CUPY_LIBRARY, "stream", lambda device: 1234)  # as PyTorch's would say
     qgen.dequantize(k)
-    launched = [(each.entry, each.stream) for each in fake_gpu.launches]
+    launched = [(each.entry, each.stream) for each in standin.launches]
     assert launched == [("decode", stream.ptr), ("merge_splits", stream.ptr), ("dequantize", 1234)]
-    assert fake_gpu.waits == 0
+    assert "syncs" not in standin.take()
 
 
-def test_the_simulator_compiles_with_cupys_options(fake_gpu, monkeypatch, tmp_path):
+def test_the_simulator_compiles_with_cupys_options(standin, monkeypatch, tmp_path):
     seen, compile = [], cupy.cuda.compiler._NVRTCProgram.compile
 
     def noting(program, options=(), *rest):
@@ -92,7 +93,7 @@ def test_the_simulator_compiles_with_cupys_options(fake_gpu, monkeypatch, tmp_pa
     assert {option for option in seen if not option.startswith(("-I", "-arch"))} == set(nvrtc.CUPY_OPTIONS)
 
 
-def test_arrays_in_the_wrong_place_are_refused(fake_gpu):
+def test_arrays_in_the_wrong_place_are_refused(standin):
     q, k, v = make_qkv()
     with pytest.raises(qgen.QgenError, match="k is on the host but q is on GPU 0"):
         qgen.attention(upload(q), k, v)
