@@ -67,6 +67,16 @@ def standin(standin_gpu, request):
         yield gpu
 
 
+@pytest.fixture
+def standin_torch(standin):
+    """PyTorch, with CUDA tensors and streams on the GPU of `standin`."""
+    torch = pytest.importorskip("torch")
+    from tests.standin.torch_tensors import cuda_tensors
+
+    with cuda_tensors(standin):
+        yield torch
+
+
 @pytest.fixture(scope="session")
 def saved_model(tmp_path_factory):
     """The folder of a tiny language model."""

@@ -132,8 +132,9 @@ def test_a_graph_on_pytorchs_side_stream(torch):
 
 
 @pytest.mark.gpu
-def test_a_cache_of_pytorch_tensors(torch):
-    q, k, v = torch.randn((3, 2, 2, 300, 64), dtype=torch.bfloat16, device="cuda")
+def test_a_cache_of_pytorch_tensors(request):
+    torch = request.getfixturevalue("standin_torch" if request.config.getoption("--standin") else "torch")
+    q, k, v = torch.randn((3, 2, 2, 300, 64), dtype=torch.bfloat16).cuda()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.current_stream().wait_stream(torch.cuda.default_stream())
         cache = qgen.KVCache("4bit", 2, 2, 64, q.dtype, device=q.device)

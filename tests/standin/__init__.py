@@ -5,7 +5,7 @@
     pytest -m gpu --standin                      the GPU tests
     python -m tests.standin -m qgen run          a module, or a script, with its arguments
 
-A process has either the stand-in or real GPUs, since CuPy keeps handles for good. docs/simulator.md says what is modelled.
+A process has either the stand-in or real GPUs, since CuPy keeps handles for good. docs/simulator.md says more.
 """
 
 import contextlib

@@ -109,6 +109,10 @@ class Gpu:
         counts[:] = [0] * len(counts)
         return found
 
+    def count(self, kind):
+        """For work that does not pass through runtime.c."""
+        hooks.variable("counts", ctypes.c_long * len(hooks.KINDS))[hooks.KINDS.index(kind)] += 1
+
     def raise_any_error(self):
         if self.error:
             raise self.error
@@ -163,9 +167,10 @@ class Gpu:
         return MEMORY_BYTES - self.held, MEMORY_BYTES
 
     def malloc(self, size):
-        if not size:
-            return 0
-        if self.held + size > MEMORY_BYTES or not (address := memory.allocate(size, self, runtime.getDevice())):
+        return self.allocate(size, runtime.getDevice()) if size else 0
+
+    def allocate(self, size, device):
+        if self.held + size > MEMORY_BYTES or not (address := memory.allocate(size, self, device)):
             raise runtime.CUDARuntimeError(OUT_OF_MEMORY)
         self.held += size
         self.peak = max(self.peak, self.held)
