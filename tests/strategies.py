@@ -409,7 +409,7 @@ def quantize_cases(draw):
 def schedule_number(number):
     """Within the block, calls take that one of their legal schedules, as if it had been tuned. 0 is the default."""
     tunings.forget()
-    with mock.patch.object(tunings, "chooser", lambda *_: lambda legal: legal[number % len(legal)]):
+    with mock.patch("qgen.ir.schedule.pick", lambda legal, _: legal[number % len(legal)]):
         try:
             yield
         finally:

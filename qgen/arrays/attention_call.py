@@ -43,6 +43,7 @@ class AttentionCall:
     params: list[View]  # in the order of spec.params
     return_lse: bool
     return_weights: str | None
+    max_query_len: int | None
 
     @property
     def is_ragged(self) -> bool:
@@ -86,6 +87,7 @@ def check_attention(
     return_weights: str | None = None,
     batch_invariant: bool = False,
     out_dtype: Any = None,
+    max_query_len: Any = None,
 ) -> AttentionCall:
     query, keys, values = view_of("q", q), packed_of("k", k), packed_of("v", v)
     float_dtype("q's dtype", query.dtype)
@@ -138,7 +140,7 @@ def check_attention(
     scale = 1 / math.sqrt(head_dim) if scale is None else validate.real("scale", scale)
     call = AttentionCall(
         spec, query, keys, values, batch, kv_heads, q_len, kv_len, scale, softcap, window, q_offset, kv_offset, arrays,
-        param_views, validate.flag("return_lse", return_lse), return_weights,
+        param_views, validate.flag("return_lse", return_lse), return_weights, max_query_len,
     )  # fmt: skip
     if arrays:
         _check_arrays(call)

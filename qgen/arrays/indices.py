@@ -26,7 +26,7 @@ def check_contents(
                 raise ArgumentError(f"{argument}[{at}] is {values[at]}; it must be from {least} to {most}")
 
     starts = lists.get("cu_seqlens_q")
-    if starts and (starts[0] != 0 or starts[-1] != q_len or starts != sorted(starts)):
+    if starts and (starts[0] != 0 or starts != sorted(starts)):
         raise ArgumentError(
             f"cu_seqlens_q is {np.array(starts)}; it must rise from 0 to q's {q_len} queries and never fall"
         )

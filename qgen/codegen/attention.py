@@ -1,20 +1,27 @@
 """The entry to attention's planners."""
 
+from collections.abc import Sequence
+
 from qgen.codegen.cpu import attention as cpu
 from qgen.codegen.cuda import attention as cuda
-from qgen.codegen.plan import Choose, Plan, choose_default
+from qgen.codegen.plan import Plan
 from qgen.codegen.variant import Problem, Variant, variant_of
 from qgen.ir import validate
+from qgen.ir.schedule import Schedule
 from qgen.ir.spec import AttentionSpec
 from qgen.ir.target import Target
 
 PHASES = {"decode": (1, 32768), "prefill": (2048, 2048)}  # the queries and keys that stand for each
 
 
-def plan_attention(variant: Variant, problem: Problem, target: Target, choose: Choose = choose_default) -> Plan:
-    """The plan's first launch is the attention kernel itself, unless the problem is ragged."""
-    planner = cuda.plan if target.is_cuda else cpu.plan
-    return planner(variant, problem, target, choose)
+def candidates(variant: Variant, problem: Problem, target: Target) -> tuple[Schedule, ...]:
+    """The legal schedules of the problem's main launch, the default first."""
+    return (cuda if target.is_cuda else cpu).candidates(variant, problem, target)
+
+
+def plan_attention(variant: Variant, problem: Problem, target: Target, preferred: Sequence[Schedule] = ()) -> Plan:
+    """Each launch takes the first `preferred` schedule that is legal for it, or else its default."""
+    return (cuda if target.is_cuda else cpu).plan(variant, problem, target, () if variant.spec.batch_invariant else preferred)
 
 
 def typical_problem(variant: Variant, phase: str, processors: int = 132) -> Problem:
@@ -28,4 +35,4 @@ def typical_problem(variant: Variant, phase: str, processors: int = 132) -> Prob
 def attention_source(spec: AttentionSpec, target: Target, phase: str) -> str:
     """The kernel that serves `phase`, under its default schedule."""
     variant = variant_of(spec)
-    return plan_attention(variant, typical_problem(variant, phase), target).launches[0].module.source
+    return plan_attention(variant, typical_problem(variant, phase), target).main.module.source

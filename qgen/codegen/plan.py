@@ -1,10 +1,9 @@
 """What code generation hands to a back end."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from qgen.codegen.signature import Signature, Value
-from qgen.ir.schedule import Schedule
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,10 +35,7 @@ class Plan:
     launches: tuple[Launch, ...]
     workspace_bytes: int = 0
 
-
-# Picks one of a skeleton's legal schedules, of which the first is the default. Tuning happens behind this.
-Choose = Callable[[Sequence[Schedule]], Schedule]
-
-
-def choose_default(legal: Sequence[Schedule]) -> Schedule:
-    return legal[0]
+    @property
+    def main(self) -> Launch:
+        """The launch that does the call's work; for a batch that mixes decode and prefill, the decoding one."""
+        return self.launches[0]

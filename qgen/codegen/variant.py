@@ -45,6 +45,7 @@ _FIELDS = (
     scalar("batch", "int"),
     scalar("kv_heads", "int"),
     scalar("q_len", "int", "with cu_seqlens_q, of all requests together"),
+    scalar("max_query_len", "int", "a request with more queries is invalid"),
     scalar("kv_len", "int"),
     scalar("pages", "int"),
     scalar("page_size", "int"),
@@ -120,7 +121,10 @@ def variant_of(spec: AttentionSpec) -> Variant:
 
 @dataclass(slots=True)
 class Problem:
-    """The run-time facts that a plan may depend on. Only a small, fixed set of sources may come of them."""
+    """The run-time facts that a plan may depend on. Only a small, fixed set of sources may come of them.
+
+    `kv_len` and `window` are upper bounds, so that one plan serves a cache while it grows. Args has the true values.
+    """
 
     batch: int
     kv_heads: int
@@ -134,3 +138,9 @@ class Problem:
     # On CUDA, the power of two (at most 16) that divides every row's address, for q, out and each part of k and v.
     # An array that is not named lies as an allocator would leave it.
     alignment: Mapping[str, int] = field(default_factory=dict)
+    max_query_len: int | None = None  # With `ragged`, the caller may promise that no request has more queries.
+
+    @property
+    def most_queries(self) -> int:
+        """In one request."""
+        return self.q_len if self.max_query_len is None else min(self.q_len, self.max_query_len)

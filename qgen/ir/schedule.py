@@ -1,5 +1,6 @@
 """How a kernel is tiled. A schedule changes the speed of a result and its rounding, never its meaning."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qgen.ir import validate
@@ -9,15 +10,15 @@ KERNELS = ("decode", "prefill", "general")
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    """The tuning knobs of one attention skeleton. Each skeleton lists its legal schedules, and leaves at their
+    """The tuning knobs of one attention kernel. Each kernel lists its legal schedules, and leaves at their
     defaults the knobs that it does not have.
 
-    kernel  the skeleton
+    kernel  which one
     rows    query rows (queries x heads of a group) in a tile
     keys    keys in a tile
     warps   warps in a CUDA block
     stages  tiles in flight: the depth of the cp.async pipeline, or how far ahead the CPU prefetches
-    method  which of the skeleton's ways of multiplying to use, where it has several
+    method  which of the kernel's ways of multiplying to use, where it has several
     """
 
     kernel: str
@@ -31,3 +32,8 @@ class Schedule:
         validate.one_of("kernel", self.kernel, KERNELS)
         for name in ("rows", "keys", "warps", "stages"):
             self.__dict__[name] = validate.integer(name, getattr(self, name), 0, 4096)
+
+
+def pick(legal: Sequence[Schedule], preferred: Sequence[Schedule]) -> Schedule:
+    """The first preferred schedule that is legal, or else the first legal one, which is the default."""
+    return next((schedule for schedule in preferred if schedule in legal), legal[0])

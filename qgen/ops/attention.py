@@ -8,7 +8,6 @@ from qgen.arrays.attention_call import AttentionCall, check_attention
 from qgen.arrays.outputs import check_out
 from qgen.arrays.view import View
 from qgen.codegen.attention import plan_attention
-from qgen.codegen.plan import Choose
 from qgen.codegen.signature import Value
 from qgen.codegen.variant import Problem, variant_of
 from qgen.ir.dtypes import FLOATS, float_dtype
@@ -50,6 +49,7 @@ def attention(
     out_dtype: Any = None,
     out: Any = None,
     backend: str | None = None,
+    max_query_len: int | None = None,
 ) -> Any:
     """Fused attention of q [B, Hq, Lq, D] over k [B, Hkv, Lk, D] and v [B, Hkv, Lk, Dv], arrays or QTensors.
 
@@ -66,7 +66,7 @@ def attention(
         "kv_start": kv_start, "q_offset": q_offset, "kv_offset": kv_offset, "mask": mask, "bias": bias,
         "alibi_slopes": alibi_slopes, "sinks": sinks, "score_mod": score_mod, "mask_mod": mask_mod, "params": params,
         "page_table": page_table, "cu_seqlens_q": cu_seqlens_q, "return_lse": return_lse,
-        "return_weights": return_weights, "batch_invariant": batch_invariant,
+        "return_weights": return_weights, "batch_invariant": batch_invariant, "max_query_len": max_query_len,
         "out_dtype": None if out_dtype is None else float_dtype("out_dtype", out_dtype),
     }  # fmt: skip
     arguments = {"q": q, "k": k, "v": v, "out": out, "backend": backend, **options}
@@ -80,7 +80,7 @@ def execute(
     call: AttentionCall,
     backend: Backend,
     out: Any = None,
-    choose: Choose | None = None,
+    preferred: Any = None,
     record: Record | None = None,
 ) -> Any:
     """Runs a checked call, by default under the stored tunings."""
@@ -101,9 +101,9 @@ def execute(
         values["weights"] = weights = _new_weights(call)
         results.append(weights.array)
 
-    if call.batch and (call.q_len or (call.return_weights in ("last", "sum") and call.kv_len)):
+    if (call.batch or call.is_ragged) and (call.q_len or (call.return_weights in ("last", "sum") and call.kv_len)):
         variant, problem = variant_of(call.spec), _problem(call, backend, values)
-        plan = plan_attention(variant, problem, backend.target, choose or tunings.chooser(variant, backend))
+        plan = plan_attention(variant, problem, backend.target, preferred or tunings.preferred(variant, backend))
         backend.run(plan, values, q)
         operands.deliver(written, result)
         if record:
@@ -135,6 +135,7 @@ def _inputs(call: AttentionCall, backend: Backend) -> dict[str, Value]:
         "kv_heads": call.kv_heads,
         "q_len": call.q_len,
         "kv_len": call.kv_len,
+        "max_query_len": call.q_len if call.max_query_len is None else min(call.q_len, call.max_query_len),
         "scale": call.scale,
         "softcap": call.softcap,
         "window": call.window,
@@ -172,6 +173,6 @@ def _problem(call: AttentionCall, backend: Backend, values: Mapping[str, Value])
     alignment = {name: view.alignment for name in rows if isinstance(view := values.get(name), View)}
     page_size = call.k.shape[2] if call.spec.paged else 0
     return Problem(
-        call.batch, call.kv_heads, call.q_len, call.kv_len, backend.processors, call.is_ragged, page_size, call.window,
-        call.return_weights, alignment,
+        call.batch, call.kv_heads, call.q_len, call.kv_len and 1 << (call.kv_len - 1).bit_length(), backend.processors, call.is_ragged, page_size, call.window,
+        call.return_weights, alignment, call.max_query_len,
     )  # fmt: skip

@@ -6,7 +6,7 @@ from typing import Any
 
 from qgen.arrays.attention_call import AttentionCall, check_attention
 from qgen.codegen.attention import plan_attention, typical_problem
-from qgen.codegen.plan import Choose, Plan, choose_default
+from qgen.codegen.plan import Plan
 from qgen.codegen.variant import variant_of
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.ir.spec import AttentionSpec
@@ -42,14 +42,14 @@ class Kernel:
         self._variant = variant_of(spec)
         self._settled = {name: getattr(spec, name) for name in _SETTLED}
         self._replays = Replays()
-        self._choose: Choose = choose_default
+        self._choose: Any = ()
         if isinstance(target, str) and target.startswith("sm_"):
             self._machine = Target(target)
             for launch in self._plan("decode").launches:
                 nvrtc.compile_cubin(launch.module.source, self._machine, launch.module.name)
         else:
             backend = backend_named(target)
-            self._machine, self._choose = backend.target, tunings.chooser(self._variant, backend)
+            self._machine, self._choose = backend.target, tunings.preferred(self._variant, backend)
             for launch in self._plan("decode").launches:
                 backend.load(launch.module)
 

@@ -28,7 +28,7 @@ def attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
     for name in {"mask", "bias"} & arrays.keys():
         arrays[name] = np.broadcast_to(arrays[name], call.scores_shape)
 
-    out, lse = np.zeros(call.out_shape), np.zeros(call.out_shape[:-1])
+    out, lse = np.zeros(call.out_shape), np.full(call.out_shape[:-1], -np.inf)
     weights = np.zeros(call.scores_shape) if call.return_weights else None
     for b in range(call.batch):
         if call.is_ragged:

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from qgen import store
-from qgen.codegen.plan import Choose, choose_default
 from qgen.codegen.variant import Variant, variant_of
 from qgen.errors import ArgumentError, QgenError
 from qgen.ir import spec_json
@@ -111,10 +110,7 @@ def _by_variant(backend: Backend) -> dict[AttentionSpec, list[Schedule]]:
     return schedules
 
 
-def chooser(variant: Variant, backend: Backend) -> Choose:
-    """Picks the newest stored schedule that is legal, or else the default."""
+def preferred(variant: Variant, backend: Backend) -> Sequence[Schedule]:
+    """The variant's stored schedules, the newest first."""
     stored = _by_variant(backend)
-    winners = stored and stored.get(_core(variant).spec)
-    if not winners:
-        return choose_default
-    return lambda legal: next((schedule for schedule in winners if schedule in legal), legal[0])
+    return stored.get(_core(variant).spec, ()) if stored else ()

@@ -63,13 +63,13 @@ class Search:
             # Limits overlap imperfectly, so the lesser ones break ties.
             limits = static.read_machine_code(workload, schedule).estimated_seconds.values()
             return Trial(schedule, max(limits) + (sum(limits) - max(limits)) / 10)
-        error = workload.error(lambda _: schedule)
+        error = workload.error(schedule)
         if not error <= BOUNDS[workload.spec.dtype]:
             return Trial(schedule, error=error, dropped="is beyond the error bound")
         return Trial(schedule, self._seconds(schedule), error)
 
     def _seconds(self, schedule: Schedule) -> float:
-        return self.workload.seconds(lambda _: schedule)
+        return self.workload.seconds(schedule)
 
     def _retime(self, finalists: list[Trial]) -> None:
         """In turns: the first pass favours whichever met a quiet moment."""

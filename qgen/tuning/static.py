@@ -3,10 +3,9 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
-from qgen.codegen.attention import plan_attention
-from qgen.codegen.plan import Launch, choose_default
+from qgen.codegen.attention import candidates, plan_attention
+from qgen.codegen.plan import Launch
 from qgen.codegen.variant import variant_of
 from qgen.ir.cards import CARDS
 from qgen.ir.schedule import Schedule
@@ -42,19 +41,12 @@ def resources(launch: Launch, target: Target) -> Resources:
 
 def legal_schedules(workload: Workload) -> tuple[Schedule, ...]:
     """The default comes first."""
-    offered: list[Schedule] = []
-
-    def note(legal: Any) -> Schedule:
-        offered.extend(legal)
-        return choose_default(legal)
-
-    plan_attention(variant_of(workload.spec), workload.problem, workload.backend.target, note)
-    return tuple(offered)
+    return candidates(variant_of(workload.spec), workload.problem, workload.backend.target)
 
 
 def launch_of(workload: Workload, schedule: Schedule) -> Launch:
     variant = variant_of(workload.spec)
-    return plan_attention(variant, workload.problem, workload.backend.target, lambda _: schedule).launches[0]
+    return plan_attention(variant, workload.problem, workload.backend.target, (schedule,)).main
 
 
 @dataclass(frozen=True)
@@ -130,7 +122,7 @@ class Simulated:
 def count(workload: Workload, schedule: Schedule | None = None) -> Counters:
     """The attention kernel's, without its merge."""
     with counting() as launches:
-        workload.call(choose_default if schedule is None else lambda _: schedule)()
+        workload.call(schedule)()
     return launches[0].counters
 
 

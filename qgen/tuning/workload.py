@@ -12,11 +12,11 @@ from qgen import reference
 from qgen.arrays.attention_call import check_attention
 from qgen.arrays.qtensor import QTensor
 from qgen.codegen.attention import PHASES
-from qgen.codegen.plan import Choose
 from qgen.codegen.variant import Problem
 from qgen.formats.catalogue import get
 from qgen.ir import validate
 from qgen.ir.dtypes import NUMPY
+from qgen.ir.schedule import Schedule
 from qgen.ir.spec import AttentionSpec
 from qgen.ops.attention import attention, execute
 from qgen.ops.quantize import quantize
@@ -98,11 +98,11 @@ class Workload:
     def cache_bytes(self) -> int:
         return self.arrays[1].nbytes + self.arrays[2].nbytes
 
-    def call(self, choose: Choose | None = None, cache: tuple[QTensor, QTensor] | None = None) -> Callable[[], Any]:
+    def call(self, schedule: Schedule | None = None, cache: tuple[QTensor, QTensor] | None = None) -> Callable[[], Any]:
         q, k, v = self.arrays[0], *(cache or self.arrays[1:])
-        if choose is None:
+        if schedule is None:
             return partial(attention, q, k, v, backend=self.backend.name, **self.options)
-        return partial(execute, check_attention(q, k, v, **self.options), self.backend, None, choose)
+        return partial(execute, check_attention(q, k, v, **self.options), self.backend, None, (schedule,))
 
     @cached_property
     def _expected(self) -> list[tuple[Any, Any]]:
@@ -114,8 +114,8 @@ class Workload:
             expected.append((rows, reference.attention(_on_host(q)[rows], *cache, **self.options)))
         return expected
 
-    def error(self, choose: Choose | None = None) -> float:
-        out = _on_host(self.call(choose)())
+    def error(self, schedule: Schedule | None = None) -> float:
+        out = _on_host(self.call(schedule)())
         return relative_error([out[rows] for rows, _ in self._expected], [true for _, true in self._expected])
 
     @cached_property
@@ -125,8 +125,8 @@ class Workload:
         copies = min(math.ceil(_ROTATED_BYTES / self.cache_bytes), _MAX_COPIES) if is_bound_by_memory else 1
         return [(k, v)] + [(_moved(k, _copy), _moved(v, _copy)) for _ in range(copies - 1)]
 
-    def seconds(self, choose: Choose | None = None) -> float:
-        return seconds_per_call([self.call(choose, cache) for cache in self._caches], self.backend)
+    def seconds(self, schedule: Schedule | None = None) -> float:
+        return seconds_per_call([self.call(schedule, cache) for cache in self._caches], self.backend)
 
 
 def _copy(array: Any) -> Any:

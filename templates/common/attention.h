@@ -1,8 +1,4 @@
-/*# The meaning of a spec, for every skeleton on every target: which keys a query sees, and what a score becomes. #*/
-//% from "common/layout.h" import elements, describe
-${elements()}
-${describe("K", k)}
-${describe("V", v)}
+/*# The meaning of a spec, for every kernel on every target: which keys a query sees, and what a score becomes. #*/
 //% if mods.score_mod or mods.mask_mod
 //% include "common/numpy.h"
 
@@ -38,14 +34,17 @@ INLINE ${type} ${role}(const Args& args, ${score}int64 b, int64 h, int64 q_pos, 
 //% endfor
 // ---- The variant (common/attention.h)
 
-constexpr int GQA = ${spec.gqa};  // query heads for each KV head
-constexpr Type Q_TYPE = ${spec.dtype | type}, OUT_TYPE = ${spec.out_dtype | type};
-constexpr bool CAUSAL = ${spec.causal}, WINDOW = ${spec.window}, SOFTCAP = ${spec.softcap}, PAGED = ${spec.paged};
-constexpr bool MASK = ${spec.mask}, BIAS = ${spec.bias}, ALIBI = ${spec.alibi};
-constexpr bool BATCH_INVARIANT = ${spec.batch_invariant};
-// Whether adjust_score and is_kept do anything.
-constexpr bool ADJUSTS_SCORES = ${spec.bias or spec.alibi or mods.score_mod is not none};
-constexpr bool MASKS_KEYS = ${spec.mask or mods.mask_mod is not none};
+struct Spec {
+  static constexpr int HEAD_DIM = ${spec.head_dim}, V_HEAD_DIM = ${spec.v_head_dim};
+  static constexpr int GQA = ${spec.gqa};  // query heads for each KV head
+  static constexpr Type Q_TYPE = ${spec.dtype | type}, OUT_TYPE = ${spec.out_dtype | type};
+  static constexpr bool CAUSAL = ${spec.causal}, WINDOW = ${spec.window}, SOFTCAP = ${spec.softcap};
+  static constexpr bool MASK = ${spec.mask}, BIAS = ${spec.bias}, ALIBI = ${spec.alibi};
+  static constexpr bool BATCH_INVARIANT = ${spec.batch_invariant};
+  // These say whether adjust_score and is_kept do anything.
+  static constexpr bool ADJUSTS_SCORES = ${spec.bias or spec.alibi or mods.score_mod is not none};
+  static constexpr bool MASKS_KEYS = ${spec.mask or mods.mask_mod is not none};
+};
 
 struct Span {
   int begin, end;  // begin <= end
@@ -54,10 +53,10 @@ struct Span {
 // One entry of the batch. Queries and keys are counted from 0 within it.
 struct Request {
   int index;
-  int first_query, queries;  // query i lies at first_query + i in q, out and lse
-  Span keys;                 // those in use
-  int64 q_origin, kv_origin;  // the positions of query 0 and key 0
-  bool valid;  // lengths on a GPU come unchecked. If they are wrong, `keys` is empty and the request's rows must be NaN
+  int first_query, queries;   // Query i lies at first_query + i in q, out and lse.
+  Span keys;                  // These are in use.
+  int64 q_origin, kv_origin;  // These are the positions of query 0 and key 0.
+  bool valid;                 // Lengths come unchecked. If they are wrong, `keys` is empty.
 };
 
 INLINE int64 integer_or(const Array<1>& array, int index, int64 absent) {
@@ -75,12 +74,13 @@ INLINE Request load_request(const Args& args, int index) {
 
   Request request;
   request.index = index;
-  request.valid = 0 <= q_begin && q_begin <= q_end && q_end <= args.q_len && uint64(k_begin) <= uint64(args.kv_len) &&
-                  uint64(k_end) <= uint64(args.kv_len) && q_offset == clamp(q_offset, -MAX_POSITION, MAX_POSITION) &&
+  request.valid = 0 <= q_begin && q_begin <= q_end && q_end <= args.q_len && q_end - q_begin <= args.max_query_len &&
+                  uint64(k_begin) <= uint64(args.kv_len) && uint64(k_end) <= uint64(args.kv_len) &&
+                  q_offset == clamp(q_offset, -MAX_POSITION, MAX_POSITION) &&
                   kv_offset == clamp(kv_offset, -MAX_POSITION, MAX_POSITION);
   request.first_query = int(clamp<int64>(q_begin, 0, args.q_len));
   request.queries = int(clamp<int64>(q_end, request.first_query, args.q_len)) - request.first_query;
-  request.keys = request.valid ? Span{int(lesser(k_begin, k_end)), int(k_end)} : Span{0, 0};
+  request.keys = request.valid ? Span{int(min(k_begin, k_end)), int(k_end)} : Span{0, 0};
   request.kv_origin = request.valid ? kv_offset : 0;
   const int64 newest = request.kv_origin + request.keys.end - request.queries;
   request.q_origin = request.valid && args.has_q_offset ? q_offset : newest;
@@ -91,18 +91,18 @@ INLINE Request load_request(const Args& args, int index) {
 INLINE Span keys_seen(const Args& args, const Request& request, int query) {
   const int64 own_key = request.q_origin + query - request.kv_origin;
   Span seen = request.keys;
-  if constexpr (CAUSAL) seen.end = int(clamp<int64>(own_key + 1, seen.begin, seen.end));
-  if constexpr (WINDOW) seen.begin = int(clamp<int64>(own_key + 1 - args.window, seen.begin, seen.end));
+  if constexpr (Spec::CAUSAL) seen.end = int(clamp<int64>(own_key + 1, seen.begin, seen.end));
+  if constexpr (Spec::WINDOW) seen.begin = int(clamp<int64>(own_key + 1 - args.window, seen.begin, seen.end));
   return seen;
 }
 
 // What follows the scale and the softcap. Here and in is_kept, the query and the key must exist.
 INLINE float adjust_score(const Args& args, const Request& request, int head, int query, int key, float score) {
   [[maybe_unused]] const int64 q_pos = request.q_origin + query, kv_pos = request.kv_origin + key;
-  if constexpr (BIAS) score += load_float(args.bias.at(request.index, head, query, key), args.bias.type);
-  if constexpr (ALIBI) {
+  if constexpr (Spec::BIAS) score += load_float(args.bias.at(request.index, head, query, key), args.bias.type);
+  if constexpr (Spec::ALIBI) {
     const float slope = load_float(args.alibi_slopes.at(head), args.alibi_slopes.type);
-    score -= slope * float(greater(q_pos - kv_pos, kv_pos - q_pos));
+    score -= slope * float(max(q_pos - kv_pos, kv_pos - q_pos));
   }
 //% if mods.score_mod
   score = score_mod(args, score, request.index, head, q_pos, kv_pos);
@@ -113,7 +113,7 @@ INLINE float adjust_score(const Args& args, const Request& request, int head, in
 // The masks that keys_seen does not cover. A hidden key's score is replaced by -inf, never added to: it may be NaN.
 INLINE bool is_kept(const Args& args, const Request& request, int head, int query, int key) {
   bool kept = true;
-  if constexpr (MASK) kept = load<uint8>(args.mask.at(request.index, head, query, key));
+  if constexpr (Spec::MASK) kept = load<uint8>(args.mask.at(request.index, head, query, key));
 //% if mods.mask_mod
   kept = kept && mask_mod(args, request.index, head, request.q_origin + query, request.kv_origin + key);
 //% endif
@@ -123,10 +123,4 @@ INLINE bool is_kept(const Args& args, const Request& request, int head, int quer
 // The logit that joins a row's denominator, once.
 INLINE float sink_of(const Args& args, int head) {
   return args.sinks.data ? load_float(args.sinks.at(head), args.sinks.type) : -INF;
-}
-
-// The pool's index of a request's page, or -1 if the table holds no such index.
-INLINE int page_of(const Args& args, const Request& request, int page) {
-  const int64 entry = load_integer(args.page_table.at(request.index, page), args.page_table.type);
-  return uint64(entry) < uint64(args.pages) ? int(entry) : -1;
 }

@@ -7,6 +7,28 @@
 // of which byte j holds elements j and j + 16 if they have 4 bits.
 
 enum class Element { UNSIGNED, SIGNED, TABLE, E2M1, E4M3, E5M2, FLOAT16, BFLOAT16, FLOAT32 };
+
+template <class F> constexpr bool HAS_SPLIT_NIBBLES = F::RECORD_BYTES > 0 && F::BITS == 4;
+
+// The bit of its row at which a channel's code begins.
+template <class F>
+CONSTEXPR uint32 code_bit(uint32 channel) {
+  if constexpr (F::RECORD_BYTES == 0) return channel * F::BITS;
+  const uint32 first = 8 * (channel / 32 * F::RECORD_BYTES + F::HEADER_BYTES);
+  return first + (HAS_SPLIT_NIBBLES<F> ? channel % 16 * 8 + channel % 32 / 16 * 4 : channel % 32 * F::BITS);
+}
+
+// The channel of a row's code number `index`, counting the codes in the order in which they lie.
+template <class F>
+CONSTEXPR uint32 channel_of_code(uint32 index) {
+  return HAS_SPLIT_NIBBLES<F> ? index / 32 * 32 + index % 2 * 16 + index % 32 / 2 : index;
+}
+
+// The byte at which a block's scale or bias begins: in the row of codes for a record, and otherwise in its own row.
+template <class F, bool IS_BIAS = false>
+CONSTEXPR uint32 scale_byte(uint32 block) {
+  return F::RECORD_BYTES > 0 ? block * F::RECORD_BYTES + IS_BIAS * F::SCALE_BYTES : block * F::SCALE_BYTES;
+}
 //% endmacro
 
 //% macro describe(name, layout)

@@ -15,7 +15,7 @@ struct Shares {
     float largest = -0x1.fffffep127f, total = 0;
     UNROLL for (int i = 0; i < PARTS; i++) {
       of[i] = i < args.parts ? load_float(lses[i]->at(row), lses[i]->type) : -INF;
-      largest = greater(of[i], largest);
+      largest = max(of[i], largest);
     }
     UNROLL for (int i = 0; i < PARTS; i++) total += of[i] = of[i] == -INF ? 0 : ${libm}expf(of[i] - largest);
     UNROLL for (int i = 0; i < PARTS; i++) of[i] = of[i] == 0 ? 0 : of[i] / total;

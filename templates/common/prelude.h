@@ -2,6 +2,8 @@
 
 // ---- Types and arguments (common/prelude.h)
 
+namespace qgen {
+
 using int8 = signed char;
 using uint8 = unsigned char;
 using int16 = short;
@@ -27,9 +29,9 @@ using uint64 = unsigned long long;
 constexpr float LOG2_E = 1.44269504f;
 constexpr float LN_2 = 0.693147181f;
 
-template <class T> CONSTEXPR T lesser(T a, T b) { return a < b ? a : b; }
-template <class T> CONSTEXPR T greater(T a, T b) { return a > b ? a : b; }
-template <class T> CONSTEXPR T clamp(T x, T low, T high) { return lesser(greater(x, low), high); }
+template <class T> CONSTEXPR T min(T a, T b) { return a < b ? a : b; }
+template <class T> CONSTEXPR T max(T a, T b) { return a > b ? a : b; }
+template <class T> CONSTEXPR T clamp(T x, T low, T high) { return min(max(x, low), high); }
 template <class T> CONSTEXPR T ceil_div(T a, T b) { return (a + b - 1) / b; }
 
 enum class Type : int64 {

@@ -37,7 +37,7 @@ INLINE Span first_span(const Args& args, int64 row) {
   int64 tokens = args.tokens, page = request, slot = token;
 //% if encodes
   if (args.page_table.data) {
-    tokens = lesser<int64>(tokens, load<int32>(args.counts.at(request)));
+    tokens = min<int64>(tokens, load<int32>(args.counts.at(request)));
     int64 position = load<int32>(args.starts.at(request)) + token;
     if (token >= tokens || position < 0 || position % ROW_TOKENS) return {};
     slot = peel(position, args.page_size);
@@ -48,5 +48,5 @@ INLINE Span first_span(const Args& args, int64 row) {
 //% endif
   const int64 block = uint64(slot) / F::TOKEN_BLOCK;
   return {args.values.at(request, head, token), args.codes.at(page, head, slot), args.scales.at(page, head, block),
-          args.biases.at(page, head, block), int(lesser<int64>(tokens - token, ROW_TOKENS))};
+          args.biases.at(page, head, block), int(min<int64>(tokens - token, ROW_TOKENS))};
 }

@@ -53,3 +53,5 @@ struct Decode {
 };
 
 KERNEL int decode(const Args& args, const Pool& pool, int threads) { return run_tasks<Decode>(args, pool, threads); }
+
+}  // namespace qgen

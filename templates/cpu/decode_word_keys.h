@@ -8,7 +8,7 @@ struct WordKeys : Words<K> {
   static constexpr bool ALONG_TOKENS = K::TOKEN_BLOCK > 1;
   static constexpr int VECTORS = K::TOKEN_BLOCK == LANES ? 1 : 2;  // of tokens at a time
   // Channels that are summed as integers. They share a scale, and cannot overflow.
-  static constexpr int SEGMENT = lesser(K::HAS_SCALE && !ALONG_TOKENS ? K::CHANNEL_BLOCK : K::WIDTH, 256);
+  static constexpr int SEGMENT = min(K::HAS_SCALE && !ALONG_TOKENS ? K::CHANNEL_BLOCK : K::WIDTH, 256);
   static constexpr int SEGMENTS = ceil_div(K::WIDTH, SEGMENT), COLUMNS = 4 * UNITS;
   static constexpr int APART = channel_of(1, 0);  // the two channels of a pair
   static constexpr unsigned pair_index(unsigned channel) { return channel / (2 * APART) * APART + channel % APART; }
@@ -43,7 +43,7 @@ struct WordKeys : Words<K> {
     query.step = grid.step[0] * STEP, query.offset = sum_of_lanes(offsets)[0];
     for (int segment = 0, v = 0; segment < SEGMENTS; segment++) {
       Floats sums = {};
-      for (; v < lesser((segment + 1) * SEGMENT / LANES, Q_VECTORS); v++)
+      for (; v < min((segment + 1) * SEGMENT / LANES, Q_VECTORS); v++)
         sums += (x[v] = x[v] * grid.inverse + ROUNDER) - ROUNDER;
       sums = sum_of_lanes(sums);
       query.starts[segment] = Uints(__builtin_convertvector(sums, Ints))[0] * -CENTRE;
@@ -84,7 +84,7 @@ struct WordKeys : Words<K> {
           Ints dots[GROUP][VECTORS];
           UNROLL for (int r = 0; r < GROUP; r++)
             UNROLL for (int v = 0; v < VECTORS; v++) dots[r][v] = group[r].starts[segment] + Ints{};
-          NO_UNROLL for (; column < lesser((segment + 1) * SEGMENT / (2 * FIELDS), COLUMNS); column++) {
+          NO_UNROLL for (; column < min((segment + 1) * SEGMENT / (2 * FIELDS), COLUMNS); column++) {
             constexpr int STEPS = KEYS / (VECTORS * LANES) * COLUMNS;
             if (row == 0) ahead.template prefetch<STEPS>(first / VECTORS * COLUMNS + column);
             multiply(dots, group, columns, column);

@@ -6,12 +6,12 @@
 
 struct WordValues : Words<V> {
   static constexpr int SLAB_UNITS = LANES / 8, SLABS = ceil_div(UNITS, SLAB_UNITS), VECTORS = SLABS * FIELDS;
-  static constexpr int SCALES = greater(V::SCALES_PER_ROW, 1);
+  static constexpr int SCALES = max(V::SCALES_PER_ROW, 1);
   // Where a slab has several blocks, they take turns along its lanes, so that one load brings all their weights.
-  static constexpr int TURNS = SCALES > 1 ? greater(LANES * FIELDS / V::CHANNEL_BLOCK, 1) : 1;
+  static constexpr int TURNS = SCALES > 1 ? max(LANES * FIELDS / V::CHANNEL_BLOCK, 1) : 1;
   static constexpr int BLOCKS = round_up(SCALES, TURNS);
   static constexpr int word_of(int lane) { return lane % TURNS * (LANES / TURNS) + lane / TURNS; }
-  static constexpr int SPAN = lesser(FIELDS, ACCUMULATORS >= 4 * GROUP ? 4 : 2);  // fields at a time
+  static constexpr int SPAN = min(FIELDS, ACCUMULATORS >= 4 * GROUP ? 4 : 2);  // fields at a time
 
   struct Weights {
     Uints pairs[BLOCKS / TURNS][KEYS / (2 * LANES)][TURNS];
@@ -42,7 +42,7 @@ struct WordValues : Words<V> {
 
   INLINE void round_weights(Weights& rounded, const Scores& weights, int vectors) const {
     NO_UNROLL for (int block = 0; block < BLOCKS; block++) {
-      const int stored = lesser(block, SCALES - 1);
+      const int stored = min(block, SCALES - 1);
       Floats x[KEYS / LANES], offsets = {};
       Ints magnitudes = {}, starts = {};
       for (int v = 0; v < vectors; v++) {
@@ -66,7 +66,7 @@ struct WordValues : Words<V> {
 
   // In every half of the vector, so that no shuffle need leave its half.
   static INLINE Vec<uint16> load_slab(const char* codes, int slab) {
-    const int unit = slab * SLAB_UNITS, next = lesser(unit + 1, UNITS - 1);
+    const int unit = slab * SLAB_UNITS, next = min(unit + 1, UNITS - 1);
     if constexpr (SLAB_UNITS == 1) {
       return Vec<uint16>(load_repeated<4>(codes + offset_of(unit)));
     } else if constexpr (UNITS % 2 == 0 && offset_of(1) - offset_of(0) == 16) {

@@ -59,3 +59,5 @@ static FLATTEN void decode_spans(const Args& args, int64 first, int64 end, Outpu
 KERNEL int dequantize(const Args& args, const Pool& pool, int threads) {
   return for_tasks(args, pool, threads, [&](int64 first, int64 end, Output to) { decode_spans(args, first, end, to); });
 }
+
+}  // namespace qgen

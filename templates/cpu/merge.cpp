@@ -27,6 +27,8 @@ INLINE void merge_row(const Args& args, int64 row) {
 KERNEL int merge(const Args& args, const Pool& pool, int threads) {
   constexpr int64 TASK_ROWS = 512;
   return parallel_for(pool, threads, ceil_div(args.rows, TASK_ROWS), 0, false, [&](int64 task, void*) {
-    for (int64 row = task * TASK_ROWS; row < lesser((task + 1) * TASK_ROWS, args.rows); row++) merge_row(args, row);
+    for (int64 row = task * TASK_ROWS; row < min((task + 1) * TASK_ROWS, args.rows); row++) merge_row(args, row);
   });
 }
+
+}  // namespace qgen

@@ -40,7 +40,7 @@ struct Prefill {
   NOINLINE void start(const Args& args, const Tile& tile) {
     float factor = args.scale * args.k_tensor_scale * k_sides.UNIT;
     if constexpr (DEPTH > 1) {  // q stays exact in bfloat16 under a power of two
-      const float power = greater(Floats(Ints(splat(factor)) & 0x7f800000)[0], 0x1p-126f);
+      const float power = max(Floats(Ints(splat(factor)) & 0x7f800000)[0], 0x1p-126f);
       late_factor = factor / power, factor = power;
     }
     for (int n = 0; n < ceil_div(tile.rows, LANES); n++) {
@@ -49,7 +49,7 @@ struct Prefill {
         if constexpr (Q_VECTORS % DEPTH != 0) rows[lane][Q_VECTORS] = Floats{};
         load_q(rows[lane], args, tile, n * LANES + lane, factor);
         const Span seen = keys_seen(args, tile.request, tile.query(n * LANES + lane));
-        first_seen[n][lane] = greater(seen.begin, tile.keys.begin), end_seen[n][lane] = lesser(seen.end, tile.keys.end);
+        first_seen[n][lane] = max(seen.begin, tile.keys.begin), end_seen[n][lane] = min(seen.end, tile.keys.end);
       }
       NO_UNROLL for (int c = 0; c < Q_DEPTH / LANES; c++) {
         Floats square[LANES];
@@ -67,7 +67,7 @@ struct Prefill {
     v_sides.load(args, tile, v);
     for (int token = 0; token < count; token++)
       for_steps<K::WIDTH, DEPTH * LANES>([&](int channel, auto width) INLINE_LAMBDA {
-        Floats x[2] = {k_sides.values<lesser(width.VALUE, LANES)>(k.codes[token], token, channel)};
+        Floats x[2] = {k_sides.values<min(width.VALUE, LANES)>(k.codes[token], token, channel)};
         if constexpr (width.VALUE > LANES)
           x[1] = k_sides.values<width.VALUE - LANES>(k.codes[token], token, channel + LANES);
         k_cells[token][channel / (DEPTH * LANES)] = cells_of(x);
@@ -98,12 +98,12 @@ struct Prefill {
                        Span tokens) {
     if constexpr (SOFTCAP) cap_scores(x + tokens.begin, tokens.end - tokens.begin, args.softcap);
     if constexpr (ADJUSTS_SCORES || MASKS_KEYS)
-      for (int lane = 0; lane < lesser(LANES, tile.rows - n * LANES); lane++)
+      for (int lane = 0; lane < min(LANES, tile.rows - n * LANES); lane++)
         adjust_row<LANES>(floats_of(x) + lane, args, tile, n * LANES + lane, first_key);
     const Ints begin = first_seen[n] - first_key, end = end_seen[n] - first_key;
-    for (int token = tokens.begin; token < lesser(begin[LANES - 1], tokens.end); token++)
+    for (int token = tokens.begin; token < min(begin[LANES - 1], tokens.end); token++)
       x[token] = begin > token ? splat(-INF) : x[token];
-    for (int token = greater(end[0], tokens.begin); token < tokens.end; token++)
+    for (int token = max(end[0], tokens.begin); token < tokens.end; token++)
       x[token] = end > token ? x[token] : splat(-INF);
 
     Floats tops[4] = {largest[n], largest[n], largest[n], largest[n]};
@@ -134,7 +134,7 @@ struct Prefill {
   }
 
   INLINE bool is_any_kept(const Args& args, const Tile& tile, int first_row, int end_row, int first_key) const {
-    for (int row = first_row; row < lesser(end_row, tile.rows); row++) {
+    for (int row = first_row; row < min(end_row, tile.rows); row++) {
       const Span seen = tokens_seen(args, tile, row, first_key);
       for (int token = seen.begin; token < seen.end; token++)
         if (is_kept(args, tile.request, tile.head(row), tile.query(row), first_key + token)) return true;
@@ -152,9 +152,9 @@ struct Prefill {
       if (!is_last) k.locate(args, tile, first_key + KEYS), v.locate(args, tile, first_key + KEYS);
 
       for (int first = 0; first < vectors; first += PANEL) {
-        const int count = lesser(PANEL, vectors - first), last = first + count - 1;
-        const Span seen = {greater(first_seen[first][0] - first_key, 0),
-                           lesser(end_seen[last][LANES - 1] - first_key, KEYS)};
+        const int count = min(PANEL, vectors - first), last = first + count - 1;
+        const Span seen = {max(first_seen[first][0] - first_key, 0),
+                           min(end_seen[last][LANES - 1] - first_key, KEYS)};
         if (seen.begin >= seen.end) continue;
         if (MASKS_KEYS && !is_any_kept(args, tile, first * LANES, (last + 1) * LANES, first_key)) continue;
         const Span tokens = {seen.begin / SCALARS * SCALARS, round_up(seen.end, SCALARS)};
@@ -164,7 +164,7 @@ struct Prefill {
         with_constant<PANEL>(count, [&](auto n) INLINE_LAMBDA { add<n.VALUE>(first, tokens); });
       }
     }
-    for (int n = 0; n < vectors; n++) write(results + n * LANES, lesser(LANES, tile.rows - n * LANES), n, tile);
+    for (int n = 0; n < vectors; n++) write(results + n * LANES, min(LANES, tile.rows - n * LANES), n, tile);
   }
 
   INLINE void write(Result* results, int count, int n, const Tile& tile) const {
@@ -183,3 +183,5 @@ struct Prefill {
 };
 
 KERNEL int prefill(const Args& args, const Pool& pool, int threads) { return run_tasks<Prefill>(args, pool, threads); }
+
+}  // namespace qgen

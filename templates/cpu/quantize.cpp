@@ -162,3 +162,5 @@ static FLATTEN void encode_spans(const Args& args, int64 first, int64 end, Outpu
 KERNEL int quantize(const Args& args, const Pool& pool, int threads) {
   return for_tasks(args, pool, threads, [&](int64 first, int64 end, Output to) { encode_spans(args, first, end, to); });
 }
+
+}  // namespace qgen

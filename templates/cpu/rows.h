@@ -45,10 +45,10 @@ INLINE Uints load_narrow_codes(const char* row, unsigned channel) {
 //% else
     // Eight codes are BITS whole bytes: each eight lanes get a copy of theirs, and every lane shifts its own code down.
     const int skipped_bits = LANES < 8 ? channel * F::BITS % 8 : 0;
-    constexpr int BYTES = ceil_div(COUNT * F::BITS, 8), LOW_BYTES = lesser(BYTES, F::BITS);
+    constexpr int BYTES = ceil_div(COUNT * F::BITS, 8), LOW_BYTES = min(BYTES, F::BITS);
     const uint64 low = load_bytes<LOW_BYTES>(first) >> skipped_bits;
     const uint64 high = load_bytes<BYTES - LOW_BYTES>(first + LOW_BYTES);
-    if constexpr (lesser(LANES, 8) * F::BITS <= 32) {
+    if constexpr (min(LANES, 8) * F::BITS <= 32) {
       const Uints copies = by_eights(uint32(low) + Uints{}, uint32(high) + Uints{});
       return copies >> by_lane<Uints>([](unsigned i) { return i % 8 * F::BITS; });
     } else {

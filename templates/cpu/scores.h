@@ -90,7 +90,7 @@ struct Denominator {
       : largest(largest_score), total(total_of_keys) {
     if (!args.sinks.data) return;
     const float sink = sink_of(args, head);
-    largest = greater(largest_score, sink);
+    largest = max(largest_score, sink);
     total = total_of_keys * shrinkage(largest_score, largest) + shrinkage(sink, largest);
   }
 

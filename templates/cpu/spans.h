@@ -63,7 +63,7 @@ inline Status for_tasks(const Args& args, const Pool& pool, int threads, Work wo
   const int64 spans = args.rows * ceil_div<int64>(args.width, F::WIDTH);
   const Output output{args.width >= ${streamed_row}};
   return parallel_for(pool, threads, ceil_div(spans, SPANS), 0, false, [&](int64 task, void*) {
-    work(task * SPANS, lesser(spans, (task + 1) * SPANS), output);
+    work(task * SPANS, min(spans, (task + 1) * SPANS), output);
     output.finish();
   });
 }
@@ -74,11 +74,11 @@ INLINE void for_spans(const Args& args, int64 first, int64 end, Visit visit) {
   const int64 width = args.width, per_row = ceil_div<int64>(width, F::WIDTH);
   int64 row = first;
   for (int64 at = peel(row, per_row), left = end - first; left > 0; at = 0, row++) {
-    const int64 stop = lesser(per_row, at + left);
+    const int64 stop = min(per_row, at + left);
     left -= stop - at;
     Span span = first_span(args, row);
     if (span.tokens == 0) continue;
     for (span = span + at; at < stop; at++, span = span + 1)
-      visit(span, RAGGED ? int(lesser<int64>(F::WIDTH, width - at * F::WIDTH)) : F::WIDTH);
+      visit(span, RAGGED ? int(min<int64>(F::WIDTH, width - at * F::WIDTH)) : F::WIDTH);
   }
 }

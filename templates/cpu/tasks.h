@@ -15,7 +15,7 @@ struct Result {
 
 NOINLINE inline void merge(Result* into, const Result* from, int rows) {
   for (; rows > 0; rows--, into++, from++) {
-    const float largest = greater(into->largest, from->largest);
+    const float largest = max(into->largest, from->largest);
     const float ours = into->total * shrinkage(into->largest, largest);
     const float theirs = from->total * shrinkage(from->largest, largest);
     const float total = ours + theirs, inverse = total == 0 ? 0 : 1 / total;
@@ -61,9 +61,9 @@ struct Tiles {
   int count, rows, keys;  // the last two are those of the largest
 
   INLINE Tiles(const Args& args, const Request& request)
-      : count(ceil_div(request.queries * GQA, ROWS) * args.kv_heads), rows(lesser(request.queries * GQA, ROWS)) {
-    keys = greater(keys_seen(args, request, request.queries - 1).end - keys_seen(args, request, 0).begin, 0);
-    if constexpr (WINDOW && CAUSAL) keys = int(lesser<int64>(keys, args.window + ROWS));
+      : count(ceil_div(request.queries * GQA, ROWS) * args.kv_heads), rows(min(request.queries * GQA, ROWS)) {
+    keys = max(keys_seen(args, request, request.queries - 1).end - keys_seen(args, request, 0).begin, 0);
+    if constexpr (WINDOW && CAUSAL) keys = int(min<int64>(keys, args.window + ROWS));
   }
 
   INLINE double work() const { return double(rows) * (keys + 16) * (K::WIDTH + V::WIDTH); }  // multiplications, of one
@@ -93,9 +93,9 @@ inline Status run_tasks(const Args& args, const Pool& pool, int threads) {
     Share share = {};
     for (int index = 0; index < args.batch; index++) {
       const Tiles tiles(args, served_request(args, index));
-      const int most = greater(tiles.keys / LEAST_SPLIT_KEYS, 1);
+      const int most = max(tiles.keys / LEAST_SPLIT_KEYS, 1);
       const double fair = threads > 1 ? tiles.work() / work * threads * Skeleton::TASKS_PER_THREAD : 1;
-      share.splits = BATCH_INVARIANT ? lesser(most, Skeleton::INVARIANT_SPLITS) : int(clamp<double>(fair, 1, most));
+      share.splits = BATCH_INVARIANT ? min(most, Skeleton::INVARIANT_SPLITS) : int(clamp<double>(fair, 1, most));
       share.tasks = fair >= 2 ? share.splits : 1;
       visit(index, share, tiles);
       share.first_task += tiles.count * share.tasks;
@@ -138,7 +138,7 @@ inline Status run_tasks(const Args& args, const Pool& pool, int threads) {
         if (split) merge(results, results + ROWS, whole.rows);
       }
     } else {
-      const int split = int((task - share.first_task) % share.tasks), rows = lesser(request.queries * GQA, ROWS);
+      const int split = int((task - share.first_task) % share.tasks), rows = min(request.queries * GQA, ROWS);
       results = partials + share.first_result + int64(number) * share.tasks * rows;
       skeleton.attend(args, split_of<KEYS, ALIGN>(whole, split, share.splits), results + split * rows);
       if (__atomic_add_fetch(&results->finished, 1, __ATOMIC_ACQ_REL) < share.tasks) return;

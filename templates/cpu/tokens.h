@@ -2,7 +2,7 @@
 // ---- A run of KEYS tokens of K or V, wherever they lie (cpu/tokens.h)
 
 // Runs start at a multiple of this, so that they cut no block of tokens in an odd place.
-constexpr int ALIGN = lesser(KEYS, greater(K::TOKEN_BLOCK, V::TOKEN_BLOCK));
+constexpr int ALIGN = min(KEYS, max(K::TOKEN_BLOCK, V::TOKEN_BLOCK));
 constexpr int CACHE_LINE = 64;
 
 struct Arrays {
@@ -24,8 +24,8 @@ INLINE void for_stretches(const Args& args, const Tile& tile, int first_key, Vis
     const int page_size = args.page_size;
     int entry = unsigned(first_key + token) / page_size, slot = unsigned(first_key + token) % page_size;
     for (int count; token < end; token += count, entry++, slot = 0) {
-      count = lesser(page_size - slot, end - token);
-      visit(token, count, greater(page_of(args, tile.request, entry), 0), slot);
+      count = min(page_size - slot, end - token);
+      visit(token, count, max(page_of(args, tile.request, entry), 0), slot);
     }
   } else if (token < end) {
     visit(token, end - token, tile.request.index, first_key + token);
@@ -71,7 +71,7 @@ struct Tokens {
     constexpr int SHARE = ceil_div(KEYS, STEPS);
     if (!PREFETCHES || (SHARE * STEPS > KEYS && step * SHARE >= KEYS)) return;
     UNROLL for (int i = 0; i < SHARE; i++) {
-      const char* row = codes[KEYS % SHARE ? lesser(step * SHARE + i, KEYS - 1) : step * SHARE + i];
+      const char* row = codes[KEYS % SHARE ? min(step * SHARE + i, KEYS - 1) : step * SHARE + i];
       UNROLL for (int byte = 0; byte < F::ROW_BYTES - 1; byte += CACHE_LINE) __builtin_prefetch(row + byte);
       __builtin_prefetch(row + F::ROW_BYTES - 1);  // rows need not be aligned, nor follow each other
     }
@@ -95,7 +95,7 @@ struct Tokens {
 template <class F, int SHIFT = 0>
 struct Sides {
   static constexpr bool ALONG_TOKENS = F::TOKEN_BLOCK > 1;
-  static constexpr int BLOCKS = ALONG_TOKENS ? ceil_div(KEYS, F::TOKEN_BLOCK) : greater(F::SCALES_PER_ROW, 1);
+  static constexpr int BLOCKS = ALONG_TOKENS ? ceil_div(KEYS, F::TOKEN_BLOCK) : max(F::SCALES_PER_ROW, 1);
   static constexpr int VECTORS = ceil_div(ALONG_TOKENS ? F::WIDTH : KEYS, LANES);
   Floats scales[BLOCKS][VECTORS], biases[F::HAS_BIAS ? BLOCKS : 1][VECTORS];
 
@@ -153,7 +153,7 @@ struct Sides {
       alignas(CACHE_LINE) char copies[PARTS][KEYS][TOGETHER * BYTES];
       const auto copy = [&](int token, const char* row) INLINE_LAMBDA {
         UNROLL for (int part = 0; part < PARTS; part++)
-          __builtin_memcpy(copies[part][token], row + part * greater(F::RECORD_BYTES, BYTES), TOGETHER * BYTES);
+          __builtin_memcpy(copies[part][token], row + part * max(F::RECORD_BYTES, BYTES), TOGETHER * BYTES);
       };
       if constexpr (F::RECORD_BYTES != 0) {
         for (int token = 0; token < KEYS; token++) copy(token, tokens.codes[token] + SIDE * BYTES);

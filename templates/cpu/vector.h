@@ -38,7 +38,7 @@ template <int N> struct Constant { static constexpr int VALUE = N; };
 // Calls visit(first, Constant<count>) for the steps that cover WIDTH channels. Only the last count may be below STEP.
 template <int WIDTH, int STEP = LANES, class Visit>
 INLINE void for_steps(Visit visit) {
-  constexpr int CHUNK = greater(STEP, 32), WHOLE = WIDTH / CHUNK * CHUNK;  // where a code lies repeats after 32
+  constexpr int CHUNK = max(STEP, 32), WHOLE = WIDTH / CHUNK * CHUNK;  // where a code lies repeats after 32
   NO_UNROLL for (int chunk = 0; chunk < WIDTH / CHUNK; chunk++)
     UNROLL for (int step = 0; step < CHUNK; step += STEP) visit(chunk * CHUNK + step, Constant<STEP>{});
   UNROLL for (int first = WHOLE; first + STEP <= WIDTH; first += STEP) visit(first, Constant<STEP>{});

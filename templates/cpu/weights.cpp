@@ -71,13 +71,13 @@ struct Weigher {
 
 // A task has one KV head, and `task_queries` of the queries from `first_query` on. It owns their rows of the output.
 KERNEL int weights(const Args& args, const Pool& pool, int threads) {
-  const int queries = args.q_len - args.first_query, parts = greater(ceil_div(queries, args.task_queries), 1);
+  const int queries = args.q_len - args.first_query, parts = max(ceil_div(queries, args.task_queries), 1);
   const int64 tasks = int64(args.batch) * args.kv_heads * parts;
   if (double(args.batch) * args.kv_heads * queries * GQA * args.kv_len * K::WIDTH < 1 << 19) threads = 1;
   return parallel_for(pool, threads, tasks, sizeof(Weigher), true, [&](int64 task, void* scratch) {
     Request request = load_request(args, int(task / parts / args.kv_heads));
     const int kv_head = task / parts % args.kv_heads, first = args.first_query + task % parts * args.task_queries;
-    request.queries = lesser(first + args.task_queries, args.q_len);
+    request.queries = min(first + args.task_queries, args.q_len);
     for (int head = kv_head * GQA; head < (kv_head + 1) * GQA; head++)
       for (int query = first; query < (args.weights.stride[2] ? request.queries : first + 1); query++)
         __builtin_memset(args.weights.at(request.index, head, query), 0, 4 * int64(args.kv_len));
@@ -87,3 +87,5 @@ KERNEL int weights(const Args& args, const Pool& pool, int threads) {
     }
   });
 }
+
+}  // namespace qgen

@@ -62,7 +62,7 @@ INLINE float e4m3_to_float(uint32 code) {
 
 // Code 0 is 2^-127, a subnormal: only ieee_multiply keeps it.
 INLINE float e8m0_to_float(uint32 code) {
-  return float_from_bits(code == 0xff ? 0x7fffffffu : greater(code << 23, 1u << 22));
+  return float_from_bits(code == 0xff ? 0x7fffffffu : max(code << 23, 1u << 22));
 }
 
 // A tree of selects over 2^BITS levels from FIRST on. An array indexed at run time would lie in local memory.

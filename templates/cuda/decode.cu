@@ -17,7 +17,7 @@ constexpr int THREADS = WARPS * WARP_SIZE, WARP_KEYS = KEYS / WARPS, ROW_TILES =
 // The products are transposed, S' = K q' and O' = V' P', so tokens fill an mma's 16 rows and the few queries its 8
 // columns. A lane has two rows of each tile of eight. Warps take turns at runs of keys, and meet only at the end.
 
-constexpr int ALIGN = lesser(WARP_KEYS, greater(K::TOKEN_BLOCK, V::TOKEN_BLOCK));
+constexpr int ALIGN = min(WARP_KEYS, max(K::TOKEN_BLOCK, V::TOKEN_BLOCK));
 
 struct Shared {
   union {
@@ -45,7 +45,7 @@ struct Warp {
         shared.q[row][channel] = channel < K::WIDTH ? load<uint16>(tile.q_row(args, row) + 2 * channel) : 0;
     __syncthreads();
     UNROLL for (int n = 0; n < ROW_TILES; ++n) {
-      const uint16* row = shared.q[lesser(n * 8 + lane_index() / 4, tile.rows - 1)];
+      const uint16* row = shared.q[min(n * 8 + lane_index() / 4, tile.rows - 1)];
       const auto element = [&](int field, int side) -> uint32 {
         return row[channel_of<StagedK>(field, lane_index() % 4 * 2 + side)];
       };
@@ -179,3 +179,5 @@ KERNEL(THREADS, ${resident}) decode(const Args args) {
   __syncthreads();
   finish_rows(args, tile, shared, ex2(-shift) * v_factors.outer, is_lost);
 }
+
+}  // namespace qgen

@@ -116,7 +116,7 @@ struct Slab {
                    : IS_CHUNK_IN_BLOCK ? chunk * CHUNK_CHANNELS / F::CHANNEL_BLOCK
                                        : uint32(channel_of<F>(chunk * F::FIELDS, unit(0))) / F::CHANNEL_BLOCK;
     if (F::SCALES_PER_ROW == 1) block = 0;
-    else if ((chunk + 1) * CHUNK_CHANNELS > F::WIDTH) block = lesser(block, F::SCALES_PER_ROW - 1u);
+    else if ((chunk + 1) * CHUNK_CHANNELS > F::WIDTH) block = min(block, F::SCALES_PER_ROW - 1u);
     const int at = F::TOKEN_BLOCK > 1 ? first_token : token(half, side);  // a block of tokens is whole slabs
     if constexpr (F::RECORD_BYTES > 0) {
       return {load<uint16>(stage + F::Codes::row(at) + block * F::RECORD_BYTES + IS_BIAS * F::SCALE_BYTES), 0};
@@ -172,7 +172,7 @@ template <class F, bool TRANSPOSED, class Visit>
 INLINE void for_operands(const char* stage, int first_token, float inner, Visit visit) {
   UNROLL for (int first = 0; first < F::STEPS; first += F::FIELDS) {
     const Slab<F, TRANSPOSED> slab(stage, first_token, first / F::FIELDS * 2);
-    UNROLL for (int step = first; step < lesser(first + F::FIELDS, F::STEPS); ++step) {
+    UNROLL for (int step = first; step < min(first + F::FIELDS, F::STEPS); ++step) {
       uint32 a[4];
       slab.operand(a, step, inner);
       visit(step, a);

@@ -11,12 +11,12 @@
 
 // The scales or the biases of a piece: one, or along tokens one for each channel.
 struct Sides {
-  static constexpr int COUNT = F::TOKEN_BLOCK > 1 ? PIECE : 1, SIZE = greater(F::SCALE_BYTES, 1);
+  static constexpr int COUNT = F::TOKEN_BLOCK > 1 ? PIECE : 1, SIZE = max(F::SCALE_BYTES, 1);
   Real sides[COUNT];
 
   INLINE Sides(bool present, const char* address, int count, uint32 in_record, float tensor_scale) {
     Bytes<COUNT * SIZE> bytes;
-    if (present && HAS_SCALE_ARRAY) bytes = read_alone<COUNT * SIZE, SIZE>(address, lesser(count, COUNT) * SIZE);
+    if (present && HAS_SCALE_ARRAY) bytes = read_alone<COUNT * SIZE, SIZE>(address, min(count, COUNT) * SIZE);
     else bytes.words[0] = in_record;
     UNROLL for (int i = 0; i < COUNT; ++i)
       sides[i] = present ? scaled(real(scale_from_bits<F::SCALE>(bytes.get(8 * SIZE * i, 8 * SIZE))), tensor_scale)
@@ -44,3 +44,5 @@ KERNEL(THREADS) dequantize(const Args args) {
     write_together<VALUE_BYTES>(share.values(p), count * VALUE_BYTES, values);
   }
 }
+
+}  // namespace qgen

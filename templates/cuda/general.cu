@@ -63,3 +63,5 @@ KERNEL(THREADS) general(const Args args) {
         if (const int channel = n * CHUNK + channel_of_lane(c); channel < V::WIDTH) writer.write(channel, out[n][r][c]);
   }
 }
+
+}  // namespace qgen

@@ -18,3 +18,5 @@ KERNEL(WARPS * WARP_SIZE) merge(const Args args) {
   for (int64 index = row * args.width + lane; index < (row + 1) * args.width; index += WARP_SIZE)
     store_float<OUT_TYPE>(args.out.at(index), shares.value(index));
 }
+
+}  // namespace qgen

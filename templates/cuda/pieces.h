@@ -15,17 +15,17 @@ INLINE Place place_of(const Args& args, const Tile& tile, int key, bool& is_lost
   if constexpr (!PAGED) return {tile.request.index, key};
   const int entry = uint32(key) / uint32(args.page_size), page = page_of(args, tile.request, entry);
   is_lost |= page < 0;
-  return {greater(page, 0), key - entry * args.page_size};
+  return {max(page, 0), key - entry * args.page_size};
 }
 
 // COUNT bytes in registers, loaded UNIT at a time. Narrow loads are joined only when they are used.
 template <int COUNT, int UNIT>
 struct Bytes {
-  static constexpr int PART_BITS = 8 * lesser(UNIT, 4), PARTS = 8 * COUNT / PART_BITS;
+  static constexpr int PART_BITS = 8 * min(UNIT, 4), PARTS = 8 * COUNT / PART_BITS;
   uint32 parts[PARTS];
 
   INLINE void fetch(const char* address) {
-    UNROLL for (int i = 0; i < PARTS; i += greater(1, UNIT / 4), address += UNIT) {
+    UNROLL for (int i = 0; i < PARTS; i += max(1, UNIT / 4), address += UNIT) {
       if constexpr (UNIT == 16) {
         const uint4 loaded = load<uint4>(address);
         parts[i] = loaded.x, parts[i + 1] = loaded.y, parts[i + 2] = loaded.z, parts[i + 3] = loaded.w;
@@ -56,7 +56,7 @@ struct Operand {
   static constexpr bool IS_ALONG_TOKENS = F::TOKEN_BLOCK > 1;
   static constexpr bool IS_NIBBLE_RECORD = F::RECORD_BYTES > 0 && F::BITS == 4;  // a piece is a nibble of eight bytes
   static constexpr int CODE_BYTES = IS_NIBBLE_RECORD ? 8 : F::BITS;
-  static constexpr int SCALE_BYTES = greater(1, F::SCALE_BYTES * (IS_ALONG_TOKENS ? PIECE : 1));
+  static constexpr int SCALE_BYTES = max(1, F::SCALE_BYTES * (IS_ALONG_TOKENS ? PIECE : 1));
 
   // As loaded. Nothing touches it before `decode`, so a kernel can compute while it is on its way.
   struct Piece {
@@ -104,7 +104,7 @@ struct Operand {
  private:
   template <class Scales>
   INLINE static uint32 scale_bits(const Scales& scales, int bit) {
-    return scales.from(bit, 8 * F::SCALE_BYTES) & (~0u >> (32 - 8 * greater(1, F::SCALE_BYTES)));
+    return scales.from(bit, 8 * F::SCALE_BYTES) & (~0u >> (32 - 8 * max(1, F::SCALE_BYTES)));
   }
 
   INLINE static float element(const Piece& piece, uint32 index, int i) {

@@ -165,3 +165,5 @@ KERNEL(THREADS, 1) prefill(const Args args) {
   if constexpr (PAGED) is_lost = __syncthreads_or(is_lost);
   warp.finish_rows(args, tile, shift, VLoad::outer(v), is_lost);
 }
+
+}  // namespace qgen

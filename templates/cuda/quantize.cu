@@ -74,9 +74,9 @@ struct ChannelBlock {
   }
 
   INLINE void write_side(char* address, Real side) const {
-    Bytes<greater(F::SCALE_BYTES, 1)> bytes;
+    Bytes<max(F::SCALE_BYTES, 1)> bytes;
     bytes.words[0] = stored_scale<F::SCALE>(side);
-    if (share.lane == 0 && share.channels > 0) bytes.write<greater(F::SCALE_BYTES, 1)>(address);
+    if (share.lane == 0 && share.channels > 0) bytes.write<max(F::SCALE_BYTES, 1)>(address);
   }
 
   template <class Element>
@@ -146,3 +146,5 @@ KERNEL(THREADS) quantize(const Args args) {
   if constexpr (F::HAS_BIAS) write_alone<F::SCALE_BYTES>(span.biases, side_bytes, blocks.biases);
 }
 //% endif
+${""}
+}  // namespace qgen

@@ -89,11 +89,11 @@ INLINE void compute_scores(const Args& args, const Tile& tile, const Places& pla
     const int head = tile.head(row_of_warp(r)), query = tile.query(row_of_warp(r));
     const Span seen = keys_seen(args, tile.request, query);
     UNROLL for (int j = 0; j < LANE_KEYS; ++j) {
-      const int key = first_key + key_of_lane(j), existing = lesser(key, tile.keys.end - 1);
+      const int key = first_key + key_of_lane(j), existing = min(key, tile.keys.end - 1);
       float score = __fmul_rn(dots[r][j], args.scale);
       if constexpr (SOFTCAP) score = __fmul_rn(args.softcap, tanhf(score / args.softcap));
       score = adjust_score(args, tile.request, head, query, existing, score);
-      const bool is_seen = seen.begin <= key && key < lesser(seen.end, tile.keys.end);
+      const bool is_seen = seen.begin <= key && key < min(seen.end, tile.keys.end);
       scores[r][j] = is_seen && is_kept(args, tile.request, head, query, existing) ? score : -INF;
     }
   }

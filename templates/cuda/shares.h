@@ -19,7 +19,7 @@ struct Share {
     int64 row = (uint64(blockIdx.x) * THREADS + threadIdx.x) / LANES;
     const int64 at = peel(row, uint64(args.width + F::WIDTH - 1) / F::WIDTH);
     span = first_span(args, row) + at;
-    channels = span.tokens == 0 ? 0 : RAGGED ? lesser<int64>(F::WIDTH, args.width - at * F::WIDTH) : F::WIDTH;
+    channels = span.tokens == 0 ? 0 : RAGGED ? min<int64>(F::WIDTH, args.width - at * F::WIDTH) : F::WIDTH;
   }
 
   INLINE int first_channel(int p) const { return (p * LANES + lane) * PIECE; }
@@ -32,7 +32,7 @@ struct Share {
 // SIZE bytes in registers. Every position must be known at compile time.
 template <int SIZE>
 struct Bytes {
-  static constexpr int WIDEST = lesser(SIZE & -SIZE, 16);  // the access that divides them
+  static constexpr int WIDEST = min(SIZE & -SIZE, 16);  // the access that divides them
   uint32 words[ceil_div(SIZE, 4)] = {};
 
   INLINE uint32 get(int bit, int bits) const {

@@ -30,7 +30,7 @@ struct RowMask {
 
   INLINE RowMask(const Args& args, const Tile& tile, int row)
       : head(tile.head(row)), query(tile.query(row)), seen(keys_seen(args, tile.request, query)) {
-    seen = {greater(seen.begin, tile.keys.begin), lesser(seen.end, tile.keys.end)};
+    seen = {max(seen.begin, tile.keys.begin), min(seen.end, tile.keys.end)};
   }
 
   static INLINE bool is_needed(const Tile& tile, int first_key, int keys) {

@@ -90,9 +90,9 @@ KERNEL(MERGE_THREADS) merge_splits(const Args args) {
   char* out = args.out.at(index, head, request.first_query + query);
   float values[ceil_div(V::WIDTH, MERGE_THREADS)] = {};
   for (int first = 0; first < args.splits; first += WARP_SIZE) {
-    const Partial& own = splits[lesser(first + lane_index(), args.splits - 1)];
+    const Partial& own = splits[min(first + lane_index(), args.splits - 1)];
     const float own_share = own.sum * whole.inverse * exp_below(own.largest, whole.pivot);
-    _Pragma("unroll 8") for (int i = 0; i < lesser(WARP_SIZE, args.splits - first); ++i) {
+    _Pragma("unroll 8") for (int i = 0; i < min(WARP_SIZE, args.splits - first); ++i) {
       const float share = __shfl_sync(ALL_LANES, own_share, i);
       UNROLL for (int c = 0; c * MERGE_THREADS < V::WIDTH; ++c)
         if (const int channel = c * MERGE_THREADS + threadIdx.x; channel < V::WIDTH)

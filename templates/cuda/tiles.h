@@ -13,7 +13,7 @@ KERNEL(WARP_SIZE) order_requests(const Args args) {
   for (int first = 0; first <= args.batch; first += WARP_SIZE) {
     const int index = first + threadIdx.x;
     const int64 given = index < args.batch ? integer_or(args.cu_seqlens_q, index, 0) : args.q_len;
-    int start = index > 0 && uint64(given) <= uint64(args.q_len) ? greater(int(given), earlier) : earlier;
+    int start = index > 0 && uint64(given) <= uint64(args.q_len) ? max(int(given), earlier) : earlier;
     UNROLL for (int step = 1; step < WARP_SIZE; step *= 2) start = max(start, __shfl_up_sync(ALL_LANES, start, step));
     if (index <= args.batch) request_starts(args)[index] = start;
     earlier = __shfl_sync(ALL_LANES, start, WARP_SIZE - 1);

@@ -49,7 +49,7 @@ KERNEL(THREADS) total_weights(const Args args) {
 KERNEL(THREADS) write_weights(const Args args) {
   Shared& shared = shared_memory();
   const int runs = ceil_div(args.kv_len, KEYS), first_key = blockIdx.x % runs * KEYS;
-  const int keys = lesser(KEYS, args.kv_len - first_key);
+  const int keys = min(KEYS, args.kv_len - first_key);
   const Tile first = tile_at(args, runs, 0);
   // One thread owns each head's weight of a key.
   const auto for_owned = [&](auto visit) {
@@ -64,7 +64,7 @@ KERNEL(THREADS) write_weights(const Args args) {
 
   for (int row_tile = 0; row_tile < args.row_tiles; ++row_tile) {
     const Tile tile = tile_at(args, runs, row_tile);
-    const bool is_seen = greater(first_key, tile.keys.begin) < lesser(first_key + KEYS, tile.keys.end);
+    const bool is_seen = max(first_key, tile.keys.begin) < min(first_key + KEYS, tile.keys.end);
     float scores[WARP_ROWS][LANE_KEYS];
     if (is_seen) {
       bool is_lost = false;  // the totals tell
@@ -90,3 +90,5 @@ KERNEL(THREADS) write_weights(const Args args) {
     __syncthreads();
   }
 }
+
+}  // namespace qgen

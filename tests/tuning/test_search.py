@@ -69,7 +69,7 @@ def test_the_budget_ends_a_search(search):
 
 
 def test_a_wrong_schedule_cannot_win(search, monkeypatch):
-    monkeypatch.setattr(Workload, "error", lambda self, choose: float("nan") if choose(()) == search.legal[2] else 0)
+    monkeypatch.setattr(Workload, "error", lambda self, schedule: float("nan") if schedule == search.legal[2] else 0)
     search.run(budget_s=60)
     assert search.winner.schedule == search.legal[1] and "error bound" in search.ranking[-1].dropped
 
