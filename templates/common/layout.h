@@ -18,6 +18,8 @@ CONSTEXPR uint32 code_bit(uint32 channel) {
   return first + (HAS_SPLIT_NIBBLES<F> ? channel % 16 * 8 + channel % 32 / 16 * 4 : channel % 32 * F::BITS);
 }
 
+template <class F> CONSTEXPR int code_byte(uint32 channel) { return code_bit<F>(channel) / 8; }
+
 // The channel of a row's code number `index`, counting the codes in the order in which they lie.
 template <class F>
 CONSTEXPR uint32 channel_of_code(uint32 index) {

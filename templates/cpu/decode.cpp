@@ -1,57 +1,59 @@
-//% include "cpu/decode_tile.h"
-//% if methods[1] == "Word"
-//% include "cpu/decode_word_values.h"
-//% else
-//% include "cpu/decode_float_values.h"
-//% endif
-//% include "cpu/tasks.h"
+//% include "cpu/attention.h"
+//% include "cpu/decode_products.h"
+//% include "cpu/partial.h"
+//% include "cpu/batch.h"
+//% include "cpu/scheduler.h"
 
 // ---- Attention for a few rows over many keys (cpu/decode.cpp)
 //
 // Memory sets the pace, so each tensor is prefetched while the other is multiplied.
 
+template <class C>
 struct Decode {
+  using Config = C;
   static constexpr int TASKS_PER_THREAD = 8, INVARIANT_SPLITS = 32;
 
-  ${methods[0]}Keys keys;
-  ${methods[1]}Values values;
-  Tokens<K> k;
-  Tokens<V> v;
-  Scores scores[ROWS];
-  RunningSoftmax softmax[ROWS];
+  typename C::QK qk;
+  typename C::PV pv;
+  Tokens<C, typename C::K> k;
+  Tokens<C, typename C::V> v;
+  Scores<C> scores[C::ROWS];
+  OnlineSoftmax softmax[C::ROWS];
 
-  NOINLINE void attend(const Args& args, const Tile& tile, Result* results) {
+  NOINLINE void attend(const Args& args, const RowTile& tile, Partial* partials) {
     const int headroom = headroom_of(tile);
-    k.locate(args, tile, tile.origin);
-    keys.start(args, tile);
+    auto keys = KeyTile<C>::first(args, tile);
+    k.locate(keys, C::k(args));
+    qk.start(args, tile);
     for (int row = 0; row < tile.rows; row++) softmax[row].start();
-    __builtin_memset(values.sums, 0, round_up(tile.rows, GROUP) * sizeof values.sums[0]);
+    __builtin_memset(pv.sums, 0, round_up(tile.rows, C::FRAGMENT_ROWS) * sizeof pv.sums[0]);
 
-    for (int first_key = tile.origin; first_key < tile.keys.end; first_key += KEYS) {
-      const int vectors = vectors_of(tile, first_key);
-      v.locate(args, tile, first_key);
-      keys.sides.load(args, tile, k);
-      keys.score(scores, tile.rows, k, vectors, v);
+    for (; keys; ++keys) {
+      const int vectors = score_vectors(keys);
+      v.locate(keys, C::v(args));
+      qk.multiply(scores, tile.rows, k, vectors, v);
 
-      k.locate(args, tile, first_key + KEYS);
+      k.locate(keys.ahead(1), C::k(args));
       for (int row = 0; row < tile.rows; row++) {
-        finish_scores(scores[row], vectors, args, tile, row, first_key);
-        const float shrink = softmax[row].absorb(scores[row], scores[row], vectors, headroom);
-        if (shrink != 1)
-          for (Floats& sum : values.sums[row]) sum *= shrink;
+        finish_scores(scores[row], vectors, keys, row);
+        const float rescale = softmax[row].update(scores[row], vectors, headroom);
+        if (rescale != 1)
+          for (Floats& sum : pv.sums[row]) sum *= rescale;
       }
-      values.load_sides(args, tile, v);
-      values.add(scores, tile.rows, v, vectors, k);
+      pv.multiply(scores, tile.rows, v, vectors, k);
     }
 
     for (int row = 0; row < tile.rows; row++) {
-      const float total = softmax[row].total();
-      values.write(results[row].mean, row, total == 0 ? 0 : 1 / total);
-      results[row].largest = softmax[row].largest, results[row].total = total * float(1u << headroom);
+      const float row_sum = softmax[row].row_sum();
+      pv.write(partials[row].out, row, row_sum == 0 ? 0 : 1 / row_sum, C::v(args).scale);
+      partials[row].row_max = softmax[row].row_max, partials[row].row_sum = row_sum * float(1u << headroom);
     }
   }
 };
+//% include "cpu/decode_config.h"
 
-KERNEL int decode(const Args& args, const Pool& pool, int threads) { return run_tasks<Decode>(args, pool, threads); }
+KERNEL int decode(const Args& args, const Pool& pool, int threads) {
+  return run_tiles<Decode<Config>>(args, pool, threads);
+}
 
 }  // namespace qgen

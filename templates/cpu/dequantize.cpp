@@ -47,7 +47,7 @@ static FLATTEN void decode_spans(const Args& args, int64 first, int64 end, Outpu
           F::RECORD_BYTES ? span.codes : padded(span.codes + channel / 8 * F::BITS, count * F::BITS / 8);
       Vec<${"float" if dtype == "float32" else "uint16"}, LANES> values[VECTORS];
       UNROLL for (int v = 0; v < VECTORS; v++) {
-        const Real element = load_elements<F>(codes, (F::RECORD_BYTES ? channel : 0) + v * LANES) * ELEMENT_UNIT<F>;
+        const Real element = load_elements<F>(codes, (F::RECORD_BYTES ? channel : 0) + v * LANES) * ELEMENT_FACTOR<F>;
         const Real value = value_of(element, scales.of(channel, count, v), biases.of(channel, count, v));
         values[v] = ${"value" if dtype == "float32" else "to_" ~ dtype ~ "(value)"};
       }

@@ -1,187 +1,204 @@
-//% include "common/prelude.h"
-//% include "common/attention.h"
-//% include "common/tiles.h"
-//% include "cpu/vector.h"
-//% include "cpu/pool.h"
-//% include "cpu/rows.h"
-//% include "cpu/softmax.h"
-// ---- The schedule (cpu/prefill.cpp)
-
-constexpr int ROWS = ${schedule.rows}, KEYS = ${schedule.keys};
-constexpr bool PREFETCHES = ${schedule.stages > 0};
-//% include "cpu/tokens.h"
-//% include "cpu/scores.h"
-//% include "cpu/tasks.h"
-//% include "cpu/products.h"
+//% include "cpu/attention.h"
+//% include "cpu/gemm.h"
+//% include "cpu/partial.h"
+//% include "cpu/batch.h"
+//% include "cpu/scheduler.h"
 
 // ---- Attention for many rows (cpu/prefill.cpp)
 //
-// Lanes are rows, so the softmax needs no sum across lanes, and both products broadcast K or V from a buffer into which
-// each run of keys is decoded once. A panel is the few vectors of rows that are in registers together.
+// Lanes are rows, so the softmax needs no sum across lanes. Both products broadcast K or V from a buffer, into which
+// each key tile is dequantized once.
 
-constexpr int Q_DEPTH = round_up(Q_VECTORS, DEPTH) * LANES / DEPTH;  // a row of q or K, in cells
-constexpr int V_CHANNELS = V_VECTORS * LANES;
-
+template <class C>
 struct Prefill {
+  using Config = C;
+  using K = typename C::K;
+  using V = typename C::V;
+  using Dot = typename C::Dot;
   static constexpr int TASKS_PER_THREAD = 2, INVARIANT_SPLITS = 1;
+  static constexpr int KEYS = C::KEYS, ROW_VECTORS = C::ROWS / LANES, COLUMNS = FRAGMENT_COLUMNS, DEPTH = Dot::DEPTH;
+  static constexpr int Q_STEPS = round_up(Q_VECTORS, DEPTH) * LANES / DEPTH;  // A packed row has this many lanes.
 
-  Floats q[ROWS / LANES][Q_DEPTH], sums[ROWS / LANES][V_CHANNELS];
-  Floats largest[ROWS / LANES], totals[ROWS / LANES];
-  Ints first_seen[ROWS / LANES], end_seen[ROWS / LANES];  // each row's keys_seen
+  Floats q[ROW_VECTORS][Q_STEPS], sums[ROW_VECTORS][V_VECTORS * LANES];
+  Floats row_max[ROW_VECTORS], row_sum[ROW_VECTORS];
+  Ints seen_begin[ROW_VECTORS], seen_end[ROW_VECTORS];  // These are each row's keys_seen.
   // Odd numbers of vectors to a row spread a column over the cache's sets.
-  Floats k_cells[KEYS][Q_DEPTH / LANES | 1], v_cells[KEYS / DEPTH][V_VECTORS | 1];
-  Floats scores[PANEL][KEYS + 1], shrink[PANEL];
-  Tokens<K> k;
-  Tokens<V> v;
-  Sides<K> k_sides;
-  Sides<V> v_sides;
-  float late_factor;  // the part of the scale that q has not taken
+  Floats k_tile[KEYS][Q_STEPS / LANES | 1], v_tile[KEYS / DEPTH][V_VECTORS | 1];
+  Floats scores[FRAGMENT_VECTORS][KEYS + 1], rescale[FRAGMENT_VECTORS];
+  Tokens<C, K> k;
+  Tokens<C, V> v;
+  Dequantizer<C, K> k_dequantizer;
+  Dequantizer<C, V> v_dequantizer;
+  float late_factor;  // This is the part of the scale that q has not taken.
 
-  NOINLINE void start(const Args& args, const Tile& tile) {
-    float factor = args.scale * args.k_tensor_scale * k_sides.UNIT;
-    if constexpr (DEPTH > 1) {  // q stays exact in bfloat16 under a power of two
+  NOINLINE void attend(const Args& args, const RowTile& tile, Partial* partials) {
+    const int vectors = ceil_div(tile.rows, LANES);
+    auto keys = KeyTile<C>::first(args, tile);
+    k.locate(keys, C::k(args)), v.locate(keys, C::v(args));
+    start(args, tile);
+    for (; keys; ++keys) {
+      dequantize(round_up(keys.present().end, COLUMNS));
+      const auto next = keys.ahead(1);
+      if (next) k.locate(next, C::k(args)), v.locate(next, C::v(args));
+
+      for (int first = 0; first < vectors; first += FRAGMENT_VECTORS) {
+        const int count = min(FRAGMENT_VECTORS, vectors - first), last = first + count - 1;
+        const Span seen = {max(seen_begin[first][0] - keys.first_key, 0),
+                           min(seen_end[last][LANES - 1] - keys.first_key, KEYS)};
+        if (seen.begin >= seen.end) continue;
+        if (Spec::MASKS_KEYS && !is_any_kept(keys, first * LANES, (last + 1) * LANES)) continue;
+        const Span tokens = {seen.begin / COLUMNS * COLUMNS, round_up(seen.end, COLUMNS)};
+        const bool prefetches = next && last == vectors - 1;
+        with_constant<FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA { qk<n.VALUE>(first, tokens, prefetches); });
+        for (int n = 0; n < count; n++) rescale[n] = online_softmax(scores[n], first + n, keys, tokens);
+        with_constant<FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA { pv<n.VALUE>(first, tokens); });
+      }
+    }
+    for (int n = 0; n < vectors; n++) write(partials + n * LANES, n, tile, C::v(args).scale);
+  }
+
+ private:
+  NOINLINE void start(const Args& args, const RowTile& tile) {
+    float factor = args.scale * C::k(args).scale * k_dequantizer.FACTOR;
+    if constexpr (DEPTH > 1) {  // Under a power of two, q stays exact in bfloat16.
       const float power = max(Floats(Ints(splat(factor)) & 0x7f800000)[0], 0x1p-126f);
       late_factor = factor / power, factor = power;
     }
     for (int n = 0; n < ceil_div(tile.rows, LANES); n++) {
-      Floats rows[LANES][Q_DEPTH * DEPTH / LANES];
+      Floats rows[LANES][Q_STEPS * DEPTH / LANES];
       NO_UNROLL for (int lane = 0; lane < LANES; lane++) {
         if constexpr (Q_VECTORS % DEPTH != 0) rows[lane][Q_VECTORS] = Floats{};
         load_q(rows[lane], args, tile, n * LANES + lane, factor);
         const Span seen = keys_seen(args, tile.request, tile.query(n * LANES + lane));
-        first_seen[n][lane] = max(seen.begin, tile.keys.begin), end_seen[n][lane] = min(seen.end, tile.keys.end);
+        seen_begin[n][lane] = max(seen.begin, tile.keys.begin), seen_end[n][lane] = min(seen.end, tile.keys.end);
       }
-      NO_UNROLL for (int c = 0; c < Q_DEPTH / LANES; c++) {
+      NO_UNROLL for (int c = 0; c < Q_STEPS / LANES; c++) {
         Floats square[LANES];
-        UNROLL for (int lane = 0; lane < LANES; lane++) square[lane] = cells_of(rows[lane] + c * DEPTH);
+        UNROLL for (int lane = 0; lane < LANES; lane++) square[lane] = Dot::pack(rows[lane] + c * DEPTH);
         transpose(square);
         UNROLL for (int i = 0; i < LANES; i++) q[n][c * LANES + i] = square[i];
       }
-      largest[n] = splat(-INF), totals[n] = Floats{};
+      row_max[n] = splat(-INF), row_sum[n] = Floats{};
       for (Floats& sum : sums[n]) sum = Floats{};
     }
   }
 
-  NOINLINE void decode(const Args& args, const Tile& tile, int count) {
-    k_sides.load(args, tile, k);
-    v_sides.load(args, tile, v);
+  NOINLINE void dequantize(int count) {
+    k_dequantizer.load(k);
+    v_dequantizer.load(v);
     for (int token = 0; token < count; token++)
       for_steps<K::WIDTH, DEPTH * LANES>([&](int channel, auto width) INLINE_LAMBDA {
-        Floats x[2] = {k_sides.values<min(width.VALUE, LANES)>(k.codes[token], token, channel)};
+        Floats x[2] = {k_dequantizer.values(k.codes[token], token, channel, Constant<min(width.VALUE, LANES)>{})};
         if constexpr (width.VALUE > LANES)
-          x[1] = k_sides.values<width.VALUE - LANES>(k.codes[token], token, channel + LANES);
-        k_cells[token][channel / (DEPTH * LANES)] = cells_of(x);
+          x[1] = k_dequantizer.values(k.codes[token], token, channel + LANES, Constant<width.VALUE - LANES>{});
+        k_tile[token][channel / (DEPTH * LANES)] = Dot::pack(x);
       });
     for (int token = 0; token < count; token += DEPTH)
       for_steps<V::WIDTH>([&](int channel, auto width) INLINE_LAMBDA {
         Floats x[DEPTH];
         UNROLL for (int i = 0; i < DEPTH; i++)
-          x[i] = v_sides.values<width.VALUE>(v.codes[token + i], token + i, channel);
-        v_cells[token / DEPTH][channel / LANES] = cells_of(x);
+          x[i] = v_dequantizer.values(v.codes[token + i], token + i, channel, width);
+        v_tile[token / DEPTH][channel / LANES] = Dot::pack(x);
       });
   }
 
   template <int VECTORS>
-  NOINLINE void score(int first, Span tokens, bool prefetches) {
-    for (int token = tokens.begin; token < tokens.end; token += SCALARS) {
-      if (prefetches) k.prefetch<KEYS / SCALARS>(token / SCALARS), v.prefetch<KEYS / SCALARS>(token / SCALARS);
-      Floats dots[VECTORS][SCALARS] = {};
-      multiply<sizeof k_cells[0] / 4, 1>(dots, q + first, floats_of(k_cells[token]), 0, DEPTH > 1 ? Q_DEPTH : K::WIDTH);
+  NOINLINE void qk(int first, Span tokens, bool prefetches) {
+    for (int token = tokens.begin; token < tokens.end; token += COLUMNS) {
+      if (prefetches) {
+        k.template prefetch<KEYS / COLUMNS>(token / COLUMNS);
+        v.template prefetch<KEYS / COLUMNS>(token / COLUMNS);
+      }
+      Floats dots[VECTORS][COLUMNS] = {};
+      gemm<Dot, sizeof k_tile[0] / 4, 1>(dots, q + first, floats_of(k_tile[token]), 0, DEPTH > 1 ? Q_STEPS : K::WIDTH);
       UNROLL for (int n = 0; n < VECTORS; n++)
-        UNROLL for (int i = 0; i < SCALARS; i++)
+        UNROLL for (int i = 0; i < COLUMNS; i++)
           scores[n][token + i] = DEPTH > 1 ? dots[n][i] * late_factor : dots[n][i];
     }
   }
 
-  // Turns the scores of vector n into weights, in cells.
-  NOINLINE void soften(Floats* x, Floats& shrink, int n, const Args& args, const Tile& tile, int first_key,
-                       Span tokens) {
-    if constexpr (SOFTCAP) cap_scores(x + tokens.begin, tokens.end - tokens.begin, args.softcap);
-    if constexpr (ADJUSTS_SCORES || MASKS_KEYS)
-      for (int lane = 0; lane < min(LANES, tile.rows - n * LANES); lane++)
-        adjust_row<LANES>(floats_of(x) + lane, args, tile, n * LANES + lane, first_key);
-    const Ints begin = first_seen[n] - first_key, end = end_seen[n] - first_key;
+  // Turns the scores of the rows in vector n into packed weights, and returns the factors that rescale their sums.
+  NOINLINE Floats online_softmax(Floats* x, int n, const KeyTile<C>& keys, Span tokens) {
+    if constexpr (Spec::SOFTCAP) cap_scores(x + tokens.begin, tokens.end - tokens.begin, keys.args.softcap);
+    if constexpr (Spec::ADJUSTS_SCORES || Spec::MASKS_KEYS)
+      for (int lane = 0; lane < min(LANES, keys.tile.rows - n * LANES); lane++)
+        adjust_row<LANES>(floats_of(x) + lane, keys, n * LANES + lane);
+    const Ints begin = seen_begin[n] - keys.first_key, end = seen_end[n] - keys.first_key;
     for (int token = tokens.begin; token < min(begin[LANES - 1], tokens.end); token++)
       x[token] = begin > token ? splat(-INF) : x[token];
     for (int token = max(end[0], tokens.begin); token < tokens.end; token++)
       x[token] = end > token ? x[token] : splat(-INF);
 
-    Floats tops[4] = {largest[n], largest[n], largest[n], largest[n]};
+    const Floats before = row_max[n];
+    Floats maxima[4] = {before, before, before, before};
     for (int token = tokens.begin; token < tokens.end; token += 4)
-      UNROLL for (int i = 0; i < 4; i++) tops[i] = maximum(x[token + i], tops[i]);
-    const Floats top = maximum(maximum(tops[0], tops[1]), maximum(tops[2], tops[3])), pivot = pivot_of(top);
-    const float headroom = headroom_of(tile);
-    Floats total = {};
+      UNROLL for (int i = 0; i < 4; i++) maxima[i] = maximum(x[token + i], maxima[i]);
+    row_max[n] = maximum(maximum(maxima[0], maxima[1]), maximum(maxima[2], maxima[3]));
+    const Floats finite = finite_max(row_max[n]);
+    const float headroom = headroom_of(keys.tile);
+    Floats added = {};
     for (int token = tokens.begin; token < tokens.end; token += 2) {
-      const Floats p[2] = {exp_below(x[token], pivot, headroom), exp_below(x[token + 1], pivot, headroom)};
-      total += p[0] + p[1];
-      UNROLL for (int i = 0; i < 2; i += DEPTH) x[(token + i) / DEPTH] = cells_of(p + i);
+      const Floats p[2] = {softmax_term(x[token], finite, headroom), softmax_term(x[token + 1], finite, headroom)};
+      added += p[0] + p[1];
+      UNROLL for (int i = 0; i < 2; i += DEPTH) x[(token + i) / DEPTH] = Dot::pack(p + i);
     }
-    shrink = exp_below(largest[n], pivot);
-    largest[n] = top, totals[n] = totals[n] * shrink + total;
+    const Floats factor = softmax_term(before, finite);
+    row_sum[n] = row_sum[n] * factor + added;
+    return factor;
   }
 
   template <int VECTORS>
-  NOINLINE void add(int first, Span tokens) {
-    NO_UNROLL for (int channel = 0; channel < round_up(V::WIDTH, SCALARS); channel += SCALARS) {
-      Floats added[VECTORS][SCALARS] = {};
-      multiply<1, sizeof v_cells[0] / 4>(added, scores, floats_of(v_cells[0]) + channel, tokens.begin / DEPTH,
+  NOINLINE void pv(int first, Span tokens) {
+    NO_UNROLL for (int channel = 0; channel < round_up(V::WIDTH, COLUMNS); channel += COLUMNS) {
+      Floats added[VECTORS][COLUMNS] = {};
+      gemm<Dot, 1, sizeof v_tile[0] / 4>(added, scores, floats_of(v_tile[0]) + channel, tokens.begin / DEPTH,
                                          tokens.end / DEPTH);
       UNROLL for (int n = 0; n < VECTORS; n++)
-        UNROLL for (int i = 0; i < SCALARS; i++)
-          sums[first + n][channel + i] = sums[first + n][channel + i] * shrink[n] + added[n][i];
+        UNROLL for (int i = 0; i < COLUMNS; i++)
+          sums[first + n][channel + i] = sums[first + n][channel + i] * rescale[n] + added[n][i];
     }
   }
 
-  INLINE bool is_any_kept(const Args& args, const Tile& tile, int first_row, int end_row, int first_key) const {
+  static INLINE bool is_any_kept(const KeyTile<C>& keys, int first_row, int end_row) {
+    const RowTile& tile = keys.tile;
     for (int row = first_row; row < min(end_row, tile.rows); row++) {
-      const Span seen = tokens_seen(args, tile, row, first_key);
+      const Span seen = tokens_seen(keys, row);
       for (int token = seen.begin; token < seen.end; token++)
-        if (is_kept(args, tile.request, tile.head(row), tile.query(row), first_key + token)) return true;
+        if (is_kept(keys.args, tile.request, tile.head(row), tile.query(row), keys.first_key + token)) return true;
     }
     return false;
   }
 
-  NOINLINE void attend(const Args& args, const Tile& tile, Result* results) {
-    const int vectors = ceil_div(tile.rows, LANES);
-    k.locate(args, tile, tile.origin), v.locate(args, tile, tile.origin);
-    start(args, tile);
-    for (int first_key = tile.origin; first_key < tile.keys.end; first_key += KEYS) {
-      decode(args, tile, round_up(tokens_of(tile, first_key).end, SCALARS));
-      const bool is_last = first_key + KEYS >= tile.keys.end;
-      if (!is_last) k.locate(args, tile, first_key + KEYS), v.locate(args, tile, first_key + KEYS);
-
-      for (int first = 0; first < vectors; first += PANEL) {
-        const int count = min(PANEL, vectors - first), last = first + count - 1;
-        const Span seen = {max(first_seen[first][0] - first_key, 0),
-                           min(end_seen[last][LANES - 1] - first_key, KEYS)};
-        if (seen.begin >= seen.end) continue;
-        if (MASKS_KEYS && !is_any_kept(args, tile, first * LANES, (last + 1) * LANES, first_key)) continue;
-        const Span tokens = {seen.begin / SCALARS * SCALARS, round_up(seen.end, SCALARS)};
-        const bool prefetches = !is_last && last == vectors - 1;
-        with_constant<PANEL>(count, [&](auto n) INLINE_LAMBDA { score<n.VALUE>(first, tokens, prefetches); });
-        for (int n = 0; n < count; n++) soften(scores[n], shrink[n], first + n, args, tile, first_key, tokens);
-        with_constant<PANEL>(count, [&](auto n) INLINE_LAMBDA { add<n.VALUE>(first, tokens); });
-      }
-    }
-    for (int n = 0; n < vectors; n++) write(results + n * LANES, min(LANES, tile.rows - n * LANES), n, tile);
-  }
-
-  INLINE void write(Result* results, int count, int n, const Tile& tile) const {
-    const Floats inverse = totals[n] == 0 ? Floats{} : 1 / totals[n];
-    const Floats total = totals[n] * float(1u << headroom_of(tile));
+  // Writes the rows of vector n.
+  INLINE void write(Partial* partials, int n, const RowTile& tile, float tensor_scale) const {
+    const int count = min(LANES, tile.rows - n * LANES);
+    const Floats inverse = row_sum[n] == 0 ? Floats{} : 1 / row_sum[n];
+    const Floats true_sum = row_sum[n] * float(1u << headroom_of(tile));
     NO_UNROLL for (int c = 0; c < V_VECTORS; c++) {
       Floats square[LANES];
-      UNROLL for (int i = 0; i < LANES; i++) square[i] = sums[n][c * LANES + i] * inverse * v_sides.UNIT;
+      UNROLL for (int i = 0; i < LANES; i++)
+        square[i] = sums[n][c * LANES + i] * inverse * v_dequantizer.FACTOR * tensor_scale;
       transpose(square);
       UNROLL for (int lane = 0; lane < LANES; lane++)
-        if (lane < count) results[lane].mean[c] = square[lane];
+        if (lane < count) partials[lane].out[c] = square[lane];
     }
     for (int lane = 0; lane < count; lane++)
-      results[lane].largest = largest[n][lane], results[lane].total = total[lane];
+      partials[lane].row_max = row_max[n][lane], partials[lane].row_sum = true_sum[lane];
   }
 };
+//% include "common/source.h"
+// ---- The schedule (cpu/prefill.cpp)
 
-KERNEL int prefill(const Args& args, const Pool& pool, int threads) { return run_tasks<Prefill>(args, pool, threads); }
+struct Config : Source {
+  static constexpr int ROWS = ${schedule.rows};
+  static constexpr int KEYS = ${schedule.keys};
+  static constexpr int ALIGN = key_alignment<Source>(KEYS);
+  static constexpr bool PREFETCHES = ${schedule.stages > 0};
+  using Dot = ${"BFloat16Dot" if schedule.method == "bfloat16" else "Float32Dot"};
+};
+
+KERNEL int prefill(const Args& args, const Pool& pool, int threads) {
+  return run_tiles<Prefill<Config>>(args, pool, threads);
+}
 
 }  // namespace qgen

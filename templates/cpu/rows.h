@@ -13,17 +13,10 @@ INLINE uint64 load_bytes(const char* address) {
   else return load_bytes<4>(address) | load_bytes<4>(address + BYTES - 4) << 8 * (BYTES - 4);
 }
 
-// Where the byte of a channel's code lies in its row.
-template <class F>
-constexpr int code_offset(unsigned channel) {
-  if constexpr (F::RECORD_BYTES == 0) return channel * F::BITS / 8;
-  else return channel / 32 * F::RECORD_BYTES + F::HEADER_BYTES + channel % (4 * F::BITS);
-}
-
 // The first eight lanes of one, and any others of the other.
 INLINE Uints by_eights(Uints low, Uints high) {
 //% if target.lanes > 8
-  asm("" : "+v"(low), "+v"(high));  // knowing them for broadcasts, g++ would put the result together lane by lane
+  asm("" : "+v"(low), "+v"(high));  // If g++ knew them for broadcasts, it would build the result lane by lane.
 //% endif
   return shuffle(low, high, [](int i) { return i + i / 8 * LANES; });
 }
@@ -31,9 +24,9 @@ INLINE Uints by_eights(Uints low, Uints high) {
 // Codes of fewer than 8 bits, each in the low bits of its lane, under whatever bits follow it.
 template <class F, int COUNT>
 INLINE Uints load_narrow_codes(const char* row, unsigned channel) {
-  const char* first = row + code_offset<F>(channel);
+  const char* first = row + code_byte<F>(channel);
   if constexpr (F::RECORD_BYTES != 0) {
-    return load_widened<Uints, uint8>(first) >> (channel & 16) / 4;
+    return load_widened<Uints, uint8>(first) >> code_bit<F>(channel) % 8;
   } else {
 //% if "vbmi" in target.features
     constexpr int BYTES = ceil_div(COUNT * F::BITS, 8);
@@ -44,7 +37,7 @@ INLINE Uints load_narrow_codes(const char* row, unsigned channel) {
     return Uints(bytes) >> by_lane<Uints>([](unsigned i) { return i * F::BITS % 8; });
 //% else
     // Eight codes are BITS whole bytes: each eight lanes get a copy of theirs, and every lane shifts its own code down.
-    const int skipped_bits = LANES < 8 ? channel * F::BITS % 8 : 0;
+    const int skipped_bits = LANES < 8 ? code_bit<F>(channel) % 8 : 0;
     constexpr int BYTES = ceil_div(COUNT * F::BITS, 8), LOW_BYTES = min(BYTES, F::BITS);
     const uint64 low = load_bytes<LOW_BYTES>(first) >> skipped_bits;
     const uint64 high = load_bytes<BYTES - LOW_BYTES>(first + LOW_BYTES);
@@ -94,9 +87,9 @@ INLINE V e4m3_as_float16(V sign_extended) {
 }
 
 // What load_elements' results must be multiplied by. Attention folds it into a scale.
-template <class F> constexpr float ELEMENT_UNIT = F::ELEMENT == Element::E4M3 ? 256 : 1;
+template <class F> constexpr float ELEMENT_FACTOR = F::ELEMENT == Element::E4M3 ? 256 : 1;
 
-// (element(code) - ZERO) / ELEMENT_UNIT. Lanes from COUNT on are finite.
+// (element(code) - ZERO) / ELEMENT_FACTOR. Lanes from COUNT on are finite.
 template <class F, int COUNT = LANES>
 INLINE Floats load_elements(const char* row, int channel) {
   constexpr bool SIGNED = F::ELEMENT == Element::SIGNED, INTEGER = SIGNED || F::ELEMENT == Element::UNSIGNED;
@@ -107,10 +100,10 @@ INLINE Floats load_elements(const char* row, int channel) {
     else return to_floats(Ints(codes & ((1 << F::BITS) - 1)) - F::ZERO);
   } else if constexpr (COUNT < LANES) {
     char padded[VECTOR_BYTES] = {};
-    __builtin_memcpy(padded, row + code_offset<F>(channel), COUNT * F::BITS / 8);
+    __builtin_memcpy(padded, row + code_byte<F>(channel), COUNT * F::BITS / 8);
     return load_elements<F>(padded, 0);
   } else {
-    const char* first = row + code_offset<F>(channel);
+    const char* first = row + code_byte<F>(channel);
     if constexpr (F::ELEMENT == Element::FLOAT32) return load_floats<Type::FLOAT32>(first);
     else if constexpr (F::ELEMENT == Element::FLOAT16) return load_floats<Type::FLOAT16>(first);
     else if constexpr (F::ELEMENT == Element::BFLOAT16) return load_floats<Type::BFLOAT16>(first);
@@ -133,7 +126,7 @@ INLINE Floats load_scales(const char* address) {
     return from_float16(e4m3_as_float16(load_widened<Halves, int8>(address))) * 256;
   } else if constexpr (TYPE == Type::FLOAT8_E8M0FNU) {
     const Uints byte = load_widened<Uints, uint8>(address);
-    return Floats(byte - 1 < 254 ? byte << 23 : byte << 23 | 0x400000);  // 0 is 2^-127 and 255 is NaN
+    return Floats(byte - 1 < 254 ? byte << 23 : byte << 23 | 0x400000);  // 0 is 2^-127 and 255 is NaN.
   } else {
     return load_floats<TYPE>(address);
   }

@@ -1,53 +1,56 @@
-// ---- Softmax arithmetic (cpu/softmax.h)
+/*# Needs common/attention.h and cpu/math.h. #*/
+// ---- The online softmax (cpu/softmax.h)
 
-// 2^x for x <= 0, to 1e-7 (DEGREE 5), 3e-6 (4) or 9e-5 (3). Exactly 1 at 0 and 0 at -inf; NaN stays NaN.
-template <int DEGREE = Q_TYPE == Type::FLOAT32 ? 5 : 4>
-INLINE Floats exp2(Floats x) {
-//% if target.arch == "avx512"
-  Floats f;
-  asm("vreduceps $9, %1, %0" : "=v"(f) : "v"(x));  // x - floor(x)
-//% else
-  x = maximum(splat(-127), x);
-  Floats whole;
-//% if target.arch == "avx2"
-  asm("vroundps $9, %1, %0" : "=x"(whole) : "x"(x));
-//% else
-  asm("frintm %0.4s, %1.4s" : "=w"(whole) : "w"(x));
-//% endif
-  const Floats f = x - whole;
-//% endif
-  Floats y;  // minimax on [0, 1)
-  if constexpr (DEGREE == 3) y = 0.69511676f + f * (0.227645f + f * 0.07706704f);
-  if constexpr (DEGREE == 4) y = 0.69304484f + f * (0.2412802f + f * (0.052242473f + f * 0.013426685f));
-  if constexpr (DEGREE == 5)
-    y = 0.6931513f + f * (0.24016444f + f * (0.055799913f + f * (0.009017031f + f * 0.00186713f)));
-  y = 1 + f * y;
-//% if target.arch == "avx512"
-  asm("vscalefps %1, %0, %0" : "+v"(y) : "v"(x));
-  return y;
-//% else
-  return y * Floats(Uints(whole + (0x1p23f + 127)) << 23);
-//% endif
+// Subtracting a row_max of -inf would turn the row's hidden scores into NaN.
+INLINE Floats finite_max(Floats row_max) { return maximum(splat(-0x1.fffffep127f), row_max); }
+
+// exp(score - row_max) / 2^headroom, for a row_max that finite_max gave.
+INLINE Floats softmax_term(Floats score, Floats row_max, float headroom = 0) {
+  return exp2((score - row_max) * LOG2_E - headroom);
 }
 
-// By way of expm1, so that it stays accurate near 0, where a large softcap puts every score.
-INLINE Floats tanh(Floats x) {
-  constexpr float ROUND = 0x1.8p23f + 127;  // adding it leaves a biased exponent in the low bits
-  const Floats exponent = maximum(splat(-40), absolute(x) * (-2 * LOG2_E));
-  const Floats rounded = exponent + ROUND, f = exponent - (rounded - ROUND);
-  const Floats power = Floats(Uints(rounded) << 23);
-  const Floats tail = 0.055503573f + f * (0.009618238f + f * (0.0013390735f + f * 0.00015403512f));
-  const Floats expm1 = power * (f * (0.6931472f + f * (0.24022649f + f * tail))) + (power - 1);
-  return Floats(Ints(absolute(expm1 / (2 + expm1))) | (Ints(x) ^ Ints(absolute(x))));
+// What a row's sums must be multiplied by when its row_max rises.
+INLINE float rescale_factor(float before, float after) {
+  return softmax_term(splat(before), finite_max(splat(after)))[0];
 }
 
-// What to subtract from a row's scores: never -inf, which would turn hidden ones into NaN.
-INLINE Floats pivot_of(Floats largest) { return maximum(splat(-0x1.fffffep127f), largest); }
+// Weights are divided by 2^this, so that a sum of values fits float32 whenever the values do.
+INLINE int headroom_of(const RowTile& tile) { return 32 - __builtin_clz((tile.keys.end - tile.keys.begin) | 1); }
 
-// exp(score - pivot) / 2^headroom
-INLINE Floats exp_below(Floats score, Floats pivot, float headroom = 0) {
-  return exp2((score - pivot) * LOG2_E - headroom);
-}
+// The state of one row whose lanes are tokens.
+struct OnlineSoftmax {
+  Floats sums;
+  float row_max;
 
-// The factor by which a row's terms shrink when its largest score rises.
-INLINE float shrinkage(float before, float after) { return exp_below(splat(before), pivot_of(splat(after)))[0]; }
+  INLINE void start() { sums = Floats{}, row_max = -INF; }
+  INLINE float row_sum() const { return sum_of_lanes(sums)[0]; }
+
+  // Turns scores into weights in place, and returns the factor that rescales what earlier weights gave.
+  INLINE float update(Floats* scores, int vectors, float headroom) {
+    Floats maxima = splat(row_max);
+    for (int v = 0; v < vectors; v++) maxima = maximum(scores[v], maxima);
+    const float before = row_max;
+    row_max = max_of_lanes(maxima)[0];
+    const float rescale = row_max == before ? 1 : rescale_factor(before, row_max);
+    const Floats finite = finite_max(splat(row_max));
+    Floats added = {};
+    for (int v = 0; v < vectors; v++) added += scores[v] = softmax_term(scores[v], finite, headroom);
+    sums = sums * rescale + added;
+    return rescale;
+  }
+};
+
+// A finished row, once its sink has joined it.
+struct Denominator {
+  float row_max, row_sum;
+
+  INLINE Denominator(const Args& args, int head, float max_of_keys, float sum_of_keys)
+      : row_max(max_of_keys), row_sum(sum_of_keys) {
+    if (!args.sinks.data) return;
+    const float sink = sink_of(args, head);
+    row_max = max(max_of_keys, sink);
+    row_sum = sum_of_keys * rescale_factor(max_of_keys, row_max) + rescale_factor(sink, row_max);
+  }
+
+  INLINE float inverse() const { return row_sum == 0 ? 0 : 1 / row_sum; }
+};

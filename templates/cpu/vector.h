@@ -18,6 +18,7 @@
 #endif
 
 constexpr int LANES = ${target.lanes}, VECTOR_BYTES = 4 * LANES, REGISTERS = ${target.vector_registers};
+constexpr int ACCUMULATORS = REGISTERS / 2;  // The other registers hold operands.
 
 template <class T, int N>
 struct VectorOf {
@@ -38,9 +39,9 @@ template <int N> struct Constant { static constexpr int VALUE = N; };
 // Calls visit(first, Constant<count>) for the steps that cover WIDTH channels. Only the last count may be below STEP.
 template <int WIDTH, int STEP = LANES, class Visit>
 INLINE void for_steps(Visit visit) {
-  constexpr int CHUNK = max(STEP, 32), WHOLE = WIDTH / CHUNK * CHUNK;  // where a code lies repeats after 32
-  NO_UNROLL for (int chunk = 0; chunk < WIDTH / CHUNK; chunk++)
-    UNROLL for (int step = 0; step < CHUNK; step += STEP) visit(chunk * CHUNK + step, Constant<STEP>{});
+  constexpr int PERIOD = max(STEP, 32), WHOLE = WIDTH / PERIOD * PERIOD;  // Every layout repeats after 32 codes.
+  NO_UNROLL for (int period = 0; period < WIDTH / PERIOD; period++)
+    UNROLL for (int step = 0; step < PERIOD; step += STEP) visit(period * PERIOD + step, Constant<STEP>{});
   UNROLL for (int first = WHOLE; first + STEP <= WIDTH; first += STEP) visit(first, Constant<STEP>{});
   if constexpr (WIDTH % STEP != 0) visit(WIDTH / STEP * STEP, Constant<WIDTH % STEP>{});
 }

@@ -1,66 +1,67 @@
-//% include "cpu/decode_tile.h"
+//% include "cpu/attention.h"
+//% include "cpu/decode_products.h"
 
 // ---- Attention weights (cpu/weights.cpp)
 //
 // They come from scores and a softmax of their own, so they sum to 1 whatever the main kernel has rounded.
 
-struct Weigher {
-  ${methods[0]}Keys keys;
-  Tokens<K> tokens[2];
-  Scores scores[ROWS];
-  RunningSoftmax softmax[ROWS];
+template <class C>
+struct Weights {
+  typename C::QK qk;
+  Tokens<C, typename C::K> k[2];
+  Scores<C> scores[C::ROWS];
+  OnlineSoftmax softmax[C::ROWS];
 
-  // Calls visit(row, first_key, vectors) once `scores[row]` holds each run's.
+  // Calls visit(keys, row) once `scores[row]` holds that key tile's.
   template <class Visit>
-  INLINE void for_scores(const Args& args, const Tile& tile, Visit visit) {
-    tokens[0].locate(args, tile, tile.origin);
-    for (int first_key = tile.origin, now = 0; first_key < tile.keys.end; first_key += KEYS, now ^= 1) {
-      const int vectors = vectors_of(tile, first_key);
-      tokens[now ^ 1].locate(args, tile, first_key + KEYS);
-      keys.sides.load(args, tile, tokens[now]);
-      keys.score(scores, tile.rows, tokens[now], vectors, tokens[now ^ 1]);
+  INLINE void for_scores(const Args& args, const RowTile& tile, Visit visit) {
+    auto keys = KeyTile<C>::first(args, tile);
+    k[0].locate(keys, C::k(args));
+    for (int now = 0; keys; ++keys, now ^= 1) {
+      k[now ^ 1].locate(keys.ahead(1), C::k(args));
+      qk.multiply(scores, tile.rows, k[now], score_vectors(keys), k[now ^ 1]);
       for (int row = 0; row < tile.rows; row++) {
-        finish_scores(scores[row], vectors, args, tile, row, first_key);
-        visit(row, first_key, vectors);
+        finish_scores(scores[row], score_vectors(keys), keys, row);
+        visit(keys, row);
       }
     }
   }
 
   // Unless they are summed, scores wait in the output for their denominator. Otherwise they are computed again.
-  void weigh(const Args& args, const Tile& tile) {
+  void write(const Args& args, const RowTile& tile) {
     const auto output = [&](int row, int key) {
       return reinterpret_cast<float*>(args.weights.at(tile.request.index, tile.head(row), tile.query(row))) + key;
     };
-    keys.start(args, tile);
+    qk.start(args, tile);
     for (int row = 0; row < tile.rows; row++) softmax[row].start();
-    for_scores(args, tile, [&](int row, int first_key, int vectors) {
-      const auto [begin, end] = tokens_of(tile, first_key);
+    for_scores(args, tile, [&](const KeyTile<C>& keys, int row) {
+      const auto [begin, end] = keys.present();
       if (!args.is_summed)
-        __builtin_memcpy(output(row, first_key + begin), floats_of(scores[row]) + begin, 4 * (end - begin));
-      softmax[row].absorb(scores[row], scores[row], vectors, 0);
+        __builtin_memcpy(output(row, keys.first_key + begin), floats_of(scores[row]) + begin, 4 * (end - begin));
+      softmax[row].update(scores[row], score_vectors(keys), 0);
     });
 
-    float largest[ROWS], inverse[ROWS];
+    float row_max[C::ROWS], inverse[C::ROWS];
     for (int row = 0; row < tile.rows; row++) {
-      const Denominator whole(args, tile.head(row), softmax[row].largest, softmax[row].total());
-      largest[row] = whole.largest, inverse[row] = whole.inverse();
+      const Denominator whole(args, tile.head(row), softmax[row].row_max, softmax[row].row_sum());
+      row_max[row] = whole.row_max, inverse[row] = whole.inverse();
     }
     const auto normalise = [&](int row, const float* from, float* to, int count) {
-      const auto weigh_some = [&](int first, int bytes) INLINE_LAMBDA {
+      const auto normalise_vector = [&](int first, int bytes) INLINE_LAMBDA {
         Floats score = {}, earlier = {};
         __builtin_memcpy(&score, from + first, bytes);
         if (args.is_summed) __builtin_memcpy(&earlier, to + first, bytes);
-        const Floats weight = exp_below(score, pivot_of(splat(largest[row]))) * inverse[row];
+        const Floats weight = softmax_term(score, finite_max(splat(row_max[row]))) * inverse[row];
         earlier += score == -INF ? Floats{} : weight;
         __builtin_memcpy(to + first, &earlier, bytes);
       };
-      for (int first = 0; first + LANES <= count; first += LANES) weigh_some(first, VECTOR_BYTES);
-      weigh_some(count / LANES * LANES, count % LANES * 4);
+      for (int first = 0; first + LANES <= count; first += LANES) normalise_vector(first, VECTOR_BYTES);
+      normalise_vector(count / LANES * LANES, count % LANES * 4);
     };
     if (args.is_summed) {
-      for_scores(args, tile, [&](int row, int first_key, int) {
-        const auto [begin, end] = tokens_of(tile, first_key);
-        normalise(row, floats_of(scores[row]) + begin, output(row, first_key + begin), end - begin);
+      for_scores(args, tile, [&](const KeyTile<C>& keys, int row) {
+        const auto [begin, end] = keys.present();
+        normalise(row, floats_of(scores[row]) + begin, output(row, keys.first_key + begin), end - begin);
       });
     } else {
       for (int row = 0; row < tile.rows; row++)
@@ -70,22 +71,25 @@ struct Weigher {
 };
 
 // A task has one KV head, and `task_queries` of the queries from `first_query` on. It owns their rows of the output.
-KERNEL int weights(const Args& args, const Pool& pool, int threads) {
-  const int queries = args.q_len - args.first_query, parts = max(ceil_div(queries, args.task_queries), 1);
-  const int64 tasks = int64(args.batch) * args.kv_heads * parts;
-  if (double(args.batch) * args.kv_heads * queries * GQA * args.kv_len * K::WIDTH < 1 << 19) threads = 1;
-  return parallel_for(pool, threads, tasks, sizeof(Weigher), true, [&](int64 task, void* scratch) {
-    Request request = load_request(args, int(task / parts / args.kv_heads));
-    const int kv_head = task / parts % args.kv_heads, first = args.first_query + task % parts * args.task_queries;
+template <class C>
+inline Status run_weights(const Args& args, const Pool& pool, int threads) {
+  constexpr int GQA = Spec::GQA;
+  const int queries = args.q_len - args.first_query, per_head = max(ceil_div(queries, args.task_queries), 1);
+  const int64 tasks = int64(args.batch) * args.kv_heads * per_head;
+  if (double(args.batch) * args.kv_heads * queries * GQA * args.kv_len * Spec::HEAD_DIM < 1 << 19) threads = 1;
+  return parallel_for(pool, threads, tasks, sizeof(Weights<C>), true, [&](int64 task, void* scratch) {
+    Request request = load_request(args, int(task / per_head / args.kv_heads));
+    const int kv_head = task / per_head % args.kv_heads, first = args.first_query + task % per_head * args.task_queries;
     request.queries = min(first + args.task_queries, args.q_len);
     for (int head = kv_head * GQA; head < (kv_head + 1) * GQA; head++)
       for (int query = first; query < (args.weights.stride[2] ? request.queries : first + 1); query++)
         __builtin_memset(args.weights.at(request.index, head, query), 0, 4 * int64(args.kv_len));
-    for (int row = first * GQA; row < request.queries * GQA; row += ROWS) {
-      const Tile tile = split_of<KEYS, ALIGN>(tile_of<ROWS>(args, request, kv_head, row), 0, 1);
-      static_cast<Weigher*>(scratch)->weigh(args, tile);
-    }
+    for (int row = first * GQA; row < request.queries * GQA; row += C::ROWS)
+      static_cast<Weights<C>*>(scratch)->write(args, row_tile<C>(args, request, kv_head, row));
   });
 }
+//% include "cpu/decode_config.h"
+
+KERNEL int weights(const Args& args, const Pool& pool, int threads) { return run_weights<Config>(args, pool, threads); }
 
 }  // namespace qgen

@@ -29,9 +29,9 @@ INLINE Uints load_repeated(const void* address) {
   return lanes;
 }
 
-// Replaces lanes 4 * PLACE to 4 * PLACE + 3.
+// A quad is four lanes, or 16 bytes. This replaces quad number PLACE.
 template <int PLACE>
-INLINE void insert_unit(Uints& lanes, const char* address) {
+INLINE void insert_quad(Uints& lanes, const char* address) {
   asm("${"vinserti32x4" if target.arch == "avx512" else "vinserti128"} %2, %1, %0, %0"
       : "+" VREG(lanes) : "m"(*reinterpret_cast<const Memory<16>*>(address)), "n"(PLACE));
 }
@@ -50,28 +50,23 @@ struct Grid {
   Floats step, inverse;
 
   INLINE explicit Grid(Ints magnitudes) {
-    const Floats largest = Floats(maximum(max_of_lanes(magnitudes), magnitude(splat(0x1p-110f))));
-    step = largest * (1.0f / 32767), inverse = 32767 / largest;
+    const Floats amax = Floats(maximum(max_of_lanes(magnitudes), magnitude(splat(0x1p-110f))));
+    step = amax * (1.0f / 32767), inverse = 32767 / amax;
   }
 };
 
-// A row is UNITS units of 16 bytes. element - ZERO = (field - CENTRE) * STEP + SHIFT. Fields are centred so that the
+// A row is QUADS quads. element - ZERO = (field - CENTRE) * STEP + SHIFT. Fields are centred so that the
 // rounding of what they are multiplied by does not add up.
 template <class F>
 struct Words {
   static constexpr bool IS_E2M1 = F::ELEMENT == Element::E2M1, IS_SIGNED = F::ELEMENT == Element::SIGNED;
-  static constexpr int FIELDS = 16 / F::BITS, UNIT_CHANNELS = 8 * FIELDS, UNITS = F::WIDTH / UNIT_CHANNELS;
+  static constexpr int FIELDS = 16 / F::BITS, QUAD_CHANNELS = 8 * FIELDS, QUADS = F::WIDTH / QUAD_CHANNELS;
   static constexpr int CENTRE = IS_E2M1 ? 12 : IS_SIGNED || F::HAS_BIAS ? 1 << (F::BITS - 1) : F::ZERO;
   static constexpr int SHIFT = IS_E2M1 || IS_SIGNED ? 0 : CENTRE - F::ZERO;
   static constexpr float STEP = (IS_E2M1 ? 0.5f : 1) * (F::HAS_SCALE ? 1 : F::GAIN);
 
-  static constexpr int offset_of(int unit) { return code_offset<F>(unit * UNIT_CHANNELS); }
-
-  static constexpr unsigned channel_of(unsigned word, unsigned field) {
-    if constexpr (F::RECORD_BYTES != 0 && F::BITS == 4)
-      return word / 8 * 32 + field % 2 * 16 + word % 8 * 2 + field / 2;
-    else return word * FIELDS + field;
-  }
+  static constexpr int quad_byte(int quad) { return code_byte<F>(quad * QUAD_CHANNELS); }
+  static constexpr unsigned channel_of(int word, int field) { return channel_of_code<F>(word * FIELDS + field); }
 
   // Flips the sign bit of each signed code.
   static INLINE Uints unsigned_codes(Uints words) {
@@ -83,7 +78,7 @@ struct Words {
     Uints codes = index == FIELDS - 1 ? shifted : shifted & ((1 << F::BITS) - 1) * 0x00010001;
     if constexpr (IS_E2M1) {
       const auto table = by_lane<Vec<uint8>>([](int i) { return uint8(2 * small_element<F>(i % 16) + CENTRE); });
-      asm("vpshufb %2, %1, %0" : "=" VREG(codes) : VREG(table), VREG(codes | 0x80008000));  // 0x80 picks zero
+      asm("vpshufb %2, %1, %0" : "=" VREG(codes) : VREG(table), VREG(codes | 0x80008000));  // 0x80 picks zero.
     }
     return codes;
   }

@@ -1,5 +1,7 @@
 // Appended to a kernel's source: runs ENTRY on the block, one task at a time, and prints the status and what it wrote.
 
+using namespace qgen;
+
 static char* const BLOCK = reinterpret_cast<char*>(0x4000000);
 alignas(64) static char scratch_memory[8 << 20], shared_memory[8 << 20];
 

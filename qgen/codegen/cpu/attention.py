@@ -1,26 +1,52 @@
-"""Chooses the kernels of an attention call. How they share it out among threads is left to cpu/tasks.h."""
+"""Chooses the kernels of an attention call. How they divide it between threads is left to cpu/scheduler.h."""
+
+from collections.abc import Sequence
 
 from qgen.codegen.cpu import decode, prefill
-from qgen.codegen.plan import Choose, Launch, Plan, choose_default
+from qgen.codegen.plan import Launch, Plan
 from qgen.codegen.variant import Problem, Variant
+from qgen.ir import schedule
+from qgen.ir.schedule import Schedule
 from qgen.ir.target import Target
 
 
-def plan(variant: Variant, problem: Problem, target: Target, choose: Choose) -> Plan:
-    is_invariant = variant.spec.batch_invariant
-    choose = choose_default if is_invariant else choose
-    short = decode.TILE_ROWS // variant.spec.gqa  # the most queries of a request that the decode kernel takes
-    launches = []
-    if short and (problem.ragged or problem.q_len <= short):
-        is_single = is_invariant or problem.q_len <= (problem.batch if problem.ragged else 1)
-        module = decode.module(variant, target, choose(decode.schedules(variant, target, is_single)))
-        launches.append(Launch(module, "decode", scalars={"max_queries": short}))
-    if problem.q_len > short or not launches:
-        module = prefill.module(variant, target, choose(prefill.schedules(variant, target)))
-        launches.append(Launch(module, "prefill", scalars={"min_queries": short + 1, "max_queries": problem.q_len}))
+def candidates(variant: Variant, problem: Problem, target: Target) -> tuple[Schedule, ...]:
+    """The legal schedules of the main launch, the default first."""
+    if not _has_decode(variant, problem):
+        return prefill.schedules(variant, target)
+    # A packed batch with no more queries than requests most likely has one in each.
+    is_single = problem.most_queries <= 1 or (problem.ragged and problem.q_len <= problem.batch)
+    return decode.schedules(variant, target, is_single or variant.spec.batch_invariant)
+
+
+def plan(variant: Variant, problem: Problem, target: Target, preferred: Sequence[Schedule]) -> Plan:
+    """The first launch checks every request, and clears the rows that belong to none."""
+
+    def pick(legal: Sequence[Schedule]) -> Schedule:
+        return legal[0] if variant.spec.batch_invariant else schedule.pick(legal, preferred)
+
+    launches: list[Launch] = []
+    short = _most_decode_queries(variant)
+    if _has_decode(variant, problem):
+        module = decode.module(variant, target, pick(candidates(variant, problem, target)))
+        launches.append(Launch(module, "decode", scalars={"min_queries": 0, "max_queries": short}))
+    if problem.most_queries > short or not launches:
+        module = prefill.module(variant, target, pick(prefill.schedules(variant, target)))
+        served = {"min_queries": short + 1 if launches else 0, "max_queries": problem.q_len}
+        launches.append(Launch(module, "prefill", scalars=served))
     if problem.weights:
         launches.append(_weights(variant, problem, target))
     return Plan(tuple(launches))
+
+
+def _most_decode_queries(variant: Variant) -> int:
+    return decode.TILE_ROWS // variant.spec.gqa
+
+
+def _has_decode(variant: Variant, problem: Problem) -> bool:
+    """Whether some request may be short enough for the decode kernel."""
+    short = _most_decode_queries(variant)
+    return short > 0 and (problem.ragged or problem.q_len <= short)
 
 
 def _weights(variant: Variant, problem: Problem, target: Target) -> Launch:

@@ -10,9 +10,9 @@ from qgen.ir.schedule import Schedule
 from qgen.ir.target import Target
 
 TILE_ROWS = 16
-_RUN_BYTES = 8192  # of K or V: what is in use and what is on its way then stay in the first-level cache together
+_KEY_TILE_BYTES = 8192  # A tile of K or V and the one being prefetched then fit the first-level cache together.
 
-_WEIGHTS_FIELDS = (
+_WEIGHT_FIELDS = (
     scalar("first_query", "int", "the first whose weights are wanted"),
     scalar("task_queries", "int"),
     scalar("is_summed", "int"),
@@ -20,7 +20,7 @@ _WEIGHTS_FIELDS = (
 
 
 def _fits_words(layout: RowLayout) -> bool:
-    """Whether cpu/words.h can read the codes: small integers, in whole units of 16 bytes."""
+    """Whether cpu/words.h can read the codes: small integers, in a multiple of 16 bytes."""
     element = layout.format.element
     is_small_integer = element.is_integer or element.name == "e2m1"
     return is_small_integer and layout.bits in (2, 4, 8) and layout.width * layout.bits % 128 == 0
@@ -34,12 +34,12 @@ def _in_words(variant: Variant, target: Target) -> tuple[bool, bool]:
 
 @lru_cache(maxsize=1024)
 def schedules(variant: Variant, target: Target, is_single: bool) -> tuple[Schedule, ...]:
-    """`is_single` says that requests have one query. Here `rows` are those in registers together."""
+    """`is_single` says that requests have one query. Here `rows` are those of a fragment."""
     rows = variant.spec.gqa if is_single else TILE_ROWS
     # A group pays for decoding about as much as for two of its rows.
     groups = sorted(range(1, target.vector_registers // 4 + 1), key=lambda n: -(-rows // n) * (n + 2))[:3]
     row_bytes = max(variant.k.row_bytes, variant.v.row_bytes)
-    lengths = sorted((32, 64, 128, 256), key=lambda keys: abs(max(keys, 64) * row_bytes - _RUN_BYTES) - keys)
+    lengths = sorted((32, 64, 128, 256), key=lambda keys: abs(max(keys, 64) * row_bytes - _KEY_TILE_BYTES) - keys)
     return tuple(
         Schedule(kernel="decode", rows=group, keys=keys, stages=stages, method=method)
         for method in (("words", "float32") if any(_in_words(variant, target)) else ("float32",))
@@ -49,18 +49,24 @@ def schedules(variant: Variant, target: Target, is_single: bool) -> tuple[Schedu
     )
 
 
-def _render(name: str, variant: Variant, target: Target, schedule: Schedule, fields: tuple[Field, ...]) -> Module:
-    methods = ["Word" if fits and schedule.method == "words" else "Float" for fits in _in_words(variant, target)]
-    return variant.module(
-        name, f"cpu/{name}.cpp", target, *fields, schedule=schedule, methods=methods, tile_rows=TILE_ROWS
-    )
+def _products(variant: Variant, target: Target, schedule: Schedule) -> dict[str, str]:
+    """How each of the two matrix products is computed."""
+    methods = ("Word" if fits and schedule.method == "words" else "Float" for fits in _in_words(variant, target))
+    return dict(zip(("QK", "PV"), methods, strict=True))
 
 
 @lru_cache(maxsize=1024)
 def module(variant: Variant, target: Target, schedule: Schedule) -> Module:
-    return _render("decode", variant, target, schedule, SERVED_QUERIES)
+    products = _products(variant, target, schedule)
+    return variant.module(
+        "decode", "cpu/decode.cpp", target, *SERVED_QUERIES, schedule=schedule, products=products, tile_rows=TILE_ROWS
+    )
 
 
 @lru_cache(maxsize=1024)
 def weights_module(variant: Variant, target: Target) -> Module:
-    return _render("weights", variant, target, schedules(variant, target, False)[0], _WEIGHTS_FIELDS)
+    schedule = schedules(variant, target, False)[0]
+    products = {"QK": _products(variant, target, schedule)["QK"]}
+    return variant.module(
+        "weights", "cpu/weights.cpp", target, *_WEIGHT_FIELDS, schedule=schedule, products=products, tile_rows=TILE_ROWS
+    )

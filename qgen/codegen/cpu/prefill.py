@@ -7,14 +7,14 @@ from qgen.codegen.variant import SERVED_QUERIES, Variant
 from qgen.ir.schedule import Schedule
 from qgen.ir.target import Target
 
-_TILE_BYTES = 256 << 10  # of q and the sums, which stay in the second-level cache
+_TILE_BYTES = 256 << 10  # A row tile's q and sums then stay in the second-level cache.
 
 
 @lru_cache(maxsize=1024)
 def schedules(variant: Variant, target: Target) -> tuple[Schedule, ...]:
     has_dot = variant.spec.dtype == "bfloat16" and "bf16" in target.features
     row_bytes = 4 * (variant.k.width + variant.v.width)
-    # Each is a whole number of panels on every target.
+    # Each is a whole number of fragments on every target.
     heights = sorted((240, 96, 48, 480), key=lambda rows: rows * row_bytes > _TILE_BYTES and rows)
     return tuple(
         Schedule(kernel="prefill", rows=rows, keys=keys, stages=1, method=method)
@@ -26,5 +26,4 @@ def schedules(variant: Variant, target: Target) -> tuple[Schedule, ...]:
 
 @lru_cache(maxsize=1024)
 def module(variant: Variant, target: Target, schedule: Schedule) -> Module:
-    scalars = min(target.vector_registers // 4, target.lanes)
-    return variant.module("prefill", "cpu/prefill.cpp", target, *SERVED_QUERIES, schedule=schedule, scalars=scalars)
+    return variant.module("prefill", "cpu/prefill.cpp", target, *SERVED_QUERIES, schedule=schedule)

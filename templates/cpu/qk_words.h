@@ -1,30 +1,34 @@
-/*# Needs cpu/words.h, cpu/scores.h and the constants of cpu/decode_tile.h. #*/
-// ---- q times K in 16-bit integers (cpu/decode_word_keys.h)
+/*# Needs cpu/words.h, cpu/scores.h and cpu/dequantizer.h. #*/
+// ---- q times K in 16-bit integers (cpu/qk_words.h)
 //
 // The packed codes are transposed so that lanes are tokens: no sum across lanes is left, and a block's scale is one
 // multiplication for all of them. Scales along tokens go into q before it is rounded.
 
-struct WordKeys : Words<K> {
+template <class C>
+struct WordQK {
+  using K = typename C::K;
+  using W = Words<K>;
+  static constexpr int GROUP = C::FRAGMENT_ROWS;
   static constexpr bool ALONG_TOKENS = K::TOKEN_BLOCK > 1;
-  static constexpr int VECTORS = K::TOKEN_BLOCK == LANES ? 1 : 2;  // of tokens at a time
-  // Channels that are summed as integers. They share a scale, and cannot overflow.
+  static constexpr int VECTORS = K::TOKEN_BLOCK == LANES ? 1 : 2;  // A fragment has this many vectors of tokens.
+  // A segment's channels are summed as integers. They have one scale, and are too few to overflow.
   static constexpr int SEGMENT = min(K::HAS_SCALE && !ALONG_TOKENS ? K::CHANNEL_BLOCK : K::WIDTH, 256);
-  static constexpr int SEGMENTS = ceil_div(K::WIDTH, SEGMENT), COLUMNS = 4 * UNITS;
-  static constexpr int APART = channel_of(1, 0);  // the two channels of a pair
+  static constexpr int SEGMENTS = ceil_div(K::WIDTH, SEGMENT), COLUMNS = 4 * W::QUADS;
+  static constexpr int APART = W::channel_of(1, 0);  // The two channels of a pair lie this far apart.
   static constexpr unsigned pair_index(unsigned channel) { return channel / (2 * APART) * APART + channel % APART; }
 
   struct Query {
     Uints pairs[ceil_div(Q_VECTORS, 2)];
-    int starts[SEGMENTS];  // what centres a segment's fields
-    float sums[SEGMENTS];  // what multiplies its bias
+    int starts[SEGMENTS];  // A segment's sum starts here, which centres its fields.
+    float sums[SEGMENTS];  // A segment's bias is multiplied by this.
     float step, offset;
-  } queries[ROWS];
-  Floats q[ROWS][Q_VECTORS];
-  Sides<K, SHIFT> sides;
+  } queries[C::ROWS];
+  Floats q[C::ROWS][Q_VECTORS];
+  Dequantizer<C, K, W::SHIFT> dequantizer;
 
-  INLINE void start(const Args& args, const Tile& tile) {
+  INLINE void start(const Args& args, const RowTile& tile) {
     for (int row = 0; row < round_up(tile.rows, GROUP); row++) {
-      load_q(q[row], args, tile, row, args.scale * args.k_tensor_scale);
+      load_q(q[row], args, tile, row, args.scale * C::k(args).scale);
       if constexpr (!ALONG_TOKENS) round_query(row, 0);
     }
   }
@@ -34,19 +38,19 @@ struct WordKeys : Words<K> {
     Ints magnitudes = {};
     x[round_up(Q_VECTORS, 2) - 1] = Floats{};
     for (int v = 0; v < Q_VECTORS; v++) {
-      x[v] = ALONG_TOKENS ? q[row][v] * sides.scales[token_block][v] : q[row][v];
-      if constexpr (ALONG_TOKENS && K::HAS_BIAS) offsets += q[row][v] * sides.biases[token_block][v];
+      x[v] = ALONG_TOKENS ? q[row][v] * dequantizer.scales[token_block][v] : q[row][v];
+      if constexpr (ALONG_TOKENS && K::HAS_BIAS) offsets += q[row][v] * dequantizer.biases[token_block][v];
       magnitudes = maximum(magnitudes, magnitude(x[v]));
     }
     const Grid grid(magnitudes);
     Query& query = queries[row];
-    query.step = grid.step[0] * STEP, query.offset = sum_of_lanes(offsets)[0];
+    query.step = grid.step[0] * W::STEP, query.offset = sum_of_lanes(offsets)[0];
     for (int segment = 0, v = 0; segment < SEGMENTS; segment++) {
       Floats sums = {};
       for (; v < min((segment + 1) * SEGMENT / LANES, Q_VECTORS); v++)
         sums += (x[v] = x[v] * grid.inverse + ROUNDER) - ROUNDER;
       sums = sum_of_lanes(sums);
-      query.starts[segment] = Uints(__builtin_convertvector(sums, Ints))[0] * -CENTRE;
+      query.starts[segment] = Uints(__builtin_convertvector(sums, Ints))[0] * -W::CENTRE;
       query.sums[segment] = sums[0] * grid.step[0];
     }
     for (int v = 0; v < Q_VECTORS; v += 2)
@@ -57,21 +61,22 @@ struct WordKeys : Words<K> {
 
   // Column c is bytes 4c to 4c + 3 of each token's codes.
   static INLINE void transpose_codes(Uints (&columns)[COLUMNS], const char* const* codes) {
-    NO_UNROLL for (int unit = 0; unit < UNITS; unit++) {
+    NO_UNROLL for (int quad = 0; quad < W::QUADS; quad++) {
       Uints x[4];
       UNROLL for (int i = 0; i < 4; i++) {
-        x[i] = load_repeated<4>(codes[i] + offset_of(unit));
+        x[i] = load_repeated<4>(codes[i] + W::quad_byte(quad));
 //% for place in range(1, target.lanes // 4)
-        insert_unit<${place}>(x[i], codes[i + ${4 * place}] + offset_of(unit));
+        insert_quad<${place}>(x[i], codes[i + ${4 * place}] + W::quad_byte(quad));
 //% endfor
       }
       transpose_fours(x[0], x[1], x[2], x[3]);
-      UNROLL for (int i = 0; i < 4; i++) columns[4 * unit + i] = unsigned_codes(x[i]);
+      UNROLL for (int i = 0; i < 4; i++) columns[4 * quad + i] = W::unsigned_codes(x[i]);
     }
   }
 
   template <class Ahead>
-  NOINLINE void score(Scores* scores, int rows, const Tokens<K>& tokens, int vectors, const Ahead& ahead) {
+  NOINLINE void multiply(Scores<C>* scores, int rows, const Tokens<C, K>& tokens, int vectors, const Ahead& ahead) {
+    dequantizer.load(tokens);
     for (int first = 0; first < vectors; first += VECTORS) {
       Uints columns[VECTORS][COLUMNS];
       NO_UNROLL for (int v = 0; v < VECTORS; v++) transpose_codes(columns[v], tokens.codes + (first + v) * LANES);
@@ -84,10 +89,10 @@ struct WordKeys : Words<K> {
           Ints dots[GROUP][VECTORS];
           UNROLL for (int r = 0; r < GROUP; r++)
             UNROLL for (int v = 0; v < VECTORS; v++) dots[r][v] = group[r].starts[segment] + Ints{};
-          NO_UNROLL for (; column < min((segment + 1) * SEGMENT / (2 * FIELDS), COLUMNS); column++) {
-            constexpr int STEPS = KEYS / (VECTORS * LANES) * COLUMNS;
+          NO_UNROLL for (; column < min((segment + 1) * SEGMENT / (2 * W::FIELDS), COLUMNS); column++) {
+            constexpr int STEPS = C::KEYS / (VECTORS * LANES) * COLUMNS;
             if (row == 0) ahead.template prefetch<STEPS>(first / VECTORS * COLUMNS + column);
-            multiply(dots, group, columns, column);
+            add_column(dots, group, columns, column);
           }
           UNROLL for (int r = 0; r < GROUP; r++)
             UNROLL for (int v = 0; v < VECTORS; v++) {
@@ -99,12 +104,12 @@ struct WordKeys : Words<K> {
     }
   }
 
-  static INLINE void multiply(Ints (&dots)[GROUP][VECTORS], const Query* group, const Uints (*columns)[COLUMNS],
-                              int column) {
-    UNROLL for (int f = 0; f < FIELDS; f++) {
-      const unsigned pair = pair_index(channel_of(2 * column, 0)) + pair_index(channel_of(0, f));
+  static INLINE void add_column(Ints (&dots)[GROUP][VECTORS], const Query* group, const Uints (*columns)[COLUMNS],
+                                int column) {
+    UNROLL for (int f = 0; f < W::FIELDS; f++) {
+      const unsigned pair = pair_index(W::channel_of(2 * column, 0)) + pair_index(W::channel_of(0, f));
       Uints codes[VECTORS];
-      UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = field(columns[v][column], f);
+      UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = W::field(columns[v][column], f);
       UNROLL for (int r = 0; r < GROUP; r++) {
         const Uints query = load_repeated<1>(reinterpret_cast<const uint32*>(group[r].pairs) + pair);
         UNROLL for (int v = 0; v < VECTORS; v++) add_products(dots[r][v], query, codes[v]);
@@ -116,7 +121,7 @@ struct WordKeys : Words<K> {
     const int block = K::SCALES_PER_ROW > 1 ? segment : 0;
     const Floats x = to_floats(dots) * query.step;
     if constexpr (!K::HAS_SCALE || ALONG_TOKENS) return x;
-    else if constexpr (!K::HAS_BIAS) return x * sides.scales[block][v];
-    else return x * sides.scales[block][v] + sides.biases[block][v] * query.sums[segment];
+    else if constexpr (!K::HAS_BIAS) return x * dequantizer.scales[block][v];
+    else return x * dequantizer.scales[block][v] + dequantizer.biases[block][v] * query.sums[segment];
   }
 };

@@ -1,0 +1,42 @@
+/*# Needs common/keys.h. #*/
+// ---- The batch as a whole (cpu/batch.h)
+//
+// The host does not read lengths or page tables, so every launch checks all requests before it writes anything.
+
+template <class C>
+INLINE bool has_bad_page(const Args& args, const Request& request) {
+  if (!C::PAGED || request.keys.begin == request.keys.end) return false;
+  const RowTile whole = {request, 0, 0, 0, request.keys, request.keys, 0};
+  bool found = false;
+  KeyTile<C, 0x7fffffff>::first(args, whole).for_pages([&](int, int, Place place) { found |= place.page < 0; });
+  return found;
+}
+
+// This is load_request, compiled only once. A request that another launch serves has no queries here.
+NOINLINE inline Request served_request(const Args& args, int index) {
+  Request request = load_request(args, index);
+  if (request.queries < args.min_queries || request.queries > args.max_queries) request.queries = 0;
+  return request;
+}
+
+// Calls visit(request) for each request, unless it finds bad indices first.
+template <class C, class Visit>
+INLINE bool check_requests(const Args& args, Visit visit) {
+  if (integer_or(args.cu_seqlens_q, 0, 0) != 0) return false;
+  for (int index = 0; index < args.batch; index++) {
+    const Request request = served_request(args, index);
+    if (!request.valid || has_bad_page<C>(args, request)) return false;
+    visit(request);
+  }
+  return true;
+}
+
+// Queries past the end of cu_seqlens_q belong to no request. The launch that serves requests of no queries takes them.
+inline void clear_padding(const Args& args) {
+  if (args.min_queries > 0) return;
+  for (int64 query = max<int64>(integer_or(args.cu_seqlens_q, args.batch, args.q_len), 0); query < args.q_len; query++)
+    for (int head = 0; head < args.kv_heads * Spec::GQA; head++) {
+      __builtin_memset(args.out.at(0, head, query), 0, Spec::V_HEAD_DIM * size_of(Spec::OUT_TYPE));
+      if (args.lse.data) store<float>(args.lse.at(0, head, query), -INF);
+    }
+}

@@ -1,0 +1,89 @@
+/*# Needs cpu/tokens.h. #*/
+// ---- A key tile's scales and biases (cpu/dequantizer.h)
+//
+// They are held as floats, such that value / ELEMENT_FACTOR = (element - SHIFT) * scale + bias. They are indexed
+// [block][token], or [block][channel] where blocks run along tokens.
+
+template <class C, class F, int SHIFT = 0>
+struct Dequantizer {
+  static constexpr bool ALONG_TOKENS = F::TOKEN_BLOCK > 1;
+  static constexpr int BLOCKS = ALONG_TOKENS ? ceil_div(C::KEYS, F::TOKEN_BLOCK) : max(F::SCALES_PER_ROW, 1);
+  static constexpr int VECTORS = ceil_div(ALONG_TOKENS ? F::WIDTH : C::KEYS, LANES);
+  // `values` leaves this out, for the caller to fold into a factor that it applies anyway.
+  static constexpr float FACTOR = ELEMENT_FACTOR<F> * (F::HAS_SCALE ? 1 : F::GAIN);
+
+  Floats scales[BLOCKS][VECTORS], biases[F::HAS_BIAS ? BLOCKS : 1][VECTORS];
+
+  NOINLINE void load(const Tokens<C, F>& tokens) {
+    if constexpr (F::HAS_SCALE) gather<false>(scales, tokens);
+    if constexpr (F::HAS_BIAS) gather<true>(biases, tokens);
+    if constexpr (F::HAS_SCALE && (F::GAIN != 1 || SHIFT != 0 || (F::HAS_BIAS && ELEMENT_FACTOR<F> != 1)))
+      for (int block = 0; block < BLOCKS; block++)
+        for (int v = 0; v < VECTORS; v++) {
+          scales[block][v] *= F::GAIN;
+          if constexpr (F::HAS_BIAS) biases[block][v] = biases[block][v] / ELEMENT_FACTOR<F> + scales[block][v] * SHIFT;
+        }
+  }
+
+  // A token's values from `channel` on, over FACTOR. Lanes from COUNT on are finite.
+  template <int COUNT = LANES>
+  INLINE Floats values(const char* codes, int token, int channel, Constant<COUNT> = {}) const {
+    const Floats elements = load_elements<F, COUNT>(codes, channel);
+    if constexpr (F::HAS_BIAS) return elements * pick(scales, token, channel) + pick(biases, token, channel);
+    else if constexpr (F::HAS_SCALE) return elements * pick(scales, token, channel);
+    else return elements;
+  }
+
+ private:
+  static INLINE Floats pick(const Floats (*table)[VECTORS], unsigned token, unsigned channel) {
+    if constexpr (ALONG_TOKENS) return table[token / F::TOKEN_BLOCK][channel / LANES];
+    else return splat(floats_of(table[BLOCKS > 1 ? channel / F::CHANNEL_BLOCK : 0])[token]);
+  }
+
+  template <bool IS_BIAS>
+  static INLINE void gather(Floats (&table)[BLOCKS][VECTORS], const Tokens<C, F>& tokens) {
+    constexpr int BYTES = F::SCALE_BYTES;
+    const int64 stride = tokens.strides[IS_BIAS];
+    const auto for_pages = [&](auto visit) INLINE_LAMBDA {
+      for (int i = 0; i < tokens.page_count; i++)
+        visit(tokens.pages[i].token, tokens.pages[i].count, tokens.pages[i].rows[IS_BIAS]);
+    };
+    if constexpr (ALONG_TOKENS) {
+      if (tokens.has_gaps) __builtin_memset(table, 0, sizeof table);
+      for_pages([&](int token, int count, const char* row) INLINE_LAMBDA {
+        for (int block = token / F::TOKEN_BLOCK; block * F::TOKEN_BLOCK < token + count; block++, row += stride)
+          for_steps<F::WIDTH>([&](int channel, auto width) INLINE_LAMBDA {
+            table[block][channel / LANES] = load_scales<F::SCALE, width.VALUE>(row + channel * BYTES);
+          });
+      });
+    } else {
+      // A token's few scales are copied together and parted by shuffles. Any other number is parted one by one.
+      constexpr int TOGETHER = !F::RECORD_BYTES && 8 % BLOCKS == 0 ? BLOCKS : 1, PLANES = BLOCKS / TOGETHER;
+      alignas(CACHE_LINE) char copies[PLANES][C::KEYS][TOGETHER * BYTES];
+      const auto copy = [&](int token, const char* row) INLINE_LAMBDA {
+        UNROLL for (int plane = 0; plane < PLANES; plane++)
+          __builtin_memcpy(copies[plane][token], row + scale_byte<F, IS_BIAS>(plane), TOGETHER * BYTES);
+      };
+      if constexpr (F::RECORD_BYTES != 0) {
+        for (int token = 0; token < C::KEYS; token++) copy(token, tokens.codes[token]);
+      } else {
+        if (tokens.has_gaps) __builtin_memset(copies, 0, sizeof copies);
+        for_pages([&](int token, int count, const char* row) INLINE_LAMBDA {
+          int i = 0;
+          if (PLANES == 1 && stride == BLOCKS * BYTES)
+            for (; i + 16 <= count; i += 16)
+              __builtin_memcpy(copies[0][token + i], row + i * BLOCKS * BYTES, 16 * BLOCKS * BYTES);
+          for (; i < count; i++) copy(token + i, row + i * stride);
+        });
+      }
+      NO_UNROLL for (int plane = 0; plane < PLANES; plane++)
+        for (int v = 0; v < VECTORS; v++) {
+          Floats x[TOGETHER];
+          UNROLL for (int i = 0; i < TOGETHER; i++)
+            x[i] = load_scales<F::SCALE>(copies[plane][v * LANES] + i * LANES * BYTES);
+          deinterleave<TOGETHER>(x);
+          UNROLL for (int i = 0; i < TOGETHER; i++) table[plane + i][v] = x[i];
+        }
+    }
+  }
+};

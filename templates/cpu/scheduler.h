@@ -1,0 +1,127 @@
+/*# Needs cpu/pool.h, cpu/batch.h and cpu/partial.h. #*/
+// ---- Dividing a call between threads (cpu/scheduler.h)
+//
+// A task is a tile of rows on one KV head. Where that would leave threads idle, its keys are split between several
+// tasks, and whichever ends last merges their partials in a fixed order.
+//
+// A Kernel has attend(args, tile, partials), its Config, TASKS_PER_THREAD, and INVARIANT_SPLITS, which is the most
+// splits of a tile when their number must follow from the request alone.
+
+template <class Kernel>
+class TileScheduler {
+  using C = typename Kernel::Config;
+  static constexpr int MIN_SPLIT_KEYS = 512;
+  static constexpr double MIN_THREAD_WORK = 1 << 18;  // Fewer multiplications end before another thread has woken.
+
+  // The size of a request's work. `rows` and `keys` are those of its largest tile.
+  struct Extent {
+    int tiles, rows, keys;
+
+    INLINE Extent(const Args& args, const Request& request)
+        : tiles(ceil_div(request.queries * Spec::GQA, C::ROWS) * args.kv_heads),
+          rows(min(request.queries * Spec::GQA, C::ROWS)),
+          keys(max(keys_seen(args, request, request.queries - 1).end - keys_seen(args, request, 0).begin, 0)) {
+      if constexpr (Spec::WINDOW && Spec::CAUSAL) keys = int(min<int64>(keys, args.window + C::ROWS));
+    }
+
+    INLINE double tile_work() const { return double(rows) * (keys + 16) * (Spec::HEAD_DIM + Spec::V_HEAD_DIM); }
+  };
+
+  struct RequestTasks {
+    Request request;
+    int64 first_task, first_partial, first_counter;
+    int splits, tasks;  // These are for each tile. A lone task does all the splits in turn.
+  };
+
+  struct Scratch {
+    Kernel kernel;
+    Partial partials[Spec::BATCH_INVARIANT && Kernel::INVARIANT_SPLITS > 1 ? 2 * C::ROWS : C::ROWS];
+  };
+
+  const Args& args;
+  int threads;
+  double work = 0;
+  RequestTasks* requests = nullptr;
+  Partial* partials = nullptr;
+  int* counters = nullptr;  // Each tile that is split between tasks counts those that have ended.
+
+  // Fills `requests`, if it has been allocated. The result's first task, partial and counter are the totals.
+  NOINLINE RequestTasks assign_tasks() const {
+    RequestTasks next = {};
+    for (int index = 0; index < args.batch; index++) {
+      next.request = served_request(args, index);
+      const Extent extent(args, next.request);
+      const int most = max(extent.keys / MIN_SPLIT_KEYS, 1);
+      const double fair = threads > 1 ? extent.tile_work() / work * threads * Kernel::TASKS_PER_THREAD : 1;
+      next.splits = Spec::BATCH_INVARIANT ? min(most, Kernel::INVARIANT_SPLITS) : int(clamp<double>(fair, 1, most));
+      next.tasks = fair >= 2 ? next.splits : 1;
+      if (requests) requests[index] = next;
+      next.first_task += extent.tiles * next.tasks;
+      if (next.tasks == 1) continue;
+      next.first_partial += int64(extent.tiles) * next.tasks * extent.rows;
+      next.first_counter += extent.tiles;
+    }
+    return next;
+  }
+
+  INLINE const RequestTasks& owner_of(int64 task) const {
+    int index = 0;
+    for (int beyond = args.batch; beyond - index > 1;) {
+      const int middle = index + (beyond - index) / 2;
+      (requests[middle].first_task <= task ? index : beyond) = middle;
+    }
+    return requests[index];
+  }
+
+  INLINE void run_task(int64 task, Scratch& own) const {
+    const auto& [request, first_task, first_partial, first_counter, splits, tasks] = owner_of(task);
+    const int number = int((task - first_task) / tasks), row_tiles = ceil_div(request.queries * Spec::GQA, C::ROWS);
+    // Late queries go first, since under `causal` they take longest.
+    const RowTile tile = row_tile<C>(args, request, number / row_tiles, (row_tiles - 1 - number % row_tiles) * C::ROWS);
+
+    Partial* merged = own.partials;
+    if (tasks == 1) {
+      for (int split = 0; split < splits; split++) {
+        own.kernel.attend(args, split_of<C>(tile, split, splits), merged + (split ? C::ROWS : 0));
+        if (split) merge(merged, merged + C::ROWS, tile.rows);
+      }
+    } else {
+      const int split = int((task - first_task) % tasks), rows = min(request.queries * Spec::GQA, C::ROWS);
+      merged = partials + first_partial + int64(number) * tasks * rows;
+      own.kernel.attend(args, split_of<C>(tile, split, splits), merged + split * rows);
+      if (__atomic_add_fetch(counters + first_counter + number, 1, __ATOMIC_ACQ_REL) < tasks) return;
+      for (int other = 1; other < splits; other++) merge(merged, merged + other * rows, tile.rows);
+    }
+    store_rows(args, tile, merged);
+  }
+
+ public:
+  INLINE TileScheduler(const Args& args, int threads) : args(args), threads(threads) {}
+
+  INLINE Status run(const Pool& pool) {
+    const auto add_work = [&](const Request& request) INLINE_LAMBDA {
+      const Extent extent(args, request);
+      work += extent.tiles * extent.tile_work();
+    };
+    if (!check_requests<C>(args, add_work)) return BAD_INDICES;
+    threads = int(clamp<double>(work / MIN_THREAD_WORK, 1, threads));
+
+    const RequestTasks needed = threads > 1 ? assign_tasks() : RequestTasks{};  // One thread has nothing to exchange.
+    const int64 bytes = needed.first_partial * sizeof(Partial) + args.batch * sizeof(RequestTasks);
+    partials = static_cast<Partial*>(pool.shared_memory(bytes + needed.first_counter * sizeof(int)));
+    if (!partials) return OUT_OF_MEMORY;
+    requests = reinterpret_cast<RequestTasks*>(partials + needed.first_partial);
+    counters = reinterpret_cast<int*>(requests + args.batch);
+    for (int64 i = 0; i < needed.first_counter; i++) counters[i] = 0;
+
+    const auto task = [this](int64 index, void* scratch) { run_task(index, *static_cast<Scratch*>(scratch)); };
+    const Status status = parallel_for(pool, threads, assign_tasks().first_task, sizeof(Scratch), true, task);
+    if (status == DONE) clear_padding(args);
+    return status;
+  }
+};
+
+template <class Kernel>
+inline Status run_tiles(const Args& args, const Pool& pool, int threads) {
+  return TileScheduler<Kernel>(args, threads).run(pool);
+}
