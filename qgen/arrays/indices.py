@@ -9,6 +9,8 @@ import numpy as np
 from qgen.errors import ArgumentError
 from qgen.ir.options import ARRAYS, MAX_POSITION
 
+_PAGING = ("page_table", "seq_lens", "kv_start")
+
 
 def check_contents(values: Mapping[str, Any]) -> None:
     """`values` are those of an attention call, by their fields of Args."""
@@ -29,10 +31,9 @@ def check_contents(values: Mapping[str, Any]) -> None:
 
     if starts := lists.get("cu_seqlens_q"):
         _check_queries(starts, values["max_query_len"])
-    if "page_table" in values and all(field in lists for field in ("seq_lens", "kv_start") if field in values):
-        if (table := values["page_table"]).device is None:
-            begins = lists.get("kv_start", [0] * len(lists["seq_lens"]))
-            _check_pages(table.numpy(), begins, lists["seq_lens"], values["pages"], values["page_size"])
+    if "page_table" in values and all(values[field].device is None for field in _PAGING if field in values):
+        begins = lists.get("kv_start", [0] * len(lists["seq_lens"]))
+        _check_pages(values["page_table"].numpy(), begins, lists["seq_lens"], values["pages"], values["page_size"])
 
 
 def _check_queries(starts: list[int], most: int) -> None:

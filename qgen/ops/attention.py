@@ -73,7 +73,7 @@ def attention(
 def bind_attention(
     call: AttentionCall, backend: Backend, out: Any = None, preferred: Sequence[Schedule] = ()
 ) -> tuple[Executable, Any]:
-    """The call's executable, and what `attention` returns once that has run. Stored tunings serve if none is preferred."""
+    """The call's executable, and what `attention` returns once that has run. `preferred` overrules tunings."""
     spec, q = call.spec, call.q
     operands = Operands(backend, q, call.scalars)
     values, is_ragged = operands.values, "cu_seqlens_q" in call.arrays

@@ -15,7 +15,7 @@ from functools import cache
 from pathlib import Path
 from unittest import mock
 
-from qgen.runtime import cuda, select
+from qgen.runtime import select
 from tests.standin import hooks
 
 CACHE_DIR = Path(__file__).parents[2] / ".kernel_cache"
@@ -59,7 +59,7 @@ def _import_cupy():
 
 def _forget(cupy):
     cupy.clear_memo()
-    getattr(select, "forget", cuda._backend_of.cache_clear)()
+    select.forget()
 
 
 @contextlib.contextmanager
