@@ -13,6 +13,7 @@ def race_of(length: int, dim: int, peer_names: list[str]) -> Race:
     q, k, v = work.q, work.k, work.v
     check = {"expected": work.expected, "tolerance": 2e-5, "output": work.sample, "flops": work.flops}
     kernel = qgen.compile(qgen.AttentionSpec(head_dim=dim, gqa=5, dtype="float32", causal=True))
+    race.add("qgen, prepared", kernel.prepare(q, k, v), **check)
     race.add("qgen, compiled", partial(kernel, q, k, v), **check)
     work.enter_qgen(race, "float32", "float32", "qgen.attention")
     work.enter_qgen(race, "float32", "float32", "  with softcap=50", softcap=50.0)

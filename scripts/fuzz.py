@@ -22,7 +22,7 @@ from qgen import QgenError
 from qgen.arrays.libraries import view_of
 from qgen.ir.target import CUDA_ARCHS
 from qgen.runtime.select import backend_named
-from tests import emulated, strategies
+from tests import emulated, sequences, strategies
 
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 
@@ -54,7 +54,7 @@ def cases(most_keys: int) -> st.SearchStrategy:
     calls = strategies.specs().flatmap(
         lambda spec: st.lists(strategies.attention_cases(spec, max_keys=most_keys), min_size=4, max_size=4)
     )
-    return st.one_of(calls, calls, strategies.quantize_cases().map(lambda case: [case]))
+    return st.one_of(calls, calls, (strategies.quantize_cases() | sequences.sequences()).map(lambda case: [case]))
 
 
 def fuzz(backend: str, number: int, deadline: float, move, counts: Counter) -> str | None:

@@ -348,7 +348,9 @@ def attention_cases(draw, spec=None, max_keys=300, max_rows=160):
         "kv_offset": draw(sometimes(offsets | each(offsets), 4)),
     }
     if not {"mask", "bias"} & set(spec.present) and draw(sometimes(st.just(True), 4)):
-        options["cu_seqlens_q"] = [0, *sorted(draw(each(st.integers(0, q_len))))[1:], q_len]
+        ends = sorted(draw(each(st.integers(0, q_len))))
+        options["cu_seqlens_q"] = starts = [0, *ends[:-1], draw(st.sampled_from([q_len, ends[-1]]))]
+        options["max_query_len"] = draw(sometimes(st.just(int(np.diff(starts).max())), 2))
     else:
         options["return_weights"] = draw(sometimes(st.sampled_from(["last", "all", "sum"])))
 
@@ -418,4 +420,5 @@ def schedule_number(number):
 
 def reproducer(case, schedule, backend):
     """A program that fails as the case did, when run from the repository's root."""
-    return f"from tests.strategies import *\n\nwith schedule_number({schedule}):\n    {case!r}.check({backend!r})\n"
+    imports = "from tests.sequences import *\nfrom tests.strategies import *"
+    return f"{imports}\n\nwith schedule_number({schedule}):\n    {case!r}.check({backend!r})\n"

@@ -1,5 +1,8 @@
 """The arrays of a tensor in some format, checked against that format."""
 
+from collections.abc import Hashable
+from functools import cached_property
+
 from qgen.arrays.view import View
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.formats.catalogue import row_layout
@@ -9,16 +12,49 @@ from qgen.ir.layout import RowLayout
 
 
 class Packed:
-    """A plain array is one too, with only `codes`. `dtype` is that of the values."""
-
-    __slots__ = ("alignments", "codes", "dtype", "layout", "parts", "shape", "tensor_scale")
+    """A tensor's parts: its codes, then scales and biases where the format has them. `dtype` is that of the values."""
 
     def __init__(
         self, layout: RowLayout, shape: tuple[int, ...], parts: dict[str, View], tensor_scale: float | None, dtype: str
     ) -> None:
         self.layout, self.shape, self.tensor_scale, self.dtype = layout, shape, tensor_scale, dtype
-        self.parts, self.codes = parts, parts["codes"]  # "scales" and "biases" follow, where the format has them.
-        self.alignments = tuple(map(View.row_alignment, parts.values()))
+        self.parts, self.views, self.codes = parts, tuple(parts.values()), parts["codes"]
+        self.factor, self.tokens = tensor_scale or 1.0, shape[2] if len(shape) > 2 else 0
+        # This is its part of an attention call's shape. The format's text is quicker to hash than the format.
+        self.form: Hashable = (
+            layout.format._text, layout.scale_type, shape[:2], shape[3:], self.codes.dtype, self.codes.device,
+            *map(View.row_alignment, self.views),
+        )  # fmt: skip
+
+    @cached_property
+    def whole_form(self) -> Hashable:
+        """Its part of the shape of a call whose plan depends on every size and stride."""
+        return self.layout.format._text, self.tensor_scale, self.dtype, *map(View.whole_form, self.views)
+
+
+class Plain(Packed):
+    """An array, as a tensor in the format of its dtype. Each call makes one, so it puts off what few calls need."""
+
+    factor, tensor_scale = 1.0, None
+
+    def __init__(self, argument: str, view: View) -> None:
+        if view.dtype not in FLOATS:
+            raise ArgumentTypeError(
+                f"{argument} has dtype {view.dtype}; it must be float16, bfloat16 or float32, or a QTensor of packed "
+                "bytes"
+            )
+        self.codes, self.views, self.dtype = view, (view,), view.dtype
+        self.shape = shape = view.shape
+        self.tokens = shape[2] if len(shape) > 2 else 0
+        self.form = shape[:2], shape[3:], view.dtype, view.device, view.row_alignment()
+
+    @cached_property
+    def layout(self) -> RowLayout:  # type: ignore[override]
+        return row_layout(self.dtype, self.shape[-1] if self.shape else 0, self.dtype)
+
+    @cached_property
+    def parts(self) -> dict[str, View]:  # type: ignore[override]
+        return {"codes": self.codes}
 
 
 def check_parts(format: Format, parts: dict[str, View], tensor_scale: float | None, dtype: str | None) -> Packed:
@@ -71,12 +107,3 @@ def _scale_dtypes(format: Format, scales: View) -> tuple[str, ...]:
     if format.scale == "input":
         return (scales.dtype,) if scales.dtype in FLOATS else FLOATS
     return ("uint8", FLOAT8[format.scale]) if format.scale in FLOAT8 else (format.scale,)
-
-
-def plain(argument: str, view: View) -> Packed:
-    if view.dtype not in FLOATS:
-        raise ArgumentTypeError(
-            f"{argument} has dtype {view.dtype}; it must be float16, bfloat16 or float32, or a QTensor of packed bytes"
-        )
-    width = view.shape[-1] if view.shape else 0
-    return Packed(row_layout(view.dtype, width, view.dtype), view.shape, {"codes": view}, None, view.dtype)

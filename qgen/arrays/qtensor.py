@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qgen.arrays.libraries import view_of
-from qgen.arrays.packed import Packed, check_parts, plain
+from qgen.arrays.packed import Packed, Plain, check_parts
 from qgen.arrays.view import View
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.formats.catalogue import get
@@ -121,10 +121,16 @@ class QTensor:
         return QTensor, (self._format, self.codes, self.scales, self.biases, self._tensor_scale, self._packed.dtype)
 
     def _with(self, arrays: dict[str, Any]) -> "QTensor":
-        return QTensor(self._format, **arrays, tensor_scale=self._tensor_scale, dtype=self._packed.dtype)
+        """`arrays` are this tensor's, indexed or permuted alike."""
+        old, parts = self._packed, {name: view_of(name, array) for name, array in arrays.items()}
+        *leading, row = parts["codes"].shape
+        if row != old.codes.shape[-1]:
+            return QTensor(self._format, **arrays, tensor_scale=self._tensor_scale, dtype=old.dtype)
+        return QTensor._of(Packed(old.layout, (*leading, old.layout.width), parts, old.tensor_scale, old.dtype))
 
     def transpose(self, *axes: Any) -> "QTensor":
         """A view with the leading axes permuted, as in NumPy. Given just two axes, it swaps them, as in PyTorch."""
+        self.packed("the QTensor")
         given = tuple(axes[0]) if len(axes) == 1 and isinstance(axes[0], tuple | list) else axes
         order = [validate.integer("an axis", axis, -self.ndim, self.ndim - 1) % self.ndim for axis in given]
         if len(order) == 2 and self.ndim > 2:
@@ -140,7 +146,23 @@ class QTensor:
         return self._with({name: part.library.permute(part.array, tuple(order)) for name, part in parts.items()})
 
     def __getitem__(self, key: Any) -> "QTensor":
+        self.packed("the QTensor")
         *leading, channels = _one_index_per_axis(key, self.ndim)
+        layout, is_whole = self._packed.layout, isinstance(channels, slice) and channels == slice(None)
+        code_channels, scale_channels = (channels, channels) if is_whole else self._channels(channels)
+        code_key = (*leading, code_channels)
+        if layout.token_block > 1:
+            first, end = self._block_slice("token", leading[-1], self.shape[-2], layout.token_block, whole_blocks=False)
+            leading[-1] = _covering(first, end, layout.token_block)
+        scale_key = (*leading, scale_channels)
+        try:
+            arrays = {name: array[code_key if name == "codes" else scale_key] for name, array in self._arrays.items()}
+        except IndexError as error:
+            raise _IndexError(f"the index does not fit a QTensor of shape {self.shape}: {error}") from None
+        return self._with(arrays)
+
+    def _channels(self, channels: Any) -> tuple[slice, slice]:
+        """Where those lie in a row of codes, and in a row of scales."""
         layout, codes = self._packed.layout, self._packed.codes
         word_bits = 8 * max(ITEMSIZE[layout.code_dtype], ITEMSIZE[codes.dtype])
         block = layout.channel_block if isinstance(self._format.block, int) else 1  # any part of a row keeps its scale
@@ -151,16 +173,7 @@ class QTensor:
             headers = channel // layout.channel_block * layout.header_bytes
             return (channel * layout.bits // 8 + headers) // ITEMSIZE[codes.dtype]
 
-        code_key = (*leading, slice(code_index(start), code_index(stop)))
-        if layout.token_block > 1:
-            first, end = self._block_slice("token", leading[-1], self.shape[-2], layout.token_block, whole_blocks=False)
-            leading[-1] = _covering(first, end, layout.token_block)
-        scale_key = (*leading, _covering(start, stop, layout.channel_block))
-        try:
-            arrays = {name: array[code_key if name == "codes" else scale_key] for name, array in self._arrays.items()}
-        except IndexError as error:
-            raise _IndexError(f"the index does not fit a QTensor of shape {self.shape}: {error}") from None
-        return self._with(arrays)
+        return slice(code_index(start), code_index(stop)), _covering(start, stop, layout.channel_block)
 
     def _block_slice(self, axis: str, index: Any, size: int, unit: int, whole_blocks: bool) -> tuple[int, int]:
         if isinstance(index, slice):
@@ -205,4 +218,4 @@ def packed_of(argument: str, tensor: Any, like: View | None = None) -> Packed:
     """A QTensor's parts, or a plain array as a tensor in the format of its dtype."""
     if isinstance(tensor, QTensor):
         return tensor.packed(argument)
-    return plain(argument, view_of(argument, tensor, like))
+    return Plain(argument, view_of(argument, tensor, like))

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -88,6 +88,23 @@ class View:
             return math.gcd(16, self.address, *[step for size, step in zip(shape, strides[:-1]) if size > 1])  # noqa: B905
         return alignment
 
+    def is_aligned(self) -> bool:
+        """Whether every element lies at a multiple of its size."""
+        return not math.gcd(self.address, *self.strides) % ITEMSIZE[self.dtype]
+
+    def whole_form(self) -> Hashable:
+        """Its part of the shape of a call whose plan depends on every size and stride."""
+        return self.shape, self.strides, self.dtype, self.device, self.address % 16
+
+    def overlaps(self, others: Iterable["View"]) -> bool:
+        """Whether it may share memory with any of them."""
+        low, high = self.extent
+        for other in others:
+            before, after = reach(other.shape, other.strides, other.dtype)
+            if low < other.address + after and other.address + before < high:
+                return True
+        return False
+
     @property
     def extent(self) -> tuple[int, int]:
         """The lowest address of any element, and the one after the highest."""
@@ -97,10 +114,6 @@ class View:
     def reshaped(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> "View":
         """The same memory under other axes, for a kernel to read. `array` keeps its own shape."""
         return View(self.array, self.library, self.address, shape, strides, self.dtype, self.device)
-
-    def broadcast(self, shape: tuple[int, ...]) -> "View":
-        strides = [stride if size > 1 else 0 for size, stride in zip(self.shape, self.strides, strict=True)]
-        return self.reshaped(shape, (0,) * (len(shape) - len(strides)) + tuple(strides))
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> "View":
         """A new array of the same library, on the same device."""

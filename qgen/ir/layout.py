@@ -97,3 +97,8 @@ class RowLayout:
             if self.format.bias:
                 shapes["biases"] = shapes["scales"]
         return shapes
+
+    def parts(self, leading: tuple[int, ...]) -> dict[str, tuple[tuple[int, ...], str]]:
+        """As `part_shapes`, with each array's dtype."""
+        shapes = self.part_shapes(leading).items()
+        return {name: (shape, self.code_dtype if name == "codes" else str(self.scale_dtype)) for name, shape in shapes}

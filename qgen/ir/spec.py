@@ -1,8 +1,7 @@
 """What an attention kernel computes."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -77,17 +76,6 @@ class AttentionSpec:
             settled["mask_program"] = trace_mod("mask_mod", self.mask_mod, self.params)
         if self.params and self.score_mod is None and self.mask_mod is None:
             raise ArgumentError("params is given, but there is no score_mod or mask_mod to read it")
-
-    @cached_property
-    def _hash(self) -> int:
-        return hash(tuple(getattr(self, each.name) for each in fields(self) if each.compare))
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __getstate__(self) -> dict[str, Any]:
-        # Another process hashes strings differently.
-        return {name: value for name, value in self.__dict__.items() if name != "_hash"}
 
     def to_json(self) -> str:
         if self.score_mod is not None or self.mask_mod is not None:

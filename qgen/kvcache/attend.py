@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from qgen.arrays.attention_call import check_broadcast
+from qgen.arrays.attention_shape import check_broadcast
 from qgen.arrays.libraries import view_of_values
 from qgen.arrays.outputs import check_out
 from qgen.arrays.view import View

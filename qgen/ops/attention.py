@@ -4,22 +4,25 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from qgen.arrays import indices
-from qgen.arrays.attention_call import AttentionCall, check_attention
+from qgen.arrays.attention_arguments import AttentionArguments, split_attention
+from qgen.arrays.attention_shape import AttentionShape, attention_shape
 from qgen.arrays.outputs import check_out
+from qgen.arrays.shapes import bound, by_shape
 from qgen.arrays.view import View
 from qgen.codegen.attention import plan_attention
 from qgen.codegen.plan import Plan
+from qgen.codegen.signature import Axis
 from qgen.codegen.variant import Problem, variant_of
 from qgen.ir.options import ARRAYS, INDICES, SCORES
 from qgen.ir.schedule import Schedule
-from qgen.ir.spec import AttentionSpec
 from qgen.runtime import tunings
 from qgen.runtime.backend import Backend
-from qgen.runtime.executable import Executable, Program, by_shape
+from qgen.runtime.executable import Executable, Program
 from qgen.runtime.operands import Operands
 from qgen.runtime.select import select_backend
 
-K_FIELDS, V_FIELDS = (tuple(f"{tensor}_{part}" for part in ("codes", "scales", "biases")) for tensor in "kv")
+_ROWS = (Axis(0), Axis(1), Axis(2))
+_PACKED_ROWS = (0, Axis(1), Axis(0))  # Of [query, head, channel], every request sees all queries.
 
 
 def attention(
@@ -64,119 +67,94 @@ def attention(
     """
     options = locals()
     del options["q"], options["k"], options["v"], options["out"], options["backend"]
-    call = check_attention(q, k, v, options)
-    executable, results = bind_attention(call, select_backend(backend, call.q), out)
+    arguments = split_attention(q, k, v, options)
+    shape = attention_shape(arguments.shape, arguments)
+    executable, results = bind_attention(arguments, shape, select_backend(backend, arguments.q), out)
     executable.run_once()
     return results
 
 
 def bind_attention(
-    call: AttentionCall, backend: Backend, out: Any = None, preferred: Sequence[Schedule] = ()
+    arguments: AttentionArguments, shape: AttentionShape, backend: Backend, out: Any, preferred: Sequence[Schedule] = ()
 ) -> tuple[Executable, Any]:
-    """The call's executable, and what `attention` returns once that has run. `preferred` overrules tunings."""
-    spec, q = call.spec, call.q
-    operands = Operands(backend, q, call.scalars)
-    values, is_ragged = operands.values, "cu_seqlens_q" in call.arrays
-    alignments = operands.rows("q", q), operands.packed(K_FIELDS, call.k), operands.packed(V_FIELDS, call.v)
-    check = _bind_options(call, operands) if call.arrays else None
-    if call.params:
-        _bind_params(call, operands)
-
+    """The call's executable, and what `attention` returns once that has run. `preferred` overrules stored tunings."""
+    q, processors = arguments.q, backend.processors
+    views = [q, *arguments.k.views, *arguments.v.views, *arguments.arrays.values()]
     if out is None:
-        results = operands.new("out", call.out_shape, spec.out_dtype).array
-        out_alignment = values["out"].row_alignment()
+        result, out_form = q.library.empty(shape.out_shape, shape.spec.out_dtype, q), None
     else:
-        given = check_out(out, call.out_shape, spec.out_dtype, q)
-        inputs = [view for view in values.values() if isinstance(view, View)]
-        results, out_alignment = given.array, operands.output("out", given, inputs)
-    if call.return_lse or call.return_weights:
-        results = results, *_bind_other_results(call, operands)
-    if is_ragged:
-        for field in ("q", "out", "lse")[: 2 + call.return_lse]:
-            values[field] = _by_head(values[field])
+        result = check_out(out, shape.out_shape, shape.spec.out_dtype, q)
+        out_form = result.row_alignment(), result.overlaps(views)
+    key = shape, backend, processors, preferred, out_form
+    program = _program(key, arguments, shape, backend, processors, preferred, result, out_form)
 
-    program = _program(
-        spec, backend, backend.processors, preferred, tuple(values), call.batch, call.kv_heads, call.q_len,
-        values["max_query_len"], _bound(call.kv_len), _bound(values.get("window", 0)), values.get("page_size", 0),
-        call.return_weights, (*alignments, out_alignment) if operands.is_cuda else None,
-    )  # fmt: skip
-    return program.bind(operands, check), results
+    views.append(result)
+    results = result.array
+    if shape.return_lse or shape.return_weights:
+        views += (others := _other_results(shape, arguments.scalars["kv_len"], q))
+        results = results, *[view.array for view in others]
+    return program.bind(views, arguments.scalars.values(), q), results
 
 
-def _bound(keys: int) -> int:
-    """Plans take the next power of two, so that a growing cache seldom needs a new one."""
-    return keys and 1 << (keys - 1).bit_length()
-
-
-def _bind_options(call: AttentionCall, operands: Operands) -> Callable[[Mapping[str, Any]], None] | None:
-    """Returns the check of what index arrays hold, if any of them lies on the host."""
-    check = None
-    for field, view in call.arrays.items():
-        option = ARRAYS[field][1]
-        native = option.contents.native
-        seen = operands.elements(field, view, view.dtype if view.dtype in native else native[0])
-        if option.axes is SCORES:
-            operands.values[field] = seen.broadcast(call.scores_shape)
-        if view.device is None and option.contents is INDICES:
-            check = indices.check_contents
-    return check
-
-
-def _bind_params(call: AttentionCall, operands: Operands) -> None:
-    for slot, (param, view) in enumerate(zip(call.spec.params, call.params.values(), strict=True)):
-        if param.ndim:
-            operands.elements(f"param{slot}", view, view.dtype)
-            operands.values.update({f"param{slot}_size{axis}": size for axis, size in enumerate(view.shape)})
-        else:
-            number = view.numpy().astype("float32" if param.dtype == "float32" else "int64").item()
-            operands.values[f"param{slot}"] = number
-
-
-def _bind_other_results(call: AttentionCall, operands: Operands) -> list[Any]:
-    """The LSE and the weights, whichever are asked for."""
-    results = [operands.new("lse", call.q.shape[:-1], "float32")] if call.return_lse else []
-    if call.return_weights == "all":
-        results.append(operands.new("weights", call.scores_shape, "float32"))
-    elif call.return_weights:  # Kernels see these with an axis of queries too.
-        batch, heads, _, keys = call.scores_shape
-        results.append(weights := operands.new("weights", (batch, heads, keys), "float32"))
-        operands.values["weights"] = weights.reshaped((batch, heads, 1, keys), (*weights.strides[:2], 0, 4))
-    return [view.array for view in results]
-
-
-def _by_head(view: View) -> View:
-    """Packed [query, head, ...] as [request, head, query, ...], in which every request sees all queries."""
-    shape, strides = view.shape, view.strides
-    return view.reshaped((1, shape[1], shape[0], *shape[2:]), (0, strides[1], strides[0], *strides[2:]))
+def _other_results(shape: AttentionShape, kv_len: int, q: View) -> list[View]:
+    results = [q.empty(q.shape[:-1], "float32")] if shape.return_lse else []
+    if shape.return_weights:
+        batch, heads, _, _ = scores = shape.scores_shape(kv_len)
+        results.append(q.empty(scores if shape.return_weights == "all" else (batch, heads, kv_len), "float32"))
+    return results
 
 
 @by_shape
 def _program(
-    spec: AttentionSpec,
+    arguments: AttentionArguments,
+    shape: AttentionShape,
     backend: Backend,
     processors: int,
     preferred: Sequence[Schedule],
-    fields: tuple[str, ...],
-    batch: int,
-    kv_heads: int,
-    q_len: int,
-    max_query_len: int,
-    kv_len: int,
-    window: int,
-    page_size: int,
-    weights: str | None,
-    alignments: tuple[int, tuple[int, ...], tuple[int, ...], int] | None,
+    out: View,
+    out_form: tuple[int, bool] | None,
 ) -> Program:
-    """The arguments are the call's shape. Nothing else of a call reaches the planner."""
-    is_ragged, alignment = "cu_seqlens_q" in fields, {}
-    if not (batch or is_ragged) or not (q_len or (weights in ("last", "sum") and kv_len)):
-        return Program(Plan(()), backend, processors, fields)
-    if alignments:
-        q, k, v, out = alignments
-        alignment = {"q": q, **dict(zip(K_FIELDS, k, strict=False)), **dict(zip(V_FIELDS, v, strict=False)), "out": out}
-    variant = variant_of(spec)
-    problem = Problem(
-        batch, kv_heads, q_len, kv_len, processors, is_ragged, page_size, window, weights, alignment, max_query_len
-    )
-    plan = plan_attention(variant, problem, backend.target, preferred or tunings.preferred(variant, backend))
-    return Program(plan, backend, processors, fields)
+    operands, is_ragged = Operands(backend, processors), "cu_seqlens_q" in arguments.arrays
+    rows = _PACKED_ROWS if is_ragged else _ROWS
+    alignment = {"q": operands.rows("q", arguments.q, rows)}
+    for name, packed in (("k", arguments.k), ("v", arguments.v)):
+        for (part, view), need in zip(packed.parts.items(), packed.layout.part_alignments, strict=False):
+            alignment[f"{name}_{part}"] = operands.rows(f"{name}_{part}", view, _ROWS, need)
+    has_host_indices = False
+    for field, view in arguments.arrays.items():
+        has_host_indices |= _take_array(operands, field, view)
+    if out_form is None:
+        operands.result("out", len(out.shape), out.dtype, rows)
+        alignment["out"] = out.row_alignment()
+    else:
+        alignment["out"] = operands.output("out", out, rows, must_copy=out_form[1])
+    if shape.return_lse:
+        operands.result("lse", len(shape.out_shape) - 1, "float32", rows)
+    if shape.return_weights:  # Kernels see "last" and "sum" with an axis of queries too.
+        is_whole = shape.return_weights == "all"
+        operands.result("weights", 3 + is_whole, "float32", _ROWS if is_whole else (Axis(0), Axis(1), 0))
+
+    plan, kv_len = Plan(()), bound(arguments.scalars["kv_len"])
+    if (shape.batch or is_ragged) and (shape.q_len or (shape.return_weights in ("last", "sum") and kv_len)):
+        variant, constants = variant_of(shape.spec), shape.constants
+        problem = Problem(
+            shape.batch, shape.kv_heads, shape.q_len, kv_len, processors, is_ragged, constants.get("page_size", 0),
+            bound(arguments.scalars.get("window", 0)), shape.return_weights, alignment, constants["max_query_len"],
+        )  # fmt: skip
+        plan = plan_attention(variant, problem, backend.target, preferred or tunings.preferred(variant, backend))
+    check = indices.check_contents if has_host_indices else None
+    return Program(plan, operands, tuple(arguments.scalars), shape.constants, check)
+
+
+def _take_array(operands: Operands, field: str, view: View) -> bool:
+    """Takes an option's array or a param. Returns whether it holds indices that the host can check."""
+    strides: tuple[int, ...] = tuple(map(Axis, range(len(view.shape))))
+    if field not in ARRAYS:
+        operands.elements(field, view, strides, view.dtype)
+        return False
+    option = ARRAYS[field][1]
+    if option.axes is SCORES:
+        strides = (0, 0, 0, 0, *[0 if view.shape[axis] == 1 else axis for axis in strides])[-4:]
+    native = option.contents.native
+    operands.elements(field, view, strides, view.dtype if view.dtype in native else native[0])
+    return option.contents is INDICES and view.device is None

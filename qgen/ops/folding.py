@@ -7,7 +7,7 @@ from qgen.ir.dtypes import ITEMSIZE
 from qgen.ir.layout import RowLayout
 
 # These are the shape, strides and dtype of the values, then of each part.
-Geometry = tuple[tuple[tuple[int, ...], tuple[int, ...], str], ...]
+Geometry = list[tuple[tuple[int, ...], tuple[int, ...], str]]
 
 
 class _Axis(NamedTuple):
@@ -17,7 +17,7 @@ class _Axis(NamedTuple):
 
 class Folded(NamedTuple):
     shape: tuple[int, ...]  # of the values: [request, head, token, channel]
-    arrays: list[tuple[tuple[int, ...], tuple[int, ...]]]  # each array's shape and strides
+    strides: list[tuple[int, ...]]  # Each array has these along the three leading axes.
 
 
 def fold(layout: RowLayout, arrays: Geometry) -> Folded | None:
@@ -36,11 +36,8 @@ def fold(layout: RowLayout, arrays: Geometry) -> Folded | None:
         return None
     axes = [_Axis(1, (0,) * len(arrays))] * (3 - len(axes) - len(pinned)) + axes + pinned
 
-    folded: list[tuple[tuple[int, ...], tuple[int, ...]]] = []
-    for at, (shape, _, dtype) in enumerate(arrays):
-        sizes = (axes[0].size, axes[1].size, shape[-2] if pinned else axes[2].size, shape[-1] * joined)
-        folded.append((sizes, (*(axis.strides[at] for axis in axes), ITEMSIZE[dtype])))
-    return Folded(folded[0][0], folded)
+    shape = (*(axis.size for axis in axes), width * joined)
+    return Folded(shape, [tuple(axis.strides[at] for axis in axes) for at in range(len(arrays))])
 
 
 def _merged(axes: list[_Axis]) -> list[_Axis]:

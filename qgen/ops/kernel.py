@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from qgen.arrays.attention_call import AttentionCall, check_attention
+from qgen.arrays.attention_arguments import AttentionArguments, split_attention
+from qgen.arrays.attention_shape import AttentionShape, attention_shape
 from qgen.codegen.attention import plan_attention, typical_problem
 from qgen.codegen.plan import Plan
 from qgen.codegen.variant import variant_of
@@ -41,6 +42,8 @@ class Kernel:
         self.spec, self.target = spec, target
         self._variant = variant_of(spec)
         self._settled = {name: getattr(spec, name) for name in _SETTLED}
+        self._given = {name: value for name, value in self._settled.items() if value is not OPTIONS[name].default}
+        self._last_fitting: AttentionShape | None = None
         self._preferred: Sequence[Schedule] = ()
         if isinstance(target, str) and target.startswith("sm_"):
             self._machine = Target(target)
@@ -79,21 +82,25 @@ class Kernel:
         """As `qgen.prepare`."""
         return PreparedCall(*self._check(q, k, v, options), out)
 
-    def _check(self, q: Any, k: Any, v: Any, options: Mapping[str, Any]) -> tuple[AttentionCall, Backend]:
+    def _check(
+        self, q: Any, k: Any, v: Any, options: Mapping[str, Any]
+    ) -> tuple[AttentionArguments, AttentionShape, Backend]:
         for name, value in options.items():
             if name in self._settled and name != "out_dtype" and value != self._settled[name]:
                 raise ArgumentError(f"{name} is {value!r}, but the kernel's spec says {self._settled[name]!r}")
-        call = check_attention(q, k, v, {**self._settled, **options})
-        if variant_of(call.spec) is not self._variant:
-            self._check_fits(call)
-        backend = select_backend("cuda" if self.target in CUDA_ARCHS else self.target, call.q)
+        arguments = split_attention(q, k, v, {**self._given, **options})
+        shape = attention_shape(arguments.shape, arguments)
+        if shape is not self._last_fitting:
+            self._check_fits(shape.spec)
+            self._last_fitting = shape
+        backend = select_backend("cuda" if self.target in CUDA_ARCHS else self.target, arguments.q)
         if self.target in CUDA_ARCHS and backend.target != self._machine:
             raise ArgumentError(f"the kernel was compiled for {self.target}, but the arrays' GPU is {backend.target}")
-        return call, backend
+        return arguments, shape, backend
 
-    def _check_fits(self, call: AttentionCall) -> None:
+    def _check_fits(self, called: AttentionSpec) -> None:
         """Only the traces of the user's functions may differ: what they close over may have changed."""
-        compiled, called = self._variant.spec, call.spec
+        compiled, called = self._variant.spec, variant_of(called).spec
         for flag, argument in _FLAGGED.items():
             if getattr(compiled, flag) != getattr(called, flag):
                 need = "needs" if getattr(compiled, flag) else "takes no"

@@ -3,11 +3,14 @@
 from typing import Any
 
 from qgen.arrays.libraries import view_of
+from qgen.arrays.packed import Packed
 from qgen.arrays.qtensor import QTensor
+from qgen.arrays.shapes import by_shape
+from qgen.arrays.view import View
 from qgen.codegen.quantize import plan_conversion
-from qgen.ir.layout import RowLayout
+from qgen.codegen.signature import Axis
 from qgen.runtime.backend import Backend
-from qgen.runtime.executable import Program, by_shape
+from qgen.runtime.executable import Program
 from qgen.runtime.operands import Operands
 from qgen.runtime.select import select_backend
 
@@ -27,18 +30,26 @@ class PageWriter:
 
         Where blocks run along tokens, `starts` are multiples of the block.
         """
-        pool, backend, like = self._pool, self._backend, view_of("x", x)
-        sizes = {"pages": pool.shape[0], "page_size": pool.shape[2], "max_pages": page_table.shape[1]}
-        operands = Operands(backend, like, {**pool.parts, **sizes, "tensor_scale": pool.tensor_scale or 1.0})
-        operands.rows("values", like)
-        for field, given in (("page_table", page_table), ("starts", starts), ("counts", counts)):
-            operands.elements(field, view_of(field, given), "int32")
-        program = _program(pool.layout, like.dtype, backend, backend.processors, tuple(operands.values), like.shape)
-        program.bind(operands).run_once()
+        views = [
+            view_of("x", x),
+            *(view_of("an index", each) for each in (page_table, starts, counts)),
+            *self._pool.views,
+        ]
+        backend, processors = self._backend, self._backend.processors
+        shape = self._pool.whole_form, backend, processors, *map(View.whole_form, views[:4])
+        program = _program(shape, self._pool, views, backend, processors)
+        program.bind(views, (self._pool.factor,), views[0]).run_once()
 
 
 @by_shape
-def _program(
-    layout: RowLayout, dtype: str, backend: Backend, processors: int, fields: tuple[str, ...], shape: tuple[int, ...]
-) -> Program:
-    return Program(plan_conversion(layout, dtype, backend.target, True, shape), backend, processors, fields)
+def _program(pool: Packed, views: list[View], backend: Backend, processors: int) -> Program:
+    operands, rows, (x, table, starts, counts) = Operands(backend, processors), tuple(map(Axis, range(3))), views[:4]
+    operands.rows("values", x, rows)
+    for field, view in (("page_table", table), ("starts", starts), ("counts", counts)):
+        operands.elements(field, view, rows[: len(view.shape)], "int32")
+    for field, view in pool.parts.items():
+        operands.output(field, view, rows)
+    sizes = {"pages": pool.shape[0], "page_size": pool.shape[2], "max_pages": table.shape[1]}
+    return Program(
+        plan_conversion(pool.layout, x.dtype, backend.target, True, x.shape), operands, ("tensor_scale",), sizes
+    )

@@ -1,25 +1,26 @@
 """`qgen.quantize` and `qgen.dequantize`."""
 
+from collections.abc import Collection
 from typing import Any
 
 from qgen.arrays.libraries import view_of
 from qgen.arrays.outputs import check_out, check_writable
 from qgen.arrays.packed import Packed
 from qgen.arrays.qtensor import QTensor, check_tensor_scale
-from qgen.arrays.view import View
+from qgen.arrays.shapes import by_shape
+from qgen.arrays.view import View, dense_strides
+from qgen.codegen.plan import Plan
 from qgen.codegen.quantize import plan_conversion
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.formats.catalogue import get, row_layout
 from qgen.ir.dtypes import FLOATS, float_dtype
 from qgen.ir.format import Format
 from qgen.ir.layout import RowLayout
-from qgen.ops.folding import Folded, Geometry, fold
+from qgen.ops.folding import Folded, fold
 from qgen.runtime.backend import Backend
-from qgen.runtime.executable import Program, by_shape
+from qgen.runtime.executable import Program
 from qgen.runtime.operands import Operands
 from qgen.runtime.select import select_backend
-
-_FIELDS = ("values", "codes", "scales", "biases")
 
 
 def quantize(
@@ -33,23 +34,23 @@ def quantize(
 
     `out` is filled and returned. It must have the result's format and shape, and its own tensor_scale applies.
     """
-    format, tensor_scale = get(format), check_tensor_scale(tensor_scale)
-    values = _float_view(x)
-    if len(values.shape) < 1 + (format.axis == "token"):
-        raise ArgumentError(f"x has shape {values.shape}, which is too few axes for {format.name}")
-    layout = row_layout(format, values.shape[-1], values.dtype)
-    operands = Operands(select_backend(backend, values), values, {})
-    operands.rows("values", values)
-    if out is None:
-        parts = {
-            name: operands.new(name, shape, layout.code_dtype if name == "codes" else str(layout.scale_dtype))
-            for name, shape in layout.part_shapes(values.shape[:-1]).items()
-        }
-        out = QTensor._of(Packed(layout, values.shape, parts, tensor_scale, values.dtype))
+    format, tensor_scale, values = get(format), check_tensor_scale(tensor_scale), view_of("x", x)
+    machine, given, overlaps = select_backend(backend, values), None, None
+    if out is not None:
+        if not isinstance(out, QTensor):
+            raise ArgumentTypeError(f"out is a {type(out).__name__}; it must be a QTensor")
+        given = out.packed("out")
+        overlaps = values.overlaps(given.views)
+    processors, out_form = machine.processors, given and (given.whole_form, tensor_scale, overlaps)
+    shape = format._text, values.whole_form(), machine, processors, out_form
+    program, layout, parts = _encoder(shape, values, format, tensor_scale, given, overlaps, machine, processors)
+    if out is None or given is None:
+        views = {name: values.empty(*sizes) for name, sizes in parts.items()}
+        given = Packed(layout, values.shape, views, tensor_scale, values.dtype)
+        out = QTensor._of(given)
     else:
-        for name, part in _check_packed_out(out, layout, values, tensor_scale).parts.items():
-            operands.output(name, part, [values])
-    _convert(layout, True, operands, out.tensor_scale)
+        _check_writable_parts(given)
+    program.bind([values, *given.views], (given.factor,), values).run_once()
     return out
 
 
@@ -59,31 +60,84 @@ def dequantize(tensor: QTensor, dtype: Any = None, out: Any = None, backend: str
         raise ArgumentTypeError(f"tensor is a {type(tensor).__name__}; it must be a QTensor")
     packed = tensor.packed("tensor")
     dtype = packed.dtype if dtype is None else float_dtype("dtype", dtype)
-    operands = Operands(select_backend(backend, packed.codes), packed.codes, {})
+    like, machine = packed.codes, select_backend(backend, packed.codes)
+    values = like.empty(packed.shape, dtype) if out is None else check_out(out, packed.shape, dtype, like)
+    overlaps, processors = None if out is None else values.overlaps(packed.views), machine.processors
+    shape = packed.whole_form, values.whole_form(), overlaps, machine, processors
+    program = _decoder(shape, packed, values, overlaps, machine, processors)
+    program.bind([values, *packed.views], (packed.factor,), like).run_once()
+    return values.array
+
+
+@by_shape
+def _encoder(
+    values: View,
+    format: Format,
+    tensor_scale: float | None,
+    out: Packed | None,
+    overlaps: bool | None,
+    backend: Backend,
+    processors: int,
+) -> tuple[Program, RowLayout, dict[str, tuple[tuple[int, ...], str]]]:
+    """Also returns the result's layout, and the shape and dtype of each of its parts."""
+    if values.dtype not in FLOATS:
+        raise ArgumentTypeError(f"x has dtype {values.dtype}; it must be float16, bfloat16 or float32")
+    if len(values.shape) < 1 + (format.axis == "token"):
+        raise ArgumentError(f"x has shape {values.shape}, which is too few axes for {format.name}")
+    layout = row_layout(format, values.shape[-1], values.dtype)
+    parts = layout.parts(values.shape[:-1])
     if out is None:
-        result = operands.new("values", packed.shape, dtype)
+        views = {name: _dense(values, *sizes) for name, sizes in parts.items()}
     else:
-        result = check_out(out, packed.shape, dtype, packed.codes)
-        operands.output("values", result, list(packed.parts.values()))
-    for name, part in packed.parts.items():
-        operands.rows(name, part)
-    _convert(packed.layout, False, operands, packed.tensor_scale)
-    return result.array
+        _check_packed_out(out, layout, values, tensor_scale)
+        views = out.parts
+    program = _converter(layout, {"values": values, **views}, views, overlaps, Operands(backend, processors))
+    return program, layout, parts
 
 
-def _float_view(x: Any) -> View:
-    view = view_of("x", x)
-    if view.dtype not in FLOATS:
-        raise ArgumentTypeError(f"x has dtype {view.dtype}; it must be float16, bfloat16 or float32")
-    return view
+@by_shape
+def _decoder(packed: Packed, values: View, overlaps: bool | None, backend: Backend, processors: int) -> Program:
+    views = {"values": values, **packed.parts}
+    return _converter(packed.layout, views, ("values",), overlaps, Operands(backend, processors))
 
 
-def _check_packed_out(out: Any, layout: RowLayout, values: View, tensor_scale: float | None) -> Packed:
-    if not isinstance(out, QTensor):
-        raise ArgumentTypeError(f"out is a {type(out).__name__}; it must be a QTensor")
-    packed, format = out.packed("out"), layout.format
-    if out.format is not format and out.format != format:
-        raise ArgumentError(f"out has the format {out.format.name}; the result has the format {format.name}")
+def _converter(
+    layout: RowLayout, views: dict[str, View], written: Collection[str], overlaps: bool | None, operands: Operands
+) -> Program:
+    """`overlaps` says whether the arrays that are written may share memory with the others; None if they are new."""
+    copied = {field for field, view in views.items() if not operands.has_usable_rows(view)}
+    copied.update(written if overlaps else ())
+
+    def folded() -> Folded | None:
+        seen = [_dense(view, view.shape, view.dtype) if field in copied else view for field, view in views.items()]
+        return fold(layout, [(view.shape, view.strides, view.dtype) for view in seen])
+
+    if not (axes := folded()):
+        copied.update(field for field, view in views.items() if not view.is_dense)
+        axes = folded()
+    assert axes
+    for (field, view), strides in zip(views.items(), axes.strides, strict=True):
+        if field not in written:
+            operands.rows(field, view, strides, must_copy=field in copied)
+        elif overlaps is None:
+            operands.result(field, len(view.shape), view.dtype, strides)
+        else:
+            operands.output(field, view, strides, must_copy=field in copied)
+    values, plan = views["values"], Plan(())
+    if 0 not in values.shape:
+        plan = plan_conversion(layout, values.dtype, operands.backend.target, "codes" in written, axes.shape)
+    return Program(plan, operands, ("tensor_scale",), {})
+
+
+def _dense(like: View, shape: tuple[int, ...], dtype: str) -> View:
+    """How an array will lie that is yet to be allocated."""
+    return View(None, like.library, 0, shape, dense_strides(shape, dtype), dtype, like.device)
+
+
+def _check_packed_out(packed: Packed, layout: RowLayout, values: View, tensor_scale: float | None) -> None:
+    format = layout.format
+    if packed.layout.format != format:
+        raise ArgumentError(f"out has the format {packed.layout.format.name}; the result has the format {format.name}")
     if packed.shape != values.shape:
         raise ArgumentError(f"out has shape {packed.shape}; the result has shape {values.shape}")
     if tensor_scale is not None and tensor_scale != (packed.tensor_scale or 1):
@@ -94,35 +148,10 @@ def _check_packed_out(out: Any, layout: RowLayout, values: View, tensor_scale: f
         raise ArgumentError(f"out is on {packed.codes.place} but x is on {values.place}")
     if format.scale == "input" and packed.layout.scale_type != values.dtype:
         raise ArgumentTypeError(f"out.scales has dtype {packed.layout.scale_type}; it must have x's, {values.dtype}")
-    for name, part in packed.parts.items():
+
+
+def _check_writable_parts(out: Packed) -> None:
+    for name, part in out.parts.items():
         check_writable(f"out.{name}", part)
-    if len({part.address for part in packed.parts.values()}) < len(packed.parts) and 0 not in packed.shape:
+    if len(out.views) > 1 and len({part.address for part in out.views}) < len(out.views) and 0 not in out.shape:
         raise ArgumentError("out's codes, scales and biases share memory")
-    return packed
-
-
-def _convert(layout: RowLayout, encodes: bool, operands: Operands, tensor_scale: float | None) -> None:
-    """The operands are the values, then the parts."""
-    backend, views = operands.backend, operands.values
-    if 0 in views["values"].shape:
-        return
-    geometry = tuple([(view.shape, view.strides, view.dtype) for view in views.values()])
-    if not (planned := _program(layout, encodes, backend, backend.processors, geometry)):
-        operands.make_dense(written=_FIELDS[1:] if encodes else _FIELDS[:1])
-        _convert(layout, encodes, operands, tensor_scale)
-        return
-    program, folded = planned
-    for (field, view), (shape, strides) in zip(views.items(), folded.arrays, strict=True):
-        views[field] = view.reshaped(shape, strides)
-    views["tensor_scale"] = tensor_scale or 1.0
-    program.bind(operands).run_once()
-
-
-@by_shape
-def _program(
-    layout: RowLayout, encodes: bool, backend: Backend, processors: int, geometry: Geometry
-) -> tuple[Program, Folded] | None:
-    if not (folded := fold(layout, geometry)):
-        return None
-    plan = plan_conversion(layout, geometry[0][2], backend.target, encodes, folded.shape)
-    return Program(plan, backend, processors, (*_FIELDS[: len(geometry)], "tensor_scale")), folded

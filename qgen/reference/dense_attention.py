@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 
 from qgen.arrays import indices
-from qgen.arrays.attention_call import AttentionCall, check_attention
-from qgen.arrays.libraries import view_of
+from qgen.arrays.attention_arguments import split_attention
+from qgen.arrays.attention_shape import check_attention
+from qgen.arrays.libraries import view_of, view_of_values
 from qgen.arrays.qtensor import QTensor
 from qgen.errors import ArgumentError
 from qgen.ir.mods import call_mod
+from qgen.ir.spec import AttentionSpec
 from qgen.reference.quantization import decode, host_array
 
 Array = np.ndarray[Any, Any]
@@ -19,33 +21,40 @@ Array = np.ndarray[Any, Any]
 @np.errstate(all="ignore")
 def attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
     """As `qgen.attention`, less `backend` and `out`. It also takes float64, and always returns float64."""
-    call = check_attention(_narrowed("q", q), _narrowed("k", k), _narrowed("v", v), options)
-    indices.check_contents(call.scalars | call.arrays)
+    arguments = split_attention(_narrowed("q", q), _narrowed("k", k), _narrowed("v", v), options)
+    call = check_attention(arguments)
+    scalars = arguments.scalars | dict(call.constants)
+    indices.check_contents(scalars | arguments.arrays)
+    scores_shape = call.scores_shape(scalars["kv_len"])
     queries = host_array("q", view_of("q", q)).astype(np.float64)
     keys, values = (
         decode(name, packed, "float32") if isinstance(given, QTensor) else host_array(name, view_of(name, given))
-        for name, given, packed in (("k", k, call.k), ("v", v, call.v))
+        for name, given, packed in (("k", k, arguments.k), ("v", v, arguments.v))
     )
-    arrays = {name: host_array(name, view) for name, view in call.arrays.items()}
+    arrays = {name: host_array(name, view) for name, view in arguments.arrays.items()}
+    params = {
+        param.name: _param(view_of_values(param.name, options["params"][param.name]).numpy())
+        for param in call.spec.params
+    }
     for name in {"mask", "bias"} & arrays.keys():
-        arrays[name] = np.broadcast_to(arrays[name], call.scores_shape)
+        arrays[name] = np.broadcast_to(arrays[name], scores_shape)
 
     out, lse = np.zeros(call.out_shape), np.full(call.out_shape[:-1], -np.inf)
-    weights = np.zeros(call.scores_shape) if call.return_weights else None
+    weights = np.zeros(scores_shape) if call.return_weights else None
     for b in range(call.batch):
         if "cu_seqlens_q" in arrays:
             rows = slice(*arrays["cu_seqlens_q"][b : b + 2].tolist())
             request_q, request_out, request_lse = (array[rows].swapaxes(0, 1) for array in (queries, out, lse))
         else:
             request_q, request_out, request_lse = queries[b], out[b], lse[b]
-        n_keys = int(arrays["seq_lens"][b]) if "seq_lens" in arrays else call.kv_len
+        n_keys = int(arrays["seq_lens"][b]) if "seq_lens" in arrays else scalars["kv_len"]
         j = np.arange(int(arrays["kv_start"][b]) if "kv_start" in arrays else 0, n_keys)
         for kv_head in range(call.kv_heads):
             heads = slice(kv_head * call.spec.gqa, (kv_head + 1) * call.spec.gqa)
             page, slot = divmod(j, keys.shape[2] or 1)
             at = (arrays["page_table"][b, page], kv_head, slot) if call.spec.paged else (b, kv_head, j)
             dots = request_q[heads] @ keys[at].astype(np.float64).T
-            scores = _scores(call, arrays, dots, b, heads, j, n_keys)
+            scores = _scores(call.spec, arrays, scalars, params, dots, b, heads, j, n_keys)
             sinks = arrays["sinks"][heads, None, None].astype(np.float64) if "sinks" in arrays else -np.inf
             p, request_lse[heads] = _softmax(scores, sinks)
             request_out[heads] = _weighted_sum(p, scores, values[at].astype(np.float64))
@@ -67,22 +76,29 @@ def _narrowed(argument: str, tensor: Any) -> Any:
 
 
 def _scores(
-    call: AttentionCall, arrays: dict[str, Array], dots: Array, b: int, heads: slice, j: Array, n_keys: int
+    spec: AttentionSpec,
+    arrays: dict[str, Array],
+    scalars: dict[str, Any],
+    params: dict[str, Any],
+    dots: Array,
+    b: int,
+    heads: slice,
+    j: Array,
+    n_keys: int,
 ) -> Array:
     """Scores [heads, queries, keys], with -inf for hidden keys."""
-    spec, n_queries = call.spec, dots.shape[1]
-    kv_offset = int(arrays["kv_offsets"][b]) if "kv_offsets" in arrays else call.scalars.get("kv_offset", 0)
-    q_offset = int(arrays["q_offsets"][b]) if "q_offsets" in arrays else call.scalars.get("q_offset")
+    n_queries = dots.shape[1]
+    kv_offset = int(arrays["kv_offsets"][b]) if "kv_offsets" in arrays else scalars.get("kv_offset", 0)
+    q_offset = int(arrays["q_offsets"][b]) if "q_offsets" in arrays else scalars.get("q_offset")
     if q_offset is None:
         q_offset = kv_offset + n_keys - n_queries
     h = np.arange(heads.start, heads.stop)[:, None, None]
     q_pos, kv_pos = (q_offset + np.arange(n_queries))[None, :, None], (kv_offset + j)[None, None, :]
     positions = [np.full((1, 1, 1), b), h, q_pos, kv_pos]
-    params = {name: _param(view.numpy()) for name, view in call.params.items()}
 
-    scores = dots * call.scalars["scale"]
+    scores = dots * scalars["scale"]
     if spec.softcap:
-        scores = call.scalars["softcap"] * np.tanh(scores / call.scalars["softcap"])
+        scores = scalars["softcap"] * np.tanh(scores / scalars["softcap"])
     if spec.bias:
         scores = scores + arrays["bias"][b, heads][..., j].astype(np.float64)
     if spec.alibi:
@@ -94,7 +110,7 @@ def _scores(
     if spec.causal:
         visible &= kv_pos <= q_pos
     if spec.window:
-        visible &= q_pos - kv_pos < call.scalars["window"]
+        visible &= q_pos - kv_pos < scalars["window"]
     if spec.mask:
         visible &= arrays["mask"][b, heads][..., j]
     if spec.mask_mod is not None:

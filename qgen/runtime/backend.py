@@ -1,16 +1,15 @@
 """What every back end does."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 
 from qgen.arrays.view import View
 from qgen.codegen.plan import Module, Plan
-from qgen.codegen.signature import Value
 from qgen.ir.target import Target
 
-# It takes the call's part of Args, the values that this was packed from, and the array whose stream the call follows.
+# It takes the call's part of Args, the arrays that this points at, and the array whose stream the call follows.
 # It returns False if a kernel has refused the call's indices, and has therefore written nothing.
-Launcher = Callable[[bytes, Mapping[str, Value], View], bool]
+Launcher = Callable[[bytes, Sequence[View], View], bool]
 
 
 class Backend(ABC):
@@ -33,8 +32,11 @@ class Backend(ABC):
         """Compiles `module`, or finds it compiled."""
 
     @abstractmethod
-    def launcher(self, plan: Plan, processors: int) -> Launcher:
-        """Loads the plan's kernels, and does all else for its launches that no call's values change."""
+    def launcher(self, plan: Plan, fields: Sequence[str], processors: int) -> Launcher:
+        """Loads the plan's kernels, and does all else for its launches that no call's values change.
+
+        `fields` name the arrays that the launcher will get.
+        """
 
     def scratch(self, shape: tuple[int, ...], dtype: str, like: View) -> View:
         """Uninitialised memory from the allocator of `like`'s library."""

@@ -3,13 +3,12 @@
 import ctypes
 import tempfile
 import weakref
-from collections.abc import Mapping
+from collections.abc import Sequence
 
 from qgen import store
 from qgen.arrays.view import View
 from qgen.codegen.plan import Module, Plan
 from qgen.codegen.render import render
-from qgen.codegen.signature import Value
 from qgen.errors import ArgumentError, BackendUnavailableError
 from qgen.ir.target import Target
 from qgen.runtime import cxx, host
@@ -77,7 +76,7 @@ class CpuBackend(Backend):
             library = self._libraries[module] = open_library(binary)
         return library
 
-    def launcher(self, plan: Plan, processors: int) -> Launcher:
+    def launcher(self, plan: Plan, fields: Sequence[str], processors: int) -> Launcher:
         launches = (_Launch * (len(plan.launches) + 1))()  # One with no kernel ends the list.
         for at, each in enumerate(plan.launches):
             kernel = ctypes.cast(getattr(self.load(each.module), each.entry), ctypes.c_void_p)
@@ -85,7 +84,7 @@ class CpuBackend(Backend):
             launches[at] = _Launch(kernel, scalars, len(scalars), processors)
         run = thread_pool().qgen_run
 
-        def launch(args: bytes, values: Mapping[str, Value], like: View) -> bool:
+        def launch(args: bytes, views: Sequence[View], like: View) -> bool:
             status: int = run(launches, args, len(args))
             if status == _OUT_OF_MEMORY:
                 raise MemoryError(f"the {plan.main.module.name} kernel could not allocate its scratch memory")

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -12,7 +12,6 @@ import numpy as np
 from qgen.arrays.gpu import INSTALL, as_cupy, import_cupy, on_device
 from qgen.arrays.view import View
 from qgen.codegen.plan import Module, Plan
-from qgen.codegen.signature import Value
 from qgen.errors import ArgumentError, BackendUnavailableError
 from qgen.ir.dtypes import ITEMSIZE, NUMPY
 from qgen.ir.target import CUDA_ARCHS, Target
@@ -129,7 +128,7 @@ class CudaBackend(Backend):
             finally:
                 before.use()
 
-    def launcher(self, plan: Plan, processors: int) -> Launcher:
+    def launcher(self, plan: Plan, fields: Sequence[str], processors: int) -> Launcher:
         device, current_device, stream_of = self.device, self.cupy.cuda.runtime.getDevice, self._stream
         launches = [
             (
@@ -139,10 +138,10 @@ class CudaBackend(Backend):
             for each in plan.launches
         ]  # fmt: skip
 
-        def launch(args: bytes, values: Mapping[str, Value], like: View) -> bool:
+        def launch(args: bytes, views: Sequence[View], like: View) -> bool:
             if current_device() != device:
                 with on_device(device):
-                    return launch(args, values, like)
+                    return launch(args, views, like)
             stream = stream_of(like)
             for kernel, grid, block, shared_bytes, scalars, struct in launches:
                 # CuPy passes a NumPy array of one element by value.

@@ -1,55 +1,73 @@
 """A Program is a plan that a back end has loaded, and an Executable is a Program bound to arguments."""
 
-import struct
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 from qgen.arrays.view import View
 from qgen.codegen.plan import Plan
+from qgen.codegen.signature import Operand, Packer, Value
 from qgen.errors import ArgumentError
-from qgen.runtime.backend import Backend
-from qgen.runtime.operands import Copy, Operands
+from qgen.runtime.operands import Operands, Staging
 
-Check = Callable[[Mapping[str, Any]], None]
-_Planner = TypeVar("_Planner", bound=Callable[..., Any])
-
-_set_address = struct.Struct("<Q").pack_into
-_planners: list[Any] = []
 # A CuPy graph holds no memory, and does not say when it is destroyed. So what a captured call allocated stays here.
-_captured: list[list[View]] = []
+_captured: list[View] = []
 
 
-def by_shape(planner: _Planner) -> _Planner:
-    """Remembers what a function of a call's shape has planned."""
-    remembering: Any = lru_cache(maxsize=1024)(planner)
-    _planners.append(remembering)
-    return remembering  # type: ignore[no-any-return]
+class Copy(NamedTuple):
+    """Between the call's array number `at`, as it was given, and the temporary that stands for it."""
 
-
-def forget_plans() -> None:
-    for planner in _planners:
-        planner.cache_clear()
+    at: int
+    given: View
+    temporary: View
+    is_output: bool
 
 
 class Program:
-    """It serves every call of one shape, from any thread: those whose values have just the names `fields`."""
+    """It serves every call of one shape, from any thread.
 
-    def __init__(self, plan: Plan, backend: Backend, processors: int, fields: Collection[str]) -> None:
-        self.plan, self.launch = plan, backend.launcher(plan, processors)
-        self.workspace_shape = (plan.workspace_bytes,) if plan.workspace_bytes else None
+    `scalars` name the numbers that each call gives. `check` raises if an index array on the host holds what it may not.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        operands: Operands,
+        scalars: Sequence[str],
+        constants: Mapping[str, Value],
+        check: Callable[[Mapping[str, Any]], None] | None = None,
+    ) -> None:
+        self.plan, self.operands, self.scalars, self.constants, self.check = plan, operands, scalars, constants, check
+        self.backend, self._stagings = operands.backend, operands.stagings
+        self._workspace = (plan.workspace_bytes,) if plan.workspace_bytes else None
+        arrays = operands.arrays | ({"workspace": Operand(1, "uint8", (1,))} if plan.workspace_bytes else {})
+        self.fields = tuple(arrays)
+        self.launch = self.backend.launcher(plan, self.fields, operands.processors)
         self.offsets: Mapping[str, int] = {}
-        self.pack: Callable[[Mapping[str, Any]], bytes] = lambda values: b""
+        self._pack: Packer = lambda views, numbers: b""
         if plan.launches:
-            signature = plan.main.module.signature
-            self.offsets = signature.offsets
-            self.pack = signature.call_packer([*fields, "workspace"] if plan.workspace_bytes else fields)
+            self.offsets = plan.main.module.signature.offsets
+            self._pack = plan.main.module.signature.call_packer(arrays, scalars, constants)
+        # CPU kernels check their indices at a fraction of the cost, but only if they run and see them unconverted.
+        self.checks_first = bool(check and (self.backend.target.is_cuda or self._stagings or not plan.launches))
 
-    def bind(self, operands: Operands, check: Check | None = None) -> "Executable":
-        if self.workspace_shape:
-            operands.temporary("workspace", self.workspace_shape, "uint8")
-        return Executable(self, operands, self.pack(operands.values), check)
+    def bind(self, views: list[View], numbers: Collection[Value], like: View) -> "Executable":
+        """`like` is the array whose allocator and stream the call follows. The executable takes `views` over."""
+        copies = [self._stage(staging, views, like) for staging in self._stagings] if self._stagings else ()
+        if self._workspace:
+            views.append(self.backend.scratch(self._workspace, "uint8", like))
+        return Executable(self, self._pack(views, numbers), views, numbers, like, copies, self.checks_first)
+
+    def _stage(self, staging: Staging, views: list[View], like: View) -> Copy:
+        given = views[staging.at]
+        shape = given.shape
+        if staging.may_broadcast and 0 in given.strides:
+            shape = tuple([size if step else min(size, 1) for size, step in zip(shape, given.strides, strict=True)])
+        temporary = views[staging.at] = self.backend.scratch(shape, staging.dtype, like)
+        if shape != given.shape:
+            strides = [step if size > 1 else 0 for size, step in zip(shape, temporary.strides, strict=True)]
+            views[staging.at] = temporary.reshaped(given.shape, tuple(strides))
+        return Copy(staging.at, given, temporary, staging.is_output)
 
 
 @dataclass(slots=True)
@@ -57,45 +75,43 @@ class Executable:
     """Packed arguments, and references to all that they point at. It serves one thread and one stream at a time."""
 
     program: Program
-    operands: Operands
-    args: bytes  # These are empty if there is nothing to launch.
-    check: Check | None  # It raises if an index array on the host holds what it may not.
+    args: bytes
+    views: list[View]  # These are as the kernel sees them, in the order of the program's fields.
+    numbers: Collection[Value]
+    like: View
+    copies: Sequence[Copy]
+    checks_first: bool
 
     def run(self) -> None:
-        operands = self.operands
-        # CPU kernels check their own indices, at a fraction of the cost, but they must see them as they were given.
-        if self.check and (operands.is_cuda or operands.copies_in or not self.args):
+        program = self.program
+        if self.checks_first:
             self.check_indices()
-        for _, given, temporary in operands.copies_in:
-            operands.backend.copy(temporary, given.reshaped(temporary.shape, given.strides), operands.like)
-        if not self.program.launch(self.args, operands.values, operands.like):
+        for _, given, temporary, is_output in self.copies:
+            if not is_output:
+                program.backend.copy(temporary, given.reshaped(temporary.shape, given.strides), self.like)
+        if not program.launch(self.args, self.views, self.like):
             self.check_indices()
             raise ArgumentError("lengths, offsets or the page table changed while the call was reading them")
-        for _, given, temporary in operands.copies_out:
-            operands.backend.copy(given, temporary, operands.like)
+        for _, given, temporary, is_output in self.copies:
+            if is_output:
+                program.backend.copy(given, temporary, self.like)
 
     def run_once(self) -> None:
-        """For an executable that is dropped afterwards. Pools reuse memory in stream order, so only a graph minds."""
-        operands = self.operands
+        """For an executable that is then dropped. Pools reuse memory in stream order, so only a graph would mind."""
         self.run()
-        if not operands.like.library.owns_captured_memory and operands.backend.is_capturing(operands.like):
-            _captured.append(operands.owned)
+        like, program = self.like, self.program
+        if like.device is not None and not like.library.owns_captured_memory and program.backend.is_capturing(like):
+            allocated = {*program.operands.results, "workspace"}
+            _captured.extend(view for field, view in zip(program.fields, self.views, strict=True) if field in allocated)
+            _captured.extend(copy.temporary for copy in self.copies)
+
+    def given(self) -> dict[str, View]:
+        """The call's arrays as they were given, by their fields."""
+        fields = self.program.fields
+        return dict(zip(fields, self.views, strict=True)) | {fields[copy.at]: copy.given for copy in self.copies[::-1]}
 
     def check_indices(self) -> None:
-        if self.check:
-            self.check(self.operands.values | {field: given for field, given, _ in self.operands.copies_in[::-1]})
-
-    def replacing(self, views: Mapping[str, View]) -> "Executable":
-        """Another executable, with `views` where the caller's arrays were. They may differ in their addresses alone."""
-        old, args = self.operands, bytearray(self.args)
-        new = Operands(old.backend, views.get("q", old.like), old.values.copy())
-        waiting = dict(views)
-        for ours, theirs in ((new.copies_in, old.copies_in), (new.copies_out, old.copies_out)):
-            for field, given, temporary in theirs:
-                ours.append(Copy(field, waiting.pop(field, given), temporary))
-        for field, view in waiting.items():
-            seen = old.values[field]
-            new.values[field] = view.reshaped(seen.shape, seen.strides)
-            if args:
-                _set_address(args, self.program.offsets[field], view.address)
-        return Executable(self.program, new, bytes(args), self.check)
+        if (program := self.program).check:
+            program.check(
+                {**dict(zip(program.scalars, self.numbers, strict=True)), **program.constants, **self.given()}
+            )

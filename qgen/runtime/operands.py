@@ -1,112 +1,72 @@
-"""Gets a call's arrays to where, and into the form in which, a kernel can use them. Most need nothing done."""
+"""Decides how each of a call's arrays reaches the kernel. Most do so as they lie, and the others by way of a copy."""
 
 import math
-from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from qgen.arrays.packed import Packed
 from qgen.arrays.view import View
+from qgen.codegen.signature import Axis, Operand
 from qgen.ir.dtypes import ITEMSIZE
 from qgen.runtime.backend import Backend
 
 
-class Copy(NamedTuple):
-    """Between a caller's array and the temporary that stands for it in `field`."""
+class Staging(NamedTuple):
+    """A dense temporary of `dtype` stands for the call's array number `at`."""
 
-    field: str
-    given: View
-    temporary: View
+    at: int
+    dtype: str
+    is_output: bool = False
+    may_broadcast: bool = False  # If so, only the distinct elements of a broadcast array are copied.
 
 
 class Operands:
-    """A call's values by their fields of Args, and the copies that go before and after its launches.
+    """Takes a call's arrays in the order in which `Program.bind` will get them, and keeps none of them.
 
-    `like` is the array whose allocator and stream the call follows. The methods return what the kernel will see.
+    `strides` are those of the array's field of Args. `must_copy` is for a reason that only the caller can see.
     """
 
-    __slots__ = ("backend", "copies_in", "copies_out", "is_cuda", "like", "owned", "values")
+    def __init__(self, backend: Backend, processors: int) -> None:
+        self.backend, self.processors, self._is_cuda = backend, processors, backend.target.is_cuda
+        self.arrays: dict[str, Operand] = {}
+        self.alignments: dict[str, int] = {}  # The kernel may assume these of the addresses of the caller's arrays.
+        self.stagings: list[Staging] = []
+        self.results: list[str] = []  # The call allocates these arrays.
+        self.outputs: list[str] = []  # The call writes these, which are the caller's or among its results.
 
-    def __init__(self, backend: Backend, like: View, scalars: dict[str, Any]) -> None:
-        self.backend, self.like, self.values, self.is_cuda = backend, like, scalars, backend.target.is_cuda
-        self.copies_in: list[Copy] = []
-        self.copies_out: list[Copy] = []
-        self.owned: list[View] = []  # The call has allocated these.
+    def has_usable_rows(self, view: View, alignment: int = 1) -> bool:
+        """Whether the last axis is dense and, for CUDA, the rows are aligned to an element and to `alignment`."""
+        return view.row_alignment() >= (max(alignment, ITEMSIZE[view.dtype]) if self._is_cuda else 1)
 
-    def new(self, field: str, shape: tuple[int, ...], dtype: str) -> View:
-        """A result, in the caller's kind of array."""
-        view = self.values[field] = self.like.library.empty(shape, dtype, self.like)
-        self.owned.append(view)
-        return view
+    def rows(
+        self, field: str, view: View, strides: tuple[int, ...], alignment: int = 1, must_copy: bool = False
+    ) -> int:
+        """Takes an input that kernels read by rows. Returns the alignment of the rows that they will see."""
+        return self._take_rows(field, view, strides, must_copy or not self.has_usable_rows(view, alignment), False)
 
-    def temporary(self, field: str, shape: tuple[int, ...], dtype: str) -> View:
-        view = self.values[field] = self.backend.scratch(shape, dtype, self.like)
-        self.owned.append(view)
-        return view
+    def output(self, field: str, view: View, strides: tuple[int, ...], must_copy: bool = False) -> int:
+        """As `rows`, for an array of the caller's that kernels write."""
+        self.outputs.append(field)
+        return self._take_rows(field, view, strides, must_copy or not self.has_usable_rows(view), True)
 
-    def copy_in(self, field: str, given: View, shape: tuple[int, ...], dtype: str) -> View:
-        """A dense, aligned copy of as much of `given` as `shape` covers."""
-        view = self.temporary(field, shape, dtype)
-        self.copies_in.append(Copy(field, given, view))
-        return view
+    def result(self, field: str, rank: int, dtype: str, strides: tuple[int, ...]) -> None:
+        """Takes a new array."""
+        self.results.append(field)
+        self.outputs.append(field)
+        self.arrays[field], self.alignments[field] = Operand(rank, dtype, strides), 16 if self._is_cuda else 1
 
-    def copy_out(self, field: str, given: View) -> View:
-        view = self.temporary(field, given.shape, given.dtype)
-        self.copies_out.append(Copy(field, given, view))
-        return view
+    def elements(self, field: str, view: View, strides: tuple[int, ...], dtype: str, must_copy: bool = False) -> None:
+        """Takes an input that kernels read one element of `dtype` at a time."""
+        at, is_askew = len(self.arrays), self._is_cuda and not view.is_aligned()
+        if is_askew and view.device is not None and view.dtype != dtype:  # A GPU converts only aligned elements.
+            self.stagings.append(Staging(at, view.dtype))
+        is_copied = must_copy or is_askew or view.dtype != dtype or view.device != self.backend.device
+        if is_copied:
+            self.stagings.append(Staging(at, dtype, may_broadcast=any(isinstance(each, Axis) for each in strides)))
+        self.arrays[field] = Operand(len(view.shape), dtype, strides)
+        self.alignments[field] = ITEMSIZE[dtype] if self._is_cuda and not is_copied else 1
 
-    def rows(self, field: str, given: View) -> int:
-        """Takes an input whose last axis must be dense. Returns its rows' alignment."""
-        self.values[field], alignment = given, given.row_alignment()
-        if alignment < (ITEMSIZE[given.dtype] if self.is_cuda else 1):
-            return self.copy_in(field, given, given.shape, given.dtype).row_alignment()
-        return alignment
-
-    def packed(self, fields: tuple[str, ...], given: Packed) -> tuple[int, ...]:
-        """As `rows`, for each part. Codes are aligned to the format's own words even where they came as bytes."""
-        values, alignments = self.values, given.alignments
-        needs = given.layout.part_alignments if self.is_cuda else (1, 1, 1)
-        for field, part, alignment, need in zip(fields, given.parts.values(), alignments, needs):  # noqa: B905
-            values[field] = part
-            if alignment < need:
-                self.copy_in(field, part, part.shape, part.dtype)
-        if self.copies_in:
-            return tuple([values[field].row_alignment() for field in fields[: len(alignments)]])
-        return alignments
-
-    def elements(self, field: str, given: View, dtype: str) -> View:
-        """Takes an input that kernels read one element of `dtype` at a time, under any strides."""
-        is_askew = self.is_cuda and math.gcd(given.address, *given.strides) % ITEMSIZE[given.dtype]
-        if given.dtype == dtype and given.device == self.like.device and not is_askew:
-            self.values[field] = given
-            return given
-        # Only the distinct elements of a broadcast array are copied.
-        shape = tuple([size if step else min(size, 1) for size, step in zip(given.shape, given.strides, strict=True)])
-        source = given
-        if is_askew and given.device is not None and given.dtype != dtype:  # A GPU converts only aligned elements.
-            source = self.copy_in(field, given, shape, given.dtype)
-        view = self.copy_in(field, source, shape, dtype)
-        if shape != given.shape:
-            view = self.values[field] = view.broadcast(given.shape)
-        return view
-
-    def output(self, field: str, given: View, inputs: list[View]) -> int:
-        """Takes an array of the caller's to write rows into, by way of a copy if it may overlap one of `inputs`."""
-        self.values[field], alignment = given, given.row_alignment()
-        if alignment < (ITEMSIZE[given.dtype] if self.is_cuda else 1) or overlaps(given, inputs):
-            return self.copy_out(field, given).row_alignment()
-        return alignment
-
-    def make_dense(self, written: Collection[str] = ()) -> None:
-        """Gives the kernel only arrays whose elements lie end to end, and are aligned."""
-        for field, view in self.values.items():
-            if isinstance(view, View) and (not view.is_dense or (self.is_cuda and view.address % ITEMSIZE[view.dtype])):
-                self.copy_out(field, view) if field in written else self.copy_in(field, view, view.shape, view.dtype)
-
-
-def overlaps(view: View, others: list[View]) -> bool:
-    low, high = view.extent
-    for other in others:
-        other_low, other_high = other.extent
-        if low < other_high and other_low < high:
-            return True
-    return False
+    def _take_rows(self, field: str, view: View, strides: tuple[int, ...], is_copied: bool, is_output: bool) -> int:
+        if is_copied:
+            self.stagings.append(Staging(len(self.arrays), view.dtype, is_output))
+        self.arrays[field] = Operand(len(view.shape), view.dtype, strides)
+        self.alignments[field] = view.row_alignment() if self._is_cuda and not is_copied else 1
+        return math.gcd(16, view.shape[-1] * ITEMSIZE[view.dtype]) if is_copied else view.row_alignment()

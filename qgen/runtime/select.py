@@ -3,13 +3,13 @@
 from functools import cache
 from typing import Any
 
+from qgen.arrays.shapes import forget_shapes
 from qgen.arrays.view import View
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.ir.target import CUDA_ARCHS, Target
 from qgen.runtime import cuda
 from qgen.runtime.backend import Backend
 from qgen.runtime.cpu import CpuBackend
-from qgen.runtime.executable import forget_plans
 
 
 def select_backend(name: Any, like: View) -> Backend:
@@ -36,7 +36,7 @@ def forget() -> None:
     """Drops every back end and what was planned for it, as when a test has changed the machine."""
     cuda.backend_of.cache_clear()
     _host_backend.cache_clear()
-    forget_plans()
+    forget_shapes()
 
 
 @cache

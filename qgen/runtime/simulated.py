@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -12,7 +12,6 @@ from qgen import sim
 from qgen.arrays.libraries import NUMPY_LIBRARY
 from qgen.arrays.view import View
 from qgen.codegen.plan import Launch, Module, Plan
-from qgen.codegen.signature import Value
 from qgen.ir.cards import CARDS
 from qgen.ir.target import Target
 from qgen.runtime import nvrtc
@@ -62,23 +61,19 @@ class SimulatedBackend(Backend):
         view.array.reshape(-1).view(np.uint8).fill(0xFF)  # As floats these are NaN, so reading them shows.
         return view
 
-    def launcher(self, plan: Plan, processors: int) -> Launcher:
+    def launcher(self, plan: Plan, fields: Sequence[str], processors: int) -> Launcher:
         loaded = [(each, self.load(each.module), each.module.signature) for each in plan.launches]
 
-        def launch(args: bytes, values: Mapping[str, Value], like: View) -> bool:
+        def launch(args: bytes, views: Sequence[View], like: View) -> bool:
             counted = _counted.get()
             for each, ptx, signature in loaded:
-                memory = {
-                    name: _reachable(value, name in signature.written)
-                    for name, value in values.items()
-                    if isinstance(value, View)
-                }
+                memory = [_reachable(view, name in signature.written) for name, view in zip(fields, views, strict=True)]
                 counters = sim.launch(
                     ptx, each.entry, each.grid, each.block, [args + signature.pack_launch(each.scalars)],
-                    each.shared_bytes, memory=list(memory.values()), count=counted is not None,
+                    each.shared_bytes, memory=memory, count=counted is not None,
                 )  # fmt: skip
                 if counted is not None and counters is not None:
-                    counted.append(Counted(each, list(memory), counters))
+                    counted.append(Counted(each, list(fields), counters))
             return True
 
         return launch

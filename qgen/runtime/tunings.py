@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from qgen import store
+from qgen.arrays.shapes import forget_shapes
 from qgen.codegen.variant import Variant, variant_of
 from qgen.errors import ArgumentError, QgenError
 from qgen.ir import spec_json
 from qgen.ir.schedule import Schedule
 from qgen.ir.spec import FLAGS, AttentionSpec
 from qgen.runtime.backend import Backend
-from qgen.runtime.executable import forget_plans
 
 VERSION = 1
 
@@ -94,7 +94,7 @@ def save(device: str, tuning: Tuning, rivals: Sequence[Schedule]) -> Path:
 def forget() -> None:
     """Makes the next call read the files again."""
     _by_variant.cache_clear()
-    forget_plans()
+    forget_shapes()
 
 
 @cache

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from qgen import reference
-from qgen.arrays.attention_call import check_attention
+from qgen.arrays.attention_arguments import split_attention
+from qgen.arrays.attention_shape import check_attention
 from qgen.arrays.qtensor import QTensor
 from qgen.codegen.attention import PHASES
 from qgen.codegen.variant import Problem
@@ -100,8 +101,8 @@ class Workload:
 
     def call(self, schedule: Schedule | None = None, cache: tuple[QTensor, QTensor] | None = None) -> Callable[[], Any]:
         q, k, v = self.arrays[0], *(cache or self.arrays[1:])
-        call = check_attention(q, k, v, self.options)
-        return PreparedCall(call, self.backend, None, (schedule,) if schedule else ())
+        arguments = split_attention(q, k, v, self.options)
+        return PreparedCall(arguments, check_attention(arguments), self.backend, None, (schedule,) if schedule else ())
 
     @cached_property
     def _expected(self) -> list[tuple[Any, Any]]:

@@ -9,11 +9,9 @@ import re
 import struct
 import subprocess
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 from qgen import store
-from qgen.arrays.view import View
 from qgen.ir.target import Target
 from qgen.runtime import cxx, host, select
 from qgen.runtime.backend import Backend
@@ -42,25 +40,23 @@ class EmulatedBackend(Backend):
     def adapt(self, source):
         return source
 
-    def launcher(self, plan, processors):
-        return lambda args, values, like: self.run(plan, values)
+    def launcher(self, plan, fields, processors):
+        return lambda args, views, like: self.run(plan, bytearray(args), dict(zip(fields, views, strict=True)))
 
-    def run(self, plan, values):
-        block, moved = bytearray(HEADER_BYTES), dict(values)
-        places = {}
-        for name, view in values.items():
-            if isinstance(view, View):
-                low, high = view.extent
-                block += bytes(-len(block) % 64 + low % 64)
-                places[name] = len(block), low, high - low
-                moved[name] = replace(view, address=BLOCK_ADDRESS + len(block) + view.address - low)
-                block += ctypes.string_at(low, high - low)
+    def run(self, plan, args, views):
+        block, places = bytearray(HEADER_BYTES), {}
+        for name, view in views.items() if plan.launches else ():
+            low, high = view.extent
+            block += bytes(-len(block) % 64 + low % 64)
+            places[name] = len(block), low, high - low
+            address = BLOCK_ADDRESS + len(block) + view.address - low
+            struct.pack_into("<Q", args, plan.main.module.signature.offsets[name], address)
+            block += ctypes.string_at(low, high - low)
         for launch in plan.launches:
             written = [places[name] for name in launch.module.signature.written & places.keys()]
             begin, end = min(at for at, _, _ in written), max(at + size for at, _, size in written)
-            signature = launch.module.signature
-            args = signature.call_packer(moved)(moved) + signature.pack_launch(launch.scalars)
             header = struct.pack("<3q", begin, end, self.processors) + args
+            header += launch.module.signature.pack_launch(launch.scalars)
             block[: len(header)] = header
             with tempfile.TemporaryDirectory() as folder:
                 Path(folder, "program").write_bytes(self.load(launch.module))

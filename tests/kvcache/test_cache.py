@@ -4,7 +4,6 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from qgen.kvcache.step import Step
 
 import qgen
 from qgen import KVCache, KVPolicy, reference
@@ -93,20 +92,6 @@ def test_tensors_in_give_tensors_out():
     assert cache.attend(q, k, v, causal=True, out=out) is out
     assert relative_error(out, reference.attention(q, k, v, causal=True)) < 2e-3
     assert torch.equal(cache.dequantize()[1], v.float())
-
-
-@pytest.mark.parametrize("policy", [POLICY, "affine8_g32"])
-def test_a_repeated_step_is_the_step(policy, monkeypatch):
-    fast, slow, repeats, repeat = KVCache(policy, 2, 2, 32), KVCache(policy, 2, 2, 32), [], Step.repeat
-    monkeypatch.setattr(Step, "repeat", lambda *arguments: repeats.append(1) or repeat(*arguments))
-    for t in range(200):
-        q, k, v = (torch.from_numpy(tokens(3 * t + i, 1)) for i in range(3))
-        assert torch.equal(fast.attend(q, k, v, causal=True), slow.attend(q, k, v, causal=True, return_lse=True)[0])
-        if t % 50 == 49:
-            fast = copy.deepcopy(fast)
-            for cache in (fast, slow):
-                cache.reorder([1, 1])
-    assert 150 < len(repeats) < 200
 
 
 def test_releasing_returns_the_memory(cache):

@@ -109,7 +109,6 @@ class CacheMachine(RuleBasedStateMachine):
 
     @rule(steps=st.sampled_from([4, 20]), rows=st.sampled_from([1, 1, 2]))
     def decode(self, steps, rows):
-        """Like steps are recorded and repeated on the CPU."""
         for _ in range(steps if self.backend == "cpu" else 1):
             q, k, v = self.draw(HEADS * GQA, rows), self.draw(HEADS, rows), self.draw(HEADS, rows)
             options = {"causal": True, "window": 25, "sinks": normal(self.seed, HEADS * GQA)}

@@ -195,7 +195,7 @@ def test_a_hundred_thousand_calls_leak_nothing():
 import resource, sys, threading
 small = ones[:, :, :2]
 def calls(count):
-    for i in range(count):  # one in ten is new, and goes the long way
+    for i in range(count):
         qgen.attention(small[:, :, :1], small, small, scale=1.0 if i % 10 else np.random.random())
     for _ in range(count // 500):
         (thread := threading.Thread(target=call)).start(), thread.join()

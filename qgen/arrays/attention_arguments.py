@@ -1,0 +1,106 @@
+"""Splits attention's arguments into a shape and values. Every call does this, so it does as little as it can."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from qgen.arrays.libraries import view_of, view_of_values
+from qgen.arrays.packed import Packed
+from qgen.arrays.qtensor import packed_of
+from qgen.arrays.shapes import bound
+from qgen.arrays.view import View
+from qgen.errors import ArgumentError, ArgumentTypeError
+from qgen.ir import validate
+from qgen.ir.mods import trace_mod
+from qgen.ir.options import ARRAYS, OPTIONS, SCORES
+from qgen.ir.spec import describe_params
+
+_NUMBERS = (int, float, np.generic)
+_TRACED = ("score_mod", "mask_mod", "params")
+_OVER_KEYS = frozenset(field for field, (_, option) in ARRAYS.items() if option.axes is SCORES)
+_DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
+
+
+@dataclass(slots=True)
+class AttentionArguments:
+    """Two calls of one `shape` pass the same checks and take the same plan.
+
+    They may differ in addresses, in strides, in what scalars and arrays hold, and in the number of keys.
+    """
+
+    shape: Hashable
+    q: View
+    k: Packed
+    v: Packed
+    arrays: dict[str, View]  # These and the scalars go by their fields of Args.
+    scalars: dict[str, Any]
+    settings: dict[str, Any]  # These go by the options' names.
+
+
+def split_attention(q: Any, k: Any, v: Any, options: Mapping[str, Any]) -> AttentionArguments:
+    """Checks only what the shape leaves out, which is the scalars' values."""
+    query = view_of("q", q)
+    keys, values = packed_of("k", k, query), packed_of("v", v, query)
+    kv_len = keys.tokens
+    scalars: dict[str, Any] = {"kv_len": kv_len, "k_tensor_scale": keys.factor, "v_tensor_scale": values.factor}
+    arrays: dict[str, View] = {}
+    settings: dict[str, Any] = {}
+    for name, value in options.items():
+        try:
+            if value is _DEFAULTS[name]:
+                continue
+        except KeyError:
+            nearest = validate.nearest(name, OPTIONS)
+            raise ArgumentTypeError(f"there is no argument {name!r}; the nearest are {nearest}") from None
+        option = OPTIONS[name]
+        if option.axes and not (option.check and isinstance(value, _NUMBERS)):
+            view = view_of_values(name, value, query)
+            if view.shape or view.device is not None or not option.check:
+                arrays[option.field or name] = view
+                continue
+            value = view.numpy()[()]
+        if option.check is None or (value := option.check(name, value)) is not None:
+            (scalars if option.c_type else settings)[name] = value
+
+    traced = _trace(query, settings, arrays, scalars) if settings and not settings.keys().isdisjoint(_TRACED) else None
+    if "page_table" in arrays:  # The table's shape then settles the number of keys.
+        sizes = kv_len
+        kv_len = scalars["kv_len"] = kv_len * (arrays["page_table"].shape or (0,))[-1]
+    else:
+        sizes = bound(kv_len)
+    shape = (
+        query.shape, query.dtype, query.device, query.row_alignment(), keys.form, values.form, sizes,
+        keys.tokens == values.tokens, traced or tuple(settings.items()), tuple(scalars), scalars.get("max_query_len"),
+        bound(scalars["window"]) if "window" in scalars else 0,
+        tuple([_form(field, view, kv_len) for field, view in arrays.items()]) if arrays else (),
+    )  # fmt: skip
+    return AttentionArguments(shape, query, keys, values, arrays, scalars, settings)
+
+
+def _form(field: str, view: View, kv_len: int) -> Hashable:
+    shape: tuple[Any, ...] = view.shape
+    if field in _OVER_KEYS and kv_len > 1 and shape[-1:] == (kv_len,):
+        shape = (*shape[:-1], "keys")
+    return field, shape, view.dtype, view.device, view.is_aligned()
+
+
+def _trace(q: View, settings: dict[str, Any], arrays: dict[str, View], scalars: dict[str, Any]) -> Hashable:
+    """Adds the params to the arrays and scalars. Returns the settings, with the functions' traces in their place.
+
+    The functions are traced at every call, since what they close over may have changed.
+    """
+    given = settings.get("params")
+    params = settings["params"] = describe_params(given)
+    for slot, param in enumerate(params):
+        argument = f"params[{param.name!r}]"
+        view = view_of_values(argument, (given or {})[param.name], q)
+        if param.ndim:
+            arrays[f"param{slot}"] = view
+        elif view.device is None:
+            scalars[f"param{slot}"] = view.numpy().astype("float32" if param.dtype == "float32" else "int64").item()
+        else:
+            raise ArgumentError(f"{argument} is a scalar on a GPU; pass a number, or shape [1] and index it with 0")
+    traces = {role: trace_mod(role, settings[role], params) for role in ("score_mod", "mask_mod") if role in settings}
+    return tuple((settings | traces).items())
