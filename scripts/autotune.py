@@ -53,13 +53,14 @@ def main() -> int:
     parser.add_argument("--budget", type=float, default=120, help="seconds for each variant (default: 120)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
     arguments = parser.parse_args()
-    summaries, is_finished = [], True
+    summaries, is_finished, has_failed = [], True, False
     try:
         backend = backend_named(VariantFlags(target=arguments.target).backend_name(prefers_gpu=True))
         searches = read_searches(arguments.file, backend)
         while searches and is_finished:
             search = searches.pop(0)  # so that its arrays are freed
             is_finished = tune.run_search(search, arguments.budget)
+            has_failed |= is_finished and not tune.has_succeeded(search)
             summaries.append(tune.summary(search))
             if not arguments.json:
                 tune.print_search(search)
@@ -68,7 +69,7 @@ def main() -> int:
         parser.exit(2, f"{error}\n")
     if arguments.json:
         print_json(summaries)
-    return 0 if is_finished else tune.INTERRUPTED
+    return int(has_failed) if is_finished else tune.INTERRUPTED
 
 
 if __name__ == "__main__":

@@ -6,14 +6,16 @@ import importlib.metadata
 import platform
 import shlex
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+import typer
 
 import qgen
 from qgen import store
 from qgen.cli.output import AsJson, print_json, print_table
-from qgen.errors import QgenError
+from qgen.errors import BackendUnavailableError, QgenError
+from qgen.ir import validate
 from qgen.reference.accuracy import BOUNDS, relative_error
 from qgen.runtime import cuda, cxx, host, nvrtc
 from qgen.runtime.select import backend_named
@@ -21,10 +23,27 @@ from qgen.runtime.select import backend_named
 Version = tuple[int, int]
 _CUPY_PACKAGES = ("cupy", "cupy-cuda12x", "cupy-cuda13x")
 _OTHER_PACKAGES = ("numpy", "torch", "transformers")
+_BACKENDS = ("cpu", "sim", "cuda")
 
 
-def doctor(as_json: AsJson = False) -> None:
-    """Show what is installed, try each back end, and name any mismatch between CuPy, NVRTC and the driver."""
+class _Failure(NamedTuple):
+    reason: str
+    is_absent: bool = False  # a tool or a device is missing, which is no fault
+
+
+def doctor(
+    require: Annotated[
+        list[str] | None, typer.Option(help="A back end that must work: cpu, sim or cuda. It may be repeated.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what is installed, try each back end, and name any mismatch between CuPy, NVRTC and the driver.
+
+    It exits with 1 if a back end is there but fails, or if a required one is absent.
+    """
+    required = require or []
+    for name in required:
+        validate.one_of("--require", name, _BACKENDS)
     cupy_packages, driver = _installed(_CUPY_PACKAGES), _driver_version()
     cupy_cuda, cupy_nvrtc = _cupy_versions()
     found = {
@@ -40,17 +59,22 @@ def doctor(as_json: AsJson = False) -> None:
         "cache": str(store.cache_dir()),
     }
     problems = mismatches(list(cupy_packages), cupy_cuda, cupy_nvrtc, driver)
-    failures = {name: _try(name) for name in ("cpu", "sim", "cuda")}
+    if not as_json:
+        print_table(("part", "found"), ((name, text or "none") for name, text in found.items()), text_columns=2)
+        print("", *(f"mismatch: {problem}" for problem in problems), sep="\n")
+    backends, failed = {}, []
+    for name in _BACKENDS:
+        failure = _try(name)
+        backends[name] = {"works": not failure, "reason": failure and failure.reason}
+        if failure and (name in required or not failure.is_absent):
+            failed.append(name)
+        if not as_json:  # at once, since the next back end may hang
+            print(f"{name}: {failure.reason if failure else 'works'}", flush=True)
     if as_json:
-        backends = {name: {"works": not reason, "reason": reason} for name, reason in failures.items()}
         print_json({"found": found, "backends": backends, "mismatches": problems})
-        return
-    print_table(("part", "found"), ((name, text or "none") for name, text in found.items()), text_columns=2)
-    print()
-    for name, reason in failures.items():
-        print(f"{name}: {reason or 'works'}")
-    for problem in problems:
-        print(f"mismatch: {problem}")
+    if failed:
+        typer.echo(f"qgen: these back ends do not work: {', '.join(failed)}", err=True)
+        raise typer.Exit(1)
 
 
 def mismatches(
@@ -113,7 +137,7 @@ def _cupy_versions() -> tuple[Version | None, Version | None]:
     return built_for, loaded_nvrtc
 
 
-def _try(name: str) -> str | None:
+def _try(name: str) -> _Failure | None:
     """Why a small attention call fails on that back end, if it does."""
     inputs: Any = np.random.default_rng(0).standard_normal((3, 1, 1, 3, 32)).astype(np.float16)
     expected = qgen.reference.attention(*inputs)
@@ -122,5 +146,5 @@ def _try(name: str) -> str | None:
         out = qgen.attention(*(cuda.import_cupy().asarray(inputs) if name == "cuda" else inputs), backend=name)
         error = relative_error(out.get() if name == "cuda" else out, expected)
     except (QgenError, RuntimeError) as failure:
-        return str(failure)
-    return None if error <= BOUNDS["float16"] else f"gives a wrong result, with relative error {error:.2g}"
+        return _Failure(str(failure), is_absent=isinstance(failure, BackendUnavailableError))
+    return None if error <= BOUNDS["float16"] else _Failure(f"gives a wrong result, with relative error {error:.2g}")

@@ -10,7 +10,7 @@ from qgen.cli.variant import Phase, VariantFlags
 from qgen.ir.cards import CARDS
 from qgen.ir.schedule import Schedule
 from qgen.runtime.select import backend_named
-from qgen.tuning.search import Search
+from qgen.tuning.search import Search, Trial
 from qgen.tuning.workload import Workload
 
 INTERRUPTED = 130
@@ -21,11 +21,13 @@ def tune(
     phase: Phase = "decode",
     tokens: Annotated[int | None, typer.Option(min=1, help="Cached tokens: 32768, or 2048 for prefill.")] = None,
     budget: Annotated[float, typer.Option(min=0, help="Seconds after which no new schedule is tried.")] = 120,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 if any schedule is wrong.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Check and time a variant's schedules on this device, and store the winner for later calls.
 
     For a GPU that is not here, as with --target sm_90, it ranks them by the static report instead.
+    It exits with 1 if no schedule is right.
     """
     backend = backend_named(variant.backend_name(prefers_gpu=True))
     search = Search(Workload.typical(variant.spec(), backend, phase, variant.options(), tokens))
@@ -36,17 +38,40 @@ def tune(
         print_search(search)
     if not is_finished:
         raise typer.Exit(INTERRUPTED)
+    if not has_succeeded(search, strict):
+        raise typer.Exit(1)
+
+
+def has_succeeded(search: Search, strict: bool = False) -> bool:
+    """Says on stderr what went wrong. With `strict` one wrong schedule is a failure, though it cannot win."""
+    wrong = sum(trial.dropped is not None and trial.error is not None for trial in search.trials)
+    if wrong:
+        typer.echo(f"qgen: {wrong} of {len(search.trials)} schedules are beyond the error bound", err=True)
+    if search.winner is None:
+        typer.echo("qgen: no schedule that was tried can be used", err=True)
+    return search.winner is not None and not (strict and wrong)
 
 
 def run_search(search: Search, budget_s: float) -> bool:
     """Whether it ended without Ctrl-C."""
     with progress() as bar:
         task = bar.add_task("Trying schedules", total=len(search.legal))
+
+        def advance() -> None:
+            bar.advance(task)
+            if bar.disable:  # A log gets each figure at once, since the process may be killed before the table.
+                typer.echo(_logged(search.trials[-1], search.is_estimate), err=True)
+
         try:
-            search.run(budget_s, lambda: bar.advance(task))
+            search.run(budget_s, advance)
         except KeyboardInterrupt:
             return False
     return True
+
+
+def _logged(trial: Trial, is_estimate: bool) -> str:
+    figure = "an estimated " * is_estimate + show_seconds(trial.seconds or 0)
+    return f"{describe(trial.schedule)}: {trial.dropped or figure}"
 
 
 def summary(search: Search) -> dict[str, Any]:
