@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from qgen.arrays.libraries import view_of
+from qgen.cli.output import show_seconds
 
 Call = Callable[[], Any]
 Role = Literal["qgen", "peer", "limit"]
@@ -88,10 +89,13 @@ def _wait_for_idle_threads() -> bool:
 
 
 class Race:
-    """One workload. On a GPU, `synchronize` waits for the device."""
+    """One workload. On a GPU, `synchronize` waits for the device.
 
-    def __init__(self, title: str, synchronize: Call = lambda: None) -> None:
-        self.title, self._synchronize = title, synchronize
+    With `log`, each contender takes a turn as it enters and its time is logged, so a run that is cut short has figures.
+    """
+
+    def __init__(self, title: str, synchronize: Call = lambda: None, log: Callable[[str], None] | None = None) -> None:
+        self.title, self._synchronize, self._log = title, synchronize, log
         self.notes: list[str] = []
         self._contenders: list[_Contender] = []
 
@@ -121,7 +125,12 @@ class Race:
         for call in calls[1:]:  # a copy's first call may plan, or touch fresh pages
             call()
         timing = Timing(name, role, None if role == "limit" else error, nbytes, flops)
-        self._contenders.append(_Contender(timing, itertools.cycle(calls), repeats, 0))
+        contender = _Contender(timing, itertools.cycle(calls), repeats, 0)
+        if self._log:
+            self._take_turn(contender)
+            self._log(f"{self.title}: {name}: {show_seconds(timing.median)} in a first turn, error {error:.0e}")
+            timing.samples.clear()  # the table compares only turns that were interleaved
+        self._contenders.append(contender)
 
     @contextlib.contextmanager
     def optional(self, peer: str) -> Iterator[None]:

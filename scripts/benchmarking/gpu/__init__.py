@@ -1,0 +1,1 @@
+"""The races of bench_gpu.py. Each module but `method` and `peers` makes one kind."""
