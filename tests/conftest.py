@@ -21,6 +21,7 @@ with contextlib.suppress(ModuleNotFoundError):  # scripts/gpu_check.py runs the 
 def pytest_addoption(parser):
     parser.addoption("--standin", action="store_true", help="rehearse the tests marked gpu on the stand-in for CUDA")
     parser.addoption("--no-pool", action="store_true", help="give each CuPy array an allocation of its own")
+    parser.addoption("--fail-if-all-skip", action="store_true", help="fail unless some test has passed")
     parser.addoption("--emulate", choices=list(EMULATORS), help="run the cpu back end in an emulator")
 
 
@@ -39,6 +40,15 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip("needs an NVIDIA GPU"))
         if item.get_closest_marker("native") and config.getoption("--emulate"):
             item.add_marker(pytest.mark.skip("cannot run in an emulator"))
+
+
+def pytest_sessionfinish(session):
+    config = session.config
+    if config.getoption("--fail-if-all-skip") and not hasattr(config, "workerinput"):  # xdist's workers see a part
+        reporter = config.pluginmanager.get_plugin("terminalreporter")
+        if session.exitstatus == pytest.ExitCode.OK and not reporter.stats.get("passed"):
+            reporter.write_line("\nEvery test was skipped.")
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 @pytest.fixture(autouse=True)

@@ -68,7 +68,7 @@ def upload(array):
         return cupy.empty(array.shape, array.dtype)
     view = view_of("array", array)
     low, high = view.extent
-    memory = cupy.empty(high - low + 16, np.uint8)[low % 16 :][: high - low]
+    memory = cupy.empty(low % 16 + high - low, np.uint8)[low % 16 :]  # with no room after it to hide an overrun
     memory.set(wrap_memory(low, (high - low,), None, "uint8", array))
     return type(memory)(array.shape, array.dtype, memory.data + (view.address - low), array.strides)
 

@@ -6,8 +6,8 @@ kernels on the same bytes, on the current stream, and `gpu` counts and records e
 Freed memory is reused on the stream that allocated it.
 
 Not modelled: `torch.cuda.graph` and its private pools (capture a stream through CuPy instead), `record_stream`, pinned
-tensors, random numbers on the device, autograd and torch.compile. Allocations and views run Python here and cost several
-times what they do on a GPU, so take their time out of any figure.
+tensors, random numbers on the device, autograd and torch.compile. Allocations and views run Python here and cost
+several times what they do on a GPU, so take their time out of any figure.
 """
 
 import contextlib
