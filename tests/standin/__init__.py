@@ -59,7 +59,10 @@ def _import_cupy():
 
 def _forget(cupy):
     cupy.clear_memo()
-    getattr(select, "forget", cuda._backend_of.cache_clear)()
+    if hasattr(select, "forget"):
+        select.forget()
+    else:
+        cuda._backend_of.cache_clear()
 
 
 @contextlib.contextmanager
