@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from qgen.codegen.plan import Module
-from qgen.codegen.signature import Field, scalar
+from qgen.codegen.signature import scalar
 from qgen.codegen.variant import SERVED_QUERIES, Variant
 from qgen.ir.layout import RowLayout
 from qgen.ir.schedule import Schedule

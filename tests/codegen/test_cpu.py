@@ -1,0 +1,88 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import qgen
+from qgen import reference
+from qgen.codegen.attention import plan_attention
+from qgen.codegen.cpu import decode, prefill
+from qgen.codegen.variant import Problem, variant_of
+from qgen.ir.target import Target
+from qgen.reference.accuracy import BOUNDS, relative_error
+from tests.support import make_qkv, normal
+
+# The second source has no pages, and takes the call's V for its K and the call's K for its V.
+TWO_SOURCES = """
+struct Swapped : Config {
+  using K = Source::V;
+  using V = Source::K;
+  static constexpr bool PAGED = false;
+  static Tensor k(const Args& args) { return Source::v(args); }
+  static Tensor v(const Args& args) { return Source::k(args); }
+  PRODUCTS
+};
+
+struct Both : KIND<Config> {
+  KIND<Swapped> second;
+  Partial more[Swapped::ROWS];
+
+  void attend(const Args& args, const RowTile& tile, Partial* partials) {
+    KIND<Config>::attend(args, tile, partials);
+    second.attend(args, tile, more);
+    merge(partials, more, tile.rows);
+  }
+};
+
+"""
+
+
+@pytest.mark.parametrize(
+    ("kernel", "kind", "products", "queries"),
+    [
+        (decode, "Decode", "using QK = FloatQK<Swapped>; using PV = FloatPV<Swapped>;", 1),
+        (prefill, "Prefill", "", 9),
+    ],
+    ids=["decode", "prefill"],
+)
+def test_one_module_attends_over_two_formats(monkeypatch, kernel, kind, products, queries):
+    generate = kernel.module
+
+    def with_two_sources(*args):
+        module = generate(*args)
+        head, entry = module.source.rsplit("KERNEL int", 1)
+        both = TWO_SOURCES.replace("KIND", kind).replace("PRODUCTS", products)
+        return replace(module, source=f"{head}{both}KERNEL int{entry.replace(f'{kind}<Config>', 'Both')}")
+
+    monkeypatch.setattr(kernel, "module", with_two_sources)
+    # No other test has this variant, so no cache holds a kernel for it or keeps this one.
+    _, k, v = make_qkv("float32", "affine5_g16", "fp8_e5m2", batch=2, heads=(7, 1), lengths=(1, 150), dims=(96, 96))
+    v = qgen.QTensor("fp8_e5m2", v.codes, tensor_scale=0.5, dtype="float32")
+    q = normal(0, (1, 7, queries, 96))
+    out = qgen.attention(q, k, v, page_table=np.array([[1]]), seq_lens=[150], backend="cpu")
+
+    (k0, k1), (v0, v1) = reference.dequantize(k), reference.dequantize(v)
+    expected = reference.attention(q, np.concatenate([k1, v0], 1)[None], np.concatenate([v1, k0], 1)[None])
+    assert relative_error(out, expected) <= BOUNDS["float32"]
+
+
+@pytest.mark.parametrize(
+    ("gqa", "facts", "entries"),
+    [
+        (4, {"q_len": 4}, ["decode"]),
+        (4, {"q_len": 5}, ["prefill"]),
+        (4, {"q_len": 64, "ragged": True}, ["decode", "prefill"]),
+        (4, {"q_len": 64, "ragged": True, "max_query_len": 4}, ["decode"]),
+        (4, {"q_len": 0, "weights": "sum"}, ["decode", "weights"]),
+        (32, {"q_len": 64, "ragged": True, "max_query_len": 1}, ["prefill"]),
+    ],
+)
+def test_each_request_has_one_launch(gqa, facts, entries):
+    variant = variant_of(qgen.AttentionSpec(head_dim=64, gqa=gqa))
+    problem = Problem(batch=8, kv_heads=2, kv_len=512, processors=2, **facts)
+    launches = plan_attention(variant, problem, Target("avx2")).launches
+    assert [launch.entry for launch in launches] == entries
+    served = [launch.scalars for launch in launches if launch.entry != "weights"]
+    for queries in range(problem.most_queries + 1):
+        assert sum(scalars["min_queries"] <= queries <= scalars["max_queries"] for scalars in served) == 1
+    assert served[0]["min_queries"] == 0
