@@ -2,7 +2,7 @@
 // ---- From elements to values (common/decoder.h)
 
 // A stored scale or bias, under the tensor's scale.
-INLINE Real scaled(Real side, float tensor_scale) { return exact::saturate<Type::FLOAT32>(side * real(tensor_scale)); }
+INLINE Real scaled(Real x, float tensor_scale) { return exact::saturate<Type::FLOAT32>(x * real(tensor_scale)); }
 
 // Saturates, so that only an infinite element gives an infinite value.
 INLINE Real value_of(Real element, Real scale, Real bias) {

@@ -11,16 +11,20 @@ INLINE Real break_ties(Real x) { return TIES_AWAY ? from_bits(bits_of(x) | 1) : 
 // The code of a small float of the given magnitude, which must be in range.
 template <int MANTISSA_BITS, int LEAST_EXPONENT>
 INLINE Int small_float(Real magnitude) {
-  // The sum's low bits count steps within the binade, its implicit one included. The binades below are added to that.
+  // The sum's low bits count steps within the binade, its implicit one included, and the binades below are added to
+  // that. The constant that makes the least binade count 0 rides in the rounder. It is even, so ties go as they would.
   constexpr int LEAST_BINADE = (127 + LEAST_EXPONENT + 23 - MANTISSA_BITS) << MANTISSA_BITS;
-  const Int big = exact::rounder<MANTISSA_BITS, LEAST_EXPONENT>(magnitude);
-  return bits_of(magnitude + from_bits(big)) + (big >> (23 - MANTISSA_BITS)) - LEAST_BINADE;
+  const Int big = exact::rounder<MANTISSA_BITS, LEAST_EXPONENT>(magnitude) + (-LEAST_BINADE & 0xff);
+  return bits_of(magnitude + from_bits(big)) + (big >> (23 - MANTISSA_BITS));
 }
 
 template <int MANTISSA_BITS, int LEAST_EXPONENT>
 INLINE Int float8(Real x, float largest) {
-  const Int code = small_float<MANTISSA_BITS, LEAST_EXPONENT>(at_most(exact::absolute(x), largest));
-  return ((exact::isnan(x) ? integer(0x7f) : code) & 0x7f) | (bits_of(x) >> 24 & ~0x7f);
+  // A NaN passes the first bound. The second makes it the number whose code would be 0x7f, which is NaN's.
+  constexpr int ALL_ONES = (0x7f + ((126 + LEAST_EXPONENT) << MANTISSA_BITS)) << (23 - MANTISSA_BITS);
+  const Real magnitude = exact::absolute(x), bounded = real(largest) < magnitude ? real(largest) : magnitude;
+  const Int code = small_float<MANTISSA_BITS, LEAST_EXPONENT>(from_bits(lower(bits_of(bounded), integer(ALL_ONES))));
+  return code | (bits_of(x) >> 24 & 0x80);
 }
 
 template <Type TYPE>
@@ -54,7 +58,7 @@ INLINE Int nearest_code(Real x) {
   } else {
     constexpr int CODES = 1 << F::BITS % 32, LOWEST = F::ELEMENT == Element::SIGNED ? -CODES / 2 : 0;
     const Real inside = at_most(at_least(LOWEST == 0 ? x : number, LOWEST), LOWEST + CODES - 1);
-    return bits_of(break_ties(inside) + real(0x1.8p23f));  // leaves the nearest integer in the low bits
+    return bits_of(break_ties(inside) + real(0x1.8p23f));  // This leaves the nearest integer in the low bits.
   }
 //% endif
 }
@@ -68,14 +72,14 @@ INLINE Real unscaled(Real x, float tensor_scale) {
 // `blocks.highest(key)` is the largest `key(x, own, index)` in each block, and `own(t)` is the element's block's `t`.
 // Floats are mapped to integer keys that sort alike, with every NaN on top, so that any order gives the same result.
 
-INLINE Int sortable(Int bits) { return bits ^ (bits >> 31 & exact::MAGNITUDE); }  // its own inverse
+INLINE Int sortable(Int bits) { return bits ^ (bits >> 31 & exact::MAGNITUDE); }  // It undoes itself.
 
 template <class Blocks, class Term>
 INLINE Real block_max(Blocks& blocks, Term term) {
-  constexpr int NANS = 0x7fffff;  // of each sign; the negative ones wrap around to the top
-  const Int top =
+  constexpr int NANS = 0x7fffff;  // Each sign has this many. The negative ones wrap around to the top.
+  const Int highest =
       blocks.highest([&](Real x, auto own, Int) { return wrapping_add(sortable(bits_of(term(x, own))), -NANS); });
-  return from_bits(sortable(wrapping_add(top, NANS)));
+  return from_bits(sortable(wrapping_add(highest, NANS)));
 }
 
 template <class Blocks, class Term>

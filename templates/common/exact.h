@@ -21,7 +21,7 @@ INLINE Real sign(Real x) { return x > real(0) ? real(1) : x < real(0) ? real(-1)
 INLINE Bool isnan(Real x) { return x != x; }
 INLINE Bool isinf(Real x) { return absolute(x) == real(INF); }
 INLINE Bool isfinite(Real x) { return absolute(x) < real(INF); }
-INLINE Real minimum(Real x, Real y) { return logical_or(x < y, isnan(x)) ? x : y; }  // a NaN wins
+INLINE Real minimum(Real x, Real y) { return logical_or(x < y, isnan(x)) ? x : y; }  // A NaN wins.
 INLINE Real maximum(Real x, Real y) { return logical_or(x > y, isnan(x)) ? x : y; }
 
 // Holds x within the finite range of a type. A NaN stays.
@@ -49,7 +49,7 @@ INLINE Real round_to(Real unbounded) {
     const Real big = from_bits(rounder<3, -6>(x));
     return copysign(absolute(x) + big - big, x);
   } else if constexpr (TYPE == Type::FLOAT8_E8M0FNU) {
-    constexpr int LEAST = 1 << 22;  // 2^-127, a subnormal
+    constexpr int LEAST = 1 << 22;  // This is 2^-127, a subnormal.
     const Int bits = lower(bits_of(x) & MAGNITUDE, integer(EXPONENT));
     return isnan(x) ? x : from_bits(bits > LEAST ? (bits + 0x7fffff) & EXPONENT : integer(LEAST));
   } else {

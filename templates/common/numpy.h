@@ -19,7 +19,7 @@ INLINE bool logical_xor(bool x, bool y) { return x != y; }
 
 template <class To, class From> INLINE To cast(From x) { return To(x); }
 template <class T> INLINE T where(bool condition, T x, T y) { return condition ? x : y; }
-template <class T> INLINE T minimum(T x, T y) { return x < y || x != x ? x : y; }  // a NaN wins
+template <class T> INLINE T minimum(T x, T y) { return x < y || x != x ? x : y; }  // A NaN wins.
 template <class T> INLINE T maximum(T x, T y) { return x > y || x != x ? x : y; }
 template <class T> INLINE T sign(T x) { return x > 0 ? T(1) : x < T(0) ? T(-1) : x; }
 
@@ -41,7 +41,7 @@ template <class T> INLINE T left_shift(T x, T n) { return uint64(n) < 8 * sizeof
 template <class T> INLINE T right_shift(T x, T n) { return uint64(n) < 8 * sizeof(T) ? T(x >> n) : T(-(x < T(0))); }
 
 template <class T>
-INLINE T power(T x, T n) {  // NumPy refuses a negative n; here the result is truncated towards zero
+INLINE T power(T x, T n) {  // NumPy refuses a negative n. Here the result is truncated towards zero.
   if (n < T(0) && absolute(x) != T(1)) return 0;
   T result = 1;
   for (uint64 bits = uint64(n); bits; bits >>= 1, x = multiply(x, x))
@@ -50,7 +50,7 @@ INLINE T power(T x, T n) {  // NumPy refuses a negative n; here the result is tr
 }
 
 // Division rounds down, a remainder takes the divisor's sign, and an integer divided by zero gives zero.
-template <class T> INLINE bool is_minus_one(T y) { return y < T(0) && y == T(-1); }  // the one that can overflow
+template <class T> INLINE bool is_minus_one(T y) { return y < T(0) && y == T(-1); }  // Only it can overflow.
 template <class T> INLINE T fmod(T x, T y) { return y == 0 || is_minus_one(y) ? T(0) : T(x % y); }
 template <class T> INLINE bool rounds_up(T rest, T y) { return rest != 0 && (rest < T(0)) != (y < T(0)); }
 

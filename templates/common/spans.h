@@ -7,19 +7,19 @@ ${describe("F", span)}
 
 constexpr Type VALUE = ${dtype | type};
 constexpr int VALUE_BYTES = size_of(VALUE);
-constexpr bool RAGGED = ${ragged};  // whether a row's last span may be short
+constexpr bool RAGGED = ${ragged};  // A row's last span may be short.
 constexpr bool HAS_SCALE_ARRAY = F::HAS_SCALE && F::RECORD_BYTES == 0;
-constexpr int ROW_TOKENS = ${"F::TOKEN_BLOCK" if encodes else 1};  // the tokens that are handled together
+constexpr int ROW_TOKENS = ${"F::TOKEN_BLOCK" if encodes else 1};  // These are handled together.
 
 // Where a span begins in each array, and with it the rest of its row.
 struct Span {
   char *values, *codes, *scales, *biases;
-  int tokens;  // how many of ROW_TOKENS exist and have a place to go
+  int tokens;  // This many of ROW_TOKENS exist and have a place to go.
 
   INLINE Span operator+(int64 spans) const {
-    const int64 side_bytes = HAS_SCALE_ARRAY ? spans * (F::SCALES_PER_ROW * F::SCALE_BYTES) : 0;
-    return {values + spans * F::WIDTH * VALUE_BYTES, codes + spans * F::ROW_BYTES, scales + side_bytes,
-            F::HAS_BIAS ? biases + side_bytes : nullptr, tokens};
+    const int64 scale_bytes = HAS_SCALE_ARRAY ? spans * (F::SCALES_PER_ROW * F::SCALE_BYTES) : 0;
+    return {values + spans * F::WIDTH * VALUE_BYTES, codes + spans * F::ROW_BYTES, scales + scale_bytes,
+            F::HAS_BIAS ? biases + scale_bytes : nullptr, tokens};
   }
 };
 

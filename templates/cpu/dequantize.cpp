@@ -10,48 +10,61 @@
 
 // ---- Dequantizing (cpu/dequantize.cpp)
 
-// The scales (SIDE 0) or the biases (SIDE 1) of a span, under the tensor's scale.
-template <int SIDE>
-struct Sides {
-  static constexpr bool PRESENT = SIDE ? F::HAS_BIAS : F::HAS_SCALE;
+// The scales or the biases of a span, under the tensor's scale.
+template <bool IS_BIAS>
+struct SpanScales {
+  static constexpr bool PRESENT = IS_BIAS ? F::HAS_BIAS : F::HAS_SCALE;
   const char* address;
   float tensor_scale;
   Real shared = real(tensor_scale);
 
-  INLINE Sides(const Span& span, float tensor_scale)
-      : address(F::RECORD_BYTES ? span.codes + SIDE * F::SCALE_BYTES : SIDE ? span.biases : span.scales),
-        tensor_scale(tensor_scale) {
+  INLINE SpanScales(const Span& span, float tensor_scale)
+      : address(scale_address<IS_BIAS>(span)), tensor_scale(tensor_scale) {
     if constexpr (PRESENT && F::TOKEN_BLOCK == 1) shared = scaled(real(load_scale<F::SCALE>(address)), tensor_scale);
   }
 
-  // Of vector `v` in the piece of `count` channels from `channel` on.
+  // Those of vector `v` in the fragment of `count` channels from `channel` on.
   INLINE Real of(int channel, int count, int v) const {
     if constexpr (PRESENT && F::TOKEN_BLOCK > 1) {
-      Padded<PIECE * F::SCALE_BYTES> padded;
-      const char* piece = padded(address + channel * F::SCALE_BYTES, count * F::SCALE_BYTES);
-      return scaled(load_scales<F::SCALE>(piece + v * LANES * F::SCALE_BYTES), tensor_scale);
+      Padded<FRAGMENT * F::SCALE_BYTES> padded;
+      const char* fragment = padded(address + channel * F::SCALE_BYTES, count * F::SCALE_BYTES);
+      return scaled(load_scales<F::SCALE>(fragment + v * LANES * F::SCALE_BYTES), tensor_scale);
     } else {
       return shared;
     }
   }
 };
 
-static FLATTEN void decode_spans(const Args& args, int64 first, int64 end, Output output) {
+INLINE void write_values(const Output& output, char* address, const Real (&values)[VECTORS], int count) {
+  if constexpr (VALUE == Type::FLOAT32) return output.write(address, values, 4 * count);
+//% if target.arch == "avx2"
+  if constexpr (VALUE == Type::BFLOAT16) {  // One instruction narrows both vectors, and one puts them in order.
+    Vec<uint64> both;
+    asm("vpackusdw %2, %1, %0" : "=x"(both) : "x"(bfloat16_bits(values[0])), "x"(bfloat16_bits(values[1])));
+    return output.write(address, shuffle(both, both, [](int i) { return i / 2 + i % 2 * 2; }), 2 * count);
+  }
+//% endif
+  Halves halves[VECTORS];
+  UNROLL for (int v = 0; v < VECTORS; v++)
+    halves[v] = VALUE == Type::FLOAT16 ? to_float16(values[v]) : to_bfloat16(values[v]);
+  output.write(address, halves, 2 * count);
+}
+
+static void decode_spans(const Args& args, int64 first, int64 end, Output output) {
   const float tensor_scale = args.tensor_scale;
-  for_spans(args, first, end, [&](const Span& span, int channels) {
-    const Sides<0> scales(span, tensor_scale);
-    const Sides<1> biases(span, tensor_scale);
-    for_pieces(channels, [&](int channel, int count) {
-      Padded<PIECE * F::BITS / 8> padded;
+  for_spans(args, first, end, [&](Span span, int channels) INLINE_LAMBDA {
+    const SpanScales<false> scales(span, tensor_scale);
+    const SpanScales<true> biases(span, tensor_scale);
+    for_fragments(channels, [&](int channel, int count) INLINE_LAMBDA {
+      Padded<FRAGMENT * F::BITS / 8> padded;
       const char* codes =
-          F::RECORD_BYTES ? span.codes : padded(span.codes + channel / 8 * F::BITS, count * F::BITS / 8);
-      Vec<${"float" if dtype == "float32" else "uint16"}, LANES> values[VECTORS];
+          F::RECORD_BYTES ? span.codes : padded(span.codes + code_byte<F>(channel), count * F::BITS / 8);
+      Real values[VECTORS];
       UNROLL for (int v = 0; v < VECTORS; v++) {
         const Real element = load_elements<F>(codes, (F::RECORD_BYTES ? channel : 0) + v * LANES) * ELEMENT_FACTOR<F>;
-        const Real value = value_of(element, scales.of(channel, count, v), biases.of(channel, count, v));
-        values[v] = ${"value" if dtype == "float32" else "to_" ~ dtype ~ "(value)"};
+        values[v] = value_of(element, scales.of(channel, count, v), biases.of(channel, count, v));
       }
-      output.write(span.values + channel * VALUE_BYTES, values, count * VALUE_BYTES);
+      write_values(output, span.values + channel * VALUE_BYTES, values, count);
     });
   });
 }

@@ -26,10 +26,9 @@ INLINE Real clip(Real x, float bound) { return minimum(real(bound), maximum(real
 // The bits of the nearest float16, bfloat16 or float32, and its value.
 template <Type TYPE>
 INLINE Int bits_as(Real x) {
-  const Uints bits = Uints(x);
-  if constexpr (TYPE == Type::FLOAT32) return Int(bits);
+  if constexpr (TYPE == Type::FLOAT32) return Int(x);
   else if constexpr (TYPE == Type::FLOAT16) return __builtin_convertvector(to_float16(x), Int);
-  else return Int((x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) >> 16);
+  else return Int(bfloat16_bits(x));
 }
 
 template <Type TYPE>

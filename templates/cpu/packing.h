@@ -1,24 +1,24 @@
 /*# Needs cpu/spans.h. #*/
 // ---- From lanes to a bit stream (cpu/packing.h)
 
-using Codes = Int[VECTORS];  // a piece's, each in the low bits of its lane
-
-template <class Narrow>
-INLINE Vec<Narrow> evens(Int a, Int b) {
-  return shuffle(Vec<Narrow>(a), Vec<Narrow>(b), [](int i) { return 2 * i; });
-}
+using Codes = Int[VECTORS];  // Each of a fragment's codes is in the low bits of its lane.
 
 INLINE Bytes low_bytes(const Codes& x) {
 //% if target.lanes == 16
   Bytes bytes;
-  asm("vpmovdb %1, %0" : "=v"(bytes) : "v"(x[0]));  // g++ 12 would move them one by one
+  asm("vpmovdb %1, %0" : "=v"(bytes) : "v"(x[0]));  // g++ 12 would move them one by one.
   return bytes;
 //% elif target.lanes == 8
-  const Int halves = Int(evens<uint16>(x[0], x[1]));
-  const Vec<uint8> bytes = evens<uint8>(halves, halves);
-  return load<Bytes>(&bytes);
+  // Only the last step crosses between the vector's halves. g++ would do so three times.
+  const Vec<uint8> pairs = Vec<uint8>(pair_of(x[0], x[1]));
+  const auto quads = Uints(shuffle(pairs, pairs, [](int i) { return i / 16 * 16 + i % 4 * 4 + i % 8 / 4 * 2; }));
+  Bytes bytes;
+  asm("vextracti128 $1, %1, %0\n\tvpunpckldq %0, %x1, %0" : "=&x"(bytes) : "x"(quads));
+  return bytes;
 //% else
-  return evens<uint8>(Int(evens<uint16>(x[0], x[1])), Int(evens<uint16>(x[2], x[3])));
+  const auto evens = [](auto a, auto b) { return shuffle(a, b, [](int i) { return 2 * i; }); };
+  using Words = Vec<uint16>;
+  return evens(Bytes(evens(Words(x[0]), Words(x[1]))), Bytes(evens(Words(x[2]), Words(x[3]))));
 //% endif
 }
 

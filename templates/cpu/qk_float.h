@@ -7,7 +7,8 @@ template <class C>
 struct FloatQK {
   using K = typename C::K;
   static constexpr int GROUP = C::FRAGMENT_ROWS;
-  static constexpr int TOKENS = ACCUMULATORS >= 4 * GROUP ? 4 : ACCUMULATORS >= 2 * GROUP ? 2 : 1;  // of a fragment
+  // A fragment is a GROUP of rows by this many tokens.
+  static constexpr int TOKENS = ACCUMULATORS >= 4 * GROUP ? 4 : ACCUMULATORS >= 2 * GROUP ? 2 : 1;
 
   Floats q[C::ROWS][Q_VECTORS];
   Dequantizer<C, K> dequantizer;

@@ -10,84 +10,81 @@
 
 // ---- Quantizing (cpu/quantize.cpp)
 
-// Vector `v` of the piece at `address`, which has `count` values.
-INLINE Real read(const char* address, int count, int v, float tensor_scale) {
-  Padded<PIECE * VALUE_BYTES> padded;
-  const Real x = load_floats<VALUE>(padded(address, count * VALUE_BYTES) + v * LANES * VALUE_BYTES);
-  return tensor_scale == 1 ? x : unscaled(x, tensor_scale);
-}
+// Reads fragments of values, over the tensor's scale.
+struct Reader {
+  float tensor_scale;
+  bool divides = tensor_scale != 1;
+
+  INLINE void operator()(Real (&x)[VECTORS], const char* address, int count) const {
+    Padded<FRAGMENT * VALUE_BYTES> padded;
+    address = padded(address, count * VALUE_BYTES);
+    UNROLL for (int v = 0; v < VECTORS; v++) x[v] = load_floats<VALUE>(address + v * LANES * VALUE_BYTES);
+    if (__builtin_expect(divides, false))
+      UNROLL for (int v = 0; v < VECTORS; v++) x[v] = unscaled(x[v], tensor_scale);
+  }
+};
 //% if span.token_block == 1
 
 // Up to LANES blocks along rows. What a block shares lies in its lane, so one vector operation serves them all.
 struct ChannelBlocks {
-  const float tensor_scale;
+  const Reader reader;
   const Output output;
   int count = 0, channels[LANES];
   Span spans[LANES];
 
-  INLINE ChannelBlocks(float tensor_scale, Output output) : tensor_scale(tensor_scale), output(output) {}
+  INLINE ChannelBlocks(float tensor_scale, Output output) : reader{tensor_scale}, output(output) {}
 
   struct Own {
     int block;
-    template <class V> INLINE V operator()(V shared) const { return V(permute(Floats(shared), integer(block))); }
+    template <class V> INLINE V operator()(const V& shared) const { return shared[block] - V{}; }
   };
 
   template <class Key>
   INLINE Int highest(Key key) const {
-    const float scale = tensor_scale;
-    Int tops[LANES];
-    for (int block = count; block < LANES; block++) tops[block] = Int{};
+    const Reader read = reader;  // No store can alias a copy, so it stays in registers.
+    Real maxima[LANES];
     for (int block = 0; block < count; block++) {
-      Int top = integer(exact::SIGN);
-      for_pieces(channels[block], [&](int channel, int values) {
+      const char* const values = spans[block].values;
+      Int best = integer(exact::SIGN);
+      for_fragments(channels[block], [&](int channel, int present) INLINE_LAMBDA {
+        Real x[VECTORS];
+        read(x, values + channel * VALUE_BYTES, present);
         UNROLL for (int v = 0; v < VECTORS; v++) {
-          const Int at = lane_index() + v * LANES;
-          const Real x = read(spans[block].values + channel * VALUE_BYTES, values, v, scale);
-          const Int higher_top = higher(top, key(x, Own{block}, at + channel));
-          top = values == PIECE ? higher_top : at < values ? higher_top : top;
+          const Int at = lane_index() + v * LANES, better = higher(best, key(x[v], Own{block}, at + channel));
+          best = present == FRAGMENT ? better : at < present ? better : best;
         }
       });
-      tops[block] = top;
+      maxima[block] = from_bits(best);
     }
-    // Each round halves the vectors, and the lanes that a block has in them.
-    UNROLL for (int left = LANES / 2; left > 0; left /= 2) {
-      UNROLL for (int n = 0; n < left; n++) {
-        deinterleave<2>(tops + 2 * n);
-        tops[n] = higher(tops[2 * n], tops[2 * n + 1]);
-      }
-    }
-    return tops[0];
-  }
-
-  template <int SIDE>
-  INLINE void write_sides(Real sides) const {
-    int stored[LANES];
-    store(stored, stored_scale<F::SCALE>(sides));
-    for (int block = 0; block < count; block++) {
-      const Span& span = spans[block];
-      char* address = F::RECORD_BYTES ? span.codes + SIDE * F::SCALE_BYTES : SIDE ? span.biases : span.scales;
-      __builtin_memcpy(address, stored + block, F::SCALE_BYTES);
-    }
+    for (int block = count; block < LANES; block++) maxima[block] = maxima[0];
+    return bits_of(reduce_each(maxima, [](Real a, Real b) { return from_bits(higher(bits_of(a), bits_of(b))); }));
   }
 
   template <class Element>
   INLINE void finish(Real scale, Real bias, Element element) const {
-    if constexpr (F::HAS_SCALE) write_sides<0>(scale);
-    if constexpr (F::HAS_BIAS) write_sides<1>(bias);
-    const float factor = tensor_scale;
+    int scales[LANES], biases[LANES];
+    if constexpr (F::HAS_SCALE) store(scales, stored_scale<F::SCALE>(scale));
+    if constexpr (F::HAS_BIAS) store(biases, stored_scale<F::SCALE>(bias));
+    const Reader read = reader;
     const Output to{output.streams && F::RECORD_BYTES == 0};
-    for (int block = 0; block < count; block++) {
-      const Span span = spans[block];
-      Bytes first_half{};
-      for_pieces(channels[block], [&](int channel, int values) {
-        __builtin_prefetch(span.values + channel * VALUE_BYTES + PREFETCH_BYTES);
+    for (int block = 0, end = count; block < end; block++) {
+      const Span& span = spans[block];
+      char *const values = span.values, *const row = span.codes;
+      if constexpr (F::HAS_SCALE) __builtin_memcpy(scale_address<false>(span), scales + block, F::SCALE_BYTES);
+      if constexpr (F::HAS_BIAS) __builtin_memcpy(scale_address<true>(span), biases + block, F::SCALE_BYTES);
+      Codes nibbles = {};
+      for_fragments(channels[block], [&](int channel, int present) INLINE_LAMBDA {
+        __builtin_prefetch(values + channel * VALUE_BYTES + PREFETCH_BYTES);
+        Real x[VECTORS];
+        read(x, values + channel * VALUE_BYTES, present);
         Codes codes;
-        UNROLL for (int v = 0; v < VECTORS; v++)
-          codes[v] = nearest_code(element(read(span.values + channel * VALUE_BYTES, values, v, factor), Own{block}));
-        if constexpr (F::RECORD_BYTES == 0 || F::BITS == 8)
-          write_stream<F::BITS>(to, span.codes + F::HEADER_BYTES + channel / 8 * F::BITS, codes, values);
-        else if (channel == 0) first_half = low_bytes(codes);
-        else store(span.codes + F::HEADER_BYTES, (first_half & 15) | low_bytes(codes) << 4);
+        UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = nearest_code(element(x[v], Own{block}));
+        if constexpr (!HAS_SPLIT_NIBBLES<F>) {
+          write_stream<F::BITS>(to, row + code_byte<F>(channel), codes, present);
+        } else {  // The record's two fragments go into the same bytes.
+          UNROLL for (int v = 0; v < VECTORS; v++) nibbles[v] |= (codes[v] & 15) << code_bit<F>(channel) % 8;
+          if (channel > 0) store(row + code_byte<F>(channel), low_bytes(nibbles));
+        }
       });
     }
   }
@@ -109,7 +106,7 @@ static void encode_spans(const Args& args, int64 first, int64 end, Output output
 }
 //% else
 
-// A piece's blocks along the tokens, one in each lane. They are encoded a vector at a time.
+// A fragment's blocks along the tokens, one in each lane. They are encoded a vector at a time.
 struct TokenBlocks {
   int tokens, vector;
   Real x[F::TOKEN_BLOCK][VECTORS];
@@ -121,9 +118,9 @@ struct TokenBlocks {
 
   template <class Key>
   INLINE Int highest(Key key) const {
-    Int top = integer(exact::SIGN);
-    for (int token = 0; token < tokens; token++) top = higher(top, key(x[token][vector], Own{}, integer(token)));
-    return top;
+    Int best = integer(exact::SIGN);
+    for (int token = 0; token < tokens; token++) best = higher(best, key(x[token][vector], Own{}, integer(token)));
+    return best;
   }
 
   template <class Element>
@@ -137,19 +134,17 @@ struct TokenBlocks {
 
 static FLATTEN void encode_spans(const Args& args, int64 first, int64 end, Output) {
   const int64 value_stride = args.values.stride[2], code_stride = args.codes.stride[2];
-  const float tensor_scale = args.tensor_scale;
-  constexpr Output CACHED{false};  // a piece fills only part of each line
+  const Reader read{args.tensor_scale};
+  constexpr Output CACHED{false};  // A fragment fills only part of each line.
   TokenBlocks blocks;
-  for_spans(args, first, end, [&](const Span& span, int channels) {
-    for_pieces(channels, [&](int, int count) {
-      for (int token = 0; token < span.tokens; token++) {
-        UNROLL for (int v = 0; v < VECTORS; v++)
-          blocks.x[token][v] = read(span.values + token * value_stride, count, v, tensor_scale);
-      }
+  for_spans(args, first, end, [&](const Span& span, int channels) INLINE_LAMBDA {
+    for_fragments(channels, [&](int, int count) INLINE_LAMBDA {
+      for (int token = 0; token < span.tokens; token++)
+        read(blocks.x[token], span.values + token * value_stride, count);
     });
     blocks.tokens = span.tokens;
     for (blocks.vector = 0; blocks.vector < VECTORS; blocks.vector++) encode(blocks);
-    for_pieces(channels, [&](int, int count) {
+    for_fragments(channels, [&](int, int count) INLINE_LAMBDA {
       for (int token = 0; token < span.tokens; token++)
         write_stream<F::BITS>(CACHED, span.codes + token * code_stride, blocks.codes[token], count);
       write_stream<8 * F::SCALE_BYTES>(CACHED, span.scales, blocks.scales, count);

@@ -3,18 +3,23 @@
 
 #define FLATTEN __attribute__((flatten))
 
-constexpr int PIECE = 16, VECTORS = PIECE / LANES;  // sixteen codes of any size fill whole bytes, and lie in one block
-constexpr int TASK_VALUES = 1 << 16;
-constexpr int PREFETCH_BYTES = 8192;  // past a whole group of blocks, whose first pass does little but wait for them
+// Sixteen codes of any size fill whole bytes, and lie in one block.
+constexpr int FRAGMENT = 16, VECTORS = FRAGMENT / LANES;
+// This reaches past a whole group of blocks, whose first pass would otherwise do little but wait for them.
+constexpr int PREFETCH_BYTES = 8192;
 
 using Bytes = Vec<uint8, 16>;
 
-// Calls visit(channel, count) for each piece of a span. In the loop that matters, `count` is a constant.
+// Calls visit(channel, count) for each fragment of a span. In the loop that matters, `count` is a constant.
 template <class Visit>
-INLINE void for_pieces(int channels, Visit visit) {
+INLINE void for_fragments(int channels, Visit visit) {
   if constexpr (!RAGGED) channels = F::WIDTH;
   int channel = 0;
-  for (; channel + PIECE <= channels; channel += PIECE) visit(channel, PIECE);
+  if constexpr (!RAGGED && F::WIDTH <= 64) {
+    UNROLL for (; channel + FRAGMENT <= F::WIDTH; channel += FRAGMENT) visit(channel, FRAGMENT);
+  } else {
+    for (; channel + FRAGMENT <= channels; channel += FRAGMENT) visit(channel, FRAGMENT);
+  }
   if (channel < channels) visit(channel, channels - channel);
 }
 
@@ -35,7 +40,7 @@ struct Padded {
 struct Output {
   bool streams;
 
-  // `count` of the bytes of `data`.
+  // Writes the first `count` bytes of `data`.
   template <class Data>
   INLINE void write(char* address, const Data& data, int count) const {
 //% if target.arch != "neon"
@@ -56,16 +61,26 @@ struct Output {
   }
 };
 
-// Shares the spans out among tasks, each of which calls work(first, end, output).
+// Divides the spans between tasks, each of which calls work(first, end, output).
 template <class Work>
 inline Status for_tasks(const Args& args, const Pool& pool, int threads, Work work) {
-  constexpr int64 SPANS = round_up(ceil_div(TASK_VALUES / ROW_TOKENS, F::WIDTH), ROW_TOKENS > 1 ? 1 : LANES);
-  const int64 spans = args.rows * ceil_div<int64>(args.width, F::WIDTH);
+  // A thread must have some microseconds of work to repay waking it. Tasks are small enough for one that wakes late.
+  constexpr int64 MIN_THREAD_VALUES = 1 << 14, MAX_TASK_VALUES = 1 << 16;
+  const int64 values = args.rows * ROW_TOKENS * args.width, spans = args.rows * ceil_div<int64>(args.width, F::WIDTH);
+  threads = int(clamp<int64>(values / MIN_THREAD_VALUES, 1, threads));
+  const int task_values = int(clamp(values / (2 * threads), MIN_THREAD_VALUES / 2, MAX_TASK_VALUES));
+  const int64 task_spans = round_up(ceil_div(task_values / ROW_TOKENS, F::WIDTH), ROW_TOKENS > 1 ? 1 : LANES);
   const Output output{args.width >= ${streamed_row}};
-  return parallel_for(pool, threads, ceil_div(spans, SPANS), 0, false, [&](int64 task, void*) {
-    work(task * SPANS, min(spans, (task + 1) * SPANS), output);
+  return parallel_for(pool, threads, ceil_div(spans, task_spans), 0, false, [&](int64 task, void*) {
+    work(task * task_spans, min(spans, (task + 1) * task_spans), output);
     output.finish();
   });
+}
+
+// The address of a span's first scale or bias.
+template <bool IS_BIAS>
+INLINE char* scale_address(const Span& span) {
+  return (F::RECORD_BYTES ? span.codes : IS_BIAS ? span.biases : span.scales) + scale_byte<F, IS_BIAS>(0);
 }
 
 // Calls visit(span, channels) for those spans from `first` up to `end` that have a place to go.

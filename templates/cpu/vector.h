@@ -5,7 +5,7 @@
 
 //% set x86 = target.arch != "neon"
 //% if x86
-#define VREG "${"v" if target.arch == "avx512" else "x"}"  // an asm operand in any vector register
+#define VREG "${"v" if target.arch == "avx512" else "x"}"  // This is an asm operand in any vector register.
 //% endif
 #define NOINLINE __attribute__((noinline))
 #define INLINE_LAMBDA __attribute__((always_inline))
@@ -27,9 +27,9 @@ struct VectorOf {
 template <class T, int N = VECTOR_BYTES / sizeof(T)> using Vec = typename VectorOf<T, N>::type;
 
 using Floats = Vec<float>;
-using Ints = Vec<int32>;  // also what a comparison gives: all ones or all zeros in each lane
+using Ints = Vec<int32>;  // A comparison gives one too, with all ones or all zeros in each lane.
 using Uints = Vec<uint32>;
-using Halves = Vec<uint16, LANES>;  // the 16-bit values that fill a Floats
+using Halves = Vec<uint16, LANES>;  // It has a 16-bit value for each lane of a Floats.
 
 template <class V> constexpr int LENGTH = sizeof(V) / sizeof(V{}[0]);
 constexpr int round_up(int x, int step) { return ceil_div(x, step) * step; }
@@ -131,7 +131,7 @@ INLINE Halves to_float16(Floats x) {
   return result;
 }
 
-INLINE Floats permute(Floats table, Ints index) {  // by the index's low bits
+INLINE Floats permute(Floats table, Ints index) {  // Only the index's low bits count.
   Floats result;
   asm("vpermps %2, %1, %0" : "=" VREG(result) : VREG(index), VREG(table));
   return result;
@@ -161,7 +161,7 @@ INLINE Halves to_float16(Floats x) {
   return result;
 }
 
-INLINE Floats permute(Floats table, Ints index) {  // by the index's low bits
+INLINE Floats permute(Floats table, Ints index) {  // Only the index's low bits count.
   Floats result;
   asm("tbl %0.16b, {%1.16b}, %2.16b" : "=w"(result) : "w"(table), "w"((index & 3) * 0x04040404 + 0x03020100));
   return result;
@@ -171,10 +171,20 @@ INLINE Floats permute(Floats table, Ints index) {  // by the index's low bits
 // The low 16 bits of each lane.
 INLINE Halves narrow(Uints x) { return __builtin_convertvector(x, Halves); }
 
-INLINE Halves to_bfloat16(Floats x) {  // to nearest even
-  const Uints bits = Uints(x);
-  return narrow((x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) >> 16);
+// The low 16 bits of both, side by side in each lane.
+template <class V>
+INLINE Uints pair_of(V low, V high) {
+  using Words = Vec<uint16>;
+  return Uints(shuffle(Words(low), Words(Uints(high) << 16), [](int i) { return i + i % 2 * 2 * LANES; }));
 }
+
+// The nearest bfloat16, in the low bits of each lane. A tie goes to the even one.
+INLINE Uints bfloat16_bits(Floats x) {
+  const Uints bits = Uints(x);
+  return (x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) >> 16;
+}
+
+INLINE Halves to_bfloat16(Floats x) { return narrow(bfloat16_bits(x)); }
 
 // LANES values of float32, float16 or bfloat16.
 template <Type TYPE>
@@ -218,21 +228,25 @@ template <class V> INLINE V sum_of_lanes(V x) { return reduce(x, [](V a, V b) IN
 template <class V>
 INLINE V max_of_lanes(V x) { return reduce(x, [](V a, V b) INLINE_LAMBDA { return maximum(a, b); }); }
 
-// Lane i is the sum of x[i]'s lanes. Neighbours are joined first, since shuffles within 16 bytes are the cheapest.
-template <int COUNT = LANES>
-INLINE Floats sum_of_each(const Floats* x) {
+// Lane i combines the lanes of x[i]. Neighbours are joined first, since shuffles within 16 bytes are the cheapest.
+template <int COUNT = LANES, class Combine>
+INLINE Floats reduce_each(const Floats* x, Combine combine) {
   if constexpr (COUNT == 1) {
     return *x;
   } else {
     constexpr int HALF = COUNT / 2;
-    const Floats a = sum_of_each<HALF>(x), b = sum_of_each<HALF>(x + HALF);
+    const Floats a = reduce_each<HALF>(x, combine), b = reduce_each<HALF>(x + HALF, combine);
     if constexpr (COUNT <= 4)
-      return shuffle(a, b, [](int i) { return i / 4 * 4 + i % 2 * 2 + i % 4 / 2 * LANES; }) +
-             shuffle(a, b, [](int i) { return i / 4 * 4 + i % 2 * 2 + i % 4 / 2 * LANES + 1; });
+      return combine(shuffle(a, b, [](int i) { return i / 4 * 4 + i % 2 * 2 + i % 4 / 2 * LANES; }),
+                     shuffle(a, b, [](int i) { return i / 4 * 4 + i % 2 * 2 + i % 4 / 2 * LANES + 1; }));
     else
-      return shuffle(a, b, [](int i) { return i / 4 * 8 + i % 4; }) +
-             shuffle(a, b, [](int i) { return i / 4 * 8 + i % 4 + 4; });
+      return combine(shuffle(a, b, [](int i) { return i / 4 * 8 + i % 4; }),
+                     shuffle(a, b, [](int i) { return i / 4 * 8 + i % 4 + 4; }));
   }
+}
+
+INLINE Floats sum_of_each(const Floats* x) {
+  return reduce_each(x, [](Floats a, Floats b) INLINE_LAMBDA { return a + b; });
 }
 
 // Transposes the 4 x 4 matrices that lie side by side in four vectors.

@@ -39,12 +39,6 @@ INLINE void insert_quad(Uints& lanes, const char* address) {
 // Adding this rounds a float to an integer, and leaves that in the low bits.
 constexpr float ROUNDER = 0x1.8p23f;
 
-INLINE Uints pair_of(Floats low_rounded, Floats high_rounded) {
-  using Words = Vec<uint16>;
-  const auto odd_from_second = [](int i) { return i + i % 2 * 2 * LANES; };
-  return Uints(shuffle(Words(low_rounded), Words(Uints(high_rounded) << 16), odd_from_second));
-}
-
 // The step under which the largest of some magnitudes fills a 16-bit integer. It is NaN if any of them is.
 struct Grid {
   Floats step, inverse;
