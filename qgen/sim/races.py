@@ -32,7 +32,7 @@ class Ordering:
     def __init__(self, describe: Callable[[int, int], str]) -> None:
         self.describe = describe
         self.now = _TICK
-        self.released: dict[int, tuple[Array, Array]] = {}  # block: for each thread, (up to which time, at which time)
+        self.released: dict[int, list[tuple[Array, int]]] = {}  # block: (up to which time for each thread, and when)
 
     def start_batch(self, first_block: int, blocks: int, width: int) -> None:
         self.width = width
@@ -40,7 +40,8 @@ class Ordering:
         self.who = (first_block + lanes // width) << _THREAD_BITS | lanes % width
         never = np.zeros(len(lanes), np.int64)
         self.block_time = self.warp_time = never  # Each lane's last barrier of either kind
-        self.acquired = never  # Each lane's last global atomic
+        self.acquired = never  # The last global atomic that is each lane's own, or that a barrier has put behind it
+        self.unshared: set[int] = set()  # The widths of the groups in which lanes may differ in `acquired`
         self.fenced = never  # The time up to which a fence covers each lane's accesses
         self.clocks: Array | None = None  # [lane, thread]: kept once part of a warp or of a block has synchronised
 
@@ -59,8 +60,16 @@ class Ordering:
         in_block, in_warp = (_spread_max(mask, width) for width in (self.width, WARP))
         return np.where(mask, self.now, np.maximum(self.block_time * in_block, self.warp_time * in_warp))
 
+    def _share_acquires(self, mask: Array | None, width: int) -> None:
+        if width in self.unshared:
+            latest = _spread_max(self.acquired, width)
+            self.acquired = latest if mask is None else np.where(mask, latest, self.acquired)
+            if np.array_equal(self.acquired, latest):
+                self.unshared.remove(width)
+
     def sync_blocks(self, mask: Array | None) -> None:
         self._tick()
+        self._share_acquires(mask, self.width)
         self.block_time = self._advanced(self.block_time, mask)
 
     def sync_warps(self, mask: Array | None) -> None:
@@ -68,6 +77,7 @@ class Ordering:
             lanes = np.arange(len(self.who)) if mask is None else np.flatnonzero(mask)
             self.sync_groups(lanes, lanes // WARP)
         self._tick()
+        self._share_acquires(mask, WARP)
         self.warp_time = self._advanced(self.warp_time, mask)
 
     def sync_groups(self, lanes: Array, groups: Array) -> None:
@@ -89,18 +99,13 @@ class Ordering:
         """An atomic releases the fenced accesses that are over for its thread, to threads that do an atomic later."""
         self._tick()
         self.acquired = self._advanced(self.acquired, mask)
+        self.unshared = {WARP, self.width}
         published = np.minimum(self.fenced, self._over_before(mask)).reshape(-1, self.width)
         for row in np.flatnonzero(published.any(axis=1)):
             block = int(self.who[row * self.width]) >> _THREAD_BITS
-            until, when = self.released.get(block, (0, 0))
-            self.released[block] = np.maximum(until, published[row]), np.where(published[row] > until, self.now, when)
-
-    def _known_acquires(self) -> Array:
-        """For each lane, the last atomic that is its own or that a barrier has put behind it."""
-        known = self.acquired
-        for barrier, width in ((self.block_time, self.width), (self.warp_time, WARP)):
-            known = np.maximum(known, _spread_max(self.acquired * (self.acquired < barrier), width))
-        return known
+            releases = self.released.setdefault(block, [])
+            if not releases or (published[row] > releases[-1][0]).any():
+                releases.append((published[row], self.now))
 
     def horizon(self, lanes: Array) -> int:
         """A time before which all that their own blocks did is over for these lanes."""
@@ -119,12 +124,10 @@ class Ordering:
             ordered |= (apart == 0) & (stamps < _IN_FLIGHT)
         if self.clocks is not None:
             ordered |= (apart <= _THREAD) & (stamps < self.clocks[lanes, (stamps & _THREAD) % self.width])
-        suspects = np.flatnonzero(~ordered)
-        acquired = self._known_acquires() if self.released and len(suspects) else self.acquired
-        for index in suspects:
+        for index in np.flatnonzero(~ordered):
             lane, stamp = int(lanes[index]), int(stamps[index])
-            release = self.released.get((stamp & _WHO) >> _THREAD_BITS) if apart[index] > _THREAD else None
-            if not release or stamp >= release[0][stamp & _THREAD] or acquired[lane] < release[1][stamp & _THREAD]:
+            releases = self.released.get((stamp & _WHO) >> _THREAD_BITS, ()) if apart[index] > _THREAD else ()
+            if not any(stamp < until[stamp & _THREAD] and when <= self.acquired[lane] for until, when in releases):
                 return lane, stamp
         return None
 
