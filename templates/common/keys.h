@@ -14,6 +14,12 @@ struct Place {
   int page, slot;  // The page is negative if the table names one that the pool lacks.
 };
 
+// A key's entry in the page table, as it was loaded. Nothing has used it yet, so the load may still be under way.
+struct PageEntry {
+  uint32 low, high;
+  int slot;
+};
+
 // The iterator over a row tile's keys, COUNT at a time. Only this knows which keys come next and where they lie.
 template <class C, int COUNT = C::KEYS>
 struct KeyTile {
@@ -34,6 +40,11 @@ struct KeyTile {
     return {clamp(tile.keys.begin - first_key, 0, COUNT), clamp(tile.keys.end - first_key, 0, COUNT)};
   }
 
+  // Whether any of the `count` keys from first_key + i on may be read.
+  INLINE bool has_any(int i, int count) const {
+    return first_key + i + count > tile.keys.begin && first_key + i < tile.keys.end;
+  }
+
   // Whether any of the first `count` keys is hidden from some row, or has its score adjusted.
   INLINE bool needs_mask(int count = COUNT) const {
     return Spec::ADJUSTS_SCORES || Spec::MASKS_KEYS || first_key < tile.seen_by_all.begin ||
@@ -41,11 +52,19 @@ struct KeyTile {
   }
 
   // Where key first_key + i lies, or else the nearest key that may be read. The row tile must have one.
-  INLINE Place place(int i) const {
+  INLINE Place place(int i) const { return place(look_up(i)); }
+
+  // The same in two steps, for a kernel that has other work to do while the page number is on its way.
+  INLINE PageEntry look_up(int i) const {
     const int key = clamp(first_key + i, tile.keys.begin, tile.keys.end - 1);
-    if constexpr (!C::PAGED) return {tile.request.index, key};
+    if constexpr (!C::PAGED) return {uint32(tile.request.index), 0, key};
     const int entry = uint32(key) / uint32(args.page_size);
-    return {page_at(entry), key - entry * args.page_size};
+    return load_entry(entry, key - entry * args.page_size);
+  }
+
+  INLINE Place place(PageEntry entry) const {
+    const bool is_in_pool = !C::PAGED || (entry.high == 0 && entry.low < uint32(args.pages));
+    return {is_in_pool ? int(entry.low) : -1, entry.slot};
   }
 
   // Calls visit(i, count, place) for each run of present keys that lie side by side, from key first_key + i on.
@@ -57,7 +76,7 @@ struct KeyTile {
       int entry = uint32(first_key + i) / page_size, slot = uint32(first_key + i) % page_size;
       for (int count; i < end; i += count, entry++, slot = 0) {
         count = min(page_size - slot, end - i);
-        visit(i, count, Place{page_at(entry), slot});
+        visit(i, count, place(load_entry(entry, slot)));
       }
     } else if (i < end) {
       visit(i, end - i, Place{tile.request.index, first_key + i});
@@ -65,8 +84,8 @@ struct KeyTile {
   }
 
  private:
-  INLINE int page_at(int entry) const {
-    const int64 page = load_integer(args.page_table.at(tile.request.index, entry), args.page_table.type);
-    return uint64(page) < uint64(args.pages) ? int(page) : -1;
+  INLINE PageEntry load_entry(int entry, int slot) const {
+    const char* number = args.page_table.at(tile.request.index, entry);
+    return {load<uint32>(number), args.page_table.type == Type::INT32 ? 0 : load<uint32>(number + 4), slot};
   }
 };

@@ -95,18 +95,12 @@ INLINE float element_of(uint32 code) {
 // The code of one channel. Reads only the bytes that hold it.
 template <class F>
 INLINE uint32 code_at(const char* row, int channel) {
-  if constexpr (F::BITS == 32) return load<uint32>(row + 4 * channel);
-  else if constexpr (F::BITS == 16) return load<uint16>(row + 2 * channel);
-  else if constexpr (F::RECORD_BYTES > 0) {
-    const char* codes = row + channel / 32 * F::RECORD_BYTES + F::HEADER_BYTES;
-    if constexpr (F::BITS == 8) return load<uint8>(codes + channel % 32);
-    else return load<uint8>(codes + channel % 16) >> (channel % 32 / 16 * 4) & 15;
-  } else {
-    const int byte = channel * F::BITS / 8, shift = channel * F::BITS % 8;
-    uint32 bits = load<uint8>(row + byte);
-    if (8 % F::BITS != 0 && shift + F::BITS > 8) bits |= load<uint8>(row + byte + 1) << 8;
-    return bits >> shift & ((1 << F::BITS) - 1);
-  }
+  const uint32 bit = code_bit<F>(channel);
+  if constexpr (F::BITS == 32) return load<uint32>(row + bit / 8);
+  if constexpr (F::BITS == 16) return load<uint16>(row + bit / 8);
+  uint32 bits = load<uint8>(row + bit / 8);
+  if (8 % F::BITS != 0 && bit % 8 + F::BITS > 8) bits |= load<uint8>(row + bit / 8 + 1) << 8;
+  return bits >> bit % 8 & ~0u >> (32 - F::BITS);
 }
 
 // A scale or a bias, from its bits or its address.
@@ -130,29 +124,21 @@ struct PackedRow {
   const char *codes, *scales, *biases;
 };
 
-template <class F>
-INLINE float scale_at(const PackedRow& row, int channel) {
-  const int block = channel / F::CHANNEL_BLOCK;
-  if constexpr (!F::HAS_SCALE) return 1;
-  else if constexpr (F::RECORD_BYTES > 0) return load_scale<F::SCALE>(row.codes + block * F::RECORD_BYTES);
-  else return load_scale<F::SCALE>(row.scales + block * F::SCALE_BYTES);
-}
-
-template <class F>
-INLINE float bias_at(const PackedRow& row, int channel) {
-  const int block = channel / F::CHANNEL_BLOCK;
-  if constexpr (!F::HAS_BIAS) return 0;
-  else if constexpr (F::RECORD_BYTES > 0)
-    return load_scale<F::SCALE>(row.codes + block * F::RECORD_BYTES + F::SCALE_BYTES);
-  else return load_scale<F::SCALE>(row.biases + block * F::SCALE_BYTES);
+// Where a channel's scale or bias lies.
+template <class F, bool IS_BIAS = false>
+INLINE const char* scale_address(const PackedRow& row, uint32 channel) {
+  const char* start = F::RECORD_BYTES > 0 ? row.codes : IS_BIAS ? row.biases : row.scales;
+  return start + scale_byte<F, IS_BIAS>(channel / F::CHANNEL_BLOCK);
 }
 
 // One decoded value. The tensor scale is a factor on both the block's scale and its bias.
 template <class F>
 INLINE float value_at(const PackedRow& row, int channel, float tensor_scale) {
-  const float step = ieee_multiply(scale_at<F>(row, channel), tensor_scale);
+  float step = tensor_scale;
+  if constexpr (F::HAS_SCALE) step = ieee_multiply(load_scale<F::SCALE>(scale_address<F>(row, channel)), step);
   float value = ieee_multiply(element_of<F>(code_at<F>(row.codes, channel)), step);
   if constexpr (F::GAIN != 1) value = ieee_multiply(value, F::GAIN);
-  if constexpr (F::HAS_BIAS) value = ieee_add(value, ieee_multiply(bias_at<F>(row, channel), tensor_scale));
+  if constexpr (F::HAS_BIAS)
+    value = ieee_add(value, ieee_multiply(load_scale<F::SCALE>(scale_address<F, true>(row, channel)), tensor_scale));
   return value;
 }

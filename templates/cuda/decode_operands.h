@@ -1,37 +1,44 @@
 /*# Needs cuda/unpack.h and cuda/decode_staging.h. #*/
 // ---- Staged keys as mma operands (cuda/decode_operands.h)
 //
-// A row is CHUNKS chunks of eight 16-bit units of FIELDS codes. ldmatrix hands out the units still packed, so one word
-// holds two units of one token, or if TRANSPOSED (for V) the same unit of two tokens. Channels then reach the mma out
-// of order, which costs nothing: q is loaded in K's order, and the output is stored from V's.
+// A row crosses MATRICES of ldmatrix's matrices, each eight columns wide, and a column holds FIELDS codes in up to 16
+// bits. ldmatrix hands out the columns still packed, so the halves of a word are two columns of one token, or if
+// TRANSPOSED (for V) the same column of two tokens. Channels then reach the mma out of order, which costs nothing: q is
+// loaded in K's order, and the output is stored from V's.
 //
-// The fields of a row are numbered through all its chunks. One mma step takes two: 16 channels of 16 tokens.
+// The fields of a row are numbered through all its matrices. One mma step takes two: 16 channels of 16 tokens.
 
 template <class F>
-CONSTEXPR int channel_of(int row_field, int unit) {
-  const int chunk = row_field / F::FIELDS, field = row_field % F::FIELDS;
-  if constexpr (F::RECORD_BYTES > 0 && F::BITS == 4) return chunk * 32 + field % 2 * 16 + unit * 2 + field / 2;
-  else return (chunk * 8 + unit) * F::FIELDS + field;
+CONSTEXPR int channel_of(int row_field, int column) {
+  return channel_of_code<F>((row_field / F::FIELDS * 8 + column) * F::FIELDS + row_field % F::FIELDS);
 }
 
+// How elements become values of q's type.
+enum class Route {
+  UNSCALED,   // They are already.
+  STORED,     // One 16-bit fma scales each pair, with scales as they are stored.
+  CONVERTED,  // The same, but the scales are first rounded to q's type.
+  WIDENED,    // A float32 fma scales each element.
+};
+
 // A scale or a bias within its aligned word, which one load fetches for its neighbours too.
-struct Side {
+struct ScaleWord {
   uint32 word;
   int position;
 };
 
 template <Type TYPE>
-INLINE float to_float(Side side) {
+INLINE float to_float(ScaleWord scale) {
   if constexpr (TYPE == Type::FLOAT32) {
-    return float_from_bits(side.word);
+    return float_from_bits(scale.word);
   } else if constexpr (size_of(TYPE) == 2) {
-    return side.position ? high_of<TYPE>(side.word) : low_of<TYPE>(side.word);
+    return scale.position ? high_of<TYPE>(scale.word) : low_of<TYPE>(scale.word);
   } else if constexpr (TYPE == Type::FLOAT8_E4M3FN) {
-    const uint32 pair = float_pair<Element::E4M3, Type::FLOAT16>(prmt(side.word, 0, 0x4440 + side.position), 0);
-    return low_of<Type::FLOAT16>(pair) * float_unit(Element::E4M3, Type::FLOAT16);
+    const uint32 pair = float_pair<Element::E4M3, Type::FLOAT16>(prmt(scale.word, 0, 0x4440 + scale.position), 0);
+    return low_of<Type::FLOAT16>(pair) * float_factor(Element::E4M3, Type::FLOAT16);
   } else {
     // The code is a float32's exponent. Code 255 then reads as infinity, and the fma makes that NaN.
-    const float power = float_from_bits(prmt(side.word, 0, 0x4440 + side.position) << 23);
+    const float power = float_from_bits(prmt(scale.word, 0, 0x4440 + scale.position) << 23);
     return fmaf(power, 0, power);
   }
 }
@@ -44,10 +51,10 @@ struct Factors {
 
   INLINE explicit Factors(float tensor_scale) {
     if constexpr (F::ROUTE == Route::UNSCALED) {
-      outer = tensor_scale * (F::GAIN * F::UNIT);
+      outer = tensor_scale * (F::GAIN * F::DIVISOR);
     } else if constexpr (F::ROUTE == Route::STORED) {
       // A power of two goes into the elements exactly. No code can undo more than 2^-10.
-      if constexpr (Q_TYPE == Type::FLOAT16)
+      if constexpr (Spec::Q_TYPE == Type::FLOAT16)
         inner = float_from_bits(__float_as_uint(clamp(tensor_scale / 2, 0x1p-10f, 0.5f)) & 0x7f800000);
       outer = tensor_scale / inner;
     } else {
@@ -56,30 +63,32 @@ struct Factors {
   }
 };
 
-// Two chunks of 16 tokens, which are FIELDS steps.
+// A lane's part of 16 tokens, two matrices wide, which makes FIELDS steps.
 template <class F, bool TRANSPOSED>
-struct Slab {
-  static constexpr int CHUNK_CHANNELS = 8 * F::FIELDS, UNIT_BITS = F::FIELDS * F::BITS;
+struct Fragment {
+  static constexpr Type TYPE = Spec::Q_TYPE;
+  static constexpr int MATRIX_CHANNELS = 8 * F::FIELDS, COLUMN_BITS = F::FIELDS * F::BITS;
   const char* stage;
   int first_token;
-  uint32 words[4];  // [2 * chunk + half], where a half is eight tokens
+  uint32 words[4];  // They are indexed 2 * matrix + octet, where an octet is eight tokens.
 
-  // What the low (0) or high (1) side of this lane's words holds.
-  INLINE int token(int half, int side) const {
-    return first_token + 8 * half + (TRANSPOSED ? lane_index() % 4 * 2 + side : lane_index() / 4);
+  // What the low (0) or high (1) half of this lane's words holds.
+  INLINE int token(int octet, int half) const {
+    return first_token + 8 * octet + (TRANSPOSED ? lane_index() % 4 * 2 + half : lane_index() / 4);
   }
-  static INLINE int unit(int side) { return TRANSPOSED ? lane_index() / 4 : lane_index() % 4 * 2 + side; }
+  static INLINE int column(int half) { return TRANSPOSED ? lane_index() / 4 : lane_index() % 4 * 2 + half; }
 
-  INLINE Slab(const char* stage, int first_token, int first_chunk) : stage(stage), first_token(first_token) {
-    const int count = first_chunk + 1 < F::CHUNKS ? 4 : 2;
-    if constexpr (UNIT_BITS == 16 && F::RECORD_BYTES == 0) {
+  INLINE Fragment(const char* stage, int first_token, int first_matrix) : stage(stage), first_token(first_token) {
+    const int count = first_matrix + 1 < F::MATRICES ? 4 : 2;
+    if constexpr (COLUMN_BITS == 16 && F::RECORD_BYTES == 0) {
       const int lane = lane_index();
-      const uint32 row = shared_address(stage + F::Codes::row(first_token + lane % 16) + first_chunk * 16);
+      const uint32 row = shared_address(stage + F::Codes::row(first_token + lane % 16) + first_matrix * 16);
       if (count == 4) load_matrices(words, row + lane / 16 * 16);
       else load_matrices(reinterpret_cast<uint32(&)[2]>(words), row);
     } else {
       UNROLL for (int i = 0; i < count; ++i)
-        words[i] = prmt(load_unit(first_chunk + i / 2, i % 2, 0), load_unit(first_chunk + i / 2, i % 2, 1), 0x5410);
+        words[i] = prmt(load_column(first_matrix + i / 2, i % 2, 0), load_column(first_matrix + i / 2, i % 2, 1),
+                        0x5410);
     }
   }
 
@@ -95,31 +104,30 @@ struct Slab {
     else ldmatrix(matrices, row);
   }
 
-  // For units that ldmatrix cannot reach: those of a record, and those of fewer than 16 bits.
-  INLINE uint32 load_unit(int chunk, int half, int side) const {
-    const char* row = stage + F::Codes::row(token(half, side));
+  // ldmatrix cannot reach the columns of a record, or those of fewer than 16 bits.
+  INLINE uint32 load_column(int matrix, int octet, int half) const {
+    const char* row = stage + F::Codes::row(token(octet, half));
     if constexpr (F::RECORD_BYTES > 0) {
-      const int record = chunk * CHUNK_CHANNELS / 32;
-      return load<uint16>(row + (record + 1) * F::HEADER_BYTES + chunk * 16 + unit(side) * 2);
+      return load<uint16>(row + code_byte<F>(channel_of<F>(matrix * F::FIELDS, 0)) + column(half) * 2);
     } else {
-      const uint32 bit = (chunk % 4 * 8 + unit(side)) * UNIT_BITS;
-      const char* word = row + chunk / 4 * 4 * UNIT_BITS + bit / 32 * 4;
+      const uint32 bit = (matrix % 4 * 8 + column(half)) * COLUMN_BITS;
+      const char* word = row + matrix / 4 * 4 * COLUMN_BITS + bit / 32 * 4;
       return __funnelshift_r(load<uint32>(word), load<uint32>(word + 4), bit);
     }
   }
 
   template <bool IS_BIAS>
-  INLINE Side side_of(int row_field, int half, int side) const {
-    constexpr bool IS_CHUNK_IN_BLOCK = F::CHANNEL_BLOCK >= CHUNK_CHANNELS;
-    const int chunk = row_field / F::FIELDS;
-    uint32 block = F::TOKEN_BLOCK > 1  ? channel_of<F>(row_field, unit(side))
-                   : IS_CHUNK_IN_BLOCK ? chunk * CHUNK_CHANNELS / F::CHANNEL_BLOCK
-                                       : uint32(channel_of<F>(chunk * F::FIELDS, unit(0))) / F::CHANNEL_BLOCK;
+  INLINE ScaleWord scale_word(int row_field, int octet, int half) const {
+    constexpr bool IS_MATRIX_IN_BLOCK = F::CHANNEL_BLOCK >= MATRIX_CHANNELS;
+    const int matrix = row_field / F::FIELDS;
+    uint32 block = F::TOKEN_BLOCK > 1   ? channel_of<F>(row_field, column(half))
+                   : IS_MATRIX_IN_BLOCK ? matrix * MATRIX_CHANNELS / F::CHANNEL_BLOCK
+                                        : uint32(channel_of<F>(matrix * F::FIELDS, column(0))) / F::CHANNEL_BLOCK;
     if (F::SCALES_PER_ROW == 1) block = 0;
-    else if ((chunk + 1) * CHUNK_CHANNELS > F::WIDTH) block = min(block, F::SCALES_PER_ROW - 1u);
-    const int at = F::TOKEN_BLOCK > 1 ? first_token : token(half, side);  // a block of tokens is whole slabs
+    else if ((matrix + 1) * MATRIX_CHANNELS > F::WIDTH) block = min(block, F::SCALES_PER_ROW - 1u);
+    const int at = F::TOKEN_BLOCK > 1 ? first_token : token(octet, half);  // A block of tokens is whole fragments.
     if constexpr (F::RECORD_BYTES > 0) {
-      return {load<uint16>(stage + F::Codes::row(at) + block * F::RECORD_BYTES + IS_BIAS * F::SCALE_BYTES), 0};
+      return {load<uint16>(stage + F::Codes::row(at) + scale_byte<F, IS_BIAS>(block)), 0};
     } else {
       constexpr uint32 IN_WORD = 4 / F::SCALE_BYTES;
       const int row = IS_BIAS ? F::Biases::row(at) : F::Scales::row(at);
@@ -128,41 +136,41 @@ struct Slab {
   }
 
   template <bool IS_BIAS>
-  INLINE uint32 stored_pair(int row_field, int half) const {
-    const Side low = side_of<IS_BIAS>(row_field, half, 0), high = side_of<IS_BIAS>(row_field, half, 1);
+  INLINE uint32 stored_pair(int row_field, int octet) const {
+    const ScaleWord low = scale_word<IS_BIAS>(row_field, octet, 0), high = scale_word<IS_BIAS>(row_field, octet, 1);
     return prmt(low.word, high.word, 0x5410 + 0x22 * low.position + 0x2200 * high.position);
   }
 
-  INLINE float scale(int row_field, int half, int side, float inner) const {
+  INLINE float scale(int row_field, int octet, int half, float inner) const {
     if constexpr (!F::HAS_SCALE) return inner;
-    else return to_float<F::SCALE>(side_of<false>(row_field, half, side)) * (inner * (F::GAIN * F::UNIT));
+    else return to_float<F::SCALE>(scale_word<false>(row_field, octet, half)) * (inner * (F::GAIN * F::DIVISOR));
   }
 
-  INLINE float widened(float element, int row_field, int half, int side, float inner) const {
-    if constexpr (!F::HAS_BIAS) return element * scale(row_field, half, side, inner);
-    else return fmaf(element, scale(row_field, half, side, inner),
-                     to_float<F::SCALE>(side_of<true>(row_field, half, side)) * inner);
+  INLINE float widened(float element, int row_field, int octet, int half, float inner) const {
+    if constexpr (!F::HAS_BIAS) return element * scale(row_field, octet, half, inner);
+    else return fmaf(element, scale(row_field, octet, half, inner),
+                     to_float<F::SCALE>(scale_word<true>(row_field, octet, half)) * inner);
   }
 
-  INLINE uint32 pair(int row_field, int half, float inner) const {
-    const uint32 word = words[row_field / F::FIELDS % 2 * 2 + half];
+  INLINE uint32 pair(int row_field, int octet, float inner) const {
+    const uint32 word = words[row_field / F::FIELDS % 2 * 2 + octet];
     const int field = row_field % F::FIELDS;
     if constexpr (F::ROUTE == Route::UNSCALED) {
-      return element_pair<F, Q_TYPE>(word, field);
+      return element_pair<F, TYPE>(word, field);
     } else if constexpr (F::ROUTE == Route::STORED) {
-      const uint32 powers = Q_TYPE == Type::FLOAT16 ? pack<Q_TYPE>(inner, inner) : ONES<Q_TYPE>;
-      uint32 biases = F::HAS_BIAS ? stored_pair<true>(row_field, half) : 0;
-      if constexpr (F::HAS_BIAS && Q_TYPE == Type::FLOAT16) biases = pair_multiply<Q_TYPE>(biases, powers);
-      const uint32 scales = stored_pair<false>(row_field, half);
-      return pair_fma<Q_TYPE>(integer_pair<F, Q_TYPE>(word, field, powers), scales, biases);
+      const uint32 powers = TYPE == Type::FLOAT16 ? pack<TYPE>(inner, inner) : ONES<TYPE>;
+      uint32 biases = F::HAS_BIAS ? stored_pair<true>(row_field, octet) : 0;
+      if constexpr (F::HAS_BIAS && TYPE == Type::FLOAT16) biases = pair_multiply<TYPE>(biases, powers);
+      const uint32 scales = stored_pair<false>(row_field, octet);
+      return pair_fma<TYPE>(integer_pair<F, TYPE>(word, field, powers), scales, biases);
     } else if constexpr (F::ROUTE == Route::CONVERTED) {
-      const uint32 scales = pack<Q_TYPE>(scale(row_field, half, 0, inner), scale(row_field, half, 1, inner));
-      return pair_multiply<Q_TYPE>(element_pair<F, Q_TYPE>(word, field), scales);
+      const uint32 scales = pack<TYPE>(scale(row_field, octet, 0, inner), scale(row_field, octet, 1, inner));
+      return pair_multiply<TYPE>(element_pair<F, TYPE>(word, field), scales);
     } else {
       constexpr Type EXACT = F::ELEMENT == Element::BFLOAT16 ? Type::BFLOAT16 : Type::FLOAT16;
       const uint32 elements = element_pair<F, EXACT>(word, field);
-      return pack<Q_TYPE>(widened(low_of<EXACT>(elements), row_field, half, 0, inner),
-                          widened(high_of<EXACT>(elements), row_field, half, 1, inner));
+      return pack<TYPE>(widened(low_of<EXACT>(elements), row_field, octet, 0, inner),
+                          widened(high_of<EXACT>(elements), row_field, octet, 1, inner));
     }
   }
 };
@@ -171,10 +179,10 @@ struct Slab {
 template <class F, bool TRANSPOSED, class Visit>
 INLINE void for_operands(const char* stage, int first_token, float inner, Visit visit) {
   UNROLL for (int first = 0; first < F::STEPS; first += F::FIELDS) {
-    const Slab<F, TRANSPOSED> slab(stage, first_token, first / F::FIELDS * 2);
+    const Fragment<F, TRANSPOSED> fragment(stage, first_token, first / F::FIELDS * 2);
     UNROLL for (int step = first; step < min(first + F::FIELDS, F::STEPS); ++step) {
       uint32 a[4];
-      slab.operand(a, step, inner);
+      fragment.operand(a, step, inner);
       visit(step, a);
     }
   }

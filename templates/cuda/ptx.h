@@ -11,6 +11,13 @@ INLINE int lane_index() { return threadIdx.x % WARP_SIZE; }
 INLINE int warp_index() { return threadIdx.x / WARP_SIZE; }
 INLINE uint32 shared_address(const void* pointer) { return uint32(__cvta_generic_to_shared(pointer)); }
 
+// The block's dynamic shared memory. Its users take turns, with a barrier between them.
+template <class T>
+INLINE T& shared_memory() {
+  extern __shared__ uint4 dynamic_shared[];
+  return *reinterpret_cast<T*>(dynamic_shared);
+}
+
 // (x & mask) | bits, in one instruction even where both are constants.
 INLINE uint32 and_or(uint32 x, uint32 mask, uint32 bits) {
   uint32 result;
@@ -101,8 +108,8 @@ INLINE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// Loads 8x8 matrices of 16-bit units, one into each register. Lanes 8i to 8i + 7 point to the rows of matrix i. Lane l
-// gets units 2(l % 4) and 2(l % 4) + 1 of row l / 4, or with `_trans` of column l / 4.
+// Loads 8x8 matrices of 16-bit items, one into each register. Lanes 8i to 8i + 7 point to the rows of matrix i. Lane l
+// gets items 2(l % 4) and 2(l % 4) + 1 of row l / 4, or with `_trans` of column l / 4.
 //% for name, suffix in [("ldmatrix", ""), ("ldmatrix_trans", ".trans")]
 INLINE void ${name}(uint32 (&r)[4], uint32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4${suffix}.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -5,20 +5,20 @@
 //% include "cuda/exact.h"
 //% include "common/exact.h"
 //% include "common/encoder.h"
-//% include "cuda/shares.h"
+//% include "cuda/fragments.h"
 
 // ---- Quantizing (cuda/quantize.cu)
 
 constexpr int SCALE_BITS = 8 * F::SCALE_BYTES;
 
-struct Piece {
-  Real x[PIECE];
+struct Vector {
+  Real x[VECTOR];
 
-  INLINE void widen(const Bytes<PIECE * VALUE_BYTES>& bytes, float tensor_scale) {
-    UNROLL for (int i = 0; i < PIECE; ++i)
+  INLINE void widen(const Bytes<VECTOR * VALUE_BYTES>& bytes, float tensor_scale) {
+    UNROLL for (int i = 0; i < VECTOR; ++i)
       x[i] = real(scale_from_bits<VALUE>(bytes.get(8 * VALUE_BYTES * i, 8 * VALUE_BYTES)));
     if (tensor_scale != 1) {
-      UNROLL for (int i = 0; i < PIECE; ++i) x[i] = unscaled(x[i], tensor_scale);
+      UNROLL for (int i = 0; i < VECTOR; ++i) x[i] = unscaled(x[i], tensor_scale);
     }
   }
 };
@@ -36,59 +36,63 @@ INLINE Int highest_of_lanes(Int key) {
 
 // One block along the row. It stays in registers, unless it is a very long row, which is read again for each pass.
 struct ChannelBlock {
-  static constexpr bool HELD = PIECES <= 4, WHOLE = !RAGGED && LANES * PIECES * PIECE == F::WIDTH;
-  const Share share;
+  static constexpr bool HELD = VECTORS <= 4, WHOLE = !RAGGED && LANES * VECTORS * VECTOR == F::WIDTH;
+  const Fragment fragment;
   const float tensor_scale;
-  Piece held[HELD ? PIECES : 1];
+  Vector held[HELD ? VECTORS : 1];
 
-  INLINE explicit ChannelBlock(const Args& args) : share(args), tensor_scale(args.tensor_scale) {
+  INLINE explicit ChannelBlock(const Args& args) : fragment(args), tensor_scale(args.tensor_scale) {
     if constexpr (HELD) {
-      UNROLL for (int p = 0; p < PIECES; ++p) held[p] = read(p);
+      UNROLL for (int v = 0; v < VECTORS; ++v) held[v] = read(v);
     }
   }
 
-  INLINE Piece read(int p) const {
-    Piece piece;
-    piece.widen(read_together<PIECE * VALUE_BYTES, VALUE_BYTES>(share.values(p), share.count(p) * VALUE_BYTES),
+  INLINE Vector read(int v) const {
+    Vector vector;
+    vector.widen(read_together<VECTOR * VALUE_BYTES, VALUE_BYTES>(fragment.values(v), fragment.count(v) * VALUE_BYTES),
                 tensor_scale);
-    return piece;
+    return vector;
   }
 
   template <class Visit>
-  INLINE void for_pieces(Visit visit) const {
+  INLINE void for_vectors(Visit visit) const {
     if constexpr (HELD) {
-      UNROLL for (int p = 0; p < PIECES; ++p) visit(p, held[p]);
+      UNROLL for (int v = 0; v < VECTORS; ++v) visit(v, held[v]);
     } else {
-      NO_UNROLL for (int p = 0; p < PIECES; ++p) visit(p, read(p));
+      NO_UNROLL for (int v = 0; v < VECTORS; ++v) visit(v, read(v));
     }
   }
 
   template <class Key>
   INLINE Int highest(Key key) const {
-    Int top = exact::SIGN;
-    for_pieces([&](int p, const Piece& piece) {
-      UNROLL for (int i = 0; i < PIECE; ++i)
-        top = higher(top, WHOLE || i < share.count(p) ? key(piece.x[i], Own{}, share.first_channel(p) + i) : top);
+    Int lane_max = exact::SIGN;
+    for_vectors([&](int v, const Vector& vector) {
+      UNROLL for (int i = 0; i < VECTOR; ++i) {
+        const bool exists = WHOLE || i < fragment.count(v);
+        lane_max = higher(lane_max, exists ? key(vector.x[i], Own{}, fragment.first_channel(v) + i) : lane_max);
+      }
     });
-    return highest_of_lanes(top);
+    return highest_of_lanes(lane_max);
   }
 
-  INLINE void write_side(char* address, Real side) const {
+  INLINE void write_scale(char* address, Real scale) const {
     Bytes<max(F::SCALE_BYTES, 1)> bytes;
-    bytes.words[0] = stored_scale<F::SCALE>(side);
-    if (share.lane == 0 && share.channels > 0) bytes.write<max(F::SCALE_BYTES, 1)>(address);
+    bytes.words[0] = stored_scale<F::SCALE>(scale);
+    if (fragment.lane == 0 && fragment.channels > 0) bytes.write<max(F::SCALE_BYTES, 1)>(address);
   }
 
   template <class Element>
   INLINE void finish(Real scale, Real bias, Element element) const {
-    if constexpr (HAS_SCALE_ARRAY) write_side(share.span.scales, scale);
-    if constexpr (HAS_SCALE_ARRAY && F::HAS_BIAS) write_side(share.span.biases, bias);
-    for_pieces([&](int p, const Piece& piece) {
+    if constexpr (HAS_SCALE_ARRAY) write_scale(fragment.span.scales, scale);
+    if constexpr (HAS_SCALE_ARRAY && F::HAS_BIAS) write_scale(fragment.span.biases, bias);
+    for_vectors([&](int v, const Vector& vector) {
       Bytes<CODE_BYTES> codes;
-      if constexpr (F::RECORD_BYTES > 0) codes.put(0, SCALE_BITS, stored_scale<F::SCALE>(scale));
-      if constexpr (F::RECORD_BYTES > 0 && F::HAS_BIAS) codes.put(SCALE_BITS, SCALE_BITS, stored_scale<F::SCALE>(bias));
-      UNROLL for (int i = 0; i < PIECE; ++i) codes.put(code_bit(i), F::BITS, nearest_code(element(piece.x[i], Own{})));
-      write_together<ceil_div(F::BITS, 8)>(share.codes(p), share.code_bytes(p), codes);
+      if constexpr (F::RECORD_BYTES > 0) codes.put(8 * scale_byte<F>(0), SCALE_BITS, stored_scale<F::SCALE>(scale));
+      if constexpr (F::RECORD_BYTES > 0 && F::HAS_BIAS)
+        codes.put(8 * scale_byte<F, true>(0), SCALE_BITS, stored_scale<F::SCALE>(bias));
+      UNROLL for (int i = 0; i < VECTOR; ++i)
+        codes.put(code_bit<F>(i), F::BITS, nearest_code(element(vector.x[i], Own{})));
+      write_together<ceil_div(F::BITS, 8)>(fragment.codes(v), fragment.code_bytes(v), codes);
     });
   }
 };
@@ -99,51 +103,51 @@ KERNEL(THREADS) quantize(const Args args) {
 }
 //% else
 
-// PIECE blocks along the tokens, side by side. They are encoded one `channel` after another.
+// VECTOR blocks along the tokens, scale by scale. They are encoded one `channel` after another.
 struct TokenBlocks {
-  const Share share;
-  Piece rows[PIECES];
-  Bytes<CODE_BYTES> codes[PIECES];
-  Bytes<PIECE * F::SCALE_BYTES> scales, biases;
+  const Fragment fragment;
+  Vector rows[VECTORS];
+  Bytes<CODE_BYTES> codes[VECTORS];
+  Bytes<VECTOR * F::SCALE_BYTES> scales, biases;
   int channel;
 
-  INLINE int token(int p) const { return p * LANES + share.lane; }
-  INLINE int count(int p) const { return token(p) < share.span.tokens ? share.channels : 0; }
+  INLINE int token(int v) const { return v * LANES + fragment.lane; }
+  INLINE int count(int v) const { return token(v) < fragment.span.tokens ? fragment.channels : 0; }
 
   template <class Key>
   INLINE Int highest(Key key) const {
-    Int top = exact::SIGN;
-    UNROLL for (int p = 0; p < PIECES; ++p)
-      top = higher(top, count(p) > 0 ? key(rows[p].x[channel], Own{}, token(p)) : top);
-    return highest_of_lanes(top);
+    Int lane_max = exact::SIGN;
+    UNROLL for (int v = 0; v < VECTORS; ++v)
+      lane_max = higher(lane_max, count(v) > 0 ? key(rows[v].x[channel], Own{}, token(v)) : lane_max);
+    return highest_of_lanes(lane_max);
   }
 
   template <class Element>
   INLINE void finish(Real scale, Real bias, Element element) {
     scales.put(channel * SCALE_BITS, SCALE_BITS, stored_scale<F::SCALE>(scale));
     if constexpr (F::HAS_BIAS) biases.put(channel * SCALE_BITS, SCALE_BITS, stored_scale<F::SCALE>(bias));
-    UNROLL for (int p = 0; p < PIECES; ++p)
-      codes[p].put(code_bit(channel), F::BITS, nearest_code(element(rows[p].x[channel], Own{})));
+    UNROLL for (int v = 0; v < VECTORS; ++v)
+      codes[v].put(code_bit<F>(channel), F::BITS, nearest_code(element(rows[v].x[channel], Own{})));
   }
 };
 
 KERNEL(THREADS) quantize(const Args args) {
-  TokenBlocks blocks{Share(args)};
-  const Span& span = blocks.share.span;
-  Bytes<PIECE * VALUE_BYTES> values[PIECES];
-  UNROLL for (int p = 0; p < PIECES; ++p)
-    values[p] = read_alone<PIECE * VALUE_BYTES, VALUE_BYTES>(span.values + blocks.token(p) * args.values.stride[2],
-                                                             blocks.count(p) * VALUE_BYTES);
-  UNROLL for (int p = 0; p < PIECES; ++p) blocks.rows[p].widen(values[p], args.tensor_scale);
-  UNROLL for (int channel = 0; channel < PIECE; ++channel) {
+  TokenBlocks blocks{Fragment(args)};
+  const Span& span = blocks.fragment.span;
+  Bytes<VECTOR * VALUE_BYTES> values[VECTORS];
+  UNROLL for (int v = 0; v < VECTORS; ++v)
+    values[v] = read_alone<VECTOR * VALUE_BYTES, VALUE_BYTES>(span.values + blocks.token(v) * args.values.stride[2],
+                                                             blocks.count(v) * VALUE_BYTES);
+  UNROLL for (int v = 0; v < VECTORS; ++v) blocks.rows[v].widen(values[v], args.tensor_scale);
+  UNROLL for (int channel = 0; channel < VECTOR; ++channel) {
     blocks.channel = channel;
     encode(blocks);
   }
-  UNROLL for (int p = 0; p < PIECES; ++p)
-    write_alone<1>(span.codes + blocks.token(p) * args.codes.stride[2], blocks.count(p) * F::BITS / 8, blocks.codes[p]);
-  const int side_bytes = blocks.share.lane == 0 ? blocks.share.channels * F::SCALE_BYTES : 0;
-  write_alone<F::SCALE_BYTES>(span.scales, side_bytes, blocks.scales);
-  if constexpr (F::HAS_BIAS) write_alone<F::SCALE_BYTES>(span.biases, side_bytes, blocks.biases);
+  UNROLL for (int v = 0; v < VECTORS; ++v)
+    write_alone<1>(span.codes + blocks.token(v) * args.codes.stride[2], blocks.count(v) * F::BITS / 8, blocks.codes[v]);
+  const int scale_bytes = blocks.fragment.lane == 0 ? blocks.fragment.channels * F::SCALE_BYTES : 0;
+  write_alone<F::SCALE_BYTES>(span.scales, scale_bytes, blocks.scales);
+  if constexpr (F::HAS_BIAS) write_alone<F::SCALE_BYTES>(span.biases, scale_bytes, blocks.biases);
 }
 //% endif
 ${""}

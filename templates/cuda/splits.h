@@ -1,106 +1,137 @@
-/*# Needs common/attention.h, cuda/ptx.h and cuda/convert.h. #*/
-//% include "cuda/tiles.h"
+/*# Needs cuda/attention.h. #*/
+//% include "cuda/arrivals.h"
+// ---- Splits of a tile's keys, and their merge (cuda/splits.h)
+//
+// Splits are merged in groups, each by the last of its blocks to arrive. Most tiles have one group. Where one SM would
+// take too long to read all the partials, the groups form a tree. Its shape and the order of every sum follow from the
+// numbers of rows and splits alone, so it does not matter which block comes last.
 
-// ---- Finishing a row, directly or by way of the merge (cuda/splits.h)
+// One block's part of a tile. The splits of a tile have the same rows, but may take their keys from different configs.
+struct Split {
+  RowTile tile;
+  int index, count;
+  Partial* partials;  // They are indexed [split, row], and unused if there is one split.
 
-// What one split found for one row. `values` are already divided by `sum`, so that merging them cannot overflow.
-struct alignas(16) Partial {
-  float largest, sum;  // of the scores, and of exp(score - largest); -inf and 0 if no key was seen
-  alignas(16) float values[V::WIDTH];
+  INLINE Partial* partials_of(int split) const { return partials + split * tile.rows; }
+  INLINE Partial* destination() const { return count > 1 ? partials_of(index) : nullptr; }
 };
 
-INLINE Partial* partials_of(const Args& args, const Request& request, int head, int query) {
-  const int64 slot = (args.row_tiles ? int64(request.index) * args.max_queries : request.first_query) + query;
-  return reinterpret_cast<Partial*>(args.workspace.data) + (slot * args.kv_heads * GQA + head) * args.splits;
-}
+struct alignas(16) Workspace {
+  int requests;  // With cu_seqlens_q, the first launch tells the second how many requests are well formed.
 
-// What to subtract from a row's scores: never -inf, which would turn hidden ones into NaN.
-INLINE float pivot_of(float largest) { return largest == -INF ? 0.0f : largest; }
-INLINE float exp_below(float score, float pivot) { return ex2((score - pivot) * LOG2_E); }
-
-// A whole row's softmax, with its sink: a key's weight is exp_below(score, pivot) * inverse.
-struct Denominator {
-  float pivot, inverse, lse;
+  static INLINE Workspace& of(const Args& args) { return *reinterpret_cast<Workspace*>(args.workspace.data); }
+  INLINE Partial* partials(int64 first) { return reinterpret_cast<Partial*>(this + 1) + first; }
 };
 
-INLINE Denominator denominator_of(const Args& args, int head, float largest, float sum) {
-  const float sink = sink_of(args, head), pivot = pivot_of(fmaxf(largest, sink));
-  const float total = fmaf(sum, exp_below(largest, pivot), exp_below(sink, pivot));
-  return {pivot, total == 0 ? 0.0f : reciprocal(total), fmaf(__log2f(total), LN_2, pivot)};
-}
+// The splits first, first + stride and so on. Their merged result replaces the first.
+struct Group {
+  int first, stride, members;  // Above the root there are no members.
 
-// The same from a row's splits, which a whole warp reads together. Empty ones change no bit.
-template <class Split>
-INLINE Denominator denominator_of(const Args& args, int head, const Split* splits) {
-  float largest = -INF, sum = 0;
-  for (int i = lane_index(); i < args.splits; i += WARP_SIZE) largest = fmaxf(largest, splits[i].largest);
-  largest = warp_max(largest);
-  for (int i = lane_index(); i < args.splits; i += WARP_SIZE)
-    sum = fmaf(splits[i].sum, exp_below(splits[i].largest, pivot_of(largest)), sum);
-  return denominator_of(args, head, largest, warp_sum(sum));
-}
-
-// Takes sum(exp(score - largest) * value) for each channel of a row.
-struct RowWriter {
-  char* row;
-  float factor;  // a kernel may multiply in any factor that its sums still lack
-  bool is_partial;
-
-  INLINE void write(int channel, float x) const {
-    if (is_partial) store<float>(row + 4 * channel, x * factor);
-    else store_float<OUT_TYPE>(row + size_of(OUT_TYPE) * channel, x * factor);
-  }
-
-  // For an even channel, and rows of `out` that are aligned to two elements.
-  INLINE void write(int channel, float x, float next) const {
-    if (is_partial) store_pair<Type::FLOAT32>(row + 4 * channel, x * factor, next * factor);
-    else store_pair<OUT_TYPE>(row + size_of(OUT_TYPE) * channel, x * factor, next * factor);
-  }
-};
-
-// Every block that has rows must finish each of them and write all its channels, even if it saw no key. Of the threads
-// that call this for one row, exactly one is the `leader`. A `sum` of NaN, as for a bad page, makes the row NaN.
-INLINE RowWriter finish_row(const Args& args, const Tile& tile, int row, float largest, float sum, bool leader) {
-  const int index = tile.request.index, head = tile.head(row), query = tile.request.first_query + tile.query(row);
-  if (!tile.request.valid) sum = NOT_A_NUMBER;
-  if (sum == 0) largest = -INF;
-  if (args.is_merged) {
-    Partial& partial = partials_of(args, tile.request, head, tile.query(row))[blockIdx.y];
-    if (leader) partial.largest = largest, partial.sum = sum;
-    return {reinterpret_cast<char*>(partial.values), sum == 0 ? 0.0f : reciprocal(sum), true};
-  }
-  const Denominator whole = denominator_of(args, head, largest, sum);
-  if (leader && args.lse.data) store<float>(args.lse.at(index, head, query), whole.lse);
-  return {args.out.at(index, head, query), exp_below(largest, whole.pivot) * whole.inverse, false};
-}
-
-constexpr int MERGE_THREADS = 128;
-
-// One block for each row.
-KERNEL(MERGE_THREADS) merge_splits(const Args args) {
-  const int heads = args.kv_heads * GQA, head = blockIdx.x % heads, slot = blockIdx.x / heads;
-  const int index = args.row_tiles ? slot / args.max_queries
-                                   : find_request(args, slot, [&](int i) { return request_starts(args)[i]; });
-  const Request request = served_request(args, index);
-  const int query = slot - (args.row_tiles ? index * args.max_queries : request.first_query);
-  if (query >= request.queries) return;
-
-  const Partial* splits = partials_of(args, request, head, query);
-  const Denominator whole = denominator_of(args, head, splits);
-  char* out = args.out.at(index, head, request.first_query + query);
-  float values[ceil_div(V::WIDTH, MERGE_THREADS)] = {};
-  for (int first = 0; first < args.splits; first += WARP_SIZE) {
-    const Partial& own = splits[min(first + lane_index(), args.splits - 1)];
-    const float own_share = own.sum * whole.inverse * exp_below(own.largest, whole.pivot);
-    _Pragma("unroll 8") for (int i = 0; i < min(WARP_SIZE, args.splits - first); ++i) {
-      const float share = __shfl_sync(ALL_LANES, own_share, i);
-      UNROLL for (int c = 0; c * MERGE_THREADS < V::WIDTH; ++c)
-        if (const int channel = c * MERGE_THREADS + threadIdx.x; channel < V::WIDTH)
-          values[c] = fmaf(share, splits[first + i].values[channel], values[c]);
+  // The lowest group, of this stride or more, in which the split `index` has company.
+  static INLINE Group of(const Split& split, int index, int stride) {
+    if (stride >= split.count) return {};
+    const int size = fan_in(split);
+    for (;; stride *= size) {
+      const int first = index - uint32(index) % (stride * size);
+      const int members = min<int>(size, ceil_div<uint32>(split.count - first, stride));
+      if (members > 1) return {first, stride, members};
     }
   }
-  UNROLL for (int c = 0; c * MERGE_THREADS < V::WIDTH; ++c)
-    if (const int channel = c * MERGE_THREADS + threadIdx.x; channel < V::WIDTH)
-      store_float<OUT_TYPE>(out + size_of(OUT_TYPE) * channel, values[c]);
-  if (threadIdx.x == 0 && args.lse.data) store<float>(args.lse.at(index, head, request.first_query + query), whole.lse);
+
+  INLINE Group parent(const Split& split) const { return of(split, first, stride * fan_in(split)); }
+
+  // A split is the second member of at most one group.
+  INLINE uint64* counter(const Split& split) const {
+    return members ? &split.partials_of(first + stride)->arrivals : nullptr;
+  }
+
+ private:
+  // A level costs a fence, an atomic and a load, in which time an SM can read about LEVEL_BYTES.
+  static INLINE int fan_in(const Split& split) {
+    constexpr uint32 LEVEL_BYTES = 96 << 10;
+    const int most = max(LEVEL_BYTES / uint32(sizeof(Partial)) / split.tile.rows, 4u);
+    return split.count <= most ? most : min(most, int(ceilf(sqrtf(split.count))));
+  }
+};
+
+// LANES lanes share a row. Each has VECTORS vectors of four channels, and loads them for BATCH members at a time.
+template <class C>
+struct RowMerge {
+  static constexpr int ROW_VECTORS = ceil_div(Spec::V_HEAD_DIM, 4);
+  static constexpr int WANTED_LANES = ceil_div(ROW_VECTORS, C::ROWS > 16 ? 4 : 1);
+  static constexpr int LANES = WANTED_LANES > 16 ? 32 : WANTED_LANES > 8 ? 16 : 8;
+  static constexpr int VECTORS = ceil_div(ROW_VECTORS, LANES), BATCH = max(C::MERGE_LOADS / VECTORS, 2);
+  float row_max = -INF, sum = 0, values[VECTORS][4] = {};
+
+  static INLINE int first_channel(int v) { return 4 * (v * LANES + lane_index() % LANES); }
+
+  // Other SMs wrote the partials, so the loads go past L1.
+  INLINE void absorb(const Partial* first, int stride, int members) {
+    float2 totals[BATCH];
+    float4 loaded[BATCH][VECTORS];
+    UNROLL for (int i = 0; i < BATCH; ++i) {
+      const Partial* partial = first + i * stride;
+      totals[i] = i < members ? __ldcg(reinterpret_cast<const float2*>(partial)) : float2{-INF, 0};
+      UNROLL for (int v = 0; v < VECTORS; ++v) {
+        const bool exists = i < members && first_channel(v) < Spec::V_HEAD_DIM;
+        loaded[i][v] = exists ? __ldcg(reinterpret_cast<const float4*>(partial->values + first_channel(v))) : float4{};
+      }
+    }
+
+    const float old_max = row_max;
+    UNROLL for (const float2& total : totals) row_max = fmaxf(row_max, total.x);
+    const float old_sum = sum = __fmul_rn(sum, exp_below(old_max, finite_max(row_max)));
+    float sums[BATCH];
+    UNROLL for (int i = 0; i < BATCH; ++i)
+      sum += sums[i] = __fmul_rn(totals[i].y, exp_below(totals[i].x, finite_max(row_max)));
+    const float inverse = sum == 0 ? 0.0f : reciprocal(sum);
+    UNROLL for (int v = 0; v < VECTORS; ++v) {
+      UNROLL for (float& value : values[v]) value *= old_sum * inverse;
+      UNROLL for (int i = 0; i < BATCH; ++i) {
+        const float x[] = {loaded[i][v].x, loaded[i][v].y, loaded[i][v].z, loaded[i][v].w};
+        UNROLL for (int c = 0; c < 4; ++c) values[v][c] = fmaf(sums[i] * inverse, x[c], values[v][c]);
+      }
+    }
+  }
+};
+
+template <class C>
+INLINE void merge_group(const Args& args, const Split& split, Group group, Partial* destination) {
+  using Merge = RowMerge<C>;
+  const int rows = split.tile.rows, stride = group.stride * rows;
+  for (int first_row = 0; first_row < rows; first_row += C::THREADS / Merge::LANES) {
+    const int row = first_row + threadIdx.x / Merge::LANES;
+    Merge merge;
+    NO_UNROLL for (int i = 0; i < group.members && row < rows; i += Merge::BATCH)
+      merge.absorb(split.partials_of(group.first) + i * stride + row, stride, group.members - i);
+    __syncwarp();  // The leader may overwrite what the row's other lanes have read.
+    if (row >= rows) continue;
+    const bool leader = lane_index() % Merge::LANES == 0;
+    RowWriter writer = finish_row(args, split.tile, destination, row, merge.row_max, merge.sum, leader);
+    writer.factor *= merge.sum;
+    UNROLL for (int v = 0; v < Merge::VECTORS; ++v)
+      UNROLL for (int c = 0; c < 4; ++c)
+        if (const int channel = merge.first_channel(v) + c; channel < Spec::V_HEAD_DIM)
+          writer.write(channel, merge.values[v][c]);
+  }
 }
+
+// A block makes one of these as it starts on a split, and calls `finish` when it has written the split's rows.
+template <class C>
+class Merger {
+  const Split& split;
+  Arrivals arrivals;
+
+ public:
+  INLINE explicit Merger(const Split& split)
+      : split(split), arrivals(Group::of(split, split.index, 1).counter(split)) {}
+
+  INLINE void finish(const Args& args) {
+    for (Group group = Group::of(split, split.index, 1); group.members && arrivals.is_last(group.members);) {
+      const Group parent = group.parent(split);
+      arrivals = Arrivals(parent.counter(split));
+      merge_group<C>(args, split, group, parent.members ? split.partials_of(group.first) : nullptr);
+      group = parent;
+    }
+  }
+};

@@ -1,8 +1,8 @@
 /*# Needs cuda/ptx.h and cuda/convert.h. #*/
 // ---- Codes to exact 16-bit elements, two at a time (cuda/unpack.h)
 //
-// A word is two 16-bit units, each holding a few codes side by side from bit 0 up: its fields. Unpacking a field gives
-// a register with that field of both units, which is what mma takes. No conversion instruction is needed.
+// A word is two 16-bit halves, each holding a few codes side by side from bit 0 up: its fields. Unpacking a field gives
+// a register with that field of both halves, which is what mma takes. No conversion instruction is needed.
 
 CONSTEXPR uint32 twice(uint32 bits) { return bits * 0x00010001u; }
 CONSTEXPR int mantissa_bits(Type type) { return type == Type::FLOAT16 ? 10 : 7; }
@@ -65,7 +65,7 @@ INLINE uint32 integer_pair(uint32 word, int field, uint32 powers = ONES<TYPE>) {
 }
 
 // A small float is a 16-bit one with fewer bits: move its sign and its magnitude into place, and the result is off
-// only by a power of two. That is left to float_unit where there is room for it, which is in float16.
+// only by a power of two. That is left to float_factor where there is room for it, which is in float16.
 template <Element ELEMENT, Type TYPE>
 INLINE uint32 float_pair(uint32 word, int field) {
   if constexpr (ELEMENT == Element::FLOAT16 || ELEMENT == Element::BFLOAT16) {
@@ -97,7 +97,7 @@ INLINE uint32 float_pair(uint32 word, int field) {
 }
 
 // What float_pair's results must be multiplied by.
-CONSTEXPR float float_unit(Element element, Type type) {
+CONSTEXPR float float_factor(Element element, Type type) {
   if (element == Element::E2M1 && type == Type::FLOAT16) return 0x1p14f;
   return element == Element::E4M3 && ${target.capability < 89} ? 0x1p8f : 1;
 }
@@ -131,16 +131,16 @@ CONSTEXPR uint32 powers_of(float power) {
   return twice(bits);
 }
 
-// (element(code) - ZERO) / F::UNIT, for one field of both units.
+// (element(code) - ZERO) / F::DIVISOR, for one field of both halves.
 template <class F, Type TYPE>
 INLINE uint32 element_pair(uint32 word, int field) {
   if constexpr (F::ELEMENT == Element::TABLE) {
     return table_pair<F>(word, field);
   } else if constexpr (F::ELEMENT == Element::UNSIGNED || F::ELEMENT == Element::SIGNED) {
-    constexpr uint32 POWERS = powers_of<TYPE>(1 / F::UNIT);
+    constexpr uint32 POWERS = powers_of<TYPE>(1 / F::DIVISOR);
     return integer_pair<F, TYPE>(word, field, POWERS);
   } else {
-    constexpr uint32 POWERS = powers_of<TYPE>(float_unit(F::ELEMENT, TYPE) / F::UNIT);
+    constexpr uint32 POWERS = powers_of<TYPE>(float_factor(F::ELEMENT, TYPE) / F::DIVISOR);
     const uint32 pair = float_pair<F::ELEMENT, TYPE>(word, field);
     return POWERS == ONES<TYPE> ? pair : pair_multiply<TYPE>(pair, POWERS);
   }

@@ -1,66 +1,67 @@
-"""Chooses the kernels of an attention call."""
+"""Chooses the launches of an attention call, and the kernel of each."""
 
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Protocol
 
-from qgen.codegen.cuda import decode, general, prefill, weights
-from qgen.codegen.cuda.splits import WARP_SIZE, short_queries
-from qgen.codegen.plan import Choose, Launch, Plan, choose_default
+from qgen.codegen.cuda import decode, general, prefill, scheduler, weights
+from qgen.codegen.cuda.scheduler import Kernel, Scheduler, Work, short_queries
+from qgen.codegen.plan import Plan
 from qgen.codegen.variant import Problem, Variant
+from qgen.ir import schedule as schedules
 from qgen.ir.schedule import Schedule
 from qgen.ir.target import Target
 
-
-class Skeleton(Protocol):
-    def schedules(self, variant: Variant, problem: Problem, target: Target) -> tuple[Schedule, ...]:
-        """The legal ones, the default first; none if the skeleton cannot take the problem."""
-
-    def plan(self, variant: Variant, problem: Problem, target: Target, schedule: Schedule) -> Plan: ...
+_FEW_QUERIES = 16  # as in a draft; up to here, and for all that the decode kernel takes, the device balances the keys
+_MANY_QUERIES = 4096  # stands for any long request, with batch_invariant
 
 
-# In order of preference. The general kernel takes everything.
-_FOR_MANY_ROWS: tuple[Skeleton, ...] = (prefill, general)
-_FOR_ANY_ROWS: tuple[Skeleton, ...] = (decode, *_FOR_MANY_ROWS)
+class Generator(Protocol):
+    def schedules(self, variant: Variant, problem: Problem, target: Target, rows: int) -> tuple[Schedule, ...]:
+        """The legal ones for requests of `rows` rows, the default first; none if the kernel cannot take them."""
+
+    def kernel(
+        self, variant: Variant, problem: Problem, target: Target, schedule: Schedule, scheduler: Scheduler
+    ) -> Kernel: ...
 
 
-def plan(variant: Variant, problem: Problem, target: Target, choose: Choose) -> Plan:
-    if problem.ragged:
-        return _ragged(variant, problem, target, choose)
-    main = _by_one_kernel(variant, problem, target, choose) if problem.q_len else Plan(())
-    if not problem.weights:
-        return main
-    after = weights.plan(variant, problem, target)
-    return Plan(main.launches + after.launches, max(main.workspace_bytes, after.workspace_bytes))
+def candidates(variant: Variant, problem: Problem, target: Target) -> tuple[Schedule, ...]:
+    return _choose(variant, problem, target, _divide(variant, problem)[0])[1]
 
 
-def _by_one_kernel(variant: Variant, problem: Problem, target: Target, choose: Choose) -> Plan:
-    asked, is_long = problem, problem.ragged
-    if variant.spec.batch_invariant:
-        # The choice may follow only from whether a request is short.
-        is_long = is_long or problem.q_len > short_queries(variant)
-        q_len = 4096 if is_long else short_queries(variant)
-        asked = replace(problem, batch=1, q_len=q_len, kv_len=4096, processors=128, ragged=False)
-        choose = choose_default
-    for skeleton in _FOR_MANY_ROWS if is_long else _FOR_ANY_ROWS:
-        if legal := skeleton.schedules(variant, asked, target):
-            return skeleton.plan(variant, problem, target, choose(legal))
+def plan(variant: Variant, problem: Problem, target: Target, preferred: Sequence[Schedule]) -> Plan:
+    parts = []
+    for work in _divide(variant, problem) if problem.q_len else ():
+        generator, legal = _choose(variant, problem, target, work)
+        schedule = legal[0] if variant.spec.batch_invariant else schedules.pick(legal, preferred)
+        kernel = generator.kernel(variant, problem, target, schedule, work.scheduler)
+        parts.append(scheduler.plan(variant, problem, work, kernel))
+    if problem.weights:
+        parts.append(weights.plan(variant, problem, target))
+    launches = tuple(launch for part in parts for launch in part.launches)
+    return Plan(launches, max((part.workspace_bytes for part in parts), default=0))
+
+
+def _divide(variant: Variant, problem: Problem) -> tuple[Work, ...]:
+    """With cu_seqlens_q the host cannot see which requests are short, so each of two launches may pick out its own."""
+    most, short = problem.most_queries, short_queries(variant)
+    is_invariant, is_known = variant.spec.batch_invariant, not problem.ragged or problem.max_query_len is not None
+    few = max(_FEW_QUERIES, decode.MAX_ROWS // variant.spec.gqa) if is_known and not is_invariant else short
+    if most <= few:
+        return (Work("balanced", most, 0, problem.q_len),)
+    if not problem.ragged:
+        return (Work("grid", most, 0, problem.q_len),)
+    if problem.q_len <= problem.batch and not is_invariant:  # Most requests then have one query.
+        short = 1
+    return Work("balanced", short, 0, short), Work("grid", most, short + 1, problem.q_len)
+
+
+def _choose(variant: Variant, problem: Problem, target: Target, work: Work) -> tuple[Generator, tuple[Schedule, ...]]:
+    is_short, queries = work.scheduler == "balanced", work.queries
+    if variant.spec.batch_invariant:  # The choice may follow only from whether a request is short.
+        queries = short_queries(variant) if is_short else _MANY_QUERIES
+    has_tensor_cores = variant.spec.dtype != "float32" and target.capability >= 80
+    in_order: tuple[Generator, ...] = (decode, prefill, general) if is_short else (prefill, general)
+    for generator in in_order if has_tensor_cores else in_order[-1:]:
+        if legal := generator.schedules(variant, problem, target, queries * variant.spec.gqa):
+            return generator, legal
     raise AssertionError("the general kernel takes every problem")
-
-
-def _ragged(variant: Variant, problem: Problem, target: Target, choose: Choose) -> Plan:
-    """The host cannot see which requests are short, so each of two kernels picks out its own."""
-    mostly_single = problem.q_len <= problem.batch and not variant.spec.batch_invariant
-    few = 1 if mostly_single else min(short_queries(variant), problem.q_len)
-    # To its kernel, the short part looks like an even batch in which some queries are missing.
-    parts = [(0, _by_one_kernel(variant, replace(problem, q_len=few, ragged=False), target, choose))]
-    if problem.q_len > few:
-        parts.append((few + 1, _by_one_kernel(variant, problem, target, choose)))
-
-    starts_at = max(part.workspace_bytes for _, part in parts)
-    launches = [
-        replace(launch, scalars={**launch.scalars, "starts_at": starts_at, "min_queries": least})
-        for least, part in parts
-        for launch in part.launches
-    ]
-    order = Launch(launches[0].module, "order_requests", block=WARP_SIZE, scalars={"starts_at": starts_at})
-    return Plan((order, *launches), starts_at + 4 * (problem.batch + 1))

@@ -2,65 +2,70 @@
 
 from functools import lru_cache
 
-from qgen.codegen.cuda import pieces, splits
-from qgen.codegen.cuda.splits import WARP_SIZE, ceil_div
-from qgen.codegen.plan import Module, Plan
-from qgen.codegen.signature import Field
+from qgen.codegen.cuda import limits, vectors
+from qgen.codegen.cuda.limits import WARP_SIZE, ceil_div
+from qgen.codegen.cuda.scheduler import FIELDS, Kernel, Scheduler
 from qgen.codegen.variant import Problem, Variant
 from qgen.ir.schedule import Schedule
 from qgen.ir.target import Target
 
+MIN_KEYS = 128  # that are worth a split
 _FEW_ROWS = 16
-_MOST_ACCUMULATORS = 64  # in a thread's registers
+_MAX_ACCUMULATORS = 64  # in a thread's registers
 _RESIDENT_WARPS = 16  # nothing else hides the latency of this kernel's loads
 
 
-def _chunk(variant: Variant) -> int:
+def _channels(variant: Variant) -> int:
+    """In a tile of K or V."""
     return 32 if max(variant.k.width, variant.v.width) <= 32 else 64
 
 
 def shared_bytes(variant: Variant, schedule: Schedule) -> int:
-    chunk = _chunk(variant)
-    q_width = ceil_div(variant.k.width, chunk) * chunk
-    return 4 * (schedule.rows * (q_width + schedule.keys) + schedule.keys * (chunk + 4))
+    channels = _channels(variant)
+    q_width = ceil_div(variant.k.width, channels) * channels
+    return 4 * (schedule.rows * (q_width + schedule.keys) + schedule.keys * (channels + 4))
 
 
-def schedules(variant: Variant, problem: Problem, target: Target) -> tuple[Schedule, ...]:
-    rows = problem.q_len * variant.spec.gqa
+def schedules(variant: Variant, problem: Problem, target: Target, rows: int) -> tuple[Schedule, ...]:
     return _schedules(variant, target, 4 if rows <= 4 else _FEW_ROWS if rows <= _FEW_ROWS else 64)
 
 
 @lru_cache(maxsize=1024)
 def _schedules(variant: Variant, target: Target, most_rows: int) -> tuple[Schedule, ...]:
-    lane_channels = ceil_div(variant.v.width, _chunk(variant)) * _chunk(variant) // WARP_SIZE
+    lane_channels = ceil_div(variant.v.width, _channels(variant)) * _channels(variant) // WARP_SIZE
     candidates = (
         Schedule(kernel="general", rows=rows, keys=keys, warps=warps)
         for rows in (64, 32, 16, 8, 4)
         for warps in ((8, 4) if rows > _FEW_ROWS else (4, 8))
         for keys in (64, 32, 128)
-        if warps <= rows <= min(8 * warps, most_rows) and rows // warps * lane_channels <= _MOST_ACCUMULATORS
+        if warps <= rows <= min(8 * warps, most_rows) and rows // warps * lane_channels <= _MAX_ACCUMULATORS
     )
     return tuple(s for s in candidates if shared_bytes(variant, s) <= target.shared_bytes_per_block)
 
 
-@lru_cache(maxsize=1024)
-def scores_module(
-    name: str, variant: Variant, target: Target, schedule: Schedule, aligned: bool, *extra: Field
-) -> Module:
-    """A kernel built on cuda/scores.h."""
-    return variant.module(
-        name, f"cuda/{name}.cu", target, *splits.FIELDS, *extra, schedule=schedule, chunk=_chunk(variant),
-        shared_bytes=shared_bytes(variant, schedule), **pieces.context(variant, aligned),
-    )  # fmt: skip
+def context(variant: Variant, schedule: Schedule, aligned: bool) -> dict[str, object]:
+    """What a kernel that is built on cuda/scores.h is rendered with."""
+    return {
+        "schedule": schedule,
+        "channels": _channels(variant),
+        "shared_bytes": shared_bytes(variant, schedule),
+        "widths": [vectors.widths(layout, aligned) for layout in (variant.k, variant.v)],
+    }
 
 
 def resident_blocks(variant: Variant, target: Target, schedule: Schedule) -> int:
     return min(_RESIDENT_WARPS // schedule.warps, target.resident_blocks(shared_bytes(variant, schedule)))
 
 
-def plan(variant: Variant, problem: Problem, target: Target, schedule: Schedule) -> Plan:
-    module = scores_module("general", variant, target, schedule, pieces.is_aligned(variant, problem))
-    return splits.split_plan(
-        variant, problem, schedule, module, "general", shared_bytes(variant, schedule),
-        resident=resident_blocks(variant, target, schedule), least_keys=128,
+@lru_cache(maxsize=1024)
+def _kernel(variant: Variant, target: Target, schedule: Schedule, scheduler: Scheduler, aligned: bool) -> Kernel:
+    resident = resident_blocks(variant, target, schedule)
+    module = variant.module(
+        "general", "cuda/general.cu", target, *FIELDS[scheduler], limits=limits, scheduler=scheduler,
+        resident=resident if scheduler == "balanced" else 1, **context(variant, schedule, aligned),
     )  # fmt: skip
+    return Kernel(module, schedule, shared_bytes(variant, schedule), resident, MIN_KEYS)
+
+
+def kernel(variant: Variant, problem: Problem, target: Target, schedule: Schedule, scheduler: Scheduler) -> Kernel:
+    return _kernel(variant, target, schedule, scheduler, vectors.is_aligned(variant, problem))

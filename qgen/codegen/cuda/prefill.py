@@ -2,9 +2,9 @@
 
 from functools import lru_cache
 
-from qgen.codegen.cuda import pieces, splits
-from qgen.codegen.cuda.splits import ceil_div
-from qgen.codegen.plan import Module, Plan
+from qgen.codegen.cuda import limits, vectors
+from qgen.codegen.cuda.limits import ceil_div
+from qgen.codegen.cuda.scheduler import FIELDS, Kernel, Scheduler
 from qgen.codegen.variant import Problem, Variant
 from qgen.ir.dtypes import ITEMSIZE
 from qgen.ir.layout import RowLayout
@@ -14,7 +14,7 @@ from qgen.ir.target import Target
 _WARP_CHANNELS = 256  # of V, for 16 rows
 # For the output, the scores and the tile on its way. Schedules with more go last: ptxas fills what is left with early
 # loads, and often spills a few bytes.
-_MOST_HELD_REGISTERS = 152
+_MAX_HELD_REGISTERS = 152
 
 
 def _v_parts(variant: Variant) -> int:
@@ -31,13 +31,13 @@ def _shared_bytes(variant: Variant, schedule: Schedule) -> int:
 
 
 def _is_copied(variant: Variant, layout: RowLayout, aligned: bool) -> bool:
-    return aligned and layout.code_dtype == variant.spec.dtype and layout.width % pieces.PIECE == 0
+    return aligned and layout.code_dtype == variant.spec.dtype and layout.width % vectors.VECTOR == 0
 
 
 def _held_registers(variant: Variant, schedule: Schedule) -> int:
     row_tiles = schedule.rows * _v_parts(variant) // (16 * schedule.warps)
     waiting = max(
-        ceil_div(schedule.keys, 4 * schedule.warps) * ceil_div(layout.width, 64) * pieces.registers(layout)
+        ceil_div(schedule.keys, 4 * schedule.warps) * ceil_div(layout.width, 64) * vectors.registers(layout)
         for layout in (variant.k, variant.v)
     )
     spare = 0 if _is_lean(variant) else waiting + 16
@@ -51,10 +51,8 @@ def _is_lean(variant: Variant) -> bool:
     return _is_copied(variant, variant.k, True) and _is_copied(variant, variant.v, True) and not has_extras
 
 
-def schedules(variant: Variant, problem: Problem, target: Target) -> tuple[Schedule, ...]:
-    if not splits.has_tensor_cores(variant, target):
-        return ()
-    return _schedules(variant, target, problem.q_len * variant.spec.gqa > 64)
+def schedules(variant: Variant, problem: Problem, target: Target, rows: int) -> tuple[Schedule, ...]:
+    return _schedules(variant, target, rows > 64)
 
 
 @lru_cache(maxsize=1024)
@@ -67,22 +65,24 @@ def _schedules(variant: Variant, target: Target, has_many_rows: bool) -> tuple[S
         if (warps := rows * _v_parts(variant) // (16 * row_tiles)) in (4, 8) and rows >= 16 * row_tiles
     )
     fitting = [each for each in candidates if _shared_bytes(variant, each) <= target.shared_bytes_per_block]
-    return tuple(sorted(fitting, key=lambda each: max(_held_registers(variant, each), _MOST_HELD_REGISTERS)))
+    return tuple(sorted(fitting, key=lambda each: max(_held_registers(variant, each), _MAX_HELD_REGISTERS)))
 
 
 @lru_cache(maxsize=1024)
-def _module(variant: Variant, target: Target, schedule: Schedule, aligned: bool, writes_pairs: bool) -> Module:
-    return variant.module(
-        "prefill", "cuda/prefill.cu", target, *splits.FIELDS, schedule=schedule, v_parts=_v_parts(variant),
-        shared_bytes=_shared_bytes(variant, schedule), writes_pairs=writes_pairs,
-        copied=[_is_copied(variant, layout, aligned) for layout in (variant.k, variant.v)],
-        **pieces.context(variant, aligned),
+def _kernel(
+    variant: Variant, target: Target, schedule: Schedule, scheduler: Scheduler, aligned: bool, writes_pairs: bool
+) -> Kernel:
+    shared_bytes, layouts = _shared_bytes(variant, schedule), (variant.k, variant.v)
+    module = variant.module(
+        "prefill", "cuda/prefill.cu", target, *FIELDS[scheduler], limits=limits, scheduler=scheduler,
+        schedule=schedule, v_parts=_v_parts(variant), shared_bytes=shared_bytes, writes_pairs=writes_pairs,
+        copied=[_is_copied(variant, layout, aligned) for layout in layouts],
+        widths=[vectors.widths(layout, aligned) for layout in layouts],
     )  # fmt: skip
-
-
-def plan(variant: Variant, problem: Problem, target: Target, schedule: Schedule) -> Plan:
-    writes_pairs = variant.v.width % 2 == 0 and problem.alignment.get("out", 16) > ITEMSIZE[variant.spec.out_dtype]
-    module = _module(variant, target, schedule, pieces.is_aligned(variant, problem), writes_pairs)
-    shared_bytes = _shared_bytes(variant, schedule)
     resident = min(target.resident_blocks(shared_bytes), 8 // schedule.warps)
-    return splits.split_plan(variant, problem, schedule, module, "prefill", shared_bytes, resident=resident)
+    return Kernel(module, schedule, shared_bytes, resident, min_keys=256)
+
+
+def kernel(variant: Variant, problem: Problem, target: Target, schedule: Schedule, scheduler: Scheduler) -> Kernel:
+    writes_pairs = variant.v.width % 2 == 0 and problem.alignment.get("out", 16) > ITEMSIZE[variant.spec.out_dtype]
+    return _kernel(variant, target, schedule, scheduler, vectors.is_aligned(variant, problem), writes_pairs)

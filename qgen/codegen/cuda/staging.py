@@ -7,22 +7,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qgen.codegen.cuda.splits import WARP_SIZE, ceil_div
+from qgen.codegen.cuda.limits import WARP_SIZE, ceil_div
 from qgen.codegen.variant import Problem, Variant
 from qgen.ir.dtypes import NUMPY
 from qgen.ir.layout import RowLayout
 
 _ROLES = ("codes", "scales", "biases")
-_MOST_HELD = 8  # granules of a part that a lane keeps in registers, where cp.async cannot move them
+_MAX_HELD = 8  # vectors of an array that a lane keeps in registers, where cp.async cannot move them
 
-Granules = tuple[tuple[int, ...], ...]  # the bytes that one copy moves, for each part of K and of V
+VectorBytes = tuple[tuple[int, ...], ...]  # the bytes that one copy moves, for each array of K and of V
 
 
-class Part(NamedTuple):
+class StagedArray(NamedTuple):
     offset: int
     bytes: int
     pitch: int
-    granule: int
+    vector: int
     lanes: int
     tokens: int
 
@@ -30,11 +30,11 @@ class Part(NamedTuple):
 @dataclass(frozen=True)
 class Staged:
     route: str
-    unit: float
+    divisor: float
     fields: int
-    chunks: int
+    matrices: int
     steps: int
-    parts: dict[str, Part]
+    arrays: dict[str, StagedArray]
     level_bytes: list[list[int]]
 
 
@@ -47,11 +47,11 @@ class Staging:
 
 
 def _row_bytes(layout: RowLayout) -> list[int]:
-    sides = 1 + layout.format.bias if layout.scale_dtype else 0
-    return [layout.row_bytes] + [layout.scales_per_row * layout.scale_bytes] * sides
+    arrays = 1 + layout.format.bias if layout.scale_dtype else 0
+    return [layout.row_bytes] + [layout.scales_per_row * layout.scale_bytes] * arrays
 
 
-def granules(variant: Variant, problem: Problem) -> Granules:
+def vector_bytes(variant: Variant, problem: Problem) -> VectorBytes:
     return tuple(
         tuple(
             math.gcd(size, problem.alignment.get(f"{name}_{role}", 16))
@@ -71,7 +71,7 @@ def _route(layout: RowLayout, dtype: str) -> str:
     return "widened" if format.bias or format.element.name == "e5m2" else "converted"
 
 
-def _unit(layout: RowLayout, route: str, dtype: str) -> float:
+def _divisor(layout: RowLayout, route: str, dtype: str) -> float:
     """A power of two that brings the largest element near 2, so that a scale fits float16 whenever its values do."""
     element = layout.format.element
     if element.levels:
@@ -81,46 +81,46 @@ def _unit(layout: RowLayout, route: str, dtype: str) -> float:
     return 2.0 ** max(element.bits - 2, 0) if element.is_integer else {"e2m1": 2, "e4m3": 256}[element.name]
 
 
-def _level_bytes(layout: RowLayout, unit: float, dtype: str) -> list[list[int]]:
+def _level_bytes(layout: RowLayout, divisor: float, dtype: str) -> list[list[int]]:
     """The low bytes of sixteen levels as four words, then the high bytes."""
     if not (levels := layout.format.element.levels):
         return []
-    halves = np.resize(np.array(levels) / unit, 16).astype(NUMPY[dtype])
+    halves = np.resize(np.array(levels) / divisor, 16).astype(NUMPY[dtype])
     return [plane.copy().view("<u4").tolist() for plane in halves.view(np.uint8).reshape(16, 2).T]
 
 
-def _part(offset: int, size: int, reach: int, granule: int, tokens: int, keys: int) -> Part:
+def _array(offset: int, size: int, reach: int, vector: int, tokens: int, keys: int) -> StagedArray:
     """`reach` is how far into a row the kernel reads."""
     pitch = 4 if reach <= 4 else 8 if reach <= 8 else 16 * (ceil_div(reach, 16) | 1)
     least_lanes = max(WARP_SIZE // ceil_div(keys, tokens), 1)
     # Whole sectors for each row, and then as few passes as will do, since each computes an address.
-    lanes = min(1 << (size // granule).bit_length() - 1, 8 if granule == 16 else 4)
-    return Part(offset, size, pitch, granule, max(lanes, least_lanes), tokens)
+    lanes = min(1 << (size // vector).bit_length() - 1, 8 if vector == 16 else 4)
+    return StagedArray(offset, size, pitch, vector, max(lanes, least_lanes), tokens)
 
 
 @lru_cache(maxsize=1024)
-def stage(variant: Variant, keys: int, sizes: Granules) -> Staging | None:
+def stage(variant: Variant, keys: int, sizes: VectorBytes) -> Staging | None:
     """The layout of one warp's `keys`, or None if the decode kernel cannot read the variant."""
     staged, end, reads_padding, dtype = [], 0, False, variant.spec.dtype
-    for layout, its_granules in zip((variant.k, variant.v), sizes, strict=True):
+    for layout, its_sizes in zip((variant.k, variant.v), sizes, strict=True):
         if layout.bits > 16:
             return None
         fields = min(1 << (16 // layout.bits).bit_length() - 1, 8)
         steps = ceil_div(layout.width, max(8 * fields, 16)) * max(fields // 2, 1)
-        chunks, unit_bits = 2 * steps // fields, fields * layout.bits
-        # Units of fewer than 16 bits are cut from two words.
-        codes_reach = max(chunks * unit_bits + 4 * (unit_bits < 16), layout.row_bytes)
-        parts = {}
-        for role, size, granule in zip(_ROLES, _row_bytes(layout), its_granules, strict=False):
+        matrices, column_bits = 2 * steps // fields, fields * layout.bits
+        # Columns of fewer than 16 bits are cut from two words.
+        codes_reach = max(matrices * column_bits + 4 * (column_bits < 16), layout.row_bytes)
+        arrays = {}
+        for role, size, vector in zip(_ROLES, _row_bytes(layout), its_sizes, strict=False):
             reach, tokens = (max(codes_reach, 16), 1) if role == "codes" else (size + -size % 4, layout.token_block)
-            part = parts[role] = _part(end, size, reach, granule, tokens, keys)
+            array = arrays[role] = _array(end, size, reach, vector, tokens, keys)
             rows = ceil_div(keys, tokens)
-            if granule < 4 and rows * part.lanes // WARP_SIZE * ceil_div(size, part.lanes * granule) > _MOST_HELD:
+            if vector < 4 and rows * array.lanes // WARP_SIZE * ceil_div(size, array.lanes * vector) > _MAX_HELD:
                 return None
-            end += ceil_div(rows * part.pitch, 16) * 16
+            end += ceil_div(rows * array.pitch, 16) * 16
             reads_padding |= reach > size
         route = _route(layout, dtype)
-        unit = _unit(layout, route, dtype)
-        levels = _level_bytes(layout, unit, "float16" if route == "widened" else dtype)
-        staged.append(Staged(route, unit, fields, chunks, steps, parts, levels))
+        divisor = _divisor(layout, route, dtype)
+        levels = _level_bytes(layout, divisor, "float16" if route == "widened" else dtype)
+        staged.append(Staged(route, divisor, fields, matrices, steps, arrays, levels))
     return Staging(staged[0], staged[1], end, reads_padding)

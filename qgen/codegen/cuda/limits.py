@@ -1,0 +1,16 @@
+"""The numbers that the planners, the templates and the model of the scheduler must agree on."""
+
+WARP_SIZE = 32
+
+MAX_SPLITS = 256  # of a tile, where the host or batch_invariant decides them
+MAX_ARRIVALS = 4095  # that a counter of cuda/arrivals.h can take
+FIXED_SPLIT_KEYS = 1024  # the least in a split with batch_invariant; a multiple of every tile of keys
+
+# What cuda/balanced_scheduler.h charges. A request with no tile costs 1.
+ITERATION_COST = 8
+SPLIT_COST = 8
+EMPTY_TILE_COST = 2
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,0 +1,129 @@
+"""Grids and workspaces for the two schedulers, cuda/balanced_scheduler.h and cuda/grid_scheduler.h."""
+
+from functools import lru_cache
+from typing import Literal, NamedTuple
+
+from qgen.codegen.cuda import limits
+from qgen.codegen.cuda.limits import WARP_SIZE, ceil_div
+from qgen.codegen.plan import Launch, Module, Plan
+from qgen.codegen.signature import Field, scalar
+from qgen.codegen.variant import Problem, Variant
+from qgen.ir.schedule import Schedule
+
+Scheduler = Literal["balanced", "grid"]
+
+FIELDS: dict[Scheduler, tuple[Field, ...]] = {
+    "balanced": (
+        scalar("max_queries", "int", "a request with more is left to the next launch"),
+        scalar("max_rows", "int", "of a valid request on one KV head"),
+        scalar("min_run", "int", "the least cost that a block takes"),
+        scalar("splits", "int", "with batch_invariant, the most that a tile can have"),
+    ),
+    "grid": (
+        scalar("min_queries", "int", "a request with fewer was served by the launch before"),
+        scalar("row_tiles", "int", "of each request, without cu_seqlens_q"),
+        scalar("splits", "int"),
+    ),
+}
+
+_HEADER_BYTES = 16  # sizeof(Workspace)
+_SHORT_ROWS = 16
+
+
+class Work(NamedTuple):
+    """One launch's part of a problem: the requests that have from `min_queries` to `max_queries` queries."""
+
+    scheduler: Scheduler
+    queries: int  # the most that a valid one of them has
+    min_queries: int
+    max_queries: int
+
+
+class Kernel(NamedTuple):
+    """A module whose entry calls `for_splits`, and what its blocks need."""
+
+    module: Module
+    schedule: Schedule
+    shared_bytes: int
+    resident: int  # blocks on an SM
+    min_keys: int  # that are worth a split
+
+
+def short_queries(variant: Variant) -> int:
+    """The most queries of a request that counts as decoding, where that must follow from the request alone."""
+    return max(1, _SHORT_ROWS // variant.spec.gqa)
+
+
+def plan(variant: Variant, problem: Problem, work: Work, kernel: Kernel) -> Plan:
+    grid, scalars, partials = (_balanced if work.scheduler == "balanced" else _grid)(variant, problem, work, kernel)
+    module, block = kernel.module, kernel.schedule.warps * WARP_SIZE
+    partial_bytes = 16 + 16 * ceil_div(variant.v.width, 4)  # sizeof(Partial)
+    workspace_bytes = _HEADER_BYTES + partials * partial_bytes if partials or problem.ragged else 0
+    return Plan((Launch(module, module.name, grid, block, kernel.shared_bytes, scalars),), workspace_bytes)
+
+
+_Layout = tuple[tuple[int, int, int], dict[str, int], int]  # the grid, the scalars, and the number of partials
+
+
+def _balanced(variant: Variant, problem: Problem, work: Work, kernel: Kernel) -> _Layout:
+    schedule, rows = kernel.schedule, work.queries * variant.spec.gqa
+    heads = problem.batch * problem.kv_heads
+    iterations = ceil_div(_usual_keys(variant, problem, work.queries), schedule.keys)
+    cost = heads * ceil_div(rows, schedule.rows) * (iterations * limits.ITERATION_COST + limits.SPLIT_COST)
+    if problem.ragged:
+        cost += problem.q_len  # Blocks also fill the rows that no request owns.
+    min_run = ceil_div(kernel.min_keys, schedule.keys) * limits.ITERATION_COST + limits.SPLIT_COST
+    blocks = max(1, min(ceil_div(cost, min_run), problem.processors * kernel.resident, limits.MAX_ARRIVALS))
+
+    splits = fixed_splits(variant, problem, work.queries) if variant.spec.batch_invariant else 0
+    if variant.spec.batch_invariant:
+        partials = heads * rows * splits if splits > 1 else 0
+    else:
+        partials = 2 * (blocks - 1) * min(rows, schedule.rows)
+    scalars = {"max_queries": work.max_queries, "max_rows": rows, "min_run": min_run, "splits": splits}
+    return (blocks, 1, 1), scalars, partials
+
+
+def _grid(variant: Variant, problem: Problem, work: Work, kernel: Kernel) -> _Layout:
+    rows, tile_rows = problem.q_len * variant.spec.gqa, kernel.schedule.rows
+    row_tiles = ceil_div(rows, tile_rows)
+    if problem.ragged:
+        busy, numbers = row_tiles, rows // tile_rows + problem.batch
+    else:
+        busy = numbers = row_tiles * problem.batch
+        rows *= problem.batch
+    # With batch_invariant, many queries are never split: at a fixed size, partials would grow as queries times keys.
+    splits = 1
+    if not variant.spec.batch_invariant:
+        splits = even_splits(variant, problem, busy * problem.kv_heads, kernel.resident, kernel.min_keys)
+    scalars = {"min_queries": work.min_queries, "row_tiles": row_tiles, "splits": splits}
+    return (max(numbers * problem.kv_heads, 1), splits, 1), scalars, rows * problem.kv_heads * splits * (splits > 1)
+
+
+def _usual_keys(variant: Variant, problem: Problem, queries: int) -> int:
+    """The most that a tile sees, unless a window comes with a q_offset and without `causal`."""
+    return min(problem.kv_len, problem.window + queries) if variant.spec.window else problem.kv_len
+
+
+def fixed_splits(variant: Variant, problem: Problem, queries: int) -> int:
+    """The most splits that batch_invariant can give a tile."""
+    keys = problem.kv_len
+    if variant.spec.window and variant.spec.causal:
+        keys = min(keys, problem.window + queries + WARP_SIZE)  # A tile's origin is at most a warp's keys early.
+    return min(max(1, ceil_div(keys, limits.FIXED_SPLIT_KEYS)), limits.MAX_SPLITS)
+
+
+def even_splits(variant: Variant, problem: Problem, tiles: int, resident: int, min_keys: int) -> int:
+    """How many splits of `min_keys` or more to make of each tile, where an SM holds `resident` blocks."""
+    most = min(max(1, _usual_keys(variant, problem, problem.most_queries) // min_keys), limits.MAX_SPLITS)
+    return _split_count(max(tiles, 1), problem.processors * resident, most)
+
+
+@lru_cache(maxsize=4096)
+def _split_count(blocks: int, room: int, most: int) -> int:
+    """Splits for `blocks` on a GPU that holds `room` at once: the fewest that fill its waves nearly as well as any."""
+    if blocks >= 0.8 * room:
+        return 1
+    filled = [blocks * splits / (ceil_div(blocks * splits, room) * room) for splits in range(1, most + 1)]
+    enough = 0.85 * max(filled)
+    return next(splits for splits, share in enumerate(filled, 1) if share >= enough)

@@ -1,0 +1,51 @@
+"""How wide the loads of cuda/vectors.h may be."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+from qgen.codegen.variant import Problem, Variant
+from qgen.ir.dtypes import ITEMSIZE
+from qgen.ir.layout import RowLayout
+
+VECTOR = 8
+
+
+class Widths(NamedTuple):
+    """The bytes in one load."""
+
+    codes: int
+    scales: int
+
+
+def widths(layout: RowLayout, aligned: bool) -> Widths:
+    """With `aligned`, what rows allow as an allocator leaves them; without, what every operand is sure to allow."""
+    scale = max(1, layout.scale_bytes)
+    if layout.record_bytes:
+        return Widths(math.gcd(layout.record_bytes, layout.header_bytes) if aligned else scale, scale)
+    if not aligned:
+        return Widths(math.gcd(layout.bits, ITEMSIZE[layout.code_dtype]), scale)
+    along_tokens = math.gcd(16, VECTOR * scale, layout.width * scale)
+    return Widths(math.gcd(16, layout.bits, layout.row_bytes), along_tokens if layout.token_block > 1 else scale)
+
+
+def registers(layout: RowLayout) -> int:
+    """How many registers a vector takes before it is decoded."""
+    width = widths(layout, aligned=True)
+    code_bytes = VECTOR if layout.record_bytes else layout.bits
+    scale_bytes = layout.scale_bytes * (VECTOR if layout.token_block > 1 else 1)
+    return code_bytes // min(width.codes, 4) + scale_bytes // min(width.scales, 4) * (1 + layout.format.bias)
+
+
+@lru_cache(maxsize=1024)
+def _wanted_alignment(variant: Variant) -> dict[str, int]:
+    wanted: dict[str, int] = {}
+    for name, layout in (("k", variant.k), ("v", variant.v)):
+        codes, scales = widths(layout, aligned=True)
+        wanted |= {f"{name}_codes": codes, f"{name}_scales": scales, f"{name}_biases": scales}
+    return wanted
+
+
+def is_aligned(variant: Variant, problem: Problem) -> bool:
+    """Whether K and V allow the wide loads."""
+    return all(problem.alignment.get(name, 16) >= width for name, width in _wanted_alignment(variant).items())

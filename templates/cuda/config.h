@@ -1,0 +1,23 @@
+/*# The constants that every attention kernel's config has. #*/
+//% macro tiling(schedule, merge_loads)
+  static constexpr int ROWS = ${schedule.rows}, KEYS = ${schedule.keys}, WARPS = ${schedule.warps};
+  static constexpr int THREADS = WARPS * WARP_SIZE;
+//% if merge_loads
+  static constexpr int MERGE_LOADS = ${merge_loads};  // A merging thread has this many vectors in flight.
+//% endif
+//% endmacro
+
+//% macro readers(widths)
+//% for name, (codes, scales) in [("K", widths[0]), ("V", widths[1])]
+  using ${name}Reader = Reader<${name}, ${codes}, ${scales}>;
+//% endfor
+//% endmacro
+
+/*# The whole config of a kernel that is built on cuda/scores.h. #*/
+//% macro float_config(schedule, merge_loads, channels, widths, shared_bytes)
+struct Config : Source {
+${tiling(schedule, merge_loads)}  static constexpr int ALIGN = 1, CHANNELS = ${channels};
+  static constexpr int WARP_ROWS = ROWS / WARPS, LANE_KEYS = KEYS / WARP_SIZE;
+${readers(widths)}};
+static_assert(sizeof(FloatShared<Config>) == ${shared_bytes}, "Python sizes the launch");
+//% endmacro

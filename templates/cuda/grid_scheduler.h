@@ -1,0 +1,42 @@
+/*# Needs cuda/splits.h. #*/
+// ---- One split for each block (cuda/grid_scheduler.h)
+//
+// For requests with many queries, whose tiles are enough for the GPU to balance. blockIdx.x names a KV head and a tile
+// of rows, and blockIdx.y one of args.splits even splits of its keys. Late queries go first, since under `causal` they
+// take longest.
+
+// Packed requests may have any length. One spare number for each makes room for its last, partial tile.
+template <class C>
+INLINE uint32 first_tile_number(const Args& args, int index) {
+  if (!args.cu_seqlens_q.data) return index * args.row_tiles;
+  return uint32(integer_or(args.cu_seqlens_q, index, 0)) * Spec::GQA / C::ROWS + index;
+}
+
+// The request to which a tile's number belongs, or -1 if no request is well formed.
+template <class C>
+INLINE int find_request(const Args& args, uint32 number) {
+  if (!args.cu_seqlens_q.data) return number / args.row_tiles;
+  int low = -1;
+  for (int high = Workspace::of(args).requests; high - low > 1;) {
+    const int middle = low + (high - low) / 2;
+    if (first_tile_number<C>(args, middle) <= number) low = middle;
+    else high = middle;
+  }
+  return low;
+}
+
+// Calls attend(split) for this block's split, if it has one.
+template <class C, class Attend>
+INLINE void for_splits(const Args& args, Attend attend) {
+  const uint32 block = gridDim.x - 1 - blockIdx.x, number = block / args.kv_heads, kv_head = block % args.kv_heads;
+  const int index = find_request<C>(args, number);
+  if (index < 0) return;
+  const Request request = checked_request<C>(args, index);
+  const int64 first_row = int64(number - first_tile_number<C>(args, index)) * C::ROWS;
+  if (request.queries < args.min_queries || first_row >= request.queries * Spec::GQA) return;
+
+  const int64 earlier_queries = args.cu_seqlens_q.data ? request.first_query : int64(index) * args.q_len;
+  const int64 row = (earlier_queries * args.kv_heads + kv_head * request.queries) * Spec::GQA + first_row;
+  const RowTile tile = split_of<C>(row_tile<C>(args, request, kv_head, first_row), blockIdx.y, args.splits);
+  attend(Split{tile, int(blockIdx.y), args.splits, Workspace::of(args).partials(row * args.splits)});
+}

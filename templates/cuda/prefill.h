@@ -1,0 +1,164 @@
+/*# Needs cuda/splits.h. #*/
+//% include "cuda/softmax.h"
+//% include "cuda/vectors.h"
+//% include "cuda/prefill_tiles.h"
+// ---- Attention for many rows, on tensor cores (cuda/prefill.h)
+//
+// A warp has ROW_TILES tiles of 16 rows, and a lane two rows of each. V is loaded while K is multiplied, and the next K
+// while V is.
+
+template <class C>
+struct PrefillShared {
+  static constexpr int K_STEPS = ceil_div(Spec::HEAD_DIM, 16), V_STEPS = ceil_div(Spec::V_HEAD_DIM, 16 * C::V_PARTS);
+  using KLoad = TileLoad<C, typename C::KReader, 16 * K_STEPS, C::COPIES_K>;
+  using VLoad = TileLoad<C, typename C::VReader, 16 * V_STEPS * C::V_PARTS, C::COPIES_V>;
+
+  SharedTile<C::ROWS, 16 * K_STEPS> q;
+  typename KLoad::To k;
+  typename VLoad::To v;
+};
+
+template <class C>
+struct PrefillWarp {
+  using Shared = PrefillShared<C>;
+  static constexpr int ROW_TILES = C::ROWS * C::V_PARTS / C::WARPS / 16, KEY_STEPS = C::KEYS / 16;
+  static constexpr int K_STEPS = Shared::K_STEPS, V_STEPS = Shared::V_STEPS, LANE_KEYS = C::KEYS / 4;
+
+  float out[ROW_TILES][2 * V_STEPS][4] = {};
+  OnlineSoftmax<1, 4> softmax[ROW_TILES][2];
+  float scores[ROW_TILES][2 * KEY_STEPS][4];
+
+  // This lane's row i of tile m, its key j, and their score.
+  static INLINE int first_row() { return warp_index() / C::V_PARTS * ROW_TILES * 16; }
+  static INLINE int row_of(int m, int i) { return first_row() + 16 * m + 8 * i + lane_index() / 4; }
+  static INLINE int key_of(int j) { return j / 2 * 8 + lane_index() % 4 * 2 + j % 2; }
+  INLINE float& score(int m, int i, int j) { return scores[m][j / 2][2 * i + j % 2]; }
+
+  INLINE void multiply_keys(const Shared& shared, Scaler scaled) {
+    const uint32 tile_bytes = 16 * shared.k.ROW_BYTES, lane = lane_index();
+    const uint32 q_corner = shared.q.address(first_row() + lane % 16, lane / 16);
+    const uint32 k_corner = shared.k.address(lane / 16 * 8 + lane % 8, lane / 8 % 2);
+    UNROLL for (int m = 0; m < ROW_TILES; ++m)
+      UNROLL for (auto& dots : scores[m]) dots[0] = dots[1] = dots[2] = dots[3] = 0;
+    UNROLL for (int step = 0; step < K_STEPS; ++step) {
+      uint32 q[ROW_TILES][4], k[4];
+      UNROLL for (int m = 0; m < ROW_TILES; ++m) ldmatrix(q[m], q_corner + m * tile_bytes + 32 * step);
+      UNROLL for (int n = 0; n < KEY_STEPS; ++n) {
+        ldmatrix(k, k_corner + n * tile_bytes + 32 * step);
+        UNROLL for (int m = 0; m < ROW_TILES; ++m) {
+          mma<Spec::Q_TYPE>(scores[m][2 * n], q[m], k[0], k[1]);
+          mma<Spec::Q_TYPE>(scores[m][2 * n + 1], q[m], k[2], k[3]);
+        }
+      }
+    }
+    UNROLL for (int m = 0; m < ROW_TILES; ++m)
+      UNROLL for (auto& dots : scores[m])
+        UNROLL for (float& dot : dots) dot = scaled(dot);
+  }
+
+  INLINE void mask(const KeyTile<C>& keys) {
+    UNROLL for (int m = 0; m < ROW_TILES; ++m)
+      UNROLL for (int i = 0; i < 2; ++i) {
+        const RowMask masked(keys.args, keys.tile, row_of(m, i));
+        UNROLL for (int j = 0; j < LANE_KEYS; ++j) score(m, i, j) = masked(keys.first_key + key_of(j), score(m, i, j));
+      }
+  }
+
+  INLINE void update_row_max() {
+    float lane_max[ROW_TILES][2];
+    bool needs_rescale = false;
+    UNROLL for (int m = 0; m < ROW_TILES; ++m)
+      UNROLL for (int i = 0; i < 2; ++i) {
+        lane_max[m][i] = score(m, i, 0);
+        UNROLL for (int j = 1; j < LANE_KEYS; ++j) lane_max[m][i] = fmaxf(lane_max[m][i], score(m, i, j));
+        needs_rescale |= softmax[m][i].needs_rescale(lane_max[m][i]);
+      }
+    if (!__any_sync(ALL_LANES, needs_rescale)) return;
+    UNROLL for (int m = 0; m < ROW_TILES; ++m)
+      UNROLL for (int i = 0; i < 2; ++i) {
+        const float rescale = softmax[m][i].update_max(lane_max[m][i]);
+        UNROLL for (auto& sums : out[m]) sums[2 * i] *= rescale, sums[2 * i + 1] *= rescale;
+      }
+  }
+
+  INLINE void multiply_values(const Shared& shared, float shift) {
+    const int first_vector = warp_index() % C::V_PARTS * 2 * V_STEPS;
+    const uint32 corner = shared.v.address(lane_index() % 16, first_vector + lane_index() / 16);
+    UNROLL for (int step = 0; step < KEY_STEPS; ++step) {
+      uint32 p[ROW_TILES][4], v[4];
+      UNROLL for (int m = 0; m < ROW_TILES; ++m)
+        UNROLL for (int a = 0; a < 4; ++a) {
+          const int i = a % 2, j = 4 * step + a / 2 * 2;
+          p[m][a] = pack<Spec::Q_TYPE>(softmax[m][i].add(score(m, i, j), shift),
+                                       softmax[m][i].add(score(m, i, j + 1), shift));
+        }
+      UNROLL for (int n = 0; n < V_STEPS; ++n) {
+        ldmatrix_trans(v, corner + 16 * step * shared.v.ROW_BYTES + 32 * n);
+        UNROLL for (int m = 0; m < ROW_TILES; ++m) {
+          mma<Spec::Q_TYPE>(out[m][2 * n], p[m], v[0], v[1]);
+          mma<Spec::Q_TYPE>(out[m][2 * n + 1], p[m], v[2], v[3]);
+        }
+      }
+    }
+  }
+
+  INLINE void finish_rows(const Args& args, const Split& split, float shift, float v_factor, bool has_bad_page) const {
+    const int first_channel = warp_index() % C::V_PARTS * 16 * V_STEPS + lane_index() % 4 * 2;
+    UNROLL for (int m = 0; m < ROW_TILES; ++m)
+      UNROLL for (int i = 0; i < 2; ++i) {
+        const float sum = softmax[m][i].row_sum(shift) + (has_bad_page ? NOT_A_NUMBER : 0);
+        if (row_of(m, i) >= split.tile.rows) continue;
+        RowWriter writer = finish_row(args, split.tile, split.destination(), row_of(m, i), softmax[m][i].row_max, sum,
+                                      first_channel == 0);
+        writer.factor *= ex2(-shift) * v_factor;
+        UNROLL for (int n = 0; n < 2 * V_STEPS; ++n) {
+          const int channel = first_channel + 8 * n;
+          if constexpr (C::WRITES_PAIRS) {
+            if (channel < Spec::V_HEAD_DIM) writer.write(channel, out[m][n][2 * i], out[m][n][2 * i + 1]);
+          } else {
+            UNROLL for (int c = 0; c < 2; ++c)
+              if (channel + c < Spec::V_HEAD_DIM) writer.write(channel + c, out[m][n][2 * i + c]);
+          }
+        }
+      }
+  }
+};
+
+template <class C>
+INLINE void attend_prefill(const Args& args, const Split& split) {
+  using KLoad = typename PrefillShared<C>::KLoad;
+  using VLoad = typename PrefillShared<C>::VLoad;
+  auto& shared = shared_memory<PrefillShared<C>>();
+  const RowTile& tile = split.tile;
+  const typename C::KReader k = {C::k(args), tile.kv_head};
+  const typename C::VReader v = {C::v(args), tile.kv_head};
+  const Scaler scaled(args, KLoad::outer(k));
+  const float shift = shift_of(tile);
+  Merger<C> merger(split);
+  PrefillWarp<C> warp;
+  const bool has_rows = warp.first_row() < tile.rows;  // A warp with none only helps to load.
+  bool has_bad_page = false;
+
+  auto keys = KeyTile<C>::first(args, tile);
+  if (keys) {
+    load_q<C>(shared.q, args, tile);
+    KLoad(shared.k, k, keys, has_bad_page).finish(shared.k, k);
+  }
+  for (; keys; ++keys) {
+    __syncthreads();
+    const VLoad values(shared.v, v, keys, has_bad_page);
+    if (has_rows) {
+      warp.multiply_keys(shared, scaled);
+      if (keys.needs_mask()) warp.mask(keys);
+      warp.update_row_max();
+    }
+    values.finish(shared.v, v);
+    __syncthreads();
+    const KLoad next_keys(shared.k, k, keys.ahead(1), has_bad_page);
+    if (has_rows) warp.multiply_values(shared, shift);
+    next_keys.finish(shared.k, k);
+  }
+  if constexpr (C::PAGED) has_bad_page = __syncthreads_or(has_bad_page);
+  warp.finish_rows(args, split, shift, VLoad::outer(v), has_bad_page);
+  merger.finish(args);
+}

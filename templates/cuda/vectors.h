@@ -1,0 +1,110 @@
+/*# Needs cuda/attention.h. #*/
+// ---- Reading K and V, a vector of eight channels at a time (cuda/vectors.h)
+
+constexpr int VECTOR = 8;  // Eight codes of any size fill whole bytes, and lie in one block.
+
+// A place that may be read, and has finite values unless its page is bad. The first page stands in for a bad one.
+template <class C>
+INLINE Place readable_place(const KeyTile<C>& keys, int i, bool& has_bad_page) {
+  Place place = keys.place(i);
+  if (C::PAGED && place.page < 0) has_bad_page = true, place.page = 0;
+  return place;
+}
+
+// COUNT bytes in registers, loaded WIDTH at a time. Narrow loads are joined only when they are used.
+template <int COUNT, int WIDTH>
+struct Bytes {
+  static constexpr int PART_BITS = 8 * min(WIDTH, 4), PARTS = 8 * COUNT / PART_BITS;
+  uint32 parts[PARTS];
+
+  INLINE void fetch(const char* address) {
+    UNROLL for (int i = 0; i < PARTS; i += max(1, WIDTH / 4), address += WIDTH) {
+      if constexpr (WIDTH == 16) {
+        const uint4 loaded = load<uint4>(address);
+        parts[i] = loaded.x, parts[i + 1] = loaded.y, parts[i + 2] = loaded.z, parts[i + 3] = loaded.w;
+      } else if constexpr (WIDTH == 8) {
+        const uint2 loaded = load<uint2>(address);
+        parts[i] = loaded.x, parts[i + 1] = loaded.y;
+      } else {
+        parts[i] = WIDTH == 4 ? load<uint32>(address) : WIDTH == 2 ? load<uint16>(address) : load<uint8>(address);
+      }
+    }
+  }
+
+  // At least `count` bits from `bit` on.
+  INLINE uint32 from(int bit, int count) const {
+    uint32 bits = 0;
+    UNROLL for (int i = 0; i < PARTS; ++i) {
+      const int shift = i * PART_BITS - bit;
+      if (-PART_BITS < shift && shift < count) bits |= shift < 0 ? parts[i] >> -shift : parts[i] << shift;
+    }
+    return bits;
+  }
+};
+
+// Reads K or V on one head. Rows of codes are aligned to CODE_WIDTH bytes, and of scales along tokens to SCALE_WIDTH.
+template <class Format, int CODE_WIDTH, int SCALE_WIDTH>
+struct Reader {
+  using F = Format;
+  static constexpr bool IS_ALONG_TOKENS = F::TOKEN_BLOCK > 1;
+  static constexpr int CODE_STRIDE = code_bit<F>(1) - code_bit<F>(0);  // Split nibbles lie a byte apart.
+  static constexpr int CODE_BYTES = VECTOR * CODE_STRIDE / 8;
+  static constexpr int SCALE_BYTES = max(1, F::SCALE_BYTES * (IS_ALONG_TOKENS ? VECTOR : 1));
+
+  // It stays as it was loaded. Nothing touches it before `decode`, so a kernel can compute meanwhile.
+  struct Vector {
+    Bytes<CODE_BYTES, CODE_WIDTH> codes;
+    Bytes<SCALE_BYTES, IS_ALONG_TOKENS ? SCALE_WIDTH : SCALE_BYTES> scales, biases;
+  };
+
+  Tensor tensor;
+  int kv_head;
+
+  INLINE PackedRow row(Place place) const {
+    const int block = uint32(place.slot) / F::TOKEN_BLOCK;
+    return {tensor.codes.at(place.page, kv_head, place.slot), tensor.scales.at(place.page, kv_head, block),
+            tensor.biases.at(place.page, kv_head, block)};
+  }
+
+  INLINE static Vector fetch(const PackedRow& row, uint32 index) {
+    Vector vector;
+    vector.codes.fetch(row.codes + (F::RECORD_BYTES > 0 ? code_byte<F>(index * VECTOR) : index * CODE_BYTES));
+    if constexpr (F::HAS_SCALE) vector.scales.fetch(scale_address<F>(row, index * VECTOR));
+    if constexpr (F::HAS_BIAS) vector.biases.fetch(scale_address<F, true>(row, index * VECTOR));
+    return vector;
+  }
+
+  INLINE static void decode(const Vector& vector, uint32 index, float tensor_scale, float (&values)[VECTOR]) {
+    UNROLL for (int i = 0; i < VECTOR; ++i) {
+      const int bit = IS_ALONG_TOKENS ? 8 * F::SCALE_BYTES * i : 0;
+      float step = tensor_scale, bias = 0;
+      if constexpr (F::HAS_SCALE) step = ieee_multiply(scale(vector.scales, bit), step);
+      if constexpr (F::HAS_BIAS) bias = scale(vector.biases, bit) * tensor_scale;
+      if constexpr (F::GAIN != 1) step *= F::GAIN;
+      values[i] = F::HAS_BIAS ? fmaf(element(vector, index, i), step, bias) : element(vector, index, i) * step;
+    }
+  }
+
+ private:
+  template <class Scales>
+  INLINE static float scale(const Scales& scales, int bit) {
+    return scale_from_bits<F::SCALE>(scales.from(bit, 8 * F::SCALE_BYTES) & ~0u >> (32 - 8 * max(1, F::SCALE_BYTES)));
+  }
+
+  INLINE static float element(const Vector& vector, uint32 index, int i) {
+    constexpr uint32 ONES = ~0u >> (32 - F::BITS);
+    constexpr bool IS_SIGNED = F::ELEMENT == Element::SIGNED;
+    const int bit = i * CODE_STRIDE, nibble = HAS_SPLIT_NIBBLES<F> ? code_bit<F>(index * VECTOR) % 8 : 0;
+    if constexpr (IS_SIGNED || F::ELEMENT == Element::UNSIGNED) {
+      // Conversions are slow. A code at bit `low` of the mantissa, under an exponent of 23 - low, is worth itself.
+      // Flipping a sign bit makes a code unsigned.
+      constexpr int OFFSET = IS_SIGNED ? 1 << (F::BITS - 1) : F::ZERO;
+      const int low = bit % 16;
+      const uint32 field = vector.codes.from(bit - low, low + CODE_STRIDE) >> nibble;
+      const uint32 exponent = (127 + 23 - low) << 23, sign = IS_SIGNED ? OFFSET << low : 0;
+      return float_from_bits(and_xor(field, ONES << low, exponent | sign)) - float((1 << (23 - low)) + OFFSET);
+    } else {
+      return element_of<F>(vector.codes.from(bit, CODE_STRIDE) >> nibble & ONES);
+    }
+  }
+};

@@ -1,0 +1,105 @@
+/*# Needs cuda/attention.h. #*/
+//% include "cuda/scores.h"
+// ---- Attention weights, for the queries from args.first_query on (cuda/weights.h)
+//
+// They come from scores and a softmax of their own, so they sum to 1 whatever the main kernel has rounded.
+
+struct Totals {
+  float row_max, sum;
+};
+
+// A row has totals for each split.
+INLINE Totals* totals_of(const Args& args, const RowTile& tile, int row) {
+  const int64 query = int64(tile.request.index) * (args.q_len - args.first_query) + tile.query(row) - args.first_query;
+  const int64 number = query * args.kv_heads * Spec::GQA + tile.head(row);
+  return reinterpret_cast<Totals*>(args.workspace.data) + number * args.splits;
+}
+
+// A whole warp reads the splits together. Empty ones change no bit.
+INLINE Denominator denominator_of(const Args& args, int head, const Totals* splits) {
+  float row_max = -INF, sum = 0;
+  for (int i = lane_index(); i < args.splits; i += WARP_SIZE) row_max = fmaxf(row_max, splits[i].row_max);
+  row_max = warp_max(row_max);
+  for (int i = lane_index(); i < args.splits; i += WARP_SIZE)
+    sum = fmaf(splits[i].sum, exp_below(splits[i].row_max, finite_max(row_max)), sum);
+  return denominator_of(args, head, row_max, warp_sum(sum));
+}
+
+// blockIdx.x names a request, a KV head, and one of that head's `blocks`.
+template <class C>
+INLINE RowTile wanted_rows(const Args& args, int blocks, int number) {
+  const int head = blockIdx.x / blocks, first_row = args.first_query * Spec::GQA + number * C::ROWS;
+  return row_tile<C>(args, checked_request<C>(args, head / args.kv_heads), head % args.kv_heads, first_row);
+}
+
+// There is a block for each tile of rows and split of keys.
+template <class C>
+INLINE void sum_split(const Args& args) {
+  const RowTile whole = wanted_rows<C>(args, args.row_tiles, blockIdx.x % args.row_tiles);
+  const int fixed = fixed_split_keys<C>(whole.keys.end - whole.origin), split = blockIdx.y;
+  const bool is_fixed = Spec::BATCH_INVARIANT && args.splits > 1;
+  const RowTile tile =
+      is_fixed ? whole.slice(split * fixed, (split + 1) * fixed) : split_of<C>(whole, split, args.splits);
+  load_float_q<C>(args, tile);
+  FloatSoftmax softmax[C::WARP_ROWS];
+  bool has_bad_page = false;
+  for (auto keys = KeyTile<C>::first(args, tile); keys; ++keys) {
+    float scores[C::WARP_ROWS][C::LANE_KEYS];
+    compute_scores(keys, FloatLoader<C>(keys, has_bad_page), scores);
+    UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) softmax[r].add(scores[r]);
+  }
+  const bool is_invalid = __syncthreads_or(has_bad_page) || !tile.request.valid;
+  UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
+    const Totals totals = {softmax[r].row_max, is_invalid ? NOT_A_NUMBER : warp_sum(softmax[r].sum)};
+    if (row_of_warp<C>(r) < tile.rows && lane_index() == 0) totals_of(args, tile, row_of_warp<C>(r))[split] = totals;
+  }
+}
+
+// There is a block for each tile of keys. It takes every row in turn, so sums over queries have a fixed order.
+template <class C>
+INLINE void write_key_tile(const Args& args) {
+  auto& shared = shared_memory<FloatShared<C>>();
+  const int first_key = blockIdx.x % args.key_tiles * C::KEYS, count = min(C::KEYS, args.kv_len - first_key);
+  if (count <= 0) return;
+  const RowTile first = wanted_rows<C>(args, args.key_tiles, 0);
+  // One thread owns each head's weight of a key.
+  const auto for_owned = [&](auto visit) {
+    for (int i = threadIdx.x; i < Spec::GQA * count; i += C::THREADS) visit(i / count, i % count);
+  };
+  const auto weight = [&](int head, int query, int key) -> float& {
+    char* row = args.weights.at(first.request.index, first.kv_head * Spec::GQA + head, query);
+    return reinterpret_cast<float*>(row)[first_key + key];
+  };
+  const bool is_summed = args.weights.stride[2] == 0;
+  if (is_summed) for_owned([&](int head, int key) { weight(head, 0, key) = 0; });
+
+  for (int number = 0; number < args.row_tiles; ++number) {
+    const RowTile tile = wanted_rows<C>(args, args.key_tiles, number);
+    const KeyTile<C> keys = {args, tile, first_key};
+    const bool is_seen = keys.present().begin < keys.present().end;
+    float scores[C::WARP_ROWS][C::LANE_KEYS];
+    if (is_seen) {
+      bool has_bad_page = false;  // The totals already show it.
+      load_float_q<C>(args, tile);
+      compute_scores(keys, FloatLoader<C>(keys, has_bad_page), scores);
+    }
+    UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
+      const int row = row_of_warp<C>(r);
+      const Denominator whole = denominator_of(args, tile.head(row), totals_of(args, tile, row));
+      UNROLL for (int j = 0; j < C::LANE_KEYS; ++j) {
+        const bool is_hidden = !is_seen || scores[r][j] == -INF;
+        const float p = is_hidden ? 0.0f : exp_below(scores[r][j], whole.row_max) * whole.inverse;
+        shared.p[row][key_of_lane(j)] = tile.request.valid ? p : NOT_A_NUMBER;
+      }
+    }
+    __syncthreads();
+    for_owned([&](int head, int key) {
+      constexpr int GQA = Spec::GQA;
+      for (int row = (head + GQA - tile.first_row % GQA) % GQA; row < tile.rows; row += GQA) {
+        float& stored = weight(head, tile.query(row), key);
+        stored = is_summed ? stored + shared.p[row][key] : shared.p[row][key];
+      }
+    });
+    __syncthreads();
+  }
+}
