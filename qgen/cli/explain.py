@@ -1,6 +1,10 @@
 """`qgen explain`."""
 
+import re
 from dataclasses import asdict, replace
+from typing import Annotated
+
+import typer
 
 from qgen.cli.output import AsJson, print_json, print_table, show_bytes, show_seconds
 from qgen.cli.tune import describe
@@ -12,15 +16,29 @@ from qgen.runtime.select import backend_named
 from qgen.tuning import static
 from qgen.tuning.workload import Workload
 
+_MAX_KEYS, _MAX_REQUESTS, _MAX_KV_HEADS = 2**30, 65536, 256
 
-def explain(variant: VariantFlags, phase: Phase = "decode", as_json: AsJson = False) -> None:
+
+def explain(
+    variant: VariantFlags,
+    phase: Phase = "decode",
+    lengths: Annotated[
+        str | None, typer.Option(help="The keys of each decoding request, as in 131072,1024x63.", metavar="LIST")
+    ] = None,
+    kv_heads: Annotated[int, typer.Option(min=1, max=_MAX_KV_HEADS, help="KV heads.")] = 8,
+    as_json: AsJson = False,
+) -> None:
     """Say what a CUDA kernel uses and which limit binds it, with no GPU. The default target is sm_90."""
     target = replace(variant, target=variant.target or "sm_90").machine()
     if not target.is_cuda:
         raise ArgumentError(f"--target is {variant.target!r}; explain reads CUDA kernels: {', '.join(CUDA_ARCHS)}")
     workload = Workload.typical(variant.spec(), backend_named(f"sim:{target}"), phase, variant.options())
+    workload = replace(workload, kv_heads=kv_heads)
+    if lengths is not None and phase != "decode":
+        raise ArgumentError(f"--lengths describes a decoding batch; it does not go with --phase {phase}")
+    batch = [workload.tokens] if lengths is None else parse_lengths(lengths)
     schedule, card = static.legal_schedules(workload)[0], CARDS[target.arch]
-    code, counted = static.read_machine_code(workload, schedule), static.simulate(workload, schedule)
+    code, counted = static.read_machine_code(workload, schedule, batch), static.simulate(workload, schedule)
     if as_json:
         print_json({"target": str(target), **asdict(code), **asdict(counted), "card": card.name, "bound": code.bound})
         return
@@ -30,7 +48,9 @@ def explain(variant: VariantFlags, phase: Phase = "decode", as_json: AsJson = Fa
         "spills": show_bytes(code.spill_bytes),
         "shared memory": show_bytes(code.shared_bytes),
         "occupancy": f"{code.occupancy:.0%}, {code.blocks_per_sm} blocks on an SM",
+        "launches": f"{code.launches}",
         "blocks": f"{code.blocks} for {card.sms} SMs",
+        "imbalance": code.imbalance and f"{code.imbalance:.2f} times an equal share of keys, on the busiest SM",
         "in flight on an SM": code.bytes_in_flight and show_bytes(code.bytes_in_flight),
         "main loop, SASS": code.instructions_per_trip and f"{code.instructions_per_trip}, {code.mma_per_trip} HMMA",
         "instructions per KV byte": code.instructions_per_kv_byte and f"{code.instructions_per_kv_byte:.3f}",
@@ -38,7 +58,28 @@ def explain(variant: VariantFlags, phase: Phase = "decode", as_json: AsJson = Fa
         "bytes read per KV byte": f"{counted.bytes_read_per_kv_byte:.2f}",
         "bank conflicts": f"{counted.bank_conflict_share:.1%} of shared memory's passes",
     }
-    print(f"{describe(schedule)}, for {target}\n{workload.queries} queries over {workload.tokens:,} tokens\n")
+    requests = f" in {len(batch):,} requests" if len(batch) > 1 else ""
+    print(f"{describe(schedule)}, for {target}")
+    print(f"{workload.queries * len(batch):,} queries over {sum(batch):,} tokens{requests}\n")
     print_table(("", ""), [(name, text) for name, text in facts.items() if text], text_columns=2)
     limits = ", ".join(f"{limit} {show_seconds(seconds)}" for limit, seconds in code.estimated_seconds.items())
     print(f"\nEstimate for the {card.name}, not a measurement: bound by {code.bound} ({limits}).")
+
+
+def parse_lengths(text: str) -> list[int]:
+    lengths: list[int] = []
+    for item in text.split(","):
+        found = re.fullmatch(r"\s*([0-9]{1,12})(?:x([0-9]{1,12}))?\s*", item)
+        if not found:
+            raise ArgumentError(
+                f"--lengths has {item!r}; each item must be KEYS or KEYSxREQUESTS, as in 131072,1024x63"
+            )
+        keys, requests = int(found[1]), int(found[2] or 1)
+        if keys > _MAX_KEYS or not 1 <= requests <= _MAX_REQUESTS - len(lengths):
+            raise ArgumentError(
+                f"--lengths has {item!r}; there may be 1 to {_MAX_REQUESTS:,} requests, of at most 2**30 keys each"
+            )
+        lengths += [keys] * requests
+    if not any(lengths):
+        raise ArgumentError(f"--lengths is {text!r}; some request must have keys")
+    return lengths

@@ -43,6 +43,9 @@ class VariantFlags:
     causal: Annotated[bool, _flag("--causal", "Hide later keys.")] = False
     window: Annotated[int | None, _flag("--window", "See only this many of the latest keys.")] = None
     softcap: Annotated[float | None, _flag("--softcap", "Cap scores at this, by tanh.")] = None
+    paged: Annotated[bool, _flag("--paged", "K and V lie in pages of 16 tokens, or of a format's longer block.")] = (
+        False
+    )
     target: Annotated[
         str | None,
         _flag("--target", "cpu, cuda, sim, or an architecture such as sm_90 or avx2; by default the GPU, else the CPU.",
@@ -59,7 +62,7 @@ class VariantFlags:
         k, v = (next(name for name in (own, self.kv, DEFAULT_FORMAT) if name is not None) for own in (self.k, self.v))
         spec = AttentionSpec(
             head_dim=self.head_dim, gqa=self.gqa, dtype=self.dtype, k_format=k, v_format=v,
-            causal=self.causal, window=self.window is not None, softcap=bool(self.softcap),
+            causal=self.causal, window=self.window is not None, softcap=bool(self.softcap), paged=self.paged,
         )  # fmt: skip
         variant_of(spec)  # refuses a format that is unknown, or does not fit the head
         return spec

@@ -42,6 +42,7 @@ class Counters:
     traffic: Traffic = field(default_factory=Traffic)
     args: dict[int, Traffic] = field(default_factory=dict)  # By position in the launch's `args`, for its arrays
     memory: list[Traffic] = field(default_factory=list)  # In the order of the launch's `memory`
+    mma_by_block: list[int] = field(default_factory=list)  # In the order of the grid, x first
     peak_async_bytes: int = 0  # The most that one block had issued by cp.async and not yet waited for
 
     @property

@@ -78,6 +78,8 @@ class Machine:
         self.all_lanes = np.arange(self.size)
         self.alive = self.all_lanes % self.width < prod(launch.block)
         self.registers = launch.program.registers.copy()
+        if launch.counters:
+            launch.counters.mma_by_block += [0] * blocks
         self.carry: Array = np.zeros(1, bool)
         self.mask: Array | None = None  # The lanes that execute. None is all of them.
         self.merge: Array | None = None  # The same, but None where no other lane will need its registers again.
@@ -139,9 +141,7 @@ class Machine:
             self.mask = None if count == self.size else lanes
             self.merge = None if alone and not waiting else self.mask
             if self.launch.counters:
-                warps = int(np.count_nonzero(lanes.reshape(-1, WARP).any(axis=1)))
-                for instruction in block.instructions:
-                    self.launch.lines[instruction].executed += warps
+                self._count(self.launch.counters, block, lanes)
             step = None
             try:
                 for step in code.steps:
@@ -152,6 +152,16 @@ class Machine:
                 culprit = block.instructions[code.steps.index(step) if step else -1]
                 thread = self.ordering.describe(self.first_block + fault.lane // self.width, fault.lane % self.width)
                 raise SimulationError(f"{program.entry.name}: {fault}, at {culprit} in {thread}") from None
+
+    def _count(self, counters: Counters, block: BasicBlock, lanes: Array) -> None:
+        by_block = lanes.reshape(-1, self.width // WARP, WARP).any(axis=2).sum(axis=1)
+        warps, mma = int(by_block.sum()), 0
+        for instruction in block.instructions:
+            self.launch.lines[instruction].executed += warps
+            mma += instruction.opcode.startswith("mma.")
+        if mma:
+            for index, count in enumerate(by_block.tolist(), self.first_block):
+                counters.mma_by_block[index] += mma * count
 
     def _jump(self, block: BasicBlock, code: Code, lanes: Array) -> None:
         if block.jump is None:

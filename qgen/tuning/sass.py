@@ -37,7 +37,7 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Loop:
-    steady: tuple[Instruction, ...]  # a trip that branches around all it can, such as masking and rescaling
+    steady: tuple[Instruction, ...]  # an iteration that branches around all it can, such as masking and rescaling
     has_inner_loops: bool
 
 
@@ -88,22 +88,16 @@ def parse(listing: str) -> dict[str, list[Instruction]]:
 
 
 def main_loop(code: Sequence[Instruction], work: str = "HMMA") -> Loop:
-    """The outermost loop that holds the most instructions with the mnemonic `work`."""
-    forward = _successors(code)
-    backward: dict[int, list[int]] = {position: [] for position in forward}
-    for position, targets in forward.items():
-        for target in targets:
-            backward[target].append(position)
-
+    """Of the loops with the most instructions of the mnemonic `work`, the innermost."""
+    whole = _successors(code)
+    whole = _within(whole, {0, *_reached(whole, 0)})
     working = {position for position, instruction in enumerate(code) if instruction.mnemonic == work}
-    unplaced, best = set(working), set[int]()
-    while unplaced:
-        start = min(unplaced)
-        cycle = _reached(forward, start).keys() & _reached(backward, start).keys()
-        unplaced -= cycle | {start}
-        best = max(best, cycle, key=lambda members: len(members & working))
+    best = _busiest_cycle(whole, working)
     if not best:
         raise QgenError(f"the kernel has no loop with {work} in it")
+    while best & working <= (inner := _busiest_cycle(_within(whole, _body(whole, best)), working)):
+        best = inner
+    forward = _within(whole, best)
 
     # The shortest way round that leaves out none of the work, and no access to memory.
     stops = sorted(position for position in best if code[position].mnemonic in (work, "LDGSTS", "LDG", "LD", "STS"))
@@ -112,8 +106,32 @@ def main_loop(code: Sequence[Instruction], work: str = "HMMA") -> Loop:
         came_from = _reached(forward, start, position)
         while (position := came_from[position]) != start:
             steady.append(position)
-    trip = tuple(code[position] for position in sorted(steady + stops))
-    return Loop(trip, _has_cycle(forward, best - {min(best)}))
+    iteration = tuple(code[position] for position in sorted(steady + stops))
+    return Loop(iteration, _has_cycle(_within(whole, _body(whole, best))))
+
+
+def _within(graph: Graph, members: set[int]) -> Graph:
+    return {position: [target for target in graph[position] if target in members] for position in members}
+
+
+def _body(graph: Graph, loop: set[int]) -> set[int]:
+    """A loop without the instructions at which it is entered, so that only its inner loops remain cycles."""
+    return loop - {0} - {target for position, targets in graph.items() if position not in loop for target in targets}
+
+
+def _busiest_cycle(forward: Graph, working: set[int]) -> set[int]:
+    """The strongly connected part that has the most of `working`, or nothing."""
+    backward: dict[int, list[int]] = {position: [] for position in forward}
+    for position, targets in forward.items():
+        for target in targets:
+            backward[target].append(position)
+    unplaced, best = working & forward.keys(), set[int]()
+    while unplaced:
+        start = min(unplaced)
+        cycle = _reached(forward, start).keys() & _reached(backward, start).keys()
+        unplaced -= cycle | {start}
+        best = max(best, cycle, key=lambda members: len(members & working))
+    return best
 
 
 def _successors(code: Sequence[Instruction]) -> Graph:
@@ -145,7 +163,6 @@ def _reached(graph: Graph, start: int, goal: int | None = None) -> dict[int, int
     return came_from
 
 
-def _has_cycle(graph: Graph, members: set[int]) -> bool:
-    inside = {position: [target for target in graph[position] if target in members] for position in members}
-    jumps_back = (target for position, targets in inside.items() for target in targets if target <= position)
-    return any(target in _reached(inside, target) for target in jumps_back)
+def _has_cycle(graph: Graph) -> bool:
+    jumps_back = (target for position, targets in graph.items() for target in targets if target <= position)
+    return any(target in _reached(graph, target) for target in jumps_back)

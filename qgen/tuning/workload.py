@@ -12,7 +12,7 @@ from qgen import reference
 from qgen.arrays.attention_call import check_attention
 from qgen.arrays.qtensor import QTensor
 from qgen.codegen.attention import PHASES
-from qgen.codegen.variant import Problem
+from qgen.codegen.variant import Problem, variant_of
 from qgen.formats.catalogue import get
 from qgen.ir import validate
 from qgen.ir.dtypes import NUMPY
@@ -27,6 +27,7 @@ from qgen.runtime.simulated import SimulatedBackend
 from qgen.runtime.stopwatch import seconds_per_call
 
 _CHECKED_QUERIES = 16
+_PAGE_SIZE = 16
 # A cache is timed over enough copies to outgrow the processor's own caches, unless it is tiny.
 _ROTATED_BYTES, _MAX_COPIES = 128 << 20, 16
 
@@ -50,7 +51,7 @@ def _on_host(array: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Workload:
-    """`options` are attention's, and must agree with the spec's flags."""
+    """`options` are attention's, and must agree with the spec's flags. A paged spec adds its table and lengths."""
 
     spec: AttentionSpec
     backend: Backend
@@ -59,6 +60,14 @@ class Workload:
     batch: int = 1
     kv_heads: int = 8
     options: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.spec.paged:
+            pages = self.batch * math.ceil(self.tokens / self.page_size)
+            table = np.random.default_rng(0).permutation(pages).astype(np.int32).reshape(self.batch, -1)
+            lengths = np.full(self.batch, self.tokens, np.int32)
+            paging = {"page_table": self._placed(table), "seq_lens": self._placed(lengths)}
+            self.__dict__["options"] = {**self.options, **paging}
 
     @classmethod
     def typical(
@@ -72,9 +81,15 @@ class Workload:
         return cls(spec, backend, min(queries, tokens or usual), tokens or usual, options=options)
 
     @property
+    def page_size(self) -> int:
+        """A page holds whole blocks of tokens. Without pages, it is 0."""
+        variant = variant_of(self.spec)
+        return math.lcm(_PAGE_SIZE, variant.k.token_block, variant.v.token_block) if self.spec.paged else 0
+
+    @property
     def problem(self) -> Problem:
-        window = self.options.get("window") or 0
-        return Problem(self.batch, self.kv_heads, self.queries, self.tokens, self.backend.processors, window=window)
+        sizes = self.batch, self.kv_heads, self.queries, self.tokens, self.backend.processors
+        return Problem(*sizes, page_size=self.page_size, window=self.options.get("window") or 0)
 
     @cached_property
     def arrays(self) -> tuple[Any, QTensor, QTensor]:
@@ -87,7 +102,12 @@ class Workload:
         return self.backend.cupy.asarray(array) if isinstance(self.backend, CudaBackend) else array
 
     def _stored(self, seed: int, format: Any, width: int, dtype: str) -> QTensor:
-        values = self._placed(_normal(seed, (self.batch, self.kv_heads, self.tokens, width), dtype))
+        if self.spec.paged:  # Drawn as one long head, so that no two pages are alike.
+            pages = self.options["page_table"].size
+            values = _normal(seed, (1, 1, pages * self.kv_heads * self.page_size, width), dtype)
+            values = self._placed(values.reshape(pages, self.kv_heads, self.page_size, width))
+        else:
+            values = self._placed(_normal(seed, (self.batch, self.kv_heads, self.tokens, width), dtype))
         if get(format) == get(dtype):
             return QTensor(format, values)
         if isinstance(self.backend, SimulatedBackend):  # for so few tokens the reference is quicker than a compile
@@ -110,8 +130,12 @@ class Workload:
         (q, k, v), gqa, expected = self.arrays, self.spec.gqa, []
         for b, head in {(0, 0), (self.batch - 1, self.kv_heads - 1)}:
             rows = np.s_[b : b + 1, head * gqa : (head + 1) * gqa, -_CHECKED_QUERIES:]
-            cache = (_moved(tensor[b : b + 1, head : head + 1], _on_host) for tensor in (k, v))
-            expected.append((rows, reference.attention(_on_host(q)[rows], *cache, **self.options)))
+            options, outer = dict(self.options), slice(b, b + 1)
+            if self.spec.paged:
+                options |= {name: _on_host(options[name])[outer] for name in ("page_table", "seq_lens")}
+                outer = slice(None)
+            cache = (_moved(tensor[outer, head : head + 1], _on_host) for tensor in (k, v))
+            expected.append((rows, reference.attention(_on_host(q)[rows], *cache, **options)))
         return expected
 
     def error(self, schedule: Schedule | None = None) -> float:

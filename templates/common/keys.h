@@ -84,7 +84,7 @@ struct KeyTile {
   }
 
  private:
-  INLINE PageEntry load_entry(int entry, int slot) const {
+  INLINE PageEntry load_entry(uint32 entry, int slot) const {
     const char* number = args.page_table.at(tile.request.index, entry);
     return {load<uint32>(number), args.page_table.type == Type::INT32 ? 0 : load<uint32>(number + 4), slot};
   }

@@ -14,6 +14,36 @@ struct StagedArray {
 };
 using Absent = StagedArray<0, 0, 0, 16, 1, 1>;
 
+// One KV head's rows of an array in the cache. What the loop does not change is added up once.
+template <class C, class A>
+struct HeadRows {
+  const Array<3>& array;
+  const char* start;
+
+  INLINE HeadRows(const Array<3>& array, const RowTile& tile)
+      : array(array), start(array.at(C::PAGED ? 0 : tile.request.index, tile.kv_head)) {
+    asm("" : "+l"(start));  // Otherwise the compiler takes the sum apart, and adds array.data in the loop.
+  }
+
+  // With pages, lane i has the place of key i, and works out that row's address for the lanes that copy it.
+  INLINE const char* row(const WarpKeys<C>& keys, Place place, int token) const {
+    if constexpr (!C::PAGED) return start + uint32(keys.first_key + token) / A::TOKENS * array.stride[2];
+    const char* own = start + uint32(place.page) * array.stride[0] + uint32(place.slot) / A::TOKENS * array.stride[2];
+    if constexpr (A::LANES == 1 && A::TOKENS == 1) return own;
+    return reinterpret_cast<const char*>(__shfl_sync(ALL_LANES, uint64(own), token));
+  }
+};
+
+template <class C, class F>
+struct HeadTensor {
+  HeadRows<C, typename F::Codes> codes;
+  HeadRows<C, typename F::Scales> scales;
+  HeadRows<C, typename F::Biases> biases;
+
+  INLINE HeadTensor(const Tensor& tensor, const RowTile& tile)
+      : codes(tensor.codes, tile), scales(tensor.scales, tile), biases(tensor.biases, tile) {}
+};
+
 // cp.async cannot move fewer than 4 bytes. Narrower vectors wait in registers until `finish`, so nothing stalls.
 template <class C, class A>
 struct ArrayCopy {
@@ -40,19 +70,10 @@ struct ArrayCopy {
     }
   }
 
-  // With pages, lane i has the place of key i, and works out that row's address for the lanes that copy it.
-  static INLINE const char* row_of(const Array<3>& array, const WarpKeys<C>& keys, Place place, int token) {
-    const RowTile& tile = keys.tile;
-    if constexpr (!C::PAGED) return array.at(place.page, tile.kv_head, uint32(keys.first_key + token) / A::TOKENS);
-    const char* own = array.at(uint32(place.page), tile.kv_head, uint32(place.slot) / A::TOKENS);
-    if constexpr (A::LANES == 1 && A::TOKENS == 1) return own;
-    return reinterpret_cast<const char*>(__shfl_sync(ALL_LANES, uint64(own), token));
-  }
-
   // Absent keys become zeros, codes and scales alike, since the cache may hold anything there.
-  INLINE void start(char* stage, const Array<3>& array, const WarpKeys<C>& keys, Place place) {
+  INLINE void start(char* stage, const HeadRows<C, A>& rows, const WarpKeys<C>& keys, Place place) {
     UNROLL for (int pass = 0; pass < PASSES; ++pass) {
-      const char* row = row_of(array, keys, place, token_of(pass));
+      const char* row = rows.row(keys, place, token_of(pass));
       const bool wanted = keys.has_any(token_of(pass), A::TOKENS);
       for_vectors(stage, pass, [&](int index, int byte, char* to) {
         if constexpr (IS_ASYNC) cp_async<A::VECTOR>(shared_address(to), row + byte, wanted);
@@ -77,7 +98,7 @@ struct TensorCopy {
   ArrayCopy<C, typename F::Scales> scales;
   ArrayCopy<C, typename F::Biases> biases;
 
-  INLINE void start(char* stage, const Tensor& tensor, const WarpKeys<C>& keys, Place place) {
+  INLINE void start(char* stage, const HeadTensor<C, F>& tensor, const WarpKeys<C>& keys, Place place) {
     codes.start(stage, tensor.codes, keys, place);
     scales.start(stage, tensor.scales, keys, place);
     biases.start(stage, tensor.biases, keys, place);
@@ -100,10 +121,14 @@ struct StageCopy {
 // copied, so that no copy waits for the page table.
 template <class C>
 struct Loader {
+  const HeadTensor<C, typename C::StagedK> k;
+  const HeadTensor<C, typename C::StagedV> v;
   PageEntry entry;
   bool has_bad_page = false;
 
-  INLINE explicit Loader(const WarpKeys<C>& first) : entry(first.look_up(lane_index() % C::WARP_KEYS)) {}
+  INLINE explicit Loader(const WarpKeys<C>& first)
+      : k(C::k(first.args), first.tile), v(C::v(first.args), first.tile),
+        entry(first.look_up(lane_index() % C::WARP_KEYS)) {}
 
   INLINE StageCopy<C> start(const WarpKeys<C>& keys, char* stage) {
     Place place = keys.place(entry);
@@ -111,8 +136,8 @@ struct Loader {
     entry = keys.ahead(1).look_up(lane_index() % C::WARP_KEYS);
     StageCopy<C> copy;
     copy.stage = stage;
-    copy.k.start(stage, C::k(keys.args), keys, place);
-    copy.v.start(stage, C::v(keys.args), keys, place);
+    copy.k.start(stage, k, keys, place);
+    copy.v.start(stage, v, keys, place);
     cp_async_commit();
     return copy;
   }
