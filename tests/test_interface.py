@@ -10,12 +10,12 @@ from qgen.integrations import torch, transformers
 ATTENTION = (
     "q k v * scale=None causal=False window=None softcap=None seq_lens=None kv_start=None q_offset=None kv_offset=0 "
     "mask=None bias=None alibi_slopes=None sinks=None score_mod=None mask_mod=None params=None page_table=None "
-    "cu_seqlens_q=None return_lse=False return_weights=None batch_invariant=False out_dtype=None out=None backend=None "
-    "max_query_len=None"
+    "cu_seqlens_q=None max_query_len=None return_lse=False return_weights=None batch_invariant=False "
+    "out_dtype=None out=None backend=None"
 )
 SIGNATURES = {
     qgen.attention: ATTENTION,
-    qgen.prepare: "q k v * out=None backend=None **options",
+    qgen.prepare: ATTENTION,
     qgen.Kernel.prepare: "self q k v * out=None **options",
     qgen.quantize: "x format tensor_scale=None out=None backend=None",
     qgen.dequantize: "tensor dtype=None out=None backend=None",

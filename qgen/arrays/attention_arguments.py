@@ -18,9 +18,7 @@ from qgen.ir.options import ARRAYS, OPTIONS, SCORES
 from qgen.ir.spec import describe_params
 
 _NUMBERS = (int, float, np.generic)
-_TRACED = ("score_mod", "mask_mod", "params")
 _OVER_KEYS = frozenset(field for field, (_, option) in ARRAYS.items() if option.axes is SCORES)
-_DEFAULTS = {name: option.default for name, option in OPTIONS.items()}
 
 
 @dataclass(slots=True)
@@ -48,13 +46,10 @@ def split_attention(q: Any, k: Any, v: Any, options: Mapping[str, Any]) -> Atten
     arrays: dict[str, View] = {}
     settings: dict[str, Any] = {}
     for name, value in options.items():
-        try:
-            if value is _DEFAULTS[name]:
-                continue
-        except KeyError:
-            nearest = validate.nearest(name, OPTIONS)
-            raise ArgumentTypeError(f"there is no argument {name!r}; the nearest are {nearest}") from None
-        option = OPTIONS[name]
+        if (option := OPTIONS.get(name)) is None:
+            raise ArgumentTypeError(f"there is no argument {name!r}; the nearest are {validate.nearest(name, OPTIONS)}")
+        if value is option.default:
+            continue
         if option.axes and not (option.check and isinstance(value, _NUMBERS)):
             view = view_of_values(name, value, query)
             if view.shape or view.device is not None or not option.check:
@@ -64,26 +59,24 @@ def split_attention(q: Any, k: Any, v: Any, options: Mapping[str, Any]) -> Atten
         if option.check is None or (value := option.check(name, value)) is not None:
             (scalars if option.c_type else settings)[name] = value
 
-    traced = _trace(query, settings, arrays, scalars) if settings and not settings.keys().isdisjoint(_TRACED) else None
-    if "page_table" in arrays:  # The table's shape then settles the number of keys.
-        sizes = kv_len
+    functions = None
+    if "score_mod" in settings or "mask_mod" in settings or "params" in settings:
+        functions = _trace(query, settings, arrays, scalars)
+    # With pages, the table's shape settles the number of keys.
+    is_paged = "page_table" in arrays
+    shape = [
+        query.shape, query.dtype, query.device, query.row_alignment(), keys.form, values.form,
+        kv_len if is_paged else bound(kv_len), kv_len == values.tokens, functions or tuple(settings.items()),
+        scalars.get("max_query_len"), "window" in scalars and bound(scalars["window"]), *scalars,
+    ]  # fmt: skip
+    if is_paged:
         kv_len = scalars["kv_len"] = kv_len * (arrays["page_table"].shape or (0,))[-1]
-    else:
-        sizes = bound(kv_len)
-    shape = (
-        query.shape, query.dtype, query.device, query.row_alignment(), keys.form, values.form, sizes,
-        keys.tokens == values.tokens, traced or tuple(settings.items()), tuple(scalars), scalars.get("max_query_len"),
-        bound(scalars["window"]) if "window" in scalars else 0,
-        tuple([_form(field, view, kv_len) for field, view in arrays.items()]) if arrays else (),
-    )  # fmt: skip
-    return AttentionArguments(shape, query, keys, values, arrays, scalars, settings)
-
-
-def _form(field: str, view: View, kv_len: int) -> Hashable:
-    shape: tuple[Any, ...] = view.shape
-    if field in _OVER_KEYS and kv_len > 1 and shape[-1:] == (kv_len,):
-        shape = (*shape[:-1], "keys")
-    return field, shape, view.dtype, view.device, view.is_aligned()
+    for field, view in arrays.items():
+        sizes: tuple[Any, ...] = view.shape
+        if field in _OVER_KEYS and kv_len > 1 and sizes[-1:] == (kv_len,):
+            sizes = (*sizes[:-1], "keys")
+        shape += field, sizes, view.dtype, view.device, view.is_aligned()
+    return AttentionArguments(tuple(shape), query, keys, values, arrays, scalars, settings)
 
 
 def _trace(q: View, settings: dict[str, Any], arrays: dict[str, View], scalars: dict[str, Any]) -> Hashable:

@@ -1,6 +1,5 @@
 """NumPy, CuPy and PyTorch behind one interface. The last two are never imported here unless the caller already has."""
 
-import math
 import sys
 from collections.abc import Hashable
 from functools import cache
@@ -57,13 +56,13 @@ class _CuPy(Library):
         array = cupy.ndarray(shape, NUMPY[dtype])
         return View(array, self, array.data.ptr, shape, array.strides, dtype, like.device)
 
-    def scratch(self, shape: tuple[int, ...], dtype: str, like: View) -> View:
+    def scratch(self, size: int, like: View) -> View:
         cuda = sys.modules["cupy"].cuda
         if cuda.runtime.getDevice() != like.device:
             with gpu.on_device(like.device or 0):
-                return self.scratch(shape, dtype, like)
-        memory = cuda.alloc(math.prod(shape) * ITEMSIZE[dtype])
-        return View(memory, self, memory.ptr, shape, dense_strides(shape, dtype), dtype, like.device)
+                return self.scratch(size, like)
+        memory = cuda.alloc(size)
+        return View(memory, self, memory.ptr, (size,), (1,), "uint8", like.device)
 
     def upload(self, host: np.ndarray[Any, Any], like: View) -> Any:
         with gpu.on_device(like.device or 0):

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from functools import cached_property
 
+from qgen.arrays.shapes import by_shape
 from qgen.arrays.view import View
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.formats.catalogue import row_layout
@@ -58,6 +59,20 @@ class Plain(Packed):
 
 
 def check_parts(format: Format, parts: dict[str, View], tensor_scale: float | None, dtype: str | None) -> Packed:
+    codes = parts["codes"]
+    rows = [(name, part.dtype, part.device) for name, part in parts.items()]
+    layout, source_dtype = _layout_of((format._text, len(codes.shape), codes.shape[-1:], *rows), format, parts)
+    for name, shape in layout.part_shapes(codes.shape[:-1]).items():
+        if name != "codes" and parts[name].shape != shape:
+            raise ArgumentError(
+                f"{name} has shape {parts[name].shape}; {format.name} codes of shape {codes.shape} need {shape}"
+            )
+    return Packed(layout, (*codes.shape[:-1], layout.width), parts, tensor_scale, dtype or source_dtype)
+
+
+@by_shape
+def _layout_of(format: Format, parts: dict[str, View]) -> tuple[RowLayout, str]:
+    """Also returns the dtype that the values had, as far as the parts tell."""
     apart = format.scale is not None and format.layout == "stream"
     for name, needed in (("scales", apart), ("biases", apart and format.bias)):
         if needed != (name in parts):
@@ -74,13 +89,7 @@ def check_parts(format: Format, parts: dict[str, View], tensor_scale: float | No
             raise ArgumentError(f"{name} is on {part.place} but codes is on {codes.place}")
 
     source_dtype = parts["scales"].dtype if format.scale == "input" else "float32"
-    layout = row_layout(format, _width(format, codes), source_dtype)
-    for name, shape in layout.part_shapes(codes.shape[:-1]).items():
-        if name != "codes" and parts[name].shape != shape:
-            raise ArgumentError(
-                f"{name} has shape {parts[name].shape}; {format.name} codes of shape {codes.shape} need {shape}"
-            )
-    return Packed(layout, (*codes.shape[:-1], layout.width), parts, tensor_scale, dtype or source_dtype)
+    return row_layout(format, _width(format, codes), source_dtype), source_dtype
 
 
 def _width(format: Format, codes: View) -> int:

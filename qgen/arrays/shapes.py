@@ -2,22 +2,22 @@
 
 from collections.abc import Callable, Hashable
 from functools import lru_cache
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 
-_Arguments = ParamSpec("_Arguments")
+_Arguments = TypeVarTuple("_Arguments")
 _Result = TypeVar("_Result")
 _remembered: list[Any] = []
 
 
-def by_shape(work_out: Callable[_Arguments, _Result]) -> Callable[Concatenate[Hashable, _Arguments], _Result]:
+def by_shape(work_out: Callable[[*_Arguments], _Result]) -> Callable[[Hashable, *_Arguments], _Result]:
     """`work_out`, with the shape of its arguments before them. The result must hold on to none of the call's arrays."""
     slot_of: Callable[[Hashable], list[_Result]] = lru_cache(maxsize=1024)(lambda shape: [])
     _remembered.append(slot_of)
 
-    def remembering(shape: Hashable, /, *arguments: _Arguments.args, **named: _Arguments.kwargs) -> _Result:
+    def remembering(shape: Hashable, *arguments: *_Arguments) -> _Result:
         slot = slot_of(shape)
         if not slot:
-            slot.append(work_out(*arguments, **named))
+            slot.append(work_out(*arguments))
         return slot[0]
 
     return remembering

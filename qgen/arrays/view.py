@@ -34,9 +34,9 @@ class Library(ABC):
     def __deepcopy__(self, memo: Any) -> "Library":
         return self  # Libraries are told apart by identity.
 
-    def scratch(self, shape: tuple[int, ...], dtype: str, like: "View") -> "View":
-        """As `empty`, for memory that no caller will see, and that therefore need not be an array."""
-        return self.empty(shape, dtype, like)
+    def scratch(self, size: int, like: "View") -> "View":
+        """Bytes that no caller will see, and that therefore need not be an array."""
+        return self.empty((size,), "uint8", like)
 
     def is_writable(self, array: Any) -> bool:
         return True
@@ -123,7 +123,11 @@ class View:
         """Host memory as a NumPy array, without a copy."""
         assert self.device is None
         array = self.array
-        if isinstance(array, np.ndarray) and (array.shape, array.strides) == (self.shape, self.strides):
+        if isinstance(array, np.ndarray) and (array.shape, array.strides, array.dtype) == (
+            self.shape,
+            self.strides,
+            NUMPY[self.dtype],
+        ):
             return array
         return wrap_memory(self.address, self.shape, self.strides, self.dtype, array)
 

@@ -13,6 +13,7 @@ import typer
 
 import qgen
 from qgen import store
+from qgen.arrays.gpu import import_cupy
 from qgen.cli.output import AsJson, print_json, print_table
 from qgen.errors import BackendUnavailableError, QgenError
 from qgen.ir import validate
@@ -131,7 +132,7 @@ def _driver_version() -> Version | None:
 def _cupy_versions() -> tuple[Version | None, Version | None]:
     built_for = loaded_nvrtc = None
     with contextlib.suppress(RuntimeError, OSError):
-        cupy = cuda.import_cupy()
+        cupy = import_cupy()
         built_for = _split(cupy.cuda.driver.get_build_version())
         loaded_nvrtc = cupy.cuda.nvrtc.getVersion()
     return built_for, loaded_nvrtc
@@ -143,7 +144,7 @@ def _try(name: str) -> _Failure | None:
     expected = qgen.reference.attention(*inputs)
     try:
         backend_named(name)
-        out = qgen.attention(*(cuda.import_cupy().asarray(inputs) if name == "cuda" else inputs), backend=name)
+        out = qgen.attention(*(import_cupy().asarray(inputs) if name == "cuda" else inputs), backend=name)
         error = relative_error(out.get() if name == "cuda" else out, expected)
     except (QgenError, RuntimeError) as failure:
         return _Failure(str(failure), is_absent=isinstance(failure, BackendUnavailableError))

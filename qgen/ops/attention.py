@@ -1,6 +1,7 @@
 """`qgen.attention`."""
 
-from collections.abc import Callable, Mapping, Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from qgen.arrays import indices
@@ -13,7 +14,7 @@ from qgen.codegen.attention import plan_attention
 from qgen.codegen.plan import Plan
 from qgen.codegen.signature import Axis
 from qgen.codegen.variant import Problem, variant_of
-from qgen.ir.options import ARRAYS, INDICES, SCORES
+from qgen.ir.options import ARRAYS, INDICES, OPTIONS, SCORES
 from qgen.ir.schedule import Schedule
 from qgen.runtime import tunings
 from qgen.runtime.backend import Backend
@@ -25,36 +26,7 @@ _ROWS = (Axis(0), Axis(1), Axis(2))
 _PACKED_ROWS = (0, Axis(1), Axis(0))  # Of [query, head, channel], every request sees all queries.
 
 
-def attention(
-    q: Any,
-    k: Any,
-    v: Any,
-    *,
-    scale: float | None = None,
-    causal: bool = False,
-    window: int | None = None,
-    softcap: float | None = None,
-    seq_lens: Any = None,
-    kv_start: Any = None,
-    q_offset: Any = None,
-    kv_offset: Any = 0,
-    mask: Any = None,
-    bias: Any = None,
-    alibi_slopes: Any = None,
-    sinks: Any = None,
-    score_mod: Callable[..., Any] | None = None,
-    mask_mod: Callable[..., Any] | None = None,
-    params: Mapping[str, Any] | None = None,
-    page_table: Any = None,
-    cu_seqlens_q: Any = None,
-    return_lse: bool = False,
-    return_weights: str | None = None,
-    batch_invariant: bool = False,
-    out_dtype: Any = None,
-    out: Any = None,
-    backend: str | None = None,
-    max_query_len: int | None = None,
-) -> Any:
+def attention(q: Any, k: Any, v: Any, *, out: Any = None, backend: str | None = None, **options: Any) -> Any:
     """Fused attention of q [B, Hq, Lq, D] over k [B, Hkv, Lk, D] and v [B, Hkv, Lk, Dv], arrays or QTensors.
 
     Returns out [B, Hq, Lq, Dv], or a tuple of it, then the LSE and the weights, whichever are asked for.
@@ -65,13 +37,22 @@ def attention(
     all keep it. Unless `q_offset` says otherwise, the queries are the newest tokens. A row that sees no key gives
     zeros. docs/attention.md describes every option.
     """
-    options = locals()
-    del options["q"], options["k"], options["v"], options["out"], options["backend"]
     arguments = split_attention(q, k, v, options)
     shape = attention_shape(arguments.shape, arguments)
     executable, results = bind_attention(arguments, shape, select_backend(backend, arguments.q), out)
-    executable.run_once()
+    executable.run()
     return results
+
+
+def spell_out_options(function: Callable[..., Any]) -> None:
+    """Shows the options in `function`'s signature. Declaring them there would cost each call more than a launch does."""
+    signature = inspect.signature(function)
+    *own, _ = signature.parameters.values()
+    options = [inspect.Parameter(name, own[-1].kind, default=option.default) for name, option in OPTIONS.items()]
+    function.__dict__["__signature__"] = signature.replace(parameters=[*own[:3], *options, *own[3:]])
+
+
+spell_out_options(attention)
 
 
 def bind_attention(

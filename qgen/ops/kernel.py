@@ -75,7 +75,7 @@ class Kernel:
 
     def __call__(self, q: Any, k: Any, v: Any, *, out: Any = None, **options: Any) -> Any:
         executable, results = bind_attention(*self._check(q, k, v, options), out)
-        executable.run_once()
+        executable.run()
         return results
 
     def prepare(self, q: Any, k: Any, v: Any, *, out: Any = None, **options: Any) -> PreparedCall:

@@ -62,7 +62,7 @@ def _merged(views: list[View], dtype: str, backend: Backend) -> list[View]:
     like, processors = views[0], backend.processors
     program = _program((dtype, backend, processors, *map(View.whole_form, views)), views, dtype, backend, processors)
     results = [like.empty(like.shape, dtype), like.empty(like.shape[:-1], "float32")]
-    program.bind(views + results, (), like).run_once()
+    program.bind(views + results, (), like).run()
     return results
 
 

@@ -38,7 +38,7 @@ class PageWriter:
         backend, processors = self._backend, self._backend.processors
         shape = self._pool.whole_form, backend, processors, *map(View.whole_form, views[:4])
         program = _program(shape, self._pool, views, backend, processors)
-        program.bind(views, (self._pool.factor,), views[0]).run_once()
+        program.bind(views, (self._pool.factor,), views[0]).run()
 
 
 @by_shape

@@ -12,7 +12,7 @@ from qgen.arrays.view import View
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.ir.options import ARRAYS
 from qgen.ir.schedule import Schedule
-from qgen.ops.attention import bind_attention
+from qgen.ops.attention import bind_attention, spell_out_options
 from qgen.runtime.backend import Backend
 from qgen.runtime.kept import KeptExecutable
 from qgen.runtime.select import select_backend
@@ -27,6 +27,9 @@ def prepare(q: Any, k: Any, v: Any, *, out: Any = None, backend: str | None = No
     return PreparedCall(
         arguments, attention_shape(arguments.shape, arguments), select_backend(backend, arguments.q), out
     )
+
+
+spell_out_options(prepare)
 
 
 class PreparedCall:

@@ -50,7 +50,7 @@ def quantize(
         out = QTensor._of(given)
     else:
         _check_writable_parts(given)
-    program.bind([values, *given.views], (given.factor,), values).run_once()
+    program.bind([values, *given.views], (given.factor,), values).run()
     return out
 
 
@@ -65,7 +65,7 @@ def dequantize(tensor: QTensor, dtype: Any = None, out: Any = None, backend: str
     overlaps, processors = None if out is None else values.overlaps(packed.views), machine.processors
     shape = packed.whole_form, values.whole_form(), overlaps, machine, processors
     program = _decoder(shape, packed, values, overlaps, machine, processors)
-    program.bind([values, *packed.views], (packed.factor,), like).run_once()
+    program.bind([values, *packed.views], (packed.factor,), like).run()
     return values.array
 
 

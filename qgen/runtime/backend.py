@@ -2,14 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from enum import Enum
 
 from qgen.arrays.view import View
 from qgen.codegen.plan import Module, Plan
 from qgen.ir.target import Target
 
+
+class Outcome(Enum):
+    DONE = "The launches have run, or are on their stream."
+    CAPTURED = "They have gone into a CUDA graph."
+    REFUSED = "A kernel has found the call's indices wrong, and nothing is written."
+
+
+DONE, CAPTURED, REFUSED = Outcome
+
 # It takes the call's part of Args, the arrays that this points at, and the array whose stream the call follows.
-# It returns False if a kernel has refused the call's indices, and has therefore written nothing.
-Launcher = Callable[[bytes, Sequence[View], View], bool]
+Launcher = Callable[[bytes, Sequence[View], View], Outcome]
 
 
 class Backend(ABC):
@@ -38,10 +47,6 @@ class Backend(ABC):
         `fields` name the arrays that the launcher will get.
         """
 
-    def scratch(self, shape: tuple[int, ...], dtype: str, like: View) -> View:
-        """Uninitialised memory from the allocator of `like`'s library."""
-        return like.library.scratch(shape, dtype, like)
-
     def copy(self, to: View, source: View, like: View) -> None:
         """Copies and converts elements, in order with the launches that follow `like`."""
         to.numpy()[...] = source.numpy()
@@ -49,7 +54,3 @@ class Backend(ABC):
     def synchronize(self, like: View) -> None:
         """Waits for the copies and launches that have followed `like`. On the host they are over when they return."""
         return
-
-    def is_capturing(self, like: View) -> bool:
-        """Whether launches that follow `like` go into a CUDA graph."""
-        return False

@@ -12,7 +12,7 @@ from qgen.codegen.render import render
 from qgen.errors import ArgumentError, BackendUnavailableError
 from qgen.ir.target import Target
 from qgen.runtime import cxx, host
-from qgen.runtime.backend import Backend, Launcher
+from qgen.runtime.backend import DONE, REFUSED, Backend, Launcher, Outcome
 
 _OUT_OF_MEMORY = 1  # This is a Status of cpu/pool.h.
 
@@ -84,10 +84,10 @@ class CpuBackend(Backend):
             launches[at] = _Launch(kernel, scalars, len(scalars), processors)
         run = thread_pool().qgen_run
 
-        def launch(args: bytes, views: Sequence[View], like: View) -> bool:
+        def launch(args: bytes, views: Sequence[View], like: View) -> Outcome:
             status: int = run(launches, args, len(args))
             if status == _OUT_OF_MEMORY:
                 raise MemoryError(f"the {plan.main.module.name} kernel could not allocate its scratch memory")
-            return not status
+            return REFUSED if status else DONE
 
         return launch

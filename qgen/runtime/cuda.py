@@ -15,7 +15,7 @@ from qgen.codegen.plan import Module, Plan
 from qgen.errors import ArgumentError, BackendUnavailableError
 from qgen.ir.dtypes import ITEMSIZE, NUMPY
 from qgen.ir.target import CUDA_ARCHS, Target
-from qgen.runtime.backend import Backend, Launcher
+from qgen.runtime.backend import CAPTURED, DONE, Backend, Launcher, Outcome
 from qgen.runtime.diagnostics import compile_failure, logged_compile
 
 
@@ -129,7 +129,8 @@ class CudaBackend(Backend):
                 before.use()
 
     def launcher(self, plan: Plan, fields: Sequence[str], processors: int) -> Launcher:
-        device, current_device, stream_of = self.device, self.cupy.cuda.runtime.getDevice, self._stream
+        device, cuda = self.device, self.cupy.cuda
+        current_device, current_stream = cuda.runtime.getDevice, cuda.get_current_stream
         launches = [
             (
                 self._kernel(each.module, each.entry), each.grid, (each.block,), each.shared_bytes,
@@ -138,20 +139,25 @@ class CudaBackend(Backend):
             for each in plan.launches
         ]  # fmt: skip
 
-        def launch(args: bytes, views: Sequence[View], like: View) -> bool:
+        def launch(args: bytes, views: Sequence[View], like: View) -> Outcome:
             if current_device() != device:
                 with on_device(device):
                     return launch(args, views, like)
-            stream = stream_of(like)
+            handle = like.library.stream(device)
+            stream = current_stream() if handle is None else _foreign_stream(handle, device)
             for kernel, grid, block, shared_bytes, scalars, struct in launches:
                 # CuPy passes a NumPy array of one element by value.
                 kernel(grid, block, (np.frombuffer(args + scalars, struct),), shared_mem=shared_bytes, stream=stream)
-            return True
+            return CAPTURED if stream.ptr and stream.is_capturing() else DONE
 
         return launch
 
     def copy(self, to: View, source: View, like: View) -> None:
         if 0 in source.shape:
+            return
+        if self.cupy.cuda.runtime.getDevice() != self.device:
+            with on_device(self.device):
+                self.copy(to, source, like)
             return
         if source.device is None:
             self._upload(to, source, like)
@@ -175,26 +181,21 @@ class CudaBackend(Backend):
             as_cupy(to)[...] = as_cupy(source)
 
     def _upload(self, to: View, source: View, like: View) -> None:
-        if self.is_capturing(like):
+        stream = self._stream(like)
+        if stream.ptr and stream.is_capturing():
             raise ArgumentError(
                 "a list, a number or a host array cannot be sent to the GPU while a CUDA graph is captured; give lists "
                 "to qgen.prepare beforehand, and put arrays whose contents will change on the GPU"
             )
         # CUDA has read pageable memory by the time it returns, which is not so of a caller's pinned memory.
         host = np.array(source.numpy(), NUMPY[to.dtype], order="C")
-        with on_device(self.device):
-            memory = self.cupy.cuda.UnownedMemory(to.address, host.nbytes, to.array, self.device)
-            self.cupy.cuda.MemoryPointer(memory, 0).copy_from_host_async(
-                host.ctypes.data, host.nbytes, self._stream(like)
-            )
+        cuda = self.cupy.cuda
+        pointer = cuda.MemoryPointer(cuda.UnownedMemory(to.address, host.nbytes, to.array, self.device), 0)
+        pointer.copy_from_host_async(host.ctypes.data, host.nbytes, stream)
 
     def synchronize(self, like: View) -> None:
         with self.on_stream(like) as stream:
             stream.synchronize()
-
-    def is_capturing(self, like: View) -> bool:
-        stream = self._stream(like)
-        return bool(stream.ptr and stream.is_capturing())
 
 
 backend_of = cache(CudaBackend)

@@ -1,13 +1,16 @@
 """A Program is a plan that a back end has loaded, and an Executable is a Program bound to arguments."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from qgen.arrays.view import View
+from qgen.arrays.view import View, dense_strides
 from qgen.codegen.plan import Plan
 from qgen.codegen.signature import Operand, Packer, Value
 from qgen.errors import ArgumentError
+from qgen.ir.dtypes import ITEMSIZE
+from qgen.runtime.backend import CAPTURED, REFUSED
 from qgen.runtime.operands import Operands, Staging
 
 # A CuPy graph holds no memory, and does not say when it is destroyed. So what a captured call allocated stays here.
@@ -39,7 +42,7 @@ class Program:
     ) -> None:
         self.plan, self.operands, self.scalars, self.constants, self.check = plan, operands, scalars, constants, check
         self.backend, self._stagings = operands.backend, operands.stagings
-        self._workspace = (plan.workspace_bytes,) if plan.workspace_bytes else None
+        self._workspace = plan.workspace_bytes
         arrays = operands.arrays | ({"workspace": Operand(1, "uint8", (1,))} if plan.workspace_bytes else {})
         self.fields = tuple(arrays)
         self.launch = self.backend.launcher(plan, self.fields, operands.processors)
@@ -55,7 +58,7 @@ class Program:
         """`like` is the array whose allocator and stream the call follows. The executable takes `views` over."""
         copies = [self._stage(staging, views, like) for staging in self._stagings] if self._stagings else ()
         if self._workspace:
-            views.append(self.backend.scratch(self._workspace, "uint8", like))
+            views.append(like.library.scratch(self._workspace, like))
         return Executable(self, self._pack(views, numbers), views, numbers, like, copies, self.checks_first)
 
     def _stage(self, staging: Staging, views: list[View], like: View) -> Copy:
@@ -63,7 +66,8 @@ class Program:
         shape = given.shape
         if staging.may_broadcast and 0 in given.strides:
             shape = tuple([size if step else min(size, 1) for size, step in zip(shape, given.strides, strict=True)])
-        temporary = views[staging.at] = self.backend.scratch(shape, staging.dtype, like)
+        temporary = views[staging.at] = like.library.scratch(math.prod(shape) * ITEMSIZE[staging.dtype], like)
+        temporary.shape, temporary.strides, temporary.dtype = shape, dense_strides(shape, staging.dtype), staging.dtype
         if shape != given.shape:
             strides = [step if size > 1 else 0 for size, step in zip(shape, temporary.strides, strict=True)]
             views[staging.at] = temporary.reshaped(given.shape, tuple(strides))
@@ -82,28 +86,32 @@ class Executable:
     copies: Sequence[Copy]
     checks_first: bool
 
-    def run(self) -> None:
-        program = self.program
+    def run(self, is_kept: bool = False) -> None:
+        """Unless it `is_kept`, it may then be dropped: pools reuse memory in stream order, so only a graph would mind."""
         if self.checks_first:
             self.check_indices()
-        for _, given, temporary, is_output in self.copies:
-            if not is_output:
-                program.backend.copy(temporary, given.reshaped(temporary.shape, given.strides), self.like)
-        if not program.launch(self.args, self.views, self.like):
+        if self.copies:
+            self._copy(outputs=False)
+        outcome = self.program.launch(self.args, self.views, self.like)
+        if outcome is REFUSED:
             self.check_indices()
             raise ArgumentError("lengths, offsets or the page table changed while the call was reading them")
-        for _, given, temporary, is_output in self.copies:
-            if is_output:
-                program.backend.copy(given, temporary, self.like)
-
-    def run_once(self) -> None:
-        """For an executable that is then dropped. Pools reuse memory in stream order, so only a graph would mind."""
-        self.run()
-        like, program = self.like, self.program
-        if like.device is not None and not like.library.owns_captured_memory and program.backend.is_capturing(like):
-            allocated = {*program.operands.results, "workspace"}
-            _captured.extend(view for field, view in zip(program.fields, self.views, strict=True) if field in allocated)
+        if outcome is CAPTURED and not is_kept and not self.like.library.owns_captured_memory:
+            allocated = {*self.program.operands.results, "workspace"}
+            _captured.extend(
+                view for field, view in zip(self.program.fields, self.views, strict=True) if field in allocated
+            )
             _captured.extend(copy.temporary for copy in self.copies)
+        if self.copies:
+            self._copy(outputs=True)
+
+    def _copy(self, outputs: bool) -> None:
+        for _, given, temporary, is_output in self.copies:
+            if is_output and outputs:
+                self.program.backend.copy(given, temporary, self.like)
+            elif not is_output and not outputs:
+                source = given if given.shape == temporary.shape else given.reshaped(temporary.shape, given.strides)
+                self.program.backend.copy(temporary, source, self.like)
 
     def given(self) -> dict[str, View]:
         """The call's arrays as they were given, by their fields."""

@@ -52,7 +52,7 @@ class KeptExecutable:
             if address_now() != address and field not in replacements:
                 name = self._names.get(field, field)
                 raise ArgumentError(f"{name} has been resized or given new storage since the call was prepared")
-        (self._replacing(replacements) if replacements else self.executable).run()
+        (self._replacing(replacements) if replacements else self.executable).run(is_kept=True)
 
     def _replacing(self, replacements: Mapping[str, View]) -> Executable:
         self._check(replacements)

@@ -9,13 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qgen import sim
-from qgen.arrays.libraries import NUMPY_LIBRARY
 from qgen.arrays.view import View
 from qgen.codegen.plan import Launch, Module, Plan
 from qgen.ir.cards import CARDS
 from qgen.ir.target import Target
 from qgen.runtime import nvrtc
-from qgen.runtime.backend import Backend, Launcher
+from qgen.runtime.backend import DONE, Backend, Launcher, Outcome
 
 
 class Counted(NamedTuple):
@@ -56,16 +55,13 @@ class SimulatedBackend(Backend):
             self._ptx[module] = nvrtc.compile_ptx(module.source, self.target, module.name)
         return self._ptx[module]
 
-    def scratch(self, shape: tuple[int, ...], dtype: str, like: View) -> View:
-        view = NUMPY_LIBRARY.empty(shape, dtype, like)
-        view.array.reshape(-1).view(np.uint8).fill(0xFF)  # As floats these are NaN, so reading them shows.
-        return view
-
     def launcher(self, plan: Plan, fields: Sequence[str], processors: int) -> Launcher:
         loaded = [(each, self.load(each.module), each.module.signature) for each in plan.launches]
 
-        def launch(args: bytes, views: Sequence[View], like: View) -> bool:
+        def launch(args: bytes, views: Sequence[View], like: View) -> Outcome:
             counted = _counted.get()
+            if plan.workspace_bytes:  # As floats these bytes are NaN, so reading what no launch has written shows.
+                views[-1].numpy().fill(0xFF)
             for each, ptx, signature in loaded:
                 memory = [_reachable(view, name in signature.written) for name, view in zip(fields, views, strict=True)]
                 counters = sim.launch(
@@ -74,7 +70,7 @@ class SimulatedBackend(Backend):
                 )  # fmt: skip
                 if counted is not None and counters is not None:
                     counted.append(Counted(each, list(fields), counters))
-            return True
+            return DONE
 
         return launch
 

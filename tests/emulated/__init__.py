@@ -14,7 +14,7 @@ from pathlib import Path
 from qgen import store
 from qgen.ir.target import Target
 from qgen.runtime import cxx, host, select
-from qgen.runtime.backend import Backend
+from qgen.runtime.backend import DONE, REFUSED, Backend
 
 FOLDER = Path(__file__).parent
 BLOCK_ADDRESS, HEADER_BYTES = 0x4000000, 4096  # as in launch.h
@@ -65,11 +65,11 @@ class EmulatedBackend(Backend):
             found = re.search(rb"<<(\d)([a-p]*)>>", output)
             assert found, output[-3000:].decode(errors="replace")
             if found[1] != b"0":
-                return False
+                return REFUSED
             block[begin:end] = bytes.fromhex(found[2].translate(_TO_HEX).decode())
             for at, address, size in written:
                 ctypes.memmove(address, bytes(block[at : at + size]), size)
-        return True
+        return DONE
 
 
 _TO_HEX = bytes.maketrans(b"abcdefghijklmnop", b"0123456789abcdef")

@@ -75,7 +75,7 @@ def test_launches_follow_the_callers_stream_and_never_wait(standin, monkeypatch)
     monkeypatch.setattr(CUPY_LIBRARY, "stream", lambda device: 1234)  # as PyTorch's would say
     qgen.dequantize(k)
     launched = [(each.entry, each.stream) for each in standin.launches]
-    assert launched == [("decode", stream.ptr), ("merge_splits", stream.ptr), ("dequantize", 1234)]
+    assert launched == [("decode", stream.ptr), ("dequantize", 1234)]
     assert "syncs" not in standin.take()
 
 

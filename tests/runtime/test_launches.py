@@ -188,8 +188,9 @@ def test_copies_go_to_the_stream_of_q(standin, standin_torch):
     torch, (q, k, v) = standin_torch, make_qkv(k="float16")
     as_tensor = {name: torch.from_numpy(array).cuda() for name, array in (("q", q), ("k", k.repeat(2, -1)))}
     cupy_q, cupy_k, cupy_v, cupy_out = on_gpu((q, scattered(k), v, scattered(np.empty_like(q))))
-    mine, side = cupy.cuda.Stream(non_blocking=True).use(), torch.cuda.Stream()
+    mine, side = cupy.cuda.Stream(non_blocking=True), torch.cuda.Stream()
     for given, stream in (((as_tensor["q"], cupy_k), side.cuda_stream), ((cupy_q, as_tensor["k"][..., ::2]), mine.ptr)):
+        mine.use()
         standin.launches.clear()
         with torch.cuda.stream(side):
             qgen.attention(*given, cupy_v, seq_lens=[60], out=cupy_out)
