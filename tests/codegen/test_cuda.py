@@ -1,5 +1,7 @@
 """What the CUDA kernels build to, and what the simulator counts in them. None of this is a time."""
 
+import itertools
+
 import pytest
 
 from qgen import AttentionSpec
@@ -24,6 +26,7 @@ BUDGETS = dict.fromkeys(
     ["same as q", "fp8_e4m3", "fp8_e5m2", "int8", "affine8_g64", "affine4_g64", "affine4_t64"], 0.22
 )
 BUDGETS |= dict.fromkeys(["affine2_g64", "kvfp4", "nvfp4", "q8_0", "q4_0"], 0.31)
+QUICK_BUDGETS = [("float16", 4, False), ("bfloat16", 8, False), ("bfloat16", 4, True)]
 
 
 def spec_of(format, dtype="float16", **fields):
@@ -54,6 +57,7 @@ def test_every_kernel_builds(arch):
     plans = [
         plan_attention(variant, Problem(1, 8, 1, 4096, 100, weights="last"), target),
         plan_attention(variant, Problem(1, 8, 16, 4096, 100), target),
+        plan_attention(variant, Problem(1, 8, 64, 4096, 100), target),
         plan_attention(variant_of(spec_of("q4_0", "float32", head_dim=64)), Problem(1, 8, 1, 4096, 100), target),
         plan_merge("bfloat16", target, 8),
         *(plan_conversion(layout, "bfloat16", target, encodes, (1, 1, 8, 64)) for encodes in (True, False)),
@@ -91,12 +95,15 @@ def test_the_whole_decode_workload_reads_each_byte_once():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "gqa"),
-    [("float16", 4), ("bfloat16", 8), pytest.param("float16", 8, marks=SLOW), pytest.param("bfloat16", 4, marks=SLOW)],
+    ("dtype", "gqa", "paged"),
+    [
+        pytest.param(*case, marks=() if case in QUICK_BUDGETS else SLOW)
+        for case in itertools.product(["float16", "bfloat16"], [4, 8], [False, True])
+    ],
 )
 @pytest.mark.parametrize("format", BUDGETS)
-def test_decode_keeps_to_its_budget(format, dtype, gqa):
-    workload, schedule = default_of(spec_of(format, dtype, gqa=gqa), "sm_90", "decode")
+def test_decode_keeps_to_its_budget(format, dtype, gqa, paged):
+    workload, schedule = default_of(spec_of(format, dtype, gqa=gqa, paged=paged), "sm_90", "decode")
     code, counted = static.read_machine_code(workload, schedule), static.simulate(workload, schedule)
     assert code.mma_per_trip == counted.simulated_mma_per_trip
     assert code.instructions_per_kv_byte <= BUDGETS[format]
@@ -111,9 +118,9 @@ def test_prefill_does_not_spill_and_loads_while_it_multiplies(format, head_dim, 
     workload, schedule = default_of(spec_of(format, head_dim=head_dim), arch, "prefill")
     code = static.read_machine_code(workload, schedule)
     assert code.spill_bytes == 0 and schedule.rows >= 128
-    trip = sass.main_loop(machine_code(static.launch_of(workload, schedule), workload.backend.target)).steady
+    iteration = sass.main_loop(machine_code(static.launch_of(workload, schedule), workload.backend.target)).steady
     letters = {"LDGSTS": "L", "LDG": "L", "LD": "L", "HMMA": "M", "BAR": "B"}
-    for phase in "".join(letters.get(each.mnemonic, "") for each in trip).split("B"):
+    for phase in "".join(letters.get(each.mnemonic, "") for each in iteration).split("B"):
         assert not phase or ("L" in phase and phase.index("L") < phase.rindex("M"))
     if format == "float16":
         assert code.instructions_per_trip <= 8 * code.mma_per_trip

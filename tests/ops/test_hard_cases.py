@@ -148,7 +148,7 @@ def test_a_big_batch(backend):
 def test_a_big_grid_is_legal(dtype, batch, keys):
     variant = variant_of(qgen.AttentionSpec(head_dim=32, dtype=dtype, batch_invariant=True))
     plan = plan_attention(variant, Problem(batch, 2, 1, keys, 132, weights="last"), Target("sm_90"))
-    assert plan.launches[0].grid[0] == 2 * batch
+    assert 132 <= plan.main.grid[0] < 4096 and plan.launches[1].grid[0] == 2 * batch
     assert all(1 <= x < 2**31 and 1 <= y <= 65535 and z == 1 for x, y, z in (each.grid for each in plan.launches))
 
 
