@@ -16,12 +16,12 @@ PHASES = {"decode": (1, 32768), "prefill": (2048, 2048)}  # the queries and keys
 
 def candidates(variant: Variant, problem: Problem, target: Target) -> tuple[Schedule, ...]:
     """The legal schedules of the problem's main launch, the default first."""
-    return (cuda if target.is_cuda else cpu).candidates(variant, problem, target)
+    return (cuda.candidates if target.is_cuda else cpu.candidates)(variant, problem, target)
 
 
 def plan_attention(variant: Variant, problem: Problem, target: Target, preferred: Sequence[Schedule] = ()) -> Plan:
     """Each launch takes the first `preferred` schedule that is legal for it, or else its default."""
-    return (cuda if target.is_cuda else cpu).plan(
+    return (cuda.plan if target.is_cuda else cpu.plan)(
         variant, problem, target, () if variant.spec.batch_invariant else preferred
     )
 

@@ -45,7 +45,7 @@ def attention(q: Any, k: Any, v: Any, *, out: Any = None, backend: str | None = 
 
 
 def spell_out_options(function: Callable[..., Any]) -> None:
-    """Shows the options in `function`'s signature. Declaring them there would cost each call more than a launch does."""
+    """Shows the options in `function`'s signature. Declared there, they would cost each call a launch's time."""
     signature = inspect.signature(function)
     *own, _ = signature.parameters.values()
     options = [inspect.Parameter(name, own[-1].kind, default=option.default) for name, option in OPTIONS.items()]

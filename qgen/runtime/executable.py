@@ -87,7 +87,7 @@ class Executable:
     checks_first: bool
 
     def run(self, is_kept: bool = False) -> None:
-        """Unless it `is_kept`, it may then be dropped: pools reuse memory in stream order, so only a graph would mind."""
+        """Unless it `is_kept`, it may then be dropped: pools reuse memory in stream order, so only a graph minds."""
         if self.checks_first:
             self.check_indices()
         if self.copies:
