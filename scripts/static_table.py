@@ -30,7 +30,7 @@ def row(format: str, target: str) -> list[str]:
         conflicts.append(counted.bank_conflict_share)
     counts = [code.instructions_per_kv_byte for code in codes]
     return [
-        format,
+        format if format == "same as q" else f"`{format}`",
         *(f"{max(counts[at : at + len(GQA)]):.3f}" for at in range(0, len(counts), len(GQA))),
         f"{max(code.registers for code in codes)}",
         f"{max(code.spill_bytes for code in codes)}",

@@ -12,14 +12,14 @@ struct Shares {
     const Array<1>* lses[] = {
         /*% for part in range(parts) %*/&args.lse${part}${"" if loop.last else ", "}/*% endfor %*/};
 //% set libm = "" if target.is_cuda else "__builtin_"
-    float largest = -0x1.fffffep127f, total = 0;
+    float max_lse = -0x1.fffffep127f, total = 0;
     UNROLL for (int i = 0; i < PARTS; i++) {
       of[i] = i < args.parts ? load_float(lses[i]->at(row), lses[i]->type) : -INF;
-      largest = max(of[i], largest);
+      max_lse = max(of[i], max_lse);
     }
-    UNROLL for (int i = 0; i < PARTS; i++) total += of[i] = of[i] == -INF ? 0 : ${libm}expf(of[i] - largest);
+    UNROLL for (int i = 0; i < PARTS; i++) total += of[i] = of[i] == -INF ? 0 : ${libm}expf(of[i] - max_lse);
     UNROLL for (int i = 0; i < PARTS; i++) of[i] = of[i] == 0 ? 0 : of[i] / total;
-    lse = largest + ${libm}logf(total);
+    lse = max_lse + ${libm}logf(total);
   }
 
   // A part with no share is not read: it may hold anything.

@@ -42,7 +42,7 @@ INLINE RowTile row_tile(const Args& args, const Request& request, int kv_head, i
   return tile;
 }
 
-// One of `splits` even shares of a tile's keys, in whole multiples of C::KEYS.
+// One of `splits` equal splits of a tile's keys, in whole multiples of C::KEYS.
 template <class C>
 INLINE RowTile split_of(const RowTile& tile, int split, int splits) {
   const int size = ceil_div<uint32>(tile.keys.end - tile.origin, C::KEYS * splits) * C::KEYS;

@@ -8,7 +8,16 @@ ${elements()}
 //% include "cuda/ptx.h"
 //% include "cuda/convert.h"
 //% include "cuda/rows.h"
-// ---- Requests and masks (cuda/attention.h)
+// ---- What all attention kernels use (cuda/attention.h)
+
+constexpr int SCHEDULER_BYTES = ${limits.SCHEDULER_BYTES};
+
+// A block's shared memory begins with the scheduler's bytes. Users of the rest take turns, with a barrier between them.
+template <class T, int OFFSET = SCHEDULER_BYTES>
+INLINE T& shared_memory() {
+  extern __shared__ uint4 dynamic_shared[];
+  return *reinterpret_cast<T*>(dynamic_shared + OFFSET / 16);
+}
 
 // Kernels read page 0 in place of a bad page, so a pool with no pages must keep them from reading at all.
 template <class C>

@@ -91,6 +91,14 @@ INLINE void for_splits(const Args& args, Attend attend) {
     if (blockIdx.x == 0 && threadIdx.x == 0) Workspace::of(args).requests = requests;
   }
 
+  // The kernels need all their registers, so this waits in shared memory while they run.
+  struct State {
+    Run run;
+    Split split;
+  };
+  static_assert(sizeof(State) <= SCHEDULER_BYTES);
+  State& state = shared_memory<State, 0>();
+
   Run run = find_run<C>(args, requests);
   while (run.begin < run.end) {
     const RequestWork<C> work(args, run.request);
@@ -123,7 +131,10 @@ INLINE void for_splits(const Args& args, Attend attend) {
       split.index = blockIdx.x - first_block, split.count = last_block - first_block + 1;
       split.partials = Workspace::of(args).partials(2 * first_block * min(args.max_rows, C::ROWS));
     }
-    __syncthreads();  // Shared memory changes hands.
-    attend(split);
+    __syncthreads();
+    if (threadIdx.x == 0) state = {run, split};
+    __syncthreads();
+    attend(state.split);
+    run = state.run;
   }
 }

@@ -19,5 +19,5 @@ struct Config : Source {
 ${tiling(schedule, merge_loads)}  static constexpr int ALIGN = 1, CHANNELS = ${channels};
   static constexpr int WARP_ROWS = ROWS / WARPS, LANE_KEYS = KEYS / WARP_SIZE;
 ${readers(widths)}};
-static_assert(sizeof(FloatShared<Config>) == ${shared_bytes}, "Python sizes the launch");
+static_assert(SCHEDULER_BYTES + sizeof(FloatShared<Config>) == ${shared_bytes}, "Python sizes the launch");
 //% endmacro

@@ -34,7 +34,7 @@ ${""}
   };
 //% endfor
 };
-static_assert(sizeof(DecodeShared<Config>) == ${shared_bytes}, "Python sizes the launch");
+static_assert(SCHEDULER_BYTES + sizeof(DecodeShared<Config>) == ${shared_bytes}, "Python sizes the launch");
 
 KERNEL(Config::THREADS, ${resident}) decode(const Args args) {
   for_splits<Config>(args, [&](const Split& split) { attend_decode<Config>(args, split); });

@@ -137,7 +137,7 @@ template <class C>
 INLINE void attend_decode(const Args& args, const Split& split) {
   auto& shared = shared_memory<DecodeShared<C>>();
   auto& stages = shared.stages[warp_index()];
-  const RowTile& tile = split.tile;
+  const RowTile tile = split.tile;  // A copy stays in registers.
   const Factors<typename C::StagedK> k_factors(C::k(args).scale);
   const Factors<typename C::StagedV> v_factors(C::v(args).scale);
   const Scaler scaled(args, k_factors.outer);

@@ -170,7 +170,7 @@ struct Fragment {
       constexpr Type EXACT = F::ELEMENT == Element::BFLOAT16 ? Type::BFLOAT16 : Type::FLOAT16;
       const uint32 elements = element_pair<F, EXACT>(word, field);
       return pack<TYPE>(widened(low_of<EXACT>(elements), row_field, octet, 0, inner),
-                          widened(high_of<EXACT>(elements), row_field, octet, 1, inner));
+                        widened(high_of<EXACT>(elements), row_field, octet, 1, inner));
     }
   }
 };

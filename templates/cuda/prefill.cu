@@ -11,7 +11,7 @@ ${tiling(schedule, 16)}  static constexpr int ALIGN = 1;
   static constexpr int V_PARTS = ${v_parts};  // This many warps have the same rows, and divide V's channels.
   static constexpr bool COPIES_K = ${copied[0]}, COPIES_V = ${copied[1]}, WRITES_PAIRS = ${writes_pairs};
 ${readers(widths)}};
-static_assert(sizeof(PrefillShared<Config>) == ${shared_bytes}, "Python sizes the launch");
+static_assert(SCHEDULER_BYTES + sizeof(PrefillShared<Config>) == ${shared_bytes}, "Python sizes the launch");
 
 KERNEL(Config::THREADS, 1) prefill(const Args args) {
   for_splits<Config>(args, [&](const Split& split) { attend_prefill<Config>(args, split); });

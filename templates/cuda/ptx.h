@@ -11,13 +11,6 @@ INLINE int lane_index() { return threadIdx.x % WARP_SIZE; }
 INLINE int warp_index() { return threadIdx.x / WARP_SIZE; }
 INLINE uint32 shared_address(const void* pointer) { return uint32(__cvta_generic_to_shared(pointer)); }
 
-// The block's dynamic shared memory. Its users take turns, with a barrier between them.
-template <class T>
-INLINE T& shared_memory() {
-  extern __shared__ uint4 dynamic_shared[];
-  return *reinterpret_cast<T*>(dynamic_shared);
-}
-
 // (x & mask) | bits, in one instruction even where both are constants.
 INLINE uint32 and_or(uint32 x, uint32 mask, uint32 bits) {
   uint32 result;

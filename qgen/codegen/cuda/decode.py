@@ -52,7 +52,7 @@ def _staging(variant: Variant, schedule: Schedule, sizes: VectorBytes) -> Stagin
 
 def _shared_bytes(staging: Staging, schedule: Schedule) -> int:
     each_warps = max(schedule.stages * staging.bytes, schedule.rows * (64 * staging.v.steps + 16))
-    return schedule.warps * each_warps + schedule.rows * (32 * staging.k.steps + 16)
+    return limits.SCHEDULER_BYTES + schedule.warps * each_warps + schedule.rows * (32 * staging.k.steps + 16)
 
 
 def _resident(target: Target, staging: Staging, schedule: Schedule) -> int:

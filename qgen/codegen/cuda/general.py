@@ -23,7 +23,7 @@ def _channels(variant: Variant) -> int:
 def shared_bytes(variant: Variant, schedule: Schedule) -> int:
     channels = _channels(variant)
     q_width = ceil_div(variant.k.width, channels) * channels
-    return 4 * (schedule.rows * (q_width + schedule.keys) + schedule.keys * (channels + 4))
+    return limits.SCHEDULER_BYTES + 4 * (schedule.rows * (q_width + schedule.keys) + schedule.keys * (channels + 4))
 
 
 def schedules(variant: Variant, problem: Problem, target: Target, rows: int) -> tuple[Schedule, ...]:

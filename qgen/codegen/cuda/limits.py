@@ -1,6 +1,7 @@
 """The numbers that the planners, the templates and the model of the scheduler must agree on."""
 
 WARP_SIZE = 32
+SCHEDULER_BYTES = 144  # of each block's shared memory
 
 MAX_SPLITS = 256  # of a tile, where the host or batch_invariant decides them
 MAX_ARRIVALS = 4095  # that a counter of cuda/arrivals.h can take

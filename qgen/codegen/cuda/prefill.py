@@ -27,7 +27,7 @@ def _v_channels(variant: Variant) -> int:
 
 def _shared_bytes(variant: Variant, schedule: Schedule) -> int:
     k_pitch, v_pitch = 2 * ceil_div(variant.k.width, 16) * 16 + 16, 2 * _v_channels(variant) + 16
-    return (schedule.rows + schedule.keys) * k_pitch + schedule.keys * v_pitch
+    return limits.SCHEDULER_BYTES + (schedule.rows + schedule.keys) * k_pitch + schedule.keys * v_pitch
 
 
 def _is_copied(variant: Variant, layout: RowLayout, aligned: bool) -> bool:

@@ -14,14 +14,14 @@ Scheduler = Literal["balanced", "grid"]
 
 FIELDS: dict[Scheduler, tuple[Field, ...]] = {
     "balanced": (
-        scalar("max_queries", "int", "a request with more is left to the next launch"),
-        scalar("max_rows", "int", "of a valid request on one KV head"),
-        scalar("min_run", "int", "the least cost that a block takes"),
-        scalar("splits", "int", "with batch_invariant, the most that a tile can have"),
+        scalar("max_queries", "int", "A request with more is left to the next launch."),
+        scalar("max_rows", "int", "No valid request has more on one KV head."),
+        scalar("min_run", "int", "A block takes at least this much cost."),
+        scalar("splits", "int", "With batch_invariant, no tile has more."),
     ),
     "grid": (
-        scalar("min_queries", "int", "a request with fewer was served by the launch before"),
-        scalar("row_tiles", "int", "of each request, without cu_seqlens_q"),
+        scalar("min_queries", "int", "A request with fewer was served by the launch before."),
+        scalar("row_tiles", "int", "Without cu_seqlens_q, each request has this many."),
         scalar("splits", "int"),
     ),
 }

@@ -11,9 +11,9 @@ from qgen.ir.schedule import Schedule
 from qgen.ir.target import Target
 
 _FIELDS = (
-    scalar("first_query", "int", "the first whose weights are wanted"),
-    scalar("row_tiles", "int", "of each request"),
-    scalar("key_tiles", "int", "enough for kv_len"),
+    scalar("first_query", "int", "Earlier queries' weights are not wanted."),
+    scalar("row_tiles", "int", "Each request has this many."),
+    scalar("key_tiles", "int", "These cover kv_len, and perhaps more."),
     scalar("splits", "int"),
 )
 _TOTALS_BYTES = 8
