@@ -13,14 +13,18 @@ ROOT = Path(__file__).parents[1]
 BUGS = {
     "a window one too long": ("common/attention.h", "own_key + 1 - args.window", "own_key - args.window", "hard_cases"),
     "a short causal mask": ("common/attention.h", "(own_key + 1, seen.begin", "(own_key, seen.begin", "hard_cases"),
-    "a dropped barrier": ("cuda/prefill.cu", "v);\n    __syncthreads();", "v);", "odd_head"),
-    "a stage used too early": ("cuda/decode.cu", "cp_async_wait<STAGES - 1>", "cp_async_wait<STAGES>", "odd_head"),
-    "swapped nibbles on CUDA": ("cuda/decode_operands.h", "+ field % 2 * 16", "+ (1 - field % 2) * 16", "every_family"),
-    "swapped nibbles on the CPU": ("cpu/rows.h", "(channel & 16) / 4", "(~channel & 16) / 4", "bytes_match and cpu"),
-    "junk read past the length": ("cuda/decode_staging.h", "key < wanted.end;", "key <= wanted.end;", "junk"),
+    "a dropped barrier": ("cuda/prefill.h", "v);\n    __syncthreads();", "v);", "odd_head"),
+    "a stage used too early": ("cuda/decode.h", "wait<C::STAGES - 1>", "wait<C::STAGES>", "odd_head"),
+    "swapped nibbles read": ("common/layout.h", "+ index % 2 * 16", "+ (1 - index % 2) * 16", "every_family and sim"),
+    "swapped nibbles written": ("common/layout.h", "channel % 32 / 16", "~channel % 32 / 16", "bytes_match and cpu"),
+    "junk read past the length": ("common/keys.h", "i < tile.keys.end;", "i <= tile.keys.end;", "junk"),
     "a 32-bit offset": ("common/prelude.h", "    int64 offset = 0;", "    uint32 offset = 0;", "past_32_bits"),
-    "splits merged unscaled": ("cpu/tasks.h", " * shrinkage(from->largest, largest)", "", "every_family"),
-    "no headroom": ("cpu/scores.h", "return 32 - __builtin_clz(", "return 0 * __builtin_clz(", "ends_of_the_range"),
+    "half a page number": ("common/keys.h", "entry.high == 0 && ", "", "bad_page_in_one and sim"),
+    "an unfenced arrival": ("cuda/arrivals.h", "TAG);\n      __threadfence();", "TAG);", "empty_splits and sim"),
+    "an unclaimed counter": ("cuda/arrivals.h", "found != 0 &&", "false &&", "empty_splits and sim"),
+    "partials that overlap": ("cuda/balanced_scheduler.h", "(2 * first_block", "(first_block", "one_long and sim"),
+    "splits merged unscaled": ("cpu/partial.h", " * rescale_factor(from->row_max, row_max)", "", "every_family"),
+    "no headroom": ("cpu/softmax.h", "return 32 - __builtin_clz(", "return 0 * __builtin_clz(", "ends_of_the_range"),
 }  # fmt: skip
 
 

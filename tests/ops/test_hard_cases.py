@@ -59,6 +59,7 @@ def test_junk_past_the_length(attend):
         return packed
 
     assert attend(junky([1, 2, 3]), junky([0, 0, 0]), seq_lens=[3], page_table=np.array([[0, -1, -1]]))[0] == [2]
+    assert attend(junky([1, 2, 3]), junky([0, 0, 0]), seq_lens=[3])[0] == [2]
 
 
 def test_nan_in_a_masked_key(attend):
