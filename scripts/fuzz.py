@@ -40,13 +40,12 @@ def before_a_guard_page(array: np.ndarray) -> np.ndarray:
     return np.ndarray(array.shape, array.dtype, memory, size - (high - view.address), array.strides)
 
 
-def restart_with_sanitizers() -> None:
+def sanitizer_environment() -> dict[str, str]:
     libraries = (
         subprocess.run(["g++", f"-print-file-name=lib{name}.so"], capture_output=True, text=True).stdout.strip()
         for name in ("asan", "ubsan")
     )
-    changes = {"CXX": f"g++ {SANITIZERS}", "LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
-    os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | changes)
+    return {"CXX": f"g++ {SANITIZERS}", "LD_PRELOAD": " ".join(libraries), "ASAN_OPTIONS": "detect_leaks=0"}
 
 
 def cases(most_keys: int) -> st.SearchStrategy:
@@ -89,7 +88,7 @@ def main() -> int:
     parser.add_argument("--emulate", choices=list(emulated.EMULATORS), help="run the cpu back end in an emulator")
     arguments = parser.parse_args()
     if arguments.sanitize and SANITIZERS not in os.environ.get("CXX", ""):
-        restart_with_sanitizers()
+        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | sanitizer_environment())
     if arguments.emulate:
         emulated.emulate(arguments.emulate)
     try:

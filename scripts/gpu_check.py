@@ -21,7 +21,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
-PLAIN_TESTS = ["tests/runtime/test_cuda.py", "tests/ops/test_hard_cases.py", "tests/test_golden.py"]
+PLAIN_TESTS = [
+    "tests/runtime/test_cuda.py",
+    "tests/ops/test_hard_cases.py",
+    "tests/runtime/test_launches.py",
+    "tests/test_golden.py",
+]
 DRAWN_TESTS = ["tests/ops", "tests/kvcache"]  # these need Hypothesis
 SANITIZED = "test_attention or bad_indices or junk or odd_head or from_the_pool"
 # CuPy asks for attributes that a GPU may lack, and memcheck would count each refusal as an error.

@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 
 import qgen
 from qgen import reference
+from qgen.ir.dtypes import NUMPY
 from qgen.reference.accuracy import relative_error
 from tests.golden_cases import assert_same_bytes
 from tests.strategies import laid_out
-from tests.support import download, make_qkv, map_parts, normal, upload
+from tests.support import download, make_qkv, map_parts, normal, to_pages, upload
 
 BATCH, HEADS = 2, 4
 # Each maps a call's number of keys to a value. Values that compare equal, such as 1, 1.0 and True, stand side by side.
@@ -43,6 +44,14 @@ CHOICES = {
     },
     "sinks": {"ints": lambda keys: [0, 1, 2, 3], "floats": lambda keys: [3.0, 2.0, 1.0, 0.0]},
 }  # fmt: skip
+# Each has a format, the dtypes of its parts, and a tensor_scale.
+STORAGE = {
+    "affine4_g64": ("affine4_g64", ("uint32", "float16", "float16"), None),
+    "as bytes": ("affine4_g64", ("uint8", "float16", "float16"), None),
+    "halved": ("affine4_g64", ("int32", "float16", "float16"), 0.5),
+    "mxfp4": ("mxfp4", ("uint32", "uint8"), None),
+    "float8 scales": ("mxfp4", ("uint32", "float8_e8m0fnu"), None),
+}
 # Few sets of options that pick a kernel, so that calls cost few compiles.
 VARIANTS = [(), ("causal", "window"), ("mask", "bias")]
 FREE = ("scale", "seq_lens", "q_offset", "sinks")
@@ -54,6 +63,8 @@ class Call:
     keys: int
     choices: dict
     layout: str = "dense"
+    storage: str = "affine4_g64"
+    page_size: int | None = None
     way: str = "attention"  # or "out", "prepare", "quantize" or "merge"
 
     def check(self, backend, move):
@@ -89,11 +100,26 @@ class Call:
             assert relative_error(out, expected) < 8e-3  # A scale of 1 makes hard data.
 
     def tensors(self):
-        tensors = make_qkv(batch=BATCH, heads=(HEADS, 1), lengths=(1, self.keys), seed=self.seed)
-        return map_parts(tensors, lambda array: laid_out(array, self.layout))
+        return self._stored()[0]
 
     def options(self):
-        return {name: CHOICES[name][choice](self.keys) for name, choice in self.choices.items()}
+        return self._stored()[1] | {name: CHOICES[name][choice](self.keys) for name, choice in self.choices.items()}
+
+    def _stored(self):
+        """q, k and v, and the options that say where the keys lie."""
+        format, dtypes, tensor_scale = STORAGE[self.storage]
+        keys, options = self.keys + -self.keys % (self.page_size or 1), {}
+        q, *kv = make_qkv(k=format, batch=BATCH, heads=(HEADS, 1), lengths=(1, keys), seed=self.seed)
+        if self.page_size:
+            *kv, table = to_pages(*kv, self.page_size, self.seed)
+            options = {"page_table": table, "seq_lens": [self.keys] * BATCH}
+
+        def viewed(tensor):
+            parts = zip((tensor.codes, tensor.scales, tensor.biases), dtypes, strict=False)
+            arrays = (laid_out(part.view(NUMPY[dtype]), self.layout) for part, dtype in parts)
+            return qgen.QTensor(format, *arrays, tensor_scale=tensor_scale)
+
+        return (laid_out(q, self.layout), *map(viewed, kv)), options
 
     def attend(self, backend, place):
         """Every argument is a temporary."""
@@ -129,12 +155,17 @@ def sequences(draw, most_calls=10):
     choices = {
         name: next(iter(CHOICES[name])) for name in (*flagged, *draw(st.sets(st.sampled_from(FREE)).map(sorted)))
     }
-    call = {"keys": 33, "choices": choices, "layout": "dense", "way": "attention"}
+    call = {"keys": 33, "choices": choices, "way": "attention"}
+    call |= {"layout": draw(st.sampled_from(["dense", "strided"])), "storage": draw(st.sampled_from(list(STORAGE)))}
     changes = {
         "keys": st.sampled_from([33, 34, 64, 65, 7]),
         "layout": st.sampled_from(["dense", "strided", "transposed", "reversed", "padded"]),
+        "storage": st.sampled_from(list(STORAGE)),
         "way": st.sampled_from(["attention", "out", "prepare", "quantize", "merge"]),
     }
+    if not flagged:
+        call["page_size"] = draw(st.sampled_from([None, 16]))
+        changes["page_size"] = st.sampled_from([None, 16, 5])
     calls = []
     for seed in range(draw(st.integers(3, most_calls))):
         calls.append(Call(seed, **call))

@@ -85,6 +85,8 @@ def _trace(q: View, settings: dict[str, Any], arrays: dict[str, View], scalars: 
     The functions are traced at every call, since what they close over may have changed.
     """
     given = settings.get("params")
+    if isinstance(given, list) and not given:
+        given = None
     params = settings["params"] = describe_params(given)
     for slot, param in enumerate(params):
         argument = f"params[{param.name!r}]"

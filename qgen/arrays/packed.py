@@ -23,8 +23,8 @@ class Packed:
         self.factor, self.tokens = tensor_scale or 1.0, shape[2] if len(shape) > 2 else 0
         # This is its part of an attention call's shape. The format's text is quicker to hash than the format.
         self.form: Hashable = (
-            layout.format._text, layout.scale_type, shape[:2], shape[3:], self.codes.dtype, self.codes.device,
-            *map(View.row_alignment, self.views),
+            layout.format._text, layout.scale_type, shape[:2], shape[3:], self.codes.device,
+            *[(view.dtype, view.row_alignment()) for view in self.views],
         )  # fmt: skip
 
     @cached_property

@@ -67,7 +67,10 @@ class QTensor:
         self._stamps = [(part.library.stamp, part.array, part.library.stamp(part.array)) for part in parts.values()]
 
     def packed(self, argument: str) -> Packed:
-        """The arrays as they are now: a tensor can be resized or given new storage after it was wrapped."""
+        """The arrays as they are now: a tensor can be resized or given new storage after it was wrapped.
+
+        NumPy moves an array that others refer to only under `refcheck=False`. That is noticed by its new shape alone.
+        """
         for stamp_of, array, stamp in self._stamps:
             if stamp_of(array) != stamp:
                 self._check({name: view_of(f"{argument}.{name}", array) for name, array in self._arrays.items()})
@@ -124,7 +127,8 @@ class QTensor:
         """`arrays` are this tensor's, indexed or permuted alike."""
         old, parts = self._packed, {name: view_of(name, array) for name, array in arrays.items()}
         *leading, row = parts["codes"].shape
-        if row != old.codes.shape[-1]:
+        # Libraries differ in where they put the axis of a list of indices.
+        if row != old.codes.shape[-1] or any(part.library is not old.codes.library for part in parts.values()):
             return QTensor(self._format, **arrays, tensor_scale=self._tensor_scale, dtype=old.dtype)
         return QTensor._of(Packed(old.layout, (*leading, old.layout.width), parts, old.tensor_scale, old.dtype))
 

@@ -16,7 +16,7 @@ from qgen.ir.target import Target
 
 _CUDA_THREADS = 128
 _CPU_SPAN = 256
-_CPU_TOKEN_SPAN = 16  # one piece of cpu/spans.h
+_CPU_TOKEN_SPAN = 16  # one fragment of cpu/spans.h
 _CPU_STREAMED_ROW = 1 << 24  # values; an output this long would not stay in the cache anyway
 
 

@@ -52,5 +52,5 @@ class Backend(ABC):
         to.numpy()[...] = source.numpy()
 
     def synchronize(self, like: View) -> None:
-        """Waits for the copies and launches that have followed `like`. On the host they are over when they return."""
+        """Waits for the work on `like`'s stream, unless that is being captured. On the host there is none."""
         return

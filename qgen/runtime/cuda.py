@@ -195,7 +195,8 @@ class CudaBackend(Backend):
 
     def synchronize(self, like: View) -> None:
         with self.on_stream(like) as stream:
-            stream.synchronize()
+            if not (stream.ptr and stream.is_capturing()):
+                stream.synchronize()
 
 
 backend_of = cache(CudaBackend)

@@ -85,6 +85,7 @@ class Executable:
     like: View
     copies: Sequence[Copy]
     checks_first: bool
+    sent: Mapping[str, View] | None = None  # These lists are on the GPU by now, and are kept here for the check.
 
     def run(self, is_kept: bool = False) -> None:
         """Unless it `is_kept`, it may then be dropped: pools reuse memory in stream order, so only a graph minds."""
@@ -121,5 +122,10 @@ class Executable:
     def check_indices(self) -> None:
         if (program := self.program).check:
             program.check(
-                {**dict(zip(program.scalars, self.numbers, strict=True)), **program.constants, **self.given()}
+                {
+                    **dict(zip(program.scalars, self.numbers, strict=True)),
+                    **program.constants,
+                    **self.given(),
+                    **(self.sent or {}),
+                }
             )

@@ -25,6 +25,8 @@ class KeptExecutable:
                 raise ArgumentError(f"{names[field]} is a negated view, which must be copied; pass its resolve_neg()")
         executable.check_indices()
         self._send_lists()
+        # A pool's memory is free only in the order of this stream, and the call may be made on another.
+        program.backend.synchronize(self.like)
         self._given = executable.given()
         self._movable = [
             (field, view.array.data_ptr, view.address)
@@ -43,7 +45,7 @@ class KeptExecutable:
             backend.copy(copy.temporary, copy.given, self.like)
             self._alignments[executable.program.fields[copy.at]] = ITEMSIZE[copy.temporary.dtype]
         if lists:
-            backend.synchronize(self.like)  # The call may be made on another stream.
+            executable.sent = {executable.program.fields[copy.at]: copy.given for copy in lists}
             executable.copies = [copy for copy in executable.copies if copy not in lists]
             executable.checks_first &= any(copy.given.device is None for copy in executable.copies)
 
@@ -64,7 +66,8 @@ class KeptExecutable:
             if args:
                 _set_address(args, program.offsets[program.fields[at]], view.address)
         like = replacements.get(program.fields[0], old.like)
-        return Executable(program, bytes(args), views, old.numbers, like, copies, old.checks_first)
+        sent = old.sent and {field: view for field, view in old.sent.items() if field not in replacements}
+        return Executable(program, bytes(args), views, old.numbers, like, copies, old.checks_first, sent)
 
     def _check(self, replacements: Mapping[str, View]) -> None:
         for field, view in replacements.items():
@@ -72,7 +75,8 @@ class KeptExecutable:
             if (view.shape, view.dtype, view.device) != (bound.shape, bound.dtype, bound.device) or (
                 view.strides != bound.strides and _strides_in_use(view) != _strides_in_use(bound)
             ):
-                raise ArgumentError(f"{name} is {_describe(view)}; the call was prepared for {_describe(bound)}")
+                hint = ", where its list was sent" if field in (self.executable.sent or ()) else ""
+                raise ArgumentError(f"{name} is {_describe(view)}; the call was prepared for {_describe(bound)}{hint}")
             if view.address % (alignment := self._alignments[field]):
                 raise ArgumentError(
                     f"{name} lies at {view.address:#x}; the call was prepared for a multiple of {alignment}"

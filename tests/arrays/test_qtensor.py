@@ -44,6 +44,13 @@ def test_other_dlpack_producers_are_answered_in_numpy():
     assert isinstance(decoded, np.ndarray) and decoded.dtype.name == "bfloat16" and (decoded == 3).all()
 
 
+def test_parts_of_two_libraries_that_index_differently_are_noticed():
+    packed = reference.quantize(np.ones((1, 3, 5, 64), "f2"), "affine4_g64")
+    mixed = QTensor(packed.format, torch.from_numpy(packed.codes.view("i4")), packed.scales, packed.biases)
+    with pytest.raises(qgen.QgenError, match="scales has shape"):
+        mixed[0, :, [1, 2]]
+
+
 def test_a_part_that_shrinks_after_wrapping_is_noticed():
     packed = qgen.quantize(torch.from_numpy(X), "affine4_g64")
     for _ in range(2):

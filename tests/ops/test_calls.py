@@ -119,6 +119,11 @@ def test_a_repeated_call_sees_new_arrays_and_still_checks_them(kind):
     assert (out == 1).all()
 
 
+def test_no_params_may_be_spelt_in_any_way():
+    for nothing in (None, {}, (), []):
+        np.testing.assert_array_equal(qgen.attention(Q, K, V, params=nothing), qgen.attention(Q, K, V))
+
+
 def test_a_changed_constant_changes_the_result():
     reach = [3]
     for reach[0] in (3, 9):

@@ -137,8 +137,24 @@ def test_a_prepared_call_sends_lists_once_and_host_arrays_each_time(standin):
     out = call(kv_start=upload(np.array([5])))
     assert standin.take() | {"mallocs": 0} == {"launches": 1, "uploads": 2, "mallocs": 0}  # One is the test's own.
     assert is_right(out, {"q": q, "k": k, "v": v, "seq_lens": [20], "kv_start": [5]})
-    with pytest.raises(qgen.QgenError, match=r"kv_start is .* on the host; .* on GPU 0"):
+    with pytest.raises(qgen.QgenError, match=r"kv_start is .* on the host; .* on GPU 0, where its list was sent"):
         call(kv_start=[5])
+
+
+def test_a_page_table_on_the_host_is_checked_against_a_list_of_lengths(standin):
+    arguments = decode_arguments(paged=True)
+    call = qgen.prepare(**arguments | {"page_table": (table := download(arguments["page_table"])), "seq_lens": [9] * 3})
+    table[1, 0] = 9999
+    with pytest.raises(qgen.QgenError, match=r"page_table\[1, 0\] is 9999"):
+        call()
+
+
+def test_preparing_waits_for_the_launches_whose_scratch_memory_it_inherits(standin):
+    arguments = decode_arguments()
+    qgen.attention(**arguments)
+    standin.take()
+    qgen.prepare(**arguments)
+    assert standin.take() == {"syncs": 1}
 
 
 def workspace_of(launch):
