@@ -84,13 +84,13 @@ def _trace(q: View, settings: dict[str, Any], arrays: dict[str, View], scalars: 
 
     The functions are traced at every call, since what they close over may have changed.
     """
-    given = settings.get("params")
+    given: Any = settings.get("params")
     if isinstance(given, list) and not given:
-        given = None
+        given = {}
     params = settings["params"] = describe_params(given)
     for slot, param in enumerate(params):
         argument = f"params[{param.name!r}]"
-        view = view_of_values(argument, (given or {})[param.name], q)
+        view = view_of_values(argument, given[param.name], q)
         if param.ndim:
             arrays[f"param{slot}"] = view
         elif view.device is None:

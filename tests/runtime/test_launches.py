@@ -221,7 +221,8 @@ def test_pytorch_tensors_and_the_operator_take_one_launch(standin, standin_torch
     torch, (q, k, v) = standin_torch, make_qkv(k="float16", batch=2, lengths=(1, 700))
     packed = {"q": q[:, :, 0], "k": k, "v": v, "cu_seqlens_q": np.array([0, 1, 1])}
     tensors = map_parts(packed, lambda array: torch.from_numpy(array).cuda())
-    for attend in (qgen.attention, operator, lambda **given: qgen.prepare(**given)()):
+    call = qgen.prepare(**tensors, max_query_len=1)
+    for attend in (qgen.attention, operator, lambda **_: call()):
         standin.take()
         out = attend(**tensors, max_query_len=1)
         assert standin.take() | {"mallocs": 0} == {"launches": 1, "mallocs": 0}
