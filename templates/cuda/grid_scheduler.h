@@ -38,5 +38,11 @@ INLINE void for_splits(const Args& args, Attend attend) {
   const int64 earlier_queries = args.cu_seqlens_q.data ? request.first_query : int64(index) * args.q_len;
   const int64 row = (earlier_queries * args.kv_heads + kv_head * request.queries) * Spec::GQA + first_row;
   const RowTile tile = split_of<C>(row_tile<C>(args, request, kv_head, first_row), blockIdx.y, args.splits);
-  attend(Split{tile, int(blockIdx.y), args.splits, Workspace::of(args).partials(row * args.splits)});
+
+  // The kernels need all their registers, so the split lies in shared memory.
+  static_assert(sizeof(Split) <= SCHEDULER_BYTES);
+  Split& split = shared_memory<Split, 0>();
+  if (threadIdx.x == 0) split = {tile, int(blockIdx.y), args.splits, Workspace::of(args).partials(row * args.splits)};
+  __syncthreads();
+  attend(split);
 }

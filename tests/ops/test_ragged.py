@@ -14,6 +14,7 @@ pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 # With few queries, each reaches another CUDA kernel: decode, prefill and general.
 KERNELS = {"few": ("float16", 4), "many": ("bfloat16", 40), "float32": ("float32", 4)}
 each_kernel = pytest.mark.parametrize("kernel", KERNELS)
+quick_kernels = pytest.mark.parametrize("kernel", ["few", "many", pytest.param("float32", marks=pytest.mark.slow)])
 
 
 @pytest.fixture(autouse=True)
@@ -77,7 +78,7 @@ def test_unequal_lengths_without_pages(backend, options):
     assert len(launches) == (backend == "sim")
 
 
-@each_kernel
+@quick_kernels
 def test_prefill_and_decode_together_with_padding(backend, kernel):
     batch, sinks = (
         Packed(kernel, [1, 0, 9, 1, 0, 2], [600, 40, 530, 0, 0, 70], spare=3),
@@ -126,7 +127,7 @@ def test_rows_are_nan_from_where_cu_seqlens_q_goes_wrong(backend, monkeypatch, s
             batch.assert_right(result, np.s_[:right_rows])
 
 
-@each_kernel
+@quick_kernels
 @pytest.mark.parametrize("page", [-1, 2**32 + 3])
 def test_a_bad_page_in_one_split_spoils_its_own_request(backend, monkeypatch, kernel, page):
     batch = Packed(kernel, [1, 1], [800, 40])
@@ -137,7 +138,7 @@ def test_a_bad_page_in_one_split_spoils_its_own_request(backend, monkeypatch, ke
         batch.assert_right(result, np.s_[1:])
 
 
-@each_kernel
+@quick_kernels
 def test_batch_invariance_holds_on_any_number_of_processors(backend, set_processors, kernel):
     batch, results = Packed(kernel, [1, 1, 1], [1030, 20, 1100]), []
     options = {"batch_invariant": True, "out_dtype": "float32", "max_query_len": 1}
