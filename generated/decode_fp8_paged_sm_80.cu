@@ -2,6 +2,8 @@
 
 // ---- Types and arguments (common/prelude.h)
 
+namespace qgen {
+
 using int8 = signed char;
 using uint8 = unsigned char;
 using int16 = short;
@@ -19,9 +21,9 @@ using uint64 = unsigned long long;
 constexpr float LOG2_E = 1.44269504f;
 constexpr float LN_2 = 0.693147181f;
 
-template <class T> CONSTEXPR T lesser(T a, T b) { return a < b ? a : b; }
-template <class T> CONSTEXPR T greater(T a, T b) { return a > b ? a : b; }
-template <class T> CONSTEXPR T clamp(T x, T low, T high) { return lesser(greater(x, low), high); }
+template <class T> CONSTEXPR T min(T a, T b) { return a < b ? a : b; }
+template <class T> CONSTEXPR T max(T a, T b) { return a > b ? a : b; }
+template <class T> CONSTEXPR T clamp(T x, T low, T high) { return min(max(x, low), high); }
 template <class T> CONSTEXPR T ceil_div(T a, T b) { return (a + b - 1) / b; }
 
 enum class Type : int64 {
@@ -81,6 +83,7 @@ struct Args {
   int batch;
   int kv_heads;
   int q_len;  // with cu_seqlens_q, of all requests together
+  int max_query_len;  // a request with more queries is invalid
   int kv_len;
   int pages;
   int page_size;
@@ -88,15 +91,12 @@ struct Args {
   float softcap;
   float k_tensor_scale;
   float v_tensor_scale;
-  int64 starts_at;  // with cu_seqlens_q, where in the workspace order_requests writes
-  int min_queries;  // a launch serves the requests that have from this many queries
-  int max_queries;  // up to this many
-  int row_tiles;  // of each request; 0 if they differ
-  int splits;
-  int split_keys;  // 0 to divide each tile's keys evenly
-  int is_merged;  // whether rows go to the workspace, for merge_splits
+  int max_queries;  // A request with more is left to the next launch.
+  int max_rows;  // No valid request has more on one KV head.
+  int min_run;  // A block takes at least this much cost.
+  int splits;  // With batch_invariant, no tile has more.
 };
-static_assert(sizeof(Args) == 824, "Python packs this struct");
+static_assert(sizeof(Args) == 808, "Python packs this struct");
 
 template <class T> INLINE T load(const void* address) { return *static_cast<const T*>(address); }
 template <class T> INLINE void store(void* address, T value) { *static_cast<T*>(address) = value; }
@@ -127,40 +127,43 @@ INLINE float load_float(const char* address, Type type) {
 
 enum class Element { UNSIGNED, SIGNED, TABLE, E2M1, E4M3, E5M2, FLOAT16, BFLOAT16, FLOAT32 };
 
-struct K {
-  static constexpr Element ELEMENT = Element::E4M3;
-  static constexpr int BITS = 8, WIDTH = 128, ROW_BYTES = 128;
-  static constexpr int HEADER_BYTES = 0, RECORD_BYTES = 0;  // 0 in a stream
-  static constexpr Type SCALE = Type::NONE;
-  static constexpr bool HAS_SCALE = false, HAS_BIAS = false;
-  static constexpr int CHANNEL_BLOCK = 128, TOKEN_BLOCK = 1;  // share a scale
-  static constexpr int SCALES_PER_ROW = 0, SCALE_BYTES = 0;
-  static constexpr int ZERO = 0;
-  static constexpr float GAIN = 1.0f;
-};
+template <class F> constexpr bool HAS_SPLIT_NIBBLES = F::RECORD_BYTES > 0 && F::BITS == 4;
 
-struct V {
-  static constexpr Element ELEMENT = Element::E4M3;
-  static constexpr int BITS = 8, WIDTH = 128, ROW_BYTES = 128;
-  static constexpr int HEADER_BYTES = 0, RECORD_BYTES = 0;  // 0 in a stream
-  static constexpr Type SCALE = Type::NONE;
-  static constexpr bool HAS_SCALE = false, HAS_BIAS = false;
-  static constexpr int CHANNEL_BLOCK = 128, TOKEN_BLOCK = 1;  // share a scale
-  static constexpr int SCALES_PER_ROW = 0, SCALE_BYTES = 0;
-  static constexpr int ZERO = 0;
-  static constexpr float GAIN = 1.0f;
-};
+// The bit of its row at which a channel's code begins.
+template <class F>
+CONSTEXPR uint32 code_bit(uint32 channel) {
+  if constexpr (F::RECORD_BYTES == 0) return channel * F::BITS;
+  const uint32 first = 8 * (channel / 32 * F::RECORD_BYTES + F::HEADER_BYTES);
+  return first + (HAS_SPLIT_NIBBLES<F> ? channel % 16 * 8 + channel % 32 / 16 * 4 : channel % 32 * F::BITS);
+}
+
+template <class F> CONSTEXPR int code_byte(uint32 channel) { return code_bit<F>(channel) / 8; }
+
+// The channel of a row's code number `index`, counting the codes in the order in which they lie.
+template <class F>
+CONSTEXPR uint32 channel_of_code(uint32 index) {
+  return HAS_SPLIT_NIBBLES<F> ? index / 32 * 32 + index % 2 * 16 + index % 32 / 2 : index;
+}
+
+// The byte at which a block's scale or bias begins: in the row of codes for a record, and otherwise in its own row.
+template <class F, bool IS_BIAS = false>
+CONSTEXPR uint32 scale_byte(uint32 block) {
+  return F::RECORD_BYTES > 0 ? block * F::RECORD_BYTES + IS_BIAS * F::SCALE_BYTES : block * F::SCALE_BYTES;
+}
 
 // ---- The variant (common/attention.h)
 
-constexpr int GQA = 4;  // query heads for each KV head
-constexpr Type Q_TYPE = Type::BFLOAT16, OUT_TYPE = Type::BFLOAT16;
-constexpr bool CAUSAL = false, WINDOW = false, SOFTCAP = true, PAGED = true;
-constexpr bool MASK = false, BIAS = false, ALIBI = false;
-constexpr bool BATCH_INVARIANT = false;
-// Whether adjust_score and is_kept do anything.
-constexpr bool ADJUSTS_SCORES = false;
-constexpr bool MASKS_KEYS = false;
+struct Spec {
+  static constexpr int HEAD_DIM = 128, V_HEAD_DIM = 128;
+  static constexpr int GQA = 4;  // query heads for each KV head
+  static constexpr Type Q_TYPE = Type::BFLOAT16, OUT_TYPE = Type::BFLOAT16;
+  static constexpr bool CAUSAL = false, WINDOW = false, SOFTCAP = true;
+  static constexpr bool MASK = false, BIAS = false, ALIBI = false;
+  static constexpr bool BATCH_INVARIANT = false;
+  // These say whether adjust_score and is_kept do anything.
+  static constexpr bool ADJUSTS_SCORES = false;
+  static constexpr bool MASKS_KEYS = false;
+};
 
 struct Span {
   int begin, end;  // begin <= end
@@ -169,10 +172,10 @@ struct Span {
 // One entry of the batch. Queries and keys are counted from 0 within it.
 struct Request {
   int index;
-  int first_query, queries;  // query i lies at first_query + i in q, out and lse
-  Span keys;                 // those in use
-  int64 q_origin, kv_origin;  // the positions of query 0 and key 0
-  bool valid;  // lengths on a GPU come unchecked. If they are wrong, `keys` is empty and the request's rows must be NaN
+  int first_query, queries;   // Query i lies at first_query + i in q, out and lse.
+  Span keys;                  // These are in use.
+  int64 q_origin, kv_origin;  // These are the positions of query 0 and key 0.
+  bool valid;                 // Lengths come unchecked. If they are wrong, `keys` is empty.
 };
 
 INLINE int64 integer_or(const Array<1>& array, int index, int64 absent) {
@@ -190,12 +193,13 @@ INLINE Request load_request(const Args& args, int index) {
 
   Request request;
   request.index = index;
-  request.valid = 0 <= q_begin && q_begin <= q_end && q_end <= args.q_len && uint64(k_begin) <= uint64(args.kv_len) &&
-                  uint64(k_end) <= uint64(args.kv_len) && q_offset == clamp(q_offset, -MAX_POSITION, MAX_POSITION) &&
+  request.valid = 0 <= q_begin && q_begin <= q_end && q_end <= args.q_len && q_end - q_begin <= args.max_query_len &&
+                  uint64(k_begin) <= uint64(args.kv_len) && uint64(k_end) <= uint64(args.kv_len) &&
+                  q_offset == clamp(q_offset, -MAX_POSITION, MAX_POSITION) &&
                   kv_offset == clamp(kv_offset, -MAX_POSITION, MAX_POSITION);
   request.first_query = int(clamp<int64>(q_begin, 0, args.q_len));
   request.queries = int(clamp<int64>(q_end, request.first_query, args.q_len)) - request.first_query;
-  request.keys = request.valid ? Span{int(lesser(k_begin, k_end)), int(k_end)} : Span{0, 0};
+  request.keys = request.valid ? Span{int(min(k_begin, k_end)), int(k_end)} : Span{0, 0};
   request.kv_origin = request.valid ? kv_offset : 0;
   const int64 newest = request.kv_origin + request.keys.end - request.queries;
   request.q_origin = request.valid && args.has_q_offset ? q_offset : newest;
@@ -206,18 +210,18 @@ INLINE Request load_request(const Args& args, int index) {
 INLINE Span keys_seen(const Args& args, const Request& request, int query) {
   const int64 own_key = request.q_origin + query - request.kv_origin;
   Span seen = request.keys;
-  if constexpr (CAUSAL) seen.end = int(clamp<int64>(own_key + 1, seen.begin, seen.end));
-  if constexpr (WINDOW) seen.begin = int(clamp<int64>(own_key + 1 - args.window, seen.begin, seen.end));
+  if constexpr (Spec::CAUSAL) seen.end = int(clamp<int64>(own_key + 1, seen.begin, seen.end));
+  if constexpr (Spec::WINDOW) seen.begin = int(clamp<int64>(own_key + 1 - args.window, seen.begin, seen.end));
   return seen;
 }
 
 // What follows the scale and the softcap. Here and in is_kept, the query and the key must exist.
 INLINE float adjust_score(const Args& args, const Request& request, int head, int query, int key, float score) {
   [[maybe_unused]] const int64 q_pos = request.q_origin + query, kv_pos = request.kv_origin + key;
-  if constexpr (BIAS) score += load_float(args.bias.at(request.index, head, query, key), args.bias.type);
-  if constexpr (ALIBI) {
+  if constexpr (Spec::BIAS) score += load_float(args.bias.at(request.index, head, query, key), args.bias.type);
+  if constexpr (Spec::ALIBI) {
     const float slope = load_float(args.alibi_slopes.at(head), args.alibi_slopes.type);
-    score -= slope * float(greater(q_pos - kv_pos, kv_pos - q_pos));
+    score -= slope * float(max(q_pos - kv_pos, kv_pos - q_pos));
   }
   return score;
 }
@@ -225,7 +229,7 @@ INLINE float adjust_score(const Args& args, const Request& request, int head, in
 // The masks that keys_seen does not cover. A hidden key's score is replaced by -inf, never added to: it may be NaN.
 INLINE bool is_kept(const Args& args, const Request& request, int head, int query, int key) {
   bool kept = true;
-  if constexpr (MASK) kept = load<uint8>(args.mask.at(request.index, head, query, key));
+  if constexpr (Spec::MASK) kept = load<uint8>(args.mask.at(request.index, head, query, key));
   return kept;
 }
 
@@ -234,11 +238,146 @@ INLINE float sink_of(const Args& args, int head) {
   return args.sinks.data ? load_float(args.sinks.at(head), args.sinks.type) : -INF;
 }
 
-// The pool's index of a request's page, or -1 if the table holds no such index.
-INLINE int page_of(const Args& args, const Request& request, int page) {
-  const int64 entry = load_integer(args.page_table.at(request.index, page), args.page_table.type);
-  return uint64(entry) < uint64(args.pages) ? int(entry) : -1;
+// ---- Tiles of rows (common/tiles.h)
+//
+// A request's rows on one KV head are its queries times the heads of the group: row = query * GQA + head % GQA.
+
+struct RowTile {
+  Request request;
+  int kv_head;
+  int first_row, rows;  // A tile with no rows has nothing to do.
+  Span keys;            // Some row sees each of these keys, and a kernel must read no others.
+  Span seen_by_all;     // keys_seen gives this part of `keys` to every row.
+  int origin;           // The first tile of keys begins here, which may be a little before keys.begin.
+
+  // Rows past the last stand for the last, so that padding needs no guards until it is stored.
+  INLINE int query(int row) const { return uint32(first_row + min(row, rows - 1)) / Spec::GQA; }
+  INLINE int head(int row) const { return kv_head * Spec::GQA + uint32(first_row + min(row, rows - 1)) % Spec::GQA; }
+  INLINE const char* q_row(const Args& args, int row) const {
+    return args.q.at(request.index, head(row), request.first_query + query(row));
+  }
+
+  // The same rows over the keys from `begin` up to `end`, counted from the origin.
+  INLINE RowTile slice(int begin, int end) const {
+    RowTile part = *this;
+    part.keys.begin = keys.begin + clamp(begin - (keys.begin - origin), 0, keys.end - keys.begin);
+    part.keys.end = max(origin + min(end, keys.end - origin), part.keys.begin);
+    part.origin = part.keys.begin < part.keys.end ? origin + begin : part.keys.end;
+    part.seen_by_all.begin = clamp(seen_by_all.begin, part.keys.begin, part.keys.end);
+    part.seen_by_all.end = clamp(seen_by_all.end, part.keys.begin, part.keys.end);
+    return part;
+  }
+};
+
+// The origin is the first key that is seen, rounded down to C::ALIGN. So neither padding nor hidden keys change how a
+// sum is rounded.
+template <class C>
+INLINE RowTile row_tile(const Args& args, const Request& request, int kv_head, int first_row) {
+  RowTile tile = {request, kv_head, first_row, clamp(request.queries * Spec::GQA - first_row, 0, C::ROWS)};
+  const Span first = keys_seen(args, request, tile.query(0)), last = keys_seen(args, request, tile.query(C::ROWS));
+  tile.keys = {first.begin, last.end};
+  tile.seen_by_all = {last.begin, max(last.begin, first.end)};
+  tile.origin = first.begin < last.end ? first.begin - first.begin % C::ALIGN : last.end;
+  return tile;
 }
+
+// One of `splits` equal splits of a tile's keys, in whole multiples of C::KEYS.
+template <class C>
+INLINE RowTile split_of(const RowTile& tile, int split, int splits) {
+  const int size = ceil_div<uint32>(tile.keys.end - tile.origin, C::KEYS * splits) * C::KEYS;
+  return tile.slice(split * size, (split + 1) * size);
+}
+
+// ---- Tiles of keys, wherever they lie (common/keys.h)
+//
+// A kernel is a template over a config C, which is a source of keys and a schedule. The source has the formats K and V,
+// PAGED, and k(args) and v(args), which give their arrays. The schedule has at least ROWS, KEYS and ALIGN.
+
+// The arrays of K or of V, each indexed [page, KV head, slot]. Without pages, that is [request, KV head, key].
+struct Tensor {
+  const Array<3>&codes, &scales, &biases;
+  float scale;
+};
+
+struct Place {
+  int page, slot;  // The page is negative if the table names one that the pool lacks.
+};
+
+// A key's entry in the page table, as it was loaded. Nothing has used it yet, so the load may still be under way.
+struct PageEntry {
+  uint32 low, high;
+  int slot;
+};
+
+// The iterator over a row tile's keys, COUNT at a time. Only this knows which keys come next and where they lie.
+template <class C, int COUNT = C::KEYS>
+struct KeyTile {
+  const Args& args;
+  const RowTile& tile;
+  int first_key;
+
+  // Where several workers take turns at a step of C::KEYS keys, each says which it is.
+  static INLINE KeyTile first(const Args& args, const RowTile& tile, int turn = 0) {
+    return {args, tile, tile.origin + turn * COUNT};
+  }
+  INLINE KeyTile ahead(int steps) const { return {args, tile, first_key + steps * C::KEYS}; }
+  INLINE void operator++() { first_key += C::KEYS; }
+  INLINE explicit operator bool() const { return first_key < tile.keys.end; }
+
+  // The keys that may be read, counted from first_key. The others may hold anything.
+  INLINE Span present() const {
+    return {clamp(tile.keys.begin - first_key, 0, COUNT), clamp(tile.keys.end - first_key, 0, COUNT)};
+  }
+
+  // Whether any of the `count` keys from first_key + i on may be read.
+  INLINE bool has_any(int i, int count) const {
+    return first_key + i + count > tile.keys.begin && first_key + i < tile.keys.end;
+  }
+
+  // Whether any of the first `count` keys is hidden from some row, or has its score adjusted.
+  INLINE bool needs_mask(int count = COUNT) const {
+    return Spec::ADJUSTS_SCORES || Spec::MASKS_KEYS || first_key < tile.seen_by_all.begin ||
+           first_key + count > tile.seen_by_all.end;
+  }
+
+  // Where key first_key + i lies, or else the nearest key that may be read. The row tile must have one.
+  INLINE Place place(int i) const { return place(look_up(i)); }
+
+  // The same in two steps, for a kernel that has other work to do while the page number is on its way.
+  INLINE PageEntry look_up(int i) const {
+    const int key = clamp(first_key + i, tile.keys.begin, tile.keys.end - 1);
+    if constexpr (!C::PAGED) return {uint32(tile.request.index), 0, key};
+    const int entry = uint32(key) / uint32(args.page_size);
+    return load_entry(entry, key - entry * args.page_size);
+  }
+
+  INLINE Place place(PageEntry entry) const {
+    const bool is_in_pool = !C::PAGED || (entry.high == 0 && entry.low < uint32(args.pages));
+    return {is_in_pool ? int(entry.low) : -1, entry.slot};
+  }
+
+  // Calls visit(i, count, place) for each run of present keys that lie side by side, from key first_key + i on.
+  template <class Visit>
+  INLINE void for_pages(Visit visit) const {
+    auto [i, end] = present();
+    if constexpr (C::PAGED) {
+      const int page_size = args.page_size;
+      int entry = uint32(first_key + i) / page_size, slot = uint32(first_key + i) % page_size;
+      for (int count; i < end; i += count, entry++, slot = 0) {
+        count = min(page_size - slot, end - i);
+        visit(i, count, place(load_entry(entry, slot)));
+      }
+    } else if (i < end) {
+      visit(i, end - i, Place{tile.request.index, first_key + i});
+    }
+  }
+
+ private:
+  INLINE PageEntry load_entry(uint32 entry, int slot) const {
+    const char* number = args.page_table.at(tile.request.index, entry);
+    return {load<uint32>(number), args.page_table.type == Type::INT32 ? 0 : load<uint32>(number + 4), slot};
+  }
+};
 
 // ---- PTX instructions (cuda/ptx.h)
 
@@ -341,8 +480,8 @@ INLINE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// Loads 8x8 matrices of 16-bit units, one into each register. Lanes 8i to 8i + 7 point to the rows of matrix i. Lane l
-// gets units 2(l % 4) and 2(l % 4) + 1 of row l / 4, or with `_trans` of column l / 4.
+// Loads 8x8 matrices of 16-bit items, one into each register. Lanes 8i to 8i + 7 point to the rows of matrix i. Lane l
+// gets items 2(l % 4) and 2(l % 4) + 1 of row l / 4, or with `_trans` of column l / 4.
 INLINE void ldmatrix(uint32 (&r)[4], uint32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(row) : "memory");
@@ -441,7 +580,7 @@ INLINE float e4m3_to_float(uint32 code) {
 
 // Code 0 is 2^-127, a subnormal: only ieee_multiply keeps it.
 INLINE float e8m0_to_float(uint32 code) {
-  return float_from_bits(code == 0xff ? 0x7fffffffu : greater(code << 23, 1u << 22));
+  return float_from_bits(code == 0xff ? 0x7fffffffu : max(code << 23, 1u << 22));
 }
 
 // A tree of selects over 2^BITS levels from FIRST on. An array indexed at run time would lie in local memory.
@@ -474,18 +613,12 @@ INLINE float element_of(uint32 code) {
 // The code of one channel. Reads only the bytes that hold it.
 template <class F>
 INLINE uint32 code_at(const char* row, int channel) {
-  if constexpr (F::BITS == 32) return load<uint32>(row + 4 * channel);
-  else if constexpr (F::BITS == 16) return load<uint16>(row + 2 * channel);
-  else if constexpr (F::RECORD_BYTES > 0) {
-    const char* codes = row + channel / 32 * F::RECORD_BYTES + F::HEADER_BYTES;
-    if constexpr (F::BITS == 8) return load<uint8>(codes + channel % 32);
-    else return load<uint8>(codes + channel % 16) >> (channel % 32 / 16 * 4) & 15;
-  } else {
-    const int byte = channel * F::BITS / 8, shift = channel * F::BITS % 8;
-    uint32 bits = load<uint8>(row + byte);
-    if (8 % F::BITS != 0 && shift + F::BITS > 8) bits |= load<uint8>(row + byte + 1) << 8;
-    return bits >> shift & ((1 << F::BITS) - 1);
-  }
+  const uint32 bit = code_bit<F>(channel);
+  if constexpr (F::BITS == 32) return load<uint32>(row + bit / 8);
+  if constexpr (F::BITS == 16) return load<uint16>(row + bit / 8);
+  uint32 bits = load<uint8>(row + bit / 8);
+  if (8 % F::BITS != 0 && bit % 8 + F::BITS > 8) bits |= load<uint8>(row + bit / 8 + 1) << 8;
+  return bits >> bit % 8 & ~0u >> (32 - F::BITS);
 }
 
 // A scale or a bias, from its bits or its address.
@@ -509,320 +642,537 @@ struct PackedRow {
   const char *codes, *scales, *biases;
 };
 
-template <class F>
-INLINE float scale_at(const PackedRow& row, int channel) {
-  const int block = channel / F::CHANNEL_BLOCK;
-  if constexpr (!F::HAS_SCALE) return 1;
-  else if constexpr (F::RECORD_BYTES > 0) return load_scale<F::SCALE>(row.codes + block * F::RECORD_BYTES);
-  else return load_scale<F::SCALE>(row.scales + block * F::SCALE_BYTES);
-}
-
-template <class F>
-INLINE float bias_at(const PackedRow& row, int channel) {
-  const int block = channel / F::CHANNEL_BLOCK;
-  if constexpr (!F::HAS_BIAS) return 0;
-  else if constexpr (F::RECORD_BYTES > 0)
-    return load_scale<F::SCALE>(row.codes + block * F::RECORD_BYTES + F::SCALE_BYTES);
-  else return load_scale<F::SCALE>(row.biases + block * F::SCALE_BYTES);
+// Where a channel's scale or bias lies.
+template <class F, bool IS_BIAS = false>
+INLINE const char* scale_address(const PackedRow& row, uint32 channel) {
+  const char* start = F::RECORD_BYTES > 0 ? row.codes : IS_BIAS ? row.biases : row.scales;
+  return start + scale_byte<F, IS_BIAS>(channel / F::CHANNEL_BLOCK);
 }
 
 // One decoded value. The tensor scale is a factor on both the block's scale and its bias.
 template <class F>
 INLINE float value_at(const PackedRow& row, int channel, float tensor_scale) {
-  const float step = ieee_multiply(scale_at<F>(row, channel), tensor_scale);
+  float step = tensor_scale;
+  if constexpr (F::HAS_SCALE) step = ieee_multiply(load_scale<F::SCALE>(scale_address<F>(row, channel)), step);
   float value = ieee_multiply(element_of<F>(code_at<F>(row.codes, channel)), step);
   if constexpr (F::GAIN != 1) value = ieee_multiply(value, F::GAIN);
-  if constexpr (F::HAS_BIAS) value = ieee_add(value, ieee_multiply(bias_at<F>(row, channel), tensor_scale));
+  if constexpr (F::HAS_BIAS)
+    value = ieee_add(value, ieee_multiply(load_scale<F::SCALE>(scale_address<F, true>(row, channel)), tensor_scale));
   return value;
 }
 
-// ---- Tiles of rows, and splits of their keys (common/tiles.h)
-//
-// A request's rows on one KV head are its queries times the heads of the group: row = query * GQA + head % GQA.
+// ---- Finishing a row (cuda/rows.h)
 
-struct Tile {
-  Request request;
-  int kv_head;
-  int first_row, rows;  // a tile with no rows has nothing to do
-  Span keys;            // this split's share of those that any of its rows sees; it must read no others
-  Span seen_by_all;     // the part of `keys` that keys_seen gives to every row
-  int origin;           // where its first run of keys begins: keys.begin, rounded down to ALIGN
-
-  // Rows past the last stand for the last, so that padding needs no guards until it is stored.
-  INLINE int query(int row) const { return uint32(first_row + lesser(row, rows - 1)) / GQA; }
-  INLINE int head(int row) const { return kv_head * GQA + uint32(first_row + lesser(row, rows - 1)) % GQA; }
-  INLINE const char* q_row(const Args& args, int row) const {
-    return args.q.at(request.index, head(row), request.first_query + query(row));
-  }
-};
-
-template <int ROWS>
-INLINE Tile tile_of(const Args& args, const Request& request, int kv_head, int first_row) {
-  Tile tile = {request, kv_head, first_row, clamp(request.queries * GQA - first_row, 0, ROWS)};
-  const Span first = keys_seen(args, request, tile.query(0)), last = keys_seen(args, request, tile.query(ROWS));
-  tile.keys = {first.begin, last.end};
-  tile.seen_by_all = {last.begin, greater(last.begin, first.end)};
-  tile.origin = first.begin;
-  return tile;
-}
-
-// Narrows a tile's keys to one of `splits`, each of `size` keys or else an even share, in whole runs of KEYS. They are
-// counted from the first key that is seen, so neither padding nor hidden keys change how a sum is rounded.
-template <int KEYS, int ALIGN = 1>
-INLINE Tile split_of(Tile tile, int split, int splits, int size = 0) {
-  const Span all = tile.keys;
-  const int origin = all.begin - all.begin % ALIGN;
-  if (size == 0) size = ceil_div<uint32>(all.end - origin, KEYS * splits) * KEYS;
-  tile.origin = origin + split * size;
-  tile.keys.begin = clamp(tile.origin, all.begin, all.end);
-  if (split + 1 < splits) tile.keys.end = clamp(tile.origin + size, tile.keys.begin, all.end);
-  if (tile.keys.begin == tile.keys.end) tile.origin = tile.keys.end;
-  tile.seen_by_all.begin = clamp(tile.seen_by_all.begin, tile.keys.begin, tile.keys.end);
-  tile.seen_by_all.end = clamp(tile.seen_by_all.end, tile.keys.begin, tile.keys.end);
-  return tile;
-}
-
-// ---- Which rows and keys a block takes (cuda/tiles.h)
-//
-// blockIdx.x names a KV head and a tile of rows, and blockIdx.y a split of the keys that those rows see.
-
-// With cu_seqlens_q: where each request's queries begin, as order_requests has left it.
-INLINE int* request_starts(const Args& args) { return reinterpret_cast<int*>(args.workspace.data + args.starts_at); }
-
-// cu_seqlens_q comes unchecked. Its running maximum, from 0 to q_len, gives every query to exactly one request.
-KERNEL(WARP_SIZE) order_requests(const Args args) {
-  int earlier = 0;
-  for (int first = 0; first <= args.batch; first += WARP_SIZE) {
-    const int index = first + threadIdx.x;
-    const int64 given = index < args.batch ? integer_or(args.cu_seqlens_q, index, 0) : args.q_len;
-    int start = index > 0 && uint64(given) <= uint64(args.q_len) ? greater(int(given), earlier) : earlier;
-    UNROLL for (int step = 1; step < WARP_SIZE; step *= 2) start = max(start, __shfl_up_sync(ALL_LANES, start, step));
-    if (index <= args.batch) request_starts(args)[index] = start;
-    earlier = __shfl_sync(ALL_LANES, start, WARP_SIZE - 1);
-  }
-}
-
-// A request that another launch serves has no queries here.
-INLINE Request served_request(const Args& args, int index) {
-  Request request = load_request(args, index);
-  if (args.cu_seqlens_q.data) {
-    const int first = request_starts(args)[index], queries = request_starts(args)[index + 1] - first;
-    request.valid &= first == request.first_query && queries == request.queries;
-    request.first_query = first;
-    request.queries = args.min_queries <= queries && queries <= args.max_queries ? queries : 0;
-  }
-  if (PAGED && args.pages == 0) request.valid &= request.keys.begin == request.keys.end;
-  if (!request.valid) request.keys = {0, 0};
-  return request;
-}
-
-// The last request whose `first_of(index)` is at most `wanted`.
-template <class First>
-INLINE int find_request(const Args& args, int wanted, First first_of) {
-  int low = 0;
-  for (int high = args.batch; high - low > 1;) {
-    const int middle = low + (high - low) / 2;
-    if (first_of(middle) <= wanted) low = middle;
-    else high = middle;
-  }
-  return low;
-}
-
-// This block's work. Late queries go first: under `causal` they take longest.
-template <int ROWS, int KEYS, int ALIGN = 1>
-INLINE Tile locate_tile(const Args& args) {
-  const uint32 block = gridDim.x - 1 - blockIdx.x, slot = block / args.kv_heads;
-  int index, row_tile;
-  if (args.row_tiles) {
-    index = slot / args.row_tiles, row_tile = slot % args.row_tiles;
-  } else {  // Requests of any length. One spare slot for each makes room for its last, partial tile.
-    const auto first_slot = [&](int i) { return request_starts(args)[i] * GQA / ROWS + i; };
-    index = find_request(args, slot, first_slot), row_tile = slot - first_slot(index);
-  }
-  const Tile whole = tile_of<ROWS>(args, served_request(args, index), block % args.kv_heads, row_tile * ROWS);
-  return split_of<KEYS, ALIGN>(whole, blockIdx.y, args.splits, args.split_keys);
-}
-
-// ---- Finishing a row, directly or by way of the merge (cuda/splits.h)
-
-// What one split found for one row. `values` are already divided by `sum`, so that merging them cannot overflow.
+// What some of a row's keys gave. The values are already divided by `sum`, so that merging them cannot overflow.
 struct alignas(16) Partial {
-  float largest, sum;  // of the scores, and of exp(score - largest); -inf and 0 if no key was seen
-  alignas(16) float values[V::WIDTH];
+  float row_max, sum;  // The sum is of exp(score - row_max). With no key seen, they are -inf and 0.
+  uint64 arrivals;     // This is room for a counter: see cuda/arrivals.h.
+  alignas(16) float values[Spec::V_HEAD_DIM];
 };
 
-INLINE Partial* partials_of(const Args& args, const Request& request, int head, int query) {
-  const int64 slot = (args.row_tiles ? int64(request.index) * args.max_queries : request.first_query) + query;
-  return reinterpret_cast<Partial*>(args.workspace.data) + (slot * args.kv_heads * GQA + head) * args.splits;
-}
+// Subtracting a row_max of -inf would turn hidden scores into NaN.
+INLINE float finite_max(float row_max) { return row_max == -INF ? 0.0f : row_max; }
+INLINE float exp_below(float score, float row_max) { return ex2((score - row_max) * LOG2_E); }
 
-// What to subtract from a row's scores: never -inf, which would turn hidden ones into NaN.
-INLINE float pivot_of(float largest) { return largest == -INF ? 0.0f : largest; }
-INLINE float exp_below(float score, float pivot) { return ex2((score - pivot) * LOG2_E); }
-
-// A whole row's softmax, with its sink: a key's weight is exp_below(score, pivot) * inverse.
+// A whole row's softmax, with its sink. A key's weight is exp_below(score, row_max) * inverse.
 struct Denominator {
-  float pivot, inverse, lse;
+  float row_max, inverse, lse;
 };
 
-INLINE Denominator denominator_of(const Args& args, int head, float largest, float sum) {
-  const float sink = sink_of(args, head), pivot = pivot_of(fmaxf(largest, sink));
-  const float total = fmaf(sum, exp_below(largest, pivot), exp_below(sink, pivot));
-  return {pivot, total == 0 ? 0.0f : reciprocal(total), fmaf(__log2f(total), LN_2, pivot)};
+INLINE Denominator denominator_of(const Args& args, int head, float keys_max, float sum) {
+  const float sink = sink_of(args, head), row_max = finite_max(fmaxf(keys_max, sink));
+  const float total = fmaf(sum, exp_below(keys_max, row_max), exp_below(sink, row_max));
+  return {row_max, total == 0 ? 0.0f : reciprocal(total), fmaf(__log2f(total), LN_2, row_max)};
 }
 
-// The same from a row's splits, which a whole warp reads together. Empty ones change no bit.
-template <class Split>
-INLINE Denominator denominator_of(const Args& args, int head, const Split* splits) {
-  float largest = -INF, sum = 0;
-  for (int i = lane_index(); i < args.splits; i += WARP_SIZE) largest = fmaxf(largest, splits[i].largest);
-  largest = warp_max(largest);
-  for (int i = lane_index(); i < args.splits; i += WARP_SIZE)
-    sum = fmaf(splits[i].sum, exp_below(splits[i].largest, pivot_of(largest)), sum);
-  return denominator_of(args, head, largest, warp_sum(sum));
-}
-
-// Takes sum(exp(score - largest) * value) for each channel of a row.
+// Takes sum(exp(score - row_max) * value) for each channel of a row.
 struct RowWriter {
   char* row;
-  float factor;  // a kernel may multiply in any factor that its sums still lack
+  float factor;  // A kernel may multiply in any factor that its sums still lack.
   bool is_partial;
 
   INLINE void write(int channel, float x) const {
     if (is_partial) store<float>(row + 4 * channel, x * factor);
-    else store_float<OUT_TYPE>(row + size_of(OUT_TYPE) * channel, x * factor);
+    else store_float<Spec::OUT_TYPE>(row + size_of(Spec::OUT_TYPE) * channel, x * factor);
   }
 
-  // For an even channel, and rows of `out` that are aligned to two elements.
+  // The channel must be even, and the rows of `out` aligned to two elements.
   INLINE void write(int channel, float x, float next) const {
     if (is_partial) store_pair<Type::FLOAT32>(row + 4 * channel, x * factor, next * factor);
-    else store_pair<OUT_TYPE>(row + size_of(OUT_TYPE) * channel, x * factor, next * factor);
+    else store_pair<Spec::OUT_TYPE>(row + size_of(Spec::OUT_TYPE) * channel, x * factor, next * factor);
   }
 };
 
-// Every block that has rows must finish each of them and write all its channels, even if it saw no key. Of the threads
-// that call this for one row, exactly one is the `leader`. A `sum` of NaN, as for a bad page, makes the row NaN.
-INLINE RowWriter finish_row(const Args& args, const Tile& tile, int row, float largest, float sum, bool leader) {
-  const int index = tile.request.index, head = tile.head(row), query = tile.request.first_query + tile.query(row);
+// The row goes to partials[row], or to the output if `partials` is null. A block must finish each of its rows and write
+// all their channels, even if it saw no key. Exactly one of the threads that call this for a row is the `leader`. A sum
+// of NaN, as for a bad page, makes the row NaN.
+INLINE RowWriter finish_row(const Args& args, const RowTile& tile, Partial* partials, int row, float row_max, float sum,
+                            bool leader) {
   if (!tile.request.valid) sum = NOT_A_NUMBER;
-  if (sum == 0) largest = -INF;
-  if (args.is_merged) {
-    Partial& partial = partials_of(args, tile.request, head, tile.query(row))[blockIdx.y];
-    if (leader) partial.largest = largest, partial.sum = sum;
-    return {reinterpret_cast<char*>(partial.values), sum == 0 ? 0.0f : reciprocal(sum), true};
+  if (sum == 0) row_max = -INF;
+  if (partials) {
+    if (leader) partials[row].row_max = row_max, partials[row].sum = sum;
+    return {reinterpret_cast<char*>(partials[row].values), sum == 0 ? 0.0f : reciprocal(sum), true};
   }
-  const Denominator whole = denominator_of(args, head, largest, sum);
+  const int index = tile.request.index, head = tile.head(row), query = tile.request.first_query + tile.query(row);
+  const Denominator whole = denominator_of(args, head, row_max, sum);
   if (leader && args.lse.data) store<float>(args.lse.at(index, head, query), whole.lse);
-  return {args.out.at(index, head, query), exp_below(largest, whole.pivot) * whole.inverse, false};
+  return {args.out.at(index, head, query), exp_below(row_max, whole.row_max) * whole.inverse, false};
 }
 
-constexpr int MERGE_THREADS = 128;
+// ---- What all attention kernels use (cuda/attention.h)
 
-// One block for each row.
-KERNEL(MERGE_THREADS) merge_splits(const Args args) {
-  const int heads = args.kv_heads * GQA, head = blockIdx.x % heads, slot = blockIdx.x / heads;
-  const int index = args.row_tiles ? slot / args.max_queries
-                                   : find_request(args, slot, [&](int i) { return request_starts(args)[i]; });
-  const Request request = served_request(args, index);
-  const int query = slot - (args.row_tiles ? index * args.max_queries : request.first_query);
-  if (query >= request.queries) return;
+constexpr int SCHEDULER_BYTES = 144;
 
-  const Partial* splits = partials_of(args, request, head, query);
-  const Denominator whole = denominator_of(args, head, splits);
-  char* out = args.out.at(index, head, request.first_query + query);
-  float values[ceil_div(V::WIDTH, MERGE_THREADS)] = {};
-  for (int first = 0; first < args.splits; first += WARP_SIZE) {
-    const Partial& own = splits[lesser(first + lane_index(), args.splits - 1)];
-    const float own_share = own.sum * whole.inverse * exp_below(own.largest, whole.pivot);
-    _Pragma("unroll 8") for (int i = 0; i < lesser(WARP_SIZE, args.splits - first); ++i) {
-      const float share = __shfl_sync(ALL_LANES, own_share, i);
-      UNROLL for (int c = 0; c * MERGE_THREADS < V::WIDTH; ++c)
-        if (const int channel = c * MERGE_THREADS + threadIdx.x; channel < V::WIDTH)
-          values[c] = fmaf(share, splits[first + i].values[channel], values[c]);
-    }
-  }
-  UNROLL for (int c = 0; c * MERGE_THREADS < V::WIDTH; ++c)
-    if (const int channel = c * MERGE_THREADS + threadIdx.x; channel < V::WIDTH)
-      store_float<OUT_TYPE>(out + size_of(OUT_TYPE) * channel, values[c]);
-  if (threadIdx.x == 0 && args.lse.data) store<float>(args.lse.at(index, head, request.first_query + query), whole.lse);
+// A block's shared memory begins with the scheduler's bytes. Users of the rest take turns, with a barrier between them.
+template <class T, int OFFSET = SCHEDULER_BYTES>
+INLINE T& shared_memory() {
+  extern __shared__ uint4 dynamic_shared[];
+  return *reinterpret_cast<T*>(dynamic_shared + OFFSET / 16);
 }
 
-// ---- The softmax of the tensor-core kernels (cuda/softmax.h)
-//
-// A key's weight is 2^shift * exp(score - peak). The peak follows the largest score only when that has risen by more
-// than SLACK, so nearly every tile gets by without a shuffle and without rescaling the output.
-
-constexpr float SLACK = 8 / LOG2_E;
-
-// Weights in float16 should be large, to keep their bits. In bfloat16 they must sum to less than 1, since values may be
-// nearly as large as a float32.
-INLINE float shift_of(const Tile& tile) {
-  return Q_TYPE == Type::FLOAT16 ? 6 : __clz((tile.keys.end - tile.keys.begin) | 1) - 40;
+// Kernels read page 0 in place of a bad page, so a pool with no pages must keep them from reading at all.
+template <class C>
+INLINE Request checked_request(const Args& args, int index) {
+  Request request = load_request(args, index);
+  if (C::PAGED && args.pages == 0 && request.keys.begin < request.keys.end) request.valid = false, request.keys = {};
+  return request;
 }
 
-// From a dot product to a score, before biases and masks.
-struct Scaler {
-  float factor, cap;
+// With batch_invariant, the keys in each split of a tile that spans `keys`. Nothing else may have a say in it.
+template <class C>
+INLINE int fixed_split_keys(int keys) {
+  constexpr int MIN_KEYS = 1024, MAX_SPLITS = 256;
+  return max<int>(MIN_KEYS, ceil_div<uint32>(keys, MAX_SPLITS * C::KEYS) * C::KEYS);
+}
 
-  INLINE Scaler(const Args& args, float k_factor)
-      : factor(args.scale * k_factor / (SOFTCAP ? args.softcap : 1)), cap(args.softcap) {}
-  INLINE float operator()(float dot) const {
-    return SOFTCAP ? __fmul_rn(cap, fast_tanh(dot * factor)) : __fmul_rn(dot, factor);
-  }
-};
-
-// Biases, masks and the user's functions, for one row. Without them, keys in tile.seen_by_all need none of this.
+// Applies biases, masks and the user's functions to one row. KeyTile::needs_mask says where they can be skipped.
 struct RowMask {
+  const Args& args;
+  const RowTile& tile;
   int head, query;
   Span seen;
 
-  INLINE RowMask(const Args& args, const Tile& tile, int row)
-      : head(tile.head(row)), query(tile.query(row)), seen(keys_seen(args, tile.request, query)) {
-    seen = {greater(seen.begin, tile.keys.begin), lesser(seen.end, tile.keys.end)};
+  INLINE RowMask(const Args& args, const RowTile& tile, int row)
+      : args(args), tile(tile), head(tile.head(row)), query(tile.query(row)) {
+    seen = keys_seen(args, tile.request, query);
+    seen = {max(seen.begin, tile.keys.begin), min(seen.end, tile.keys.end)};
   }
 
-  static INLINE bool is_needed(const Tile& tile, int first_key, int keys) {
-    return ADJUSTS_SCORES || MASKS_KEYS || first_key < tile.seen_by_all.begin ||
-           first_key + keys > tile.seen_by_all.end;
-  }
-
-  INLINE float operator()(const Args& args, const Tile& tile, int key, float score) const {
+  INLINE float operator()(int key, float score) const {
     const int existing = clamp(key, tile.keys.begin, tile.keys.end - 1);
     score = adjust_score(args, tile.request, head, query, existing, score);
     return seen.begin <= key && key < seen.end && is_kept(args, tile.request, head, query, existing) ? score : -INF;
   }
 };
 
-// One row, which the lanes that differ in bits FIRST_BIT up to END_BIT share.
-template <int FIRST_BIT, int END_BIT>
-struct Softmax {
-  float peak = -0x1.fffffep127f, sum = 0;  // the sum is this lane's share
+// ---- Counters in memory that nobody has cleared (cuda/arrivals.h)
+//
+// The workspace may hold anything, and clearing it would take a launch. So a counter says itself whether it is one: it
+// is valid while its top 52 bits are TAG, and its low 12 bits then count. Every block that will arrive claims it first,
+// which swaps anything else for TAG. Only one such swap can succeed, since a counter stays tagged until all its blocks
+// have arrived. No block ever waits for another.
+//
+// The last block to arrive leaves 0. It must not leave TAG: whoever owns the memory next could overwrite only the low
+// bits. So qgen never leaves a tag behind, and other data is unlikely to hold one. As float32, both words of TAG are
+// signalling NaNs, which no arithmetic gives. Its top three quarters are NaN in both 16-bit types, and it is no valid
+// address. Random bytes match it once in 2^52 counters.
 
-  // `top` is the largest of this lane's next scores.
-  INLINE bool is_behind(float top) const { return top - peak > SLACK; }
+class Arrivals {
+  static constexpr uint64 TAG = 0x7fa5'ffb3'ff9d'7000, COUNT = 0xfff;
+  uint64* counter;
+  uint64 found = 0;
 
-  // Returns the factor by which earlier terms shrink.
-  INLINE float catch_up(float top) {
-    const float before = peak;
-    peak = fmaxf(peak, warp_max<FIRST_BIT, END_BIT>(top));
-    const float shrink = exp_below(before, peak);
-    sum *= shrink;
-    return shrink;
+ public:
+  // Begins the claim, unless the counter is null. Nothing needs the answer before `is_last`, so no warp stalls for it.
+  INLINE explicit Arrivals(uint64* counter) : counter(counter) {
+    if (counter && threadIdx.x == 0) found = atomicCAS(counter, 0, TAG);
   }
 
-  INLINE float weigh(float score, float shift) {
-    const float weight = ex2(fmaf(score - peak, LOG2_E, shift));
+  // The whole block arrives, as one of `blocks`. The last can then read what all the others wrote before they arrived.
+  INLINE bool is_last(int blocks) const {
+    __syncthreads();
+    bool is_last = false;
+    if (threadIdx.x == 0) {
+      if (found != 0 && (found & ~COUNT) != TAG) atomicCAS(counter, found, TAG);
+      __threadfence();
+      is_last = atomicAdd(counter, 1) == TAG + (blocks - 1);
+      if (is_last) {
+        __threadfence();
+        atomicExch(counter, 0);
+      }
+    }
+    return __syncthreads_or(is_last);
+  }
+};
+
+// ---- Splits of a tile's keys, and their merge (cuda/splits.h)
+//
+// Splits are merged in groups, each by the last of its blocks to arrive. Most tiles have one group. Where one SM would
+// take too long to read all the partials, the groups form a tree. Its shape and the order of every sum follow from the
+// numbers of rows and splits alone, so it does not matter which block comes last.
+
+// One block's part of a tile. The splits of a tile have the same rows, but may take their keys from different configs.
+struct Split {
+  RowTile tile;
+  int index, count;
+  Partial* partials;  // They are indexed [split, row], and unused if there is one split.
+
+  INLINE Partial* partials_of(int split) const { return partials + split * tile.rows; }
+  INLINE Partial* destination() const { return count > 1 ? partials_of(index) : nullptr; }
+};
+
+struct alignas(16) Workspace {
+  int requests;  // With cu_seqlens_q, the first launch tells the second how many requests are well formed.
+
+  static INLINE Workspace& of(const Args& args) { return *reinterpret_cast<Workspace*>(args.workspace.data); }
+  INLINE Partial* partials(int64 first) { return reinterpret_cast<Partial*>(this + 1) + first; }
+};
+
+// The splits first, first + stride and so on. Their merged result replaces the first.
+struct Group {
+  int first, stride, members;  // Above the root there are no members.
+
+  // The lowest group, of this stride or more, in which the split `index` has company.
+  static INLINE Group of(const Split& split, int index, int stride) {
+    if (stride >= split.count) return {};
+    const int size = fan_in(split);
+    for (;; stride *= size) {
+      const int first = index - uint32(index) % (stride * size);
+      const int members = min<int>(size, ceil_div<uint32>(split.count - first, stride));
+      if (members > 1) return {first, stride, members};
+    }
+  }
+
+  INLINE Group parent(const Split& split) const { return of(split, first, stride * fan_in(split)); }
+
+  // A split is the second member of at most one group.
+  INLINE uint64* counter(const Split& split) const {
+    return members ? &split.partials_of(first + stride)->arrivals : nullptr;
+  }
+
+ private:
+  // A level costs a fence, an atomic and a load, in which time an SM can read about LEVEL_BYTES.
+  static INLINE int fan_in(const Split& split) {
+    constexpr uint32 LEVEL_BYTES = 96 << 10;
+    const int most = max(LEVEL_BYTES / uint32(sizeof(Partial)) / split.tile.rows, 4u);
+    return split.count <= most ? most : min(most, int(ceilf(sqrtf(split.count))));
+  }
+};
+
+// LANES lanes share a row. Each has VECTORS vectors of four channels, and loads them for BATCH members at a time.
+template <class C>
+struct RowMerge {
+  static constexpr int ROW_VECTORS = ceil_div(Spec::V_HEAD_DIM, 4);
+  static constexpr int WANTED_LANES = ceil_div(ROW_VECTORS, C::ROWS > 16 ? 4 : 1);
+  static constexpr int LANES = WANTED_LANES > 16 ? 32 : WANTED_LANES > 8 ? 16 : 8;
+  static constexpr int VECTORS = ceil_div(ROW_VECTORS, LANES), BATCH = max(C::MERGE_LOADS / VECTORS, 2);
+  float row_max = -INF, sum = 0, values[VECTORS][4] = {};
+
+  static INLINE int first_channel(int v) { return 4 * (v * LANES + lane_index() % LANES); }
+
+  // Other SMs wrote the partials, so the loads go past L1.
+  INLINE void absorb(const Partial* first, int stride, int members) {
+    float2 totals[BATCH];
+    float4 loaded[BATCH][VECTORS];
+    UNROLL for (int i = 0; i < BATCH; ++i) {
+      const Partial* partial = first + i * stride;
+      totals[i] = i < members ? __ldcg(reinterpret_cast<const float2*>(partial)) : float2{-INF, 0};
+      UNROLL for (int v = 0; v < VECTORS; ++v) {
+        const bool exists = i < members && first_channel(v) < Spec::V_HEAD_DIM;
+        loaded[i][v] = exists ? __ldcg(reinterpret_cast<const float4*>(partial->values + first_channel(v))) : float4{};
+      }
+    }
+
+    const float old_max = row_max;
+    UNROLL for (const float2& total : totals) row_max = fmaxf(row_max, total.x);
+    const float old_sum = sum = __fmul_rn(sum, exp_below(old_max, finite_max(row_max)));
+    float sums[BATCH];
+    UNROLL for (int i = 0; i < BATCH; ++i)
+      sum += sums[i] = __fmul_rn(totals[i].y, exp_below(totals[i].x, finite_max(row_max)));
+    const float inverse = sum == 0 ? 0.0f : reciprocal(sum);
+    UNROLL for (int v = 0; v < VECTORS; ++v) {
+      UNROLL for (float& value : values[v]) value *= old_sum * inverse;
+      UNROLL for (int i = 0; i < BATCH; ++i) {
+        const float x[] = {loaded[i][v].x, loaded[i][v].y, loaded[i][v].z, loaded[i][v].w};
+        UNROLL for (int c = 0; c < 4; ++c) values[v][c] = fmaf(sums[i] * inverse, x[c], values[v][c]);
+      }
+    }
+  }
+};
+
+template <class C>
+INLINE void merge_group(const Args& args, const Split& split, Group group, Partial* destination) {
+  using Merge = RowMerge<C>;
+  const int rows = split.tile.rows, stride = group.stride * rows;
+  for (int first_row = 0; first_row < rows; first_row += C::THREADS / Merge::LANES) {
+    const int row = first_row + threadIdx.x / Merge::LANES;
+    Merge merge;
+    NO_UNROLL for (int i = 0; i < group.members && row < rows; i += Merge::BATCH)
+      merge.absorb(split.partials_of(group.first) + i * stride + row, stride, group.members - i);
+    __syncwarp();  // The leader may overwrite what the row's other lanes have read.
+    if (row >= rows) continue;
+    const bool leader = lane_index() % Merge::LANES == 0;
+    RowWriter writer = finish_row(args, split.tile, destination, row, merge.row_max, merge.sum, leader);
+    writer.factor *= merge.sum;
+    UNROLL for (int v = 0; v < Merge::VECTORS; ++v)
+      UNROLL for (int c = 0; c < 4; ++c)
+        if (const int channel = merge.first_channel(v) + c; channel < Spec::V_HEAD_DIM)
+          writer.write(channel, merge.values[v][c]);
+  }
+}
+
+// A block makes one of these as it starts on a split, and calls `finish` when it has written the split's rows.
+template <class C>
+class Merger {
+  const Split& split;
+  Arrivals arrivals;
+
+ public:
+  INLINE explicit Merger(const Split& split)
+      : split(split), arrivals(Group::of(split, split.index, 1).counter(split)) {}
+
+  INLINE void finish(const Args& args) {
+    for (Group group = Group::of(split, split.index, 1); group.members && arrivals.is_last(group.members);) {
+      const Group parent = group.parent(split);
+      arrivals = Arrivals(parent.counter(split));
+      merge_group<C>(args, split, group, parent.members ? split.partials_of(group.first) : nullptr);
+      group = parent;
+    }
+  }
+};
+
+// ---- Packed queries (cuda/packing.h)
+//
+// cu_seqlens_q comes unchecked. Requests are well formed for as long as it rises from 0 and stays within q. Each of
+// those owns its rows. The rows that are left over are zeros if all requests are well formed, and NaN if not.
+
+// How many of cu_seqlens_q's entries are right before the first wrong one. The whole block must call this.
+template <class C>
+INLINE int count_right_entries(const Args& args) {
+  int count = args.batch + 1;
+  for (int i = threadIdx.x; i <= args.batch; i += C::THREADS) {
+    const int64 before = integer_or(args.cu_seqlens_q, max(i - 1, 0), 0), start = integer_or(args.cu_seqlens_q, i, 0);
+    if (start < before || uint64(start) > uint64(i > 0 ? args.q_len : 0)) count = min(count, i);
+  }
+  UNROLL for (int bit = 1; bit < WARP_SIZE; bit *= 2) count = min(count, __shfl_xor_sync(ALL_LANES, count, bit));
+  auto& counts = shared_memory<int[C::WARPS]>();
+  if (lane_index() == 0) counts[warp_index()] = count;
+  __syncthreads();
+  UNROLL for (const int other : counts) count = min(count, other);
+  __syncthreads();
+  return count;
+}
+
+// Returns the number of well-formed requests, and fills this block's part of the rows that none of them owns.
+template <class C>
+INLINE int fill_unowned_rows(const Args& args) {
+  const int entries = count_right_entries<C>(args), requests = max(entries - 1, 0);
+  const bool is_padding = entries > args.batch;
+  const uint32 heads = args.kv_heads * Spec::GQA, owned = entries ? integer_or(args.cu_seqlens_q, requests, 0) : 0;
+  const uint32 warps = gridDim.x * C::WARPS;
+  for (uint32 row = owned * heads + blockIdx.x * C::WARPS + warp_index(); row < args.q_len * heads; row += warps) {
+    const int query = row / heads, head = row % heads;
+    char* out = args.out.at(0, head, query);
+    NO_UNROLL for (int channel = lane_index(); channel < Spec::V_HEAD_DIM; channel += WARP_SIZE)
+      store_float<Spec::OUT_TYPE>(out + size_of(Spec::OUT_TYPE) * channel, is_padding ? 0.0f : NOT_A_NUMBER);
+    if (lane_index() == 0 && args.lse.data) store<float>(args.lse.at(0, head, query), is_padding ? -INF : NOT_A_NUMBER);
+  }
+  return requests;
+}
+
+// ---- An equal run of work for each block (cuda/balanced_scheduler.h)
+//
+// For requests with few queries, whose lengths only the device knows. Their tiles lie end to end on a line, each as
+// long as it costs, and every block takes an equal run of that line. A tile is a series of steps, and a block does
+// those that begin in its run. A step is one iteration, or with batch_invariant one whole split of a fixed size.
+
+constexpr int ITERATION_COST = 8;
+constexpr int SPLIT_COST = 8;  // This pays for filling the pipeline, and for finishing the rows.
+constexpr int EMPTY_TILE_COST = 2;
+
+// A request's stretch of the line. All its tiles are charged for the keys that any of its queries sees.
+template <class C>
+struct RequestWork {
+  Request request;
+  int row_tiles, tiles;
+  int steps, step_keys, step_cost, tile_cost;
+
+  INLINE RequestWork(const Args& args, int index) : request(checked_request<C>(args, index)) {
+    row_tiles = request.queries <= args.max_queries ? ceil_div<uint32>(request.queries * Spec::GQA, C::ROWS) : 0;
+    tiles = row_tiles * args.kv_heads;
+    const int begin = keys_seen(args, request, 0).begin, end = keys_seen(args, request, request.queries - 1).end;
+    const int keys = tiles > 0 && begin < end ? end - (begin - begin % C::ALIGN) : 0;
+    step_keys = Spec::BATCH_INVARIANT ? fixed_split_keys<C>(keys) : C::KEYS;
+    step_cost = step_keys / C::KEYS * ITERATION_COST + Spec::BATCH_INVARIANT * SPLIT_COST;
+    steps = max(ceil_div<uint32>(keys, step_keys), 1u);
+    const int splits = Spec::BATCH_INVARIANT ? steps : 1;
+    tile_cost = keys ? ceil_div<uint32>(keys, C::KEYS) * ITERATION_COST + splits * SPLIT_COST : EMPTY_TILE_COST;
+  }
+
+  // Even a request with no tiles costs something, so that no one block has to walk past thousands of them.
+  INLINE int64 cost() const { return max<int64>(int64(tiles) * tile_cost, 1); }
+};
+
+// A block's run of the line, and the request in which it begins.
+struct Run {
+  int64 length, begin, end;  // The last runs are cut short, or empty.
+  int request;
+  int64 request_begin;
+};
+
+// Each thread sums the costs of some requests, and a prefix sum shows in whose the run begins. If that thread had more
+// than one, the block divides those among its threads in turn.
+template <class C>
+INLINE Run find_run(const Args& args, int requests) {
+  struct Scan {
+    int64 warp_costs[C::WARPS], begin;
+    Span requests;
+  };
+  Scan& scan = shared_memory<Scan>();
+  Run run = {};
+  Span range = {0, requests};
+  do {
+    const int each = ceil_div<uint32>(range.end - range.begin, C::THREADS), first = range.begin + threadIdx.x * each;
+    const Span own = {first, min(first + each, range.end)};
+    int64 cost = 0;
+    NO_UNROLL for (int index = own.begin; index < own.end; ++index) cost += RequestWork<C>(args, index).cost();
+
+    int64 end = cost, total = 0;
+    UNROLL for (int distance = 1; distance < WARP_SIZE; distance *= 2) {
+      const int64 earlier = __shfl_up_sync(ALL_LANES, end, distance);
+      if (lane_index() >= distance) end += earlier;
+    }
+    if (lane_index() == WARP_SIZE - 1) scan.warp_costs[warp_index()] = end;
+    __syncthreads();
+    UNROLL for (int warp = 0; warp < C::WARPS; ++warp) {
+      if (warp == warp_index()) end += run.request_begin + total;
+      total += scan.warp_costs[warp];
+    }
+
+    if (run.length == 0) {
+      run.length = max<int64>(ceil_div<uint64>(total, gridDim.x), args.min_run);
+      run.begin = blockIdx.x * run.length, run.end = min(run.begin + run.length, total);
+      if (run.begin >= run.end) return run;
+    }
+    if (end - cost <= run.begin && run.begin < end) scan.begin = end - cost, scan.requests = own;
+    __syncthreads();
+    range = scan.requests, run.request_begin = scan.begin;
+  } while (range.end - range.begin > 1);
+  run.request = range.begin;
+  return run;
+}
+
+// Calls attend(split) for each split in this block's run.
+template <class C, class Attend>
+INLINE void for_splits(const Args& args, Attend attend) {
+  int requests = args.batch;
+  if (args.cu_seqlens_q.data) {
+    requests = fill_unowned_rows<C>(args);
+    if (blockIdx.x == 0 && threadIdx.x == 0) Workspace::of(args).requests = requests;
+  }
+
+  // The kernels need all their registers, so this waits in shared memory while they run.
+  struct State {
+    Run run;
+    Split split;
+  };
+  static_assert(sizeof(State) <= SCHEDULER_BYTES);
+  State& state = shared_memory<State, 0>();
+
+  Run run = find_run<C>(args, requests);
+  while (run.begin < run.end) {
+    const RequestWork<C> work(args, run.request);
+    const int number = uint64(run.begin - run.request_begin) / uint32(work.tile_cost);
+    const int64 tile_begin = run.request_begin + int64(number) * work.tile_cost;
+    const auto steps_before = [&](int64 position) -> int {
+      const uint32 offset = min<int64>(position - tile_begin, work.tile_cost);
+      return min<int>(ceil_div<uint32>(offset, work.step_cost), work.steps);
+    };
+    const int first = steps_before(run.begin);
+    const int last = min(steps_before(run.end), Spec::BATCH_INVARIANT ? first + 1 : work.steps);
+
+    // What is left of the run begins with the tile's next step, or else the next tile, or else the next request.
+    if (last < work.steps) run.begin = first < last ? tile_begin + last * work.step_cost : run.end;
+    else if (number + 1 < work.tiles) run.begin = tile_begin + work.tile_cost;
+    else run.begin = run.request_begin += work.cost(), ++run.request;
+    if (work.tiles == 0 || first == last) continue;
+
+    const int kv_head = uint32(number) / work.row_tiles, first_row = (number - kv_head * work.row_tiles) * C::ROWS;
+    Split split = {row_tile<C>(args, work.request, kv_head, first_row)};
+    split.tile = split.tile.slice(first * work.step_keys, last * work.step_keys);
+    if constexpr (Spec::BATCH_INVARIANT) {
+      const int64 row = (int64(work.request.index) * args.kv_heads + kv_head) * args.max_rows + first_row;
+      split.index = first, split.count = work.steps;
+      split.partials = Workspace::of(args).partials(row * args.splits);
+    } else {
+      // A tile in n blocks needs n places. The next tile that needs any begins at least n - 1 blocks later.
+      const int first_block = uint64(tile_begin) / run.length;
+      const int last_block = uint64(tile_begin + (work.steps - 1) * work.step_cost) / run.length;
+      split.index = blockIdx.x - first_block, split.count = last_block - first_block + 1;
+      split.partials = Workspace::of(args).partials(2 * first_block * min(args.max_rows, C::ROWS));
+    }
+    __syncthreads();
+    if (threadIdx.x == 0) state = {run, split};
+    __syncthreads();
+    attend(state.split);
+    run = state.run;
+  }
+}
+
+// ---- The online softmax of the tensor-core kernels (cuda/softmax.h)
+//
+// A key's weight is 2^shift * exp(score - row_max). The row_max follows the scores only when one has passed it by more
+// than SLACK, so nearly every tile gets by without a shuffle and without rescaling the output.
+
+constexpr float SLACK = 8 / LOG2_E;
+
+// Weights in float16 should be large, to keep their bits. In bfloat16 they must sum to less than 1, since values may be
+// nearly as large as a float32.
+INLINE float shift_of(const RowTile& tile) {
+  return Spec::Q_TYPE == Type::FLOAT16 ? 6 : __clz((tile.keys.end - tile.keys.begin) | 1) - 40;
+}
+
+// Turns a dot product into a score, before biases and masks.
+struct Scaler {
+  float factor, cap;
+
+  INLINE Scaler(const Args& args, float k_factor)
+      : factor(args.scale * k_factor / (Spec::SOFTCAP ? args.softcap : 1)), cap(args.softcap) {}
+  INLINE float operator()(float dot) const {
+    return Spec::SOFTCAP ? __fmul_rn(cap, fast_tanh(dot * factor)) : __fmul_rn(dot, factor);
+  }
+};
+
+// One row, which the lanes that differ in bits FIRST_BIT up to END_BIT have in common.
+template <int FIRST_BIT, int END_BIT>
+struct OnlineSoftmax {
+  float row_max = -0x1.fffffep127f, sum = 0;  // The sum is of this lane's weights.
+
+  INLINE bool needs_rescale(float lane_max) const { return lane_max - row_max > SLACK; }
+
+  // Returns the factor that rescales earlier terms.
+  INLINE float update_max(float lane_max) {
+    const float old_max = row_max;
+    row_max = fmaxf(row_max, warp_max<FIRST_BIT, END_BIT>(lane_max));
+    const float rescale = exp_below(old_max, row_max);
+    sum *= rescale;
+    return rescale;
+  }
+
+  INLINE float add(float score, float shift) {
+    const float weight = ex2(fmaf(score - row_max, LOG2_E, shift));
     sum += weight;
     return weight;
   }
 
-  INLINE float total(float shift) const { return warp_sum<FIRST_BIT, END_BIT>(sum) * ex2(-shift); }
+  INLINE float row_sum(float shift) const { return warp_sum<FIRST_BIT, END_BIT>(sum) * ex2(-shift); }
 };
 
 // ---- Codes to exact 16-bit elements, two at a time (cuda/unpack.h)
 //
-// A word is two 16-bit units, each holding a few codes side by side from bit 0 up: its fields. Unpacking a field gives
-// a register with that field of both units, which is what mma takes. No conversion instruction is needed.
+// A word is two 16-bit halves, each holding a few codes side by side from bit 0 up: its fields. Unpacking a field gives
+// a register with that field of both halves, which is what mma takes. No conversion instruction is needed.
 
 CONSTEXPR uint32 twice(uint32 bits) { return bits * 0x00010001u; }
 CONSTEXPR int mantissa_bits(Type type) { return type == Type::FLOAT16 ? 10 : 7; }
@@ -885,7 +1235,7 @@ INLINE uint32 integer_pair(uint32 word, int field, uint32 powers = ONES<TYPE>) {
 }
 
 // A small float is a 16-bit one with fewer bits: move its sign and its magnitude into place, and the result is off
-// only by a power of two. That is left to float_unit where there is room for it, which is in float16.
+// only by a power of two. That is left to float_factor where there is room for it, which is in float16.
 template <Element ELEMENT, Type TYPE>
 INLINE uint32 float_pair(uint32 word, int field) {
   if constexpr (ELEMENT == Element::FLOAT16 || ELEMENT == Element::BFLOAT16) {
@@ -911,7 +1261,7 @@ INLINE uint32 float_pair(uint32 word, int field) {
 }
 
 // What float_pair's results must be multiplied by.
-CONSTEXPR float float_unit(Element element, Type type) {
+CONSTEXPR float float_factor(Element element, Type type) {
   if (element == Element::E2M1 && type == Type::FLOAT16) return 0x1p14f;
   return element == Element::E4M3 && true ? 0x1p8f : 1;
 }
@@ -945,122 +1295,100 @@ CONSTEXPR uint32 powers_of(float power) {
   return twice(bits);
 }
 
-// (element(code) - ZERO) / F::UNIT, for one field of both units.
+// (element(code) - ZERO) / F::DIVISOR, for one field of both halves.
 template <class F, Type TYPE>
 INLINE uint32 element_pair(uint32 word, int field) {
   if constexpr (F::ELEMENT == Element::TABLE) {
     return table_pair<F>(word, field);
   } else if constexpr (F::ELEMENT == Element::UNSIGNED || F::ELEMENT == Element::SIGNED) {
-    constexpr uint32 POWERS = powers_of<TYPE>(1 / F::UNIT);
+    constexpr uint32 POWERS = powers_of<TYPE>(1 / F::DIVISOR);
     return integer_pair<F, TYPE>(word, field, POWERS);
   } else {
-    constexpr uint32 POWERS = powers_of<TYPE>(float_unit(F::ELEMENT, TYPE) / F::UNIT);
+    constexpr uint32 POWERS = powers_of<TYPE>(float_factor(F::ELEMENT, TYPE) / F::DIVISOR);
     const uint32 pair = float_pair<F::ELEMENT, TYPE>(word, field);
     return POWERS == ONES<TYPE> ? pair : pair_multiply<TYPE>(pair, POWERS);
   }
 }
 
-// ---- The schedule (cuda/decode.cu)
-
-constexpr int ROWS = 8, KEYS = 64, WARPS = 4, STAGES = 3;
-constexpr int THREADS = WARPS * WARP_SIZE, WARP_KEYS = KEYS / WARPS, ROW_TILES = ROWS / 8, KEY_TILES = WARP_KEYS / 16;
-
-// ---- A run of keys in shared memory (cuda/decode_staging.h)
+// ---- A warp's tile of keys in shared memory (cuda/decode_staging.h)
 //
 // Each warp has stages of its own, so the main loop needs no barrier. Rows lie as they do in the cache, still packed,
 // an odd number of 16 bytes apart so that eight of them fill the banks.
 
-// The rows of one array. LANES lanes share a row, and each moves GRANULE bytes at a time.
-template <int OFFSET, int BYTES_, int PITCH, int GRANULE_, int LANES_, int TOKENS_>
-struct Part {
-  static constexpr int BYTES = BYTES_, GRANULE = GRANULE_, LANES = LANES_, TOKENS = TOKENS_;  // that share a row
+template <class C> using WarpKeys = KeyTile<C, C::WARP_KEYS>;
+
+// The rows of one array, each of which serves TOKENS tokens. LANES lanes copy a row, in vectors of VECTOR bytes.
+template <int OFFSET, int BYTES_, int PITCH, int VECTOR_, int LANES_, int TOKENS_>
+struct StagedArray {
+  static constexpr int BYTES = BYTES_, VECTOR = VECTOR_, LANES = LANES_, TOKENS = TOKENS_;
   static INLINE int row(int token) { return OFFSET + uint32(token) / TOKENS * PITCH; }
 };
-using Absent = Part<0, 0, 0, 16, 1, 1>;
+using Absent = StagedArray<0, 0, 0, 16, 1, 1>;
 
-// How elements become values of q's type.
-enum class Route {
-  UNSCALED,   // they are already
-  STORED,     // by one 16-bit fma on each pair, with scales as they are stored
-  CONVERTED,  // the same, with scales that are first rounded to q's type
-  WIDENED,    // by a float32 fma on each
-};
+// One KV head's rows of an array in the cache. What the loop does not change is added up once.
+template <class C, class A>
+struct HeadRows {
+  const Array<3>& array;
+  const char* start;
 
-struct StagedK : K {
-  static constexpr Route ROUTE = Route::UNSCALED;
-  static constexpr int FIELDS = 2, CHUNKS = 8, STEPS = 8;
-  static constexpr float UNIT = 1.0f;  // elements are unpacked over this
-  using Codes = Part<0, 128, 144, 16, 8, 1>;
-  using Scales = Absent;
-  using Biases = Absent;
-};
+  INLINE HeadRows(const Array<3>& array, const RowTile& tile)
+      : array(array), start(array.at(C::PAGED ? 0 : tile.request.index, tile.kv_head)) {
+    asm("" : "+l"(start));  // Otherwise the compiler takes the sum apart, and adds array.data in the loop.
+  }
 
-struct StagedV : V {
-  static constexpr Route ROUTE = Route::UNSCALED;
-  static constexpr int FIELDS = 2, CHUNKS = 8, STEPS = 8;
-  static constexpr float UNIT = 1.0f;  // elements are unpacked over this
-  using Codes = Part<2304, 128, 144, 16, 8, 1>;
-  using Scales = Absent;
-  using Biases = Absent;
-};
-
-constexpr int STAGE_BYTES = 4608;
-constexpr bool READS_PADDING = false;  // which no copy writes, so it is cleared at the start
-
-// The keys that a warp is about to copy. With pages, lane i has looked up key i.
-struct Source {
-  int request, head, first_key;
-  Span wanted;  // the others become zeros, codes and scales alike: they may hold anything
-  int page, slot;
-
-  // Whether any of a row's tokens is wanted, and if so where the row begins. `token` counts from first_key.
-  template <int TOKENS>
-  INLINE bool find(const Array<3>& array, int token, const char*& row) const {
-    const int key = first_key + token;
-    const bool found = key + TOKENS > wanted.begin && key < wanted.end;
-    if constexpr (PAGED) {
-      const int its_page = __shfl_sync(ALL_LANES, page, token);
-      row = array.at(uint32(its_page), head, uint32(__shfl_sync(ALL_LANES, slot, token)) / TOKENS);
-      return found && its_page >= 0;
-    }
-    row = array.at(request, head, uint32(key) / TOKENS);
-    return found;
+  // With pages, lane i has the place of key i, and works out that row's address for the lanes that copy it.
+  INLINE const char* row(const WarpKeys<C>& keys, Place place, int token) const {
+    if constexpr (!C::PAGED) return start + uint32(keys.first_key + token) / A::TOKENS * array.stride[2];
+    const char* own = start + uint32(place.page) * array.stride[0] + uint32(place.slot) / A::TOKENS * array.stride[2];
+    if constexpr (A::LANES == 1 && A::TOKENS == 1) return own;
+    return reinterpret_cast<const char*>(__shfl_sync(ALL_LANES, uint64(own), token));
   }
 };
 
-// cp.async cannot move fewer than 4 bytes. Narrower granules wait in registers until `finish`, so nothing stalls.
-template <class P>
-struct PartCopy {
-  static constexpr int ROWS = P::BYTES ? ceil_div(WARP_KEYS, P::TOKENS) : 0, ROWS_AT_ONCE = WARP_SIZE / P::LANES;
-  static constexpr int RUN = P::LANES * P::GRANULE, RUNS = ceil_div(P::BYTES, RUN), PASSES = ROWS / ROWS_AT_ONCE;
-  static constexpr bool IS_ASYNC = P::GRANULE >= 4;
-  uint16 held[IS_ASYNC ? 1 : PASSES * RUNS];
+template <class C, class F>
+struct HeadTensor {
+  HeadRows<C, typename F::Codes> codes;
+  HeadRows<C, typename F::Scales> scales;
+  HeadRows<C, typename F::Biases> biases;
 
-  // Short runs that are written together go to rows far enough apart to lie in different banks.
+  INLINE HeadTensor(const Tensor& tensor, const RowTile& tile)
+      : codes(tensor.codes, tile), scales(tensor.scales, tile), biases(tensor.biases, tile) {}
+};
+
+// cp.async cannot move fewer than 4 bytes. Narrower vectors wait in registers until `finish`, so nothing stalls.
+template <class C, class A>
+struct ArrayCopy {
+  static constexpr int ROWS = A::BYTES ? ceil_div(C::WARP_KEYS, A::TOKENS) : 0, PASS_ROWS = WARP_SIZE / A::LANES;
+  static constexpr int STRIDE = A::LANES * A::VECTOR, VECTORS = ceil_div(A::BYTES, STRIDE), PASSES = ROWS / PASS_ROWS;
+  static constexpr bool IS_ASYNC = A::VECTOR >= 4;
+  uint16 held[IS_ASYNC ? 1 : PASSES * VECTORS];
+
+  // Where a pass writes only a little of each row, it takes rows far enough apart to lie in different banks.
   static INLINE int token_of(int pass) {
-    int row = lane_index() / P::LANES;
-    if constexpr (ROWS_AT_ONCE >= 8 && P::BYTES > 16 && (RUN == 32 || RUN == 64))
-      row = row / 8 * 8 + row % (128 / RUN) * (RUN / 16) + row % 8 / (128 / RUN);
-    return (pass * ROWS_AT_ONCE + row) * P::TOKENS;
+    int row = lane_index() / A::LANES;
+    if constexpr (PASS_ROWS >= 8 && A::BYTES > 16 && (STRIDE == 32 || STRIDE == 64))
+      row = row / 8 * 8 + row % (128 / STRIDE) * (STRIDE / 16) + row % 8 / (128 / STRIDE);
+    return (pass * PASS_ROWS + row) * A::TOKENS;
   }
 
-  // Calls visit(slot in `held`, byte of the row, its place in the stage) for each of this lane's granules in a pass.
+  // Calls visit(index in `held`, byte of the row, its place in the stage) for each of this lane's vectors in a pass.
   template <class Visit>
-  static INLINE void for_granules(char* stage, int pass, Visit visit) {
-    char* row = stage + P::row(token_of(0)) + P::row(pass * ROWS_AT_ONCE * P::TOKENS) - P::row(0);
-    UNROLL for (int run = 0; run < RUNS; ++run) {
-      const int byte = run * RUN + lane_index() % P::LANES * P::GRANULE;
-      if ((run + 1) * RUN <= P::BYTES || byte < P::BYTES) visit(pass * RUNS + run, byte, row + byte);
+  static INLINE void for_vectors(char* stage, int pass, Visit visit) {
+    char* row = stage + A::row(token_of(0)) + A::row(pass * PASS_ROWS * A::TOKENS) - A::row(0);
+    UNROLL for (int v = 0; v < VECTORS; ++v) {
+      const int byte = v * STRIDE + lane_index() % A::LANES * A::VECTOR;
+      if ((v + 1) * STRIDE <= A::BYTES || byte < A::BYTES) visit(pass * VECTORS + v, byte, row + byte);
     }
   }
 
-  INLINE void start(char* stage, const Array<3>& array, const Source& source) {
+  // Absent keys become zeros, codes and scales alike, since the cache may hold anything there.
+  INLINE void start(char* stage, const HeadRows<C, A>& rows, const WarpKeys<C>& keys, Place place) {
     UNROLL for (int pass = 0; pass < PASSES; ++pass) {
-      const char* row;
-      const bool wanted = source.find<P::TOKENS>(array, token_of(pass), row);
-      for_granules(stage, pass, [&](int slot, int byte, char* to) {
-        if constexpr (IS_ASYNC) cp_async<P::GRANULE>(shared_address(to), row + byte, wanted);
-        else held[slot] = !wanted ? 0 : P::GRANULE == 2 ? load<uint16>(row + byte) : load<uint8>(row + byte);
+      const char* row = rows.row(keys, place, token_of(pass));
+      const bool wanted = keys.has_any(token_of(pass), A::TOKENS);
+      for_vectors(stage, pass, [&](int index, int byte, char* to) {
+        if constexpr (IS_ASYNC) cp_async<A::VECTOR>(shared_address(to), row + byte, wanted);
+        else held[index] = !wanted ? 0 : A::VECTOR == 2 ? load<uint16>(row + byte) : load<uint8>(row + byte);
       });
     }
   }
@@ -1068,74 +1396,104 @@ struct PartCopy {
   INLINE void finish(char* stage) const {
     if constexpr (!IS_ASYNC)
       UNROLL for (int pass = 0; pass < PASSES; ++pass)
-        for_granules(stage, pass, [&](int slot, int, char* to) {
-          if constexpr (P::GRANULE == 2) store<uint16>(to, held[slot]);
-          else store<uint8>(to, held[slot]);
+        for_vectors(stage, pass, [&](int index, int, char* to) {
+          if constexpr (A::VECTOR == 2) store<uint16>(to, held[index]);
+          else store<uint8>(to, held[index]);
         });
   }
 };
 
-// A run of keys on its way. It has arrived after `finish`, a wait for its cp.async group, and a __syncwarp.
-struct RunCopy {
-  char* stage;
-  PartCopy<StagedK::Codes> k_codes;
-  PartCopy<StagedV::Codes> v_codes;
+template <class C, class F>
+struct TensorCopy {
+  ArrayCopy<C, typename F::Codes> codes;
+  ArrayCopy<C, typename F::Scales> scales;
+  ArrayCopy<C, typename F::Biases> biases;
 
-  // Sets `is_lost` if the page table sends one of this lane's keys outside the pool.
-  INLINE RunCopy(const Args& args, const Tile& tile, int first_key, char* stage, bool& is_lost) : stage(stage) {
-    Source source{tile.request.index, tile.kv_head, first_key, tile.keys, -1, 0};
-    if (PAGED && tile.keys.begin < tile.keys.end) {
-      // An unwanted key may share its row of scales with wanted ones, and then it shares their page too.
-      const int key = first_key + lane_index() % WARP_KEYS;
-      const uint32 entry = uint32(clamp(key, tile.keys.begin, tile.keys.end - 1)) / uint32(args.page_size);
-      source.page = page_of(args, tile.request, entry);
-      source.slot = key - entry * args.page_size;
-      is_lost |= source.page < 0;
-    }
-    k_codes.start(stage, args.k_codes, source);
-    v_codes.start(stage, args.v_codes, source);
-    cp_async_commit();
+  INLINE void start(char* stage, const HeadTensor<C, F>& tensor, const WarpKeys<C>& keys, Place place) {
+    codes.start(stage, tensor.codes, keys, place);
+    scales.start(stage, tensor.scales, keys, place);
+    biases.start(stage, tensor.biases, keys, place);
   }
 
-  INLINE void finish() const {
-    k_codes.finish(stage);
-    v_codes.finish(stage);
+  INLINE void finish(char* stage) const { codes.finish(stage), scales.finish(stage), biases.finish(stage); }
+};
+
+// A tile of keys on its way. It has arrived after `finish`, a wait for its cp.async group, and a __syncwarp.
+template <class C>
+struct StageCopy {
+  char* stage;
+  TensorCopy<C, typename C::StagedK> k;
+  TensorCopy<C, typename C::StagedV> v;
+
+  INLINE void finish() const { k.finish(stage), v.finish(stage); }
+};
+
+// Starts the copies of a warp's tiles, which must come in order. It looks up each tile's pages while the tile before is
+// copied, so that no copy waits for the page table.
+template <class C>
+struct Loader {
+  const HeadTensor<C, typename C::StagedK> k;
+  const HeadTensor<C, typename C::StagedV> v;
+  PageEntry entry;
+  bool has_bad_page = false;
+
+  INLINE explicit Loader(const WarpKeys<C>& first)
+      : k(C::k(first.args), first.tile), v(C::v(first.args), first.tile),
+        entry(first.look_up(lane_index() % C::WARP_KEYS)) {}
+
+  INLINE StageCopy<C> start(const WarpKeys<C>& keys, char* stage) {
+    Place place = keys.place(entry);
+    if (C::PAGED && place.page < 0) has_bad_page = true, place.page = 0;
+    entry = keys.ahead(1).look_up(lane_index() % C::WARP_KEYS);
+    StageCopy<C> copy;
+    copy.stage = stage;
+    copy.k.start(stage, k, keys, place);
+    copy.v.start(stage, v, keys, place);
+    cp_async_commit();
+    return copy;
   }
 };
 
 // ---- Staged keys as mma operands (cuda/decode_operands.h)
 //
-// A row is CHUNKS chunks of eight 16-bit units of FIELDS codes. ldmatrix hands out the units still packed, so one word
-// holds two units of one token, or if TRANSPOSED (for V) the same unit of two tokens. Channels then reach the mma out
-// of order, which costs nothing: q is loaded in K's order, and the output is stored from V's.
+// A row crosses MATRICES of ldmatrix's matrices, each eight columns wide, and a column holds FIELDS codes in up to 16
+// bits. ldmatrix hands out the columns still packed, so the halves of a word are two columns of one token, or if
+// TRANSPOSED (for V) the same column of two tokens. Channels then reach the mma out of order, which costs nothing: q is
+// loaded in K's order, and the output is stored from V's.
 //
-// The fields of a row are numbered through all its chunks. One mma step takes two: 16 channels of 16 tokens.
+// The fields of a row are numbered through all its matrices. One mma step takes two: 16 channels of 16 tokens.
 
 template <class F>
-CONSTEXPR int channel_of(int row_field, int unit) {
-  const int chunk = row_field / F::FIELDS, field = row_field % F::FIELDS;
-  if constexpr (F::RECORD_BYTES > 0 && F::BITS == 4) return chunk * 32 + field % 2 * 16 + unit * 2 + field / 2;
-  else return (chunk * 8 + unit) * F::FIELDS + field;
+CONSTEXPR int channel_of(int row_field, int column) {
+  return channel_of_code<F>((row_field / F::FIELDS * 8 + column) * F::FIELDS + row_field % F::FIELDS);
 }
 
+// How elements become values of q's type.
+enum class Route {
+  UNSCALED,   // They are already.
+  STORED,     // One 16-bit fma scales each pair, with scales as they are stored.
+  CONVERTED,  // The same, but the scales are first rounded to q's type.
+  WIDENED,    // A float32 fma scales each element.
+};
+
 // A scale or a bias within its aligned word, which one load fetches for its neighbours too.
-struct Side {
+struct ScaleWord {
   uint32 word;
   int position;
 };
 
 template <Type TYPE>
-INLINE float to_float(Side side) {
+INLINE float to_float(ScaleWord scale) {
   if constexpr (TYPE == Type::FLOAT32) {
-    return float_from_bits(side.word);
+    return float_from_bits(scale.word);
   } else if constexpr (size_of(TYPE) == 2) {
-    return side.position ? high_of<TYPE>(side.word) : low_of<TYPE>(side.word);
+    return scale.position ? high_of<TYPE>(scale.word) : low_of<TYPE>(scale.word);
   } else if constexpr (TYPE == Type::FLOAT8_E4M3FN) {
-    const uint32 pair = float_pair<Element::E4M3, Type::FLOAT16>(prmt(side.word, 0, 0x4440 + side.position), 0);
-    return low_of<Type::FLOAT16>(pair) * float_unit(Element::E4M3, Type::FLOAT16);
+    const uint32 pair = float_pair<Element::E4M3, Type::FLOAT16>(prmt(scale.word, 0, 0x4440 + scale.position), 0);
+    return low_of<Type::FLOAT16>(pair) * float_factor(Element::E4M3, Type::FLOAT16);
   } else {
     // The code is a float32's exponent. Code 255 then reads as infinity, and the fma makes that NaN.
-    const float power = float_from_bits(prmt(side.word, 0, 0x4440 + side.position) << 23);
+    const float power = float_from_bits(prmt(scale.word, 0, 0x4440 + scale.position) << 23);
     return fmaf(power, 0, power);
   }
 }
@@ -1148,10 +1506,10 @@ struct Factors {
 
   INLINE explicit Factors(float tensor_scale) {
     if constexpr (F::ROUTE == Route::UNSCALED) {
-      outer = tensor_scale * (F::GAIN * F::UNIT);
+      outer = tensor_scale * (F::GAIN * F::DIVISOR);
     } else if constexpr (F::ROUTE == Route::STORED) {
       // A power of two goes into the elements exactly. No code can undo more than 2^-10.
-      if constexpr (Q_TYPE == Type::FLOAT16)
+      if constexpr (Spec::Q_TYPE == Type::FLOAT16)
         inner = float_from_bits(__float_as_uint(clamp(tensor_scale / 2, 0x1p-10f, 0.5f)) & 0x7f800000);
       outer = tensor_scale / inner;
     } else {
@@ -1160,30 +1518,32 @@ struct Factors {
   }
 };
 
-// Two chunks of 16 tokens, which are FIELDS steps.
+// A lane's part of 16 tokens, two matrices wide, which makes FIELDS steps.
 template <class F, bool TRANSPOSED>
-struct Slab {
-  static constexpr int CHUNK_CHANNELS = 8 * F::FIELDS, UNIT_BITS = F::FIELDS * F::BITS;
+struct Fragment {
+  static constexpr Type TYPE = Spec::Q_TYPE;
+  static constexpr int MATRIX_CHANNELS = 8 * F::FIELDS, COLUMN_BITS = F::FIELDS * F::BITS;
   const char* stage;
   int first_token;
-  uint32 words[4];  // [2 * chunk + half], where a half is eight tokens
+  uint32 words[4];  // They are indexed 2 * matrix + octet, where an octet is eight tokens.
 
-  // What the low (0) or high (1) side of this lane's words holds.
-  INLINE int token(int half, int side) const {
-    return first_token + 8 * half + (TRANSPOSED ? lane_index() % 4 * 2 + side : lane_index() / 4);
+  // What the low (0) or high (1) half of this lane's words holds.
+  INLINE int token(int octet, int half) const {
+    return first_token + 8 * octet + (TRANSPOSED ? lane_index() % 4 * 2 + half : lane_index() / 4);
   }
-  static INLINE int unit(int side) { return TRANSPOSED ? lane_index() / 4 : lane_index() % 4 * 2 + side; }
+  static INLINE int column(int half) { return TRANSPOSED ? lane_index() / 4 : lane_index() % 4 * 2 + half; }
 
-  INLINE Slab(const char* stage, int first_token, int first_chunk) : stage(stage), first_token(first_token) {
-    const int count = first_chunk + 1 < F::CHUNKS ? 4 : 2;
-    if constexpr (UNIT_BITS == 16 && F::RECORD_BYTES == 0) {
+  INLINE Fragment(const char* stage, int first_token, int first_matrix) : stage(stage), first_token(first_token) {
+    const int count = first_matrix + 1 < F::MATRICES ? 4 : 2;
+    if constexpr (COLUMN_BITS == 16 && F::RECORD_BYTES == 0) {
       const int lane = lane_index();
-      const uint32 row = shared_address(stage + F::Codes::row(first_token + lane % 16) + first_chunk * 16);
+      const uint32 row = shared_address(stage + F::Codes::row(first_token + lane % 16) + first_matrix * 16);
       if (count == 4) load_matrices(words, row + lane / 16 * 16);
       else load_matrices(reinterpret_cast<uint32(&)[2]>(words), row);
     } else {
       UNROLL for (int i = 0; i < count; ++i)
-        words[i] = prmt(load_unit(first_chunk + i / 2, i % 2, 0), load_unit(first_chunk + i / 2, i % 2, 1), 0x5410);
+        words[i] = prmt(load_column(first_matrix + i / 2, i % 2, 0), load_column(first_matrix + i / 2, i % 2, 1),
+                        0x5410);
     }
   }
 
@@ -1199,31 +1559,30 @@ struct Slab {
     else ldmatrix(matrices, row);
   }
 
-  // For units that ldmatrix cannot reach: those of a record, and those of fewer than 16 bits.
-  INLINE uint32 load_unit(int chunk, int half, int side) const {
-    const char* row = stage + F::Codes::row(token(half, side));
+  // ldmatrix cannot reach the columns of a record, or those of fewer than 16 bits.
+  INLINE uint32 load_column(int matrix, int octet, int half) const {
+    const char* row = stage + F::Codes::row(token(octet, half));
     if constexpr (F::RECORD_BYTES > 0) {
-      const int record = chunk * CHUNK_CHANNELS / 32;
-      return load<uint16>(row + (record + 1) * F::HEADER_BYTES + chunk * 16 + unit(side) * 2);
+      return load<uint16>(row + code_byte<F>(channel_of<F>(matrix * F::FIELDS, 0)) + column(half) * 2);
     } else {
-      const uint32 bit = (chunk % 4 * 8 + unit(side)) * UNIT_BITS;
-      const char* word = row + chunk / 4 * 4 * UNIT_BITS + bit / 32 * 4;
+      const uint32 bit = (matrix % 4 * 8 + column(half)) * COLUMN_BITS;
+      const char* word = row + matrix / 4 * 4 * COLUMN_BITS + bit / 32 * 4;
       return __funnelshift_r(load<uint32>(word), load<uint32>(word + 4), bit);
     }
   }
 
   template <bool IS_BIAS>
-  INLINE Side side_of(int row_field, int half, int side) const {
-    constexpr bool IS_CHUNK_IN_BLOCK = F::CHANNEL_BLOCK >= CHUNK_CHANNELS;
-    const int chunk = row_field / F::FIELDS;
-    uint32 block = F::TOKEN_BLOCK > 1  ? channel_of<F>(row_field, unit(side))
-                   : IS_CHUNK_IN_BLOCK ? chunk * CHUNK_CHANNELS / F::CHANNEL_BLOCK
-                                       : uint32(channel_of<F>(chunk * F::FIELDS, unit(0))) / F::CHANNEL_BLOCK;
+  INLINE ScaleWord scale_word(int row_field, int octet, int half) const {
+    constexpr bool IS_MATRIX_IN_BLOCK = F::CHANNEL_BLOCK >= MATRIX_CHANNELS;
+    const int matrix = row_field / F::FIELDS;
+    uint32 block = F::TOKEN_BLOCK > 1   ? channel_of<F>(row_field, column(half))
+                   : IS_MATRIX_IN_BLOCK ? matrix * MATRIX_CHANNELS / F::CHANNEL_BLOCK
+                                        : uint32(channel_of<F>(matrix * F::FIELDS, column(0))) / F::CHANNEL_BLOCK;
     if (F::SCALES_PER_ROW == 1) block = 0;
-    else if ((chunk + 1) * CHUNK_CHANNELS > F::WIDTH) block = lesser(block, F::SCALES_PER_ROW - 1u);
-    const int at = F::TOKEN_BLOCK > 1 ? first_token : token(half, side);  // a block of tokens is whole slabs
+    else if ((matrix + 1) * MATRIX_CHANNELS > F::WIDTH) block = min(block, F::SCALES_PER_ROW - 1u);
+    const int at = F::TOKEN_BLOCK > 1 ? first_token : token(octet, half);  // A block of tokens is whole fragments.
     if constexpr (F::RECORD_BYTES > 0) {
-      return {load<uint16>(stage + F::Codes::row(at) + block * F::RECORD_BYTES + IS_BIAS * F::SCALE_BYTES), 0};
+      return {load<uint16>(stage + F::Codes::row(at) + scale_byte<F, IS_BIAS>(block)), 0};
     } else {
       constexpr uint32 IN_WORD = 4 / F::SCALE_BYTES;
       const int row = IS_BIAS ? F::Biases::row(at) : F::Scales::row(at);
@@ -1232,41 +1591,41 @@ struct Slab {
   }
 
   template <bool IS_BIAS>
-  INLINE uint32 stored_pair(int row_field, int half) const {
-    const Side low = side_of<IS_BIAS>(row_field, half, 0), high = side_of<IS_BIAS>(row_field, half, 1);
+  INLINE uint32 stored_pair(int row_field, int octet) const {
+    const ScaleWord low = scale_word<IS_BIAS>(row_field, octet, 0), high = scale_word<IS_BIAS>(row_field, octet, 1);
     return prmt(low.word, high.word, 0x5410 + 0x22 * low.position + 0x2200 * high.position);
   }
 
-  INLINE float scale(int row_field, int half, int side, float inner) const {
+  INLINE float scale(int row_field, int octet, int half, float inner) const {
     if constexpr (!F::HAS_SCALE) return inner;
-    else return to_float<F::SCALE>(side_of<false>(row_field, half, side)) * (inner * (F::GAIN * F::UNIT));
+    else return to_float<F::SCALE>(scale_word<false>(row_field, octet, half)) * (inner * (F::GAIN * F::DIVISOR));
   }
 
-  INLINE float widened(float element, int row_field, int half, int side, float inner) const {
-    if constexpr (!F::HAS_BIAS) return element * scale(row_field, half, side, inner);
-    else return fmaf(element, scale(row_field, half, side, inner),
-                     to_float<F::SCALE>(side_of<true>(row_field, half, side)) * inner);
+  INLINE float widened(float element, int row_field, int octet, int half, float inner) const {
+    if constexpr (!F::HAS_BIAS) return element * scale(row_field, octet, half, inner);
+    else return fmaf(element, scale(row_field, octet, half, inner),
+                     to_float<F::SCALE>(scale_word<true>(row_field, octet, half)) * inner);
   }
 
-  INLINE uint32 pair(int row_field, int half, float inner) const {
-    const uint32 word = words[row_field / F::FIELDS % 2 * 2 + half];
+  INLINE uint32 pair(int row_field, int octet, float inner) const {
+    const uint32 word = words[row_field / F::FIELDS % 2 * 2 + octet];
     const int field = row_field % F::FIELDS;
     if constexpr (F::ROUTE == Route::UNSCALED) {
-      return element_pair<F, Q_TYPE>(word, field);
+      return element_pair<F, TYPE>(word, field);
     } else if constexpr (F::ROUTE == Route::STORED) {
-      const uint32 powers = Q_TYPE == Type::FLOAT16 ? pack<Q_TYPE>(inner, inner) : ONES<Q_TYPE>;
-      uint32 biases = F::HAS_BIAS ? stored_pair<true>(row_field, half) : 0;
-      if constexpr (F::HAS_BIAS && Q_TYPE == Type::FLOAT16) biases = pair_multiply<Q_TYPE>(biases, powers);
-      const uint32 scales = stored_pair<false>(row_field, half);
-      return pair_fma<Q_TYPE>(integer_pair<F, Q_TYPE>(word, field, powers), scales, biases);
+      const uint32 powers = TYPE == Type::FLOAT16 ? pack<TYPE>(inner, inner) : ONES<TYPE>;
+      uint32 biases = F::HAS_BIAS ? stored_pair<true>(row_field, octet) : 0;
+      if constexpr (F::HAS_BIAS && TYPE == Type::FLOAT16) biases = pair_multiply<TYPE>(biases, powers);
+      const uint32 scales = stored_pair<false>(row_field, octet);
+      return pair_fma<TYPE>(integer_pair<F, TYPE>(word, field, powers), scales, biases);
     } else if constexpr (F::ROUTE == Route::CONVERTED) {
-      const uint32 scales = pack<Q_TYPE>(scale(row_field, half, 0, inner), scale(row_field, half, 1, inner));
-      return pair_multiply<Q_TYPE>(element_pair<F, Q_TYPE>(word, field), scales);
+      const uint32 scales = pack<TYPE>(scale(row_field, octet, 0, inner), scale(row_field, octet, 1, inner));
+      return pair_multiply<TYPE>(element_pair<F, TYPE>(word, field), scales);
     } else {
       constexpr Type EXACT = F::ELEMENT == Element::BFLOAT16 ? Type::BFLOAT16 : Type::FLOAT16;
       const uint32 elements = element_pair<F, EXACT>(word, field);
-      return pack<Q_TYPE>(widened(low_of<EXACT>(elements), row_field, half, 0, inner),
-                          widened(high_of<EXACT>(elements), row_field, half, 1, inner));
+      return pack<TYPE>(widened(low_of<EXACT>(elements), row_field, octet, 0, inner),
+                        widened(high_of<EXACT>(elements), row_field, octet, 1, inner));
     }
   }
 };
@@ -1275,179 +1634,262 @@ struct Slab {
 template <class F, bool TRANSPOSED, class Visit>
 INLINE void for_operands(const char* stage, int first_token, float inner, Visit visit) {
   UNROLL for (int first = 0; first < F::STEPS; first += F::FIELDS) {
-    const Slab<F, TRANSPOSED> slab(stage, first_token, first / F::FIELDS * 2);
-    UNROLL for (int step = first; step < lesser(first + F::FIELDS, F::STEPS); ++step) {
+    const Fragment<F, TRANSPOSED> fragment(stage, first_token, first / F::FIELDS * 2);
+    UNROLL for (int step = first; step < min(first + F::FIELDS, F::STEPS); ++step) {
       uint32 a[4];
-      slab.operand(a, step, inner);
+      fragment.operand(a, step, inner);
       visit(step, a);
     }
   }
 }
 
-// ---- Attention for a few rows over many keys, on tensor cores (cuda/decode.cu)
+// ---- Attention for a few rows over many keys, on tensor cores (cuda/decode.h)
 //
 // The products are transposed, S' = K q' and O' = V' P', so tokens fill an mma's 16 rows and the few queries its 8
-// columns. A lane has two rows of each tile of eight. Warps take turns at runs of keys, and meet only at the end.
+// columns. A lane has two rows of each tile of eight. Warps take turns at tiles of keys, and meet only at the end.
 
-constexpr int ALIGN = lesser(WARP_KEYS, greater(K::TOKEN_BLOCK, V::TOKEN_BLOCK));
-
-struct Shared {
+template <class C>
+struct DecodeShared {
   union {
-    alignas(16) char stages[WARPS][STAGES][STAGE_BYTES];
+    alignas(16) char stages[C::WARPS][C::STAGES][C::STAGE_BYTES];
     struct {
-      float peak, sum, values[16 * StagedV::STEPS + 2];
-    } found[WARPS][ROWS];
+      float row_max, sum, values[16 * C::StagedV::STEPS + 2];
+    } results[C::WARPS][C::ROWS];
   };
-  uint16 q[ROWS][16 * StagedK::STEPS + 8];  // zero past the head size
+  uint16 q[C::ROWS][16 * C::StagedK::STEPS + 8];  // It is zero past the head size.
 };
-static_assert(sizeof(Shared) == 57472, "Python sizes the launch");
 
-INLINE int row_of(int row_tile, int i) { return row_tile * 8 + lane_index() % 4 * 2 + i; }
+template <class C>
+struct DecodeWarp {
+  using K = typename C::StagedK;
+  using V = typename C::StagedV;
+  static constexpr int ROW_TILES = C::ROWS / 8, KEY_TILES = C::WARP_KEYS / 16;
 
-struct Warp {
-  uint32 q[ROW_TILES][StagedK::STEPS][2];
-  float out[ROW_TILES][StagedV::STEPS][4] = {};
-  Softmax<4, WARP_SIZE> softmax[ROW_TILES][2];
+  uint32 q[ROW_TILES][K::STEPS][2];
+  float out[ROW_TILES][V::STEPS][4] = {};
+  OnlineSoftmax<4, WARP_SIZE> softmax[ROW_TILES][2];
   float scores[ROW_TILES][KEY_TILES][4];
 
-  // By way of shared memory, so that the block reads q once.
-  INLINE void load_q(Shared& shared, const Args& args, const Tile& tile) {
-    for (int row = warp_index(); row < tile.rows; row += WARPS)
-      for (int channel = lane_index(); channel < 16 * StagedK::STEPS; channel += WARP_SIZE)
+  // This lane's row i of tile n, and that row's score for key 8 j + lane / 4.
+  static INLINE int row_of(int n, int i) { return n * 8 + lane_index() % 4 * 2 + i; }
+  INLINE float& score(int n, int i, int j) { return scores[n][j / 2][j % 2 * 2 + i]; }
+
+  // It goes by way of shared memory, so that the block reads q once.
+  INLINE void load_q(DecodeShared<C>& shared, const Args& args, const RowTile& tile) {
+    for (int row = warp_index(); row < tile.rows; row += C::WARPS)
+      for (int channel = lane_index(); channel < 16 * K::STEPS; channel += WARP_SIZE)
         shared.q[row][channel] = channel < K::WIDTH ? load<uint16>(tile.q_row(args, row) + 2 * channel) : 0;
     __syncthreads();
     UNROLL for (int n = 0; n < ROW_TILES; ++n) {
-      const uint16* row = shared.q[lesser(n * 8 + lane_index() / 4, tile.rows - 1)];
-      const auto element = [&](int field, int side) -> uint32 {
-        return row[channel_of<StagedK>(field, lane_index() % 4 * 2 + side)];
+      const uint16* row = shared.q[min(n * 8 + lane_index() / 4, tile.rows - 1)];
+      const auto element = [&](int field, int half) -> uint32 {
+        return row[channel_of<K>(field, lane_index() % 4 * 2 + half)];
       };
-      UNROLL for (int field = 0; field < 2 * StagedK::STEPS; ++field)
+      UNROLL for (int field = 0; field < 2 * K::STEPS; ++field)
         q[n][field / 2][field % 2] = element(field, 0) | element(field, 1) << 16;
     }
   }
 
-  INLINE void score(const char* stage, float inner, Scaler scaled) {
+  INLINE void multiply_keys(const char* stage, float inner, Scaler scaled) {
     UNROLL for (int m = 0; m < KEY_TILES; ++m) {
       float dots[ROW_TILES][4] = {};
-      for_operands<StagedK, false>(stage, 16 * m, inner, [&](int step, const uint32(&k)[4]) {
-        UNROLL for (int n = 0; n < ROW_TILES; ++n) mma<Q_TYPE>(dots[n], k, q[n][step][0], q[n][step][1]);
+      for_operands<K, false>(stage, 16 * m, inner, [&](int step, const uint32(&k)[4]) {
+        UNROLL for (int n = 0; n < ROW_TILES; ++n) mma<Spec::Q_TYPE>(dots[n], k, q[n][step][0], q[n][step][1]);
       });
       UNROLL for (int n = 0; n < ROW_TILES; ++n)
         UNROLL for (int i = 0; i < 4; ++i) scores[n][m][i] = scaled(dots[n][i]);
     }
   }
 
-  INLINE void mask(const Args& args, const Tile& tile, int first_key) {
+  INLINE void mask(const WarpKeys<C>& keys) {
     UNROLL for (int n = 0; n < ROW_TILES; ++n)
       UNROLL for (int i = 0; i < 2; ++i) {
-        const RowMask masked(args, tile, row_of(n, i));
-        UNROLL for (int j = 0; j < 2 * KEY_TILES; ++j) {
-          float& score = scores[n][j / 2][j % 2 * 2 + i];
-          score = masked(args, tile, first_key + 8 * j + lane_index() / 4, score);
-        }
+        const RowMask masked(keys.args, keys.tile, row_of(n, i));
+        UNROLL for (int j = 0; j < 2 * KEY_TILES; ++j)
+          score(n, i, j) = masked(keys.first_key + 8 * j + lane_index() / 4, score(n, i, j));
       }
   }
 
-  INLINE void raise_peaks() {
-    float tops[ROW_TILES][2];
-    bool is_behind = false;
+  INLINE void update_row_max() {
+    float lane_max[ROW_TILES][2];
+    bool needs_rescale = false;
     UNROLL for (int n = 0; n < ROW_TILES; ++n)
       UNROLL for (int i = 0; i < 2; ++i) {
-        tops[n][i] = scores[n][0][i];
-        UNROLL for (int j = 1; j < 2 * KEY_TILES; ++j) tops[n][i] = fmaxf(tops[n][i], scores[n][j / 2][j % 2 * 2 + i]);
-        is_behind |= softmax[n][i].is_behind(tops[n][i]);
+        lane_max[n][i] = score(n, i, 0);
+        UNROLL for (int j = 1; j < 2 * KEY_TILES; ++j) lane_max[n][i] = fmaxf(lane_max[n][i], score(n, i, j));
+        needs_rescale |= softmax[n][i].needs_rescale(lane_max[n][i]);
       }
-    if (!__any_sync(ALL_LANES, is_behind)) return;
+    if (!__any_sync(ALL_LANES, needs_rescale)) return;
     UNROLL for (int n = 0; n < ROW_TILES; ++n)
       UNROLL for (int i = 0; i < 2; ++i) {
-        const float shrink = softmax[n][i].catch_up(tops[n][i]);
-        UNROLL for (auto& sums : out[n]) sums[i] *= shrink, sums[i + 2] *= shrink;
+        const float rescale = softmax[n][i].update_max(lane_max[n][i]);
+        UNROLL for (auto& sums : out[n]) sums[i] *= rescale, sums[i + 2] *= rescale;
       }
   }
 
-  INLINE void add_values(const char* stage, float inner, float shift) {
+  INLINE void multiply_values(const char* stage, float inner, float shift) {
     UNROLL for (int m = 0; m < KEY_TILES; ++m) {
       uint32 p[ROW_TILES][2];
       UNROLL for (int n = 0; n < ROW_TILES; ++n)
-        UNROLL for (int half = 0; half < 2; ++half)
-          p[n][half] = movmatrix(pack<Q_TYPE>(softmax[n][0].weigh(scores[n][m][2 * half], shift),
-                                              softmax[n][1].weigh(scores[n][m][2 * half + 1], shift)));
-      for_operands<StagedV, true>(stage, 16 * m, inner, [&](int step, const uint32(&v)[4]) {
-        UNROLL for (int n = 0; n < ROW_TILES; ++n) mma<Q_TYPE>(out[n][step], v, p[n][0], p[n][1]);
+        UNROLL for (int j = 2 * m; j < 2 * m + 2; ++j)
+          p[n][j % 2] = movmatrix(
+              pack<Spec::Q_TYPE>(softmax[n][0].add(score(n, 0, j), shift), softmax[n][1].add(score(n, 1, j), shift)));
+      for_operands<V, true>(stage, 16 * m, inner, [&](int step, const uint32(&v)[4]) {
+        UNROLL for (int n = 0; n < ROW_TILES; ++n) mma<Spec::Q_TYPE>(out[n][step], v, p[n][0], p[n][1]);
       });
     }
   }
 
-  INLINE void report(Shared& shared, float shift) const {
+  INLINE void store_results(DecodeShared<C>& shared, float shift) const {
     UNROLL for (int n = 0; n < ROW_TILES; ++n)
       UNROLL for (int i = 0; i < 2; ++i) {
-        auto& found = shared.found[warp_index()][row_of(n, i)];
-        const float sum = softmax[n][i].total(shift);
-        if (lane_index() < 4) found.peak = softmax[n][i].peak, found.sum = sum;
-        UNROLL for (int field = 0; field < 2 * StagedV::STEPS; ++field)
-          found.values[channel_of<StagedV>(field, lane_index() / 4)] = out[n][field / 2][field % 2 * 2 + i];
+        auto& result = shared.results[warp_index()][row_of(n, i)];
+        const float sum = softmax[n][i].row_sum(shift);
+        if (lane_index() < 4) result.row_max = softmax[n][i].row_max, result.sum = sum;
+        UNROLL for (int field = 0; field < 2 * V::STEPS; ++field)
+          result.values[channel_of<V>(field, lane_index() / 4)] = out[n][field / 2][field % 2 * 2 + i];
       }
   }
 };
 
-// Joins what the warps have found, in their order.
-INLINE void finish_rows(const Args& args, const Tile& tile, const Shared& shared, float unit, bool is_lost) {
-  for (int row = warp_index(); row < tile.rows; row += WARPS) {
-    float peak = -INF, sum = is_lost ? NOT_A_NUMBER : 0, shares[WARPS];
-    UNROLL for (int w = 0; w < WARPS; ++w) peak = fmaxf(peak, shared.found[w][row].peak);
-    UNROLL for (int w = 0; w < WARPS; ++w) {
-      shares[w] = exp_below(shared.found[w][row].peak, peak);
-      sum = fmaf(shared.found[w][row].sum, shares[w], sum);
+// Joins the warps' results, in their order.
+template <class C>
+INLINE void join_warps(const Args& args, const Split& split, const DecodeShared<C>& shared, float factor,
+                       bool has_bad_page) {
+  for (int row = warp_index(); row < split.tile.rows; row += C::WARPS) {
+    float row_max = -INF, sum = has_bad_page ? NOT_A_NUMBER : 0, rescales[C::WARPS];
+    UNROLL for (int w = 0; w < C::WARPS; ++w) row_max = fmaxf(row_max, shared.results[w][row].row_max);
+    UNROLL for (int w = 0; w < C::WARPS; ++w) {
+      rescales[w] = exp_below(shared.results[w][row].row_max, row_max);
+      sum = fmaf(shared.results[w][row].sum, rescales[w], sum);
     }
-    RowWriter writer = finish_row(args, tile, row, peak, sum, lane_index() == 0);
-    writer.factor *= unit;
-    for (int channel = lane_index(); channel < V::WIDTH; channel += WARP_SIZE) {
-      float value = 0;
-      UNROLL for (int w = 0; w < WARPS; ++w) value = fmaf(shared.found[w][row].values[channel], shares[w], value);
-      writer.write(channel, value);
+    RowWriter writer = finish_row(args, split.tile, split.destination(), row, row_max, sum, lane_index() == 0);
+    writer.factor *= factor;
+    for (int channel = lane_index(); channel < Spec::V_HEAD_DIM; channel += WARP_SIZE) {
+      float sum = 0;
+      UNROLL for (int w = 0; w < C::WARPS; ++w) sum = fmaf(shared.results[w][row].values[channel], rescales[w], sum);
+      writer.write(channel, sum);
     }
   }
 }
 
-KERNEL(THREADS, 2) decode(const Args args) {
-  extern __shared__ Shared blocks_own[];
-  Shared& shared = blocks_own[0];
-  const Tile tile = locate_tile<ROWS, KEYS, ALIGN>(args);
-  if (tile.rows == 0) return;
-
+template <class C>
+INLINE void attend_decode(const Args& args, const Split& split) {
+  auto& shared = shared_memory<DecodeShared<C>>();
   auto& stages = shared.stages[warp_index()];
-  if constexpr (READS_PADDING) {
-    for (int byte = 16 * lane_index(); byte < sizeof stages; byte += 16 * WARP_SIZE) store<uint4>(stages[0] + byte, {});
-    __syncwarp();
-  }
-  const int origin = tile.origin + warp_index() * WARP_KEYS;
-  bool is_lost = false;
-  NO_UNROLL for (int stage = 0; stage < STAGES - 1; ++stage)
-    RunCopy(args, tile, origin + stage * KEYS, stages[stage], is_lost).finish();
-
-  const Factors<StagedK> k_factors(args.k_tensor_scale);
-  const Factors<StagedV> v_factors(args.v_tensor_scale);
+  const RowTile tile = split.tile;  // A copy stays in registers.
+  const Factors<typename C::StagedK> k_factors(C::k(args).scale);
+  const Factors<typename C::StagedV> v_factors(C::v(args).scale);
   const Scaler scaled(args, k_factors.outer);
   const float shift = shift_of(tile);
-  Warp warp;
-  warp.load_q(shared, args, tile);
+  Merger<C> merger(split);
+  DecodeWarp<C> warp;
+  bool has_bad_page = false;
 
-  for (int first_key = origin, stage = 0, spare = STAGES - 1; first_key < tile.keys.end; first_key += KEYS) {
-    __syncwarp();  // the spare stage has been read
-    const RunCopy ahead(args, tile, first_key + (STAGES - 1) * KEYS, stages[spare], is_lost);
-    cp_async_wait<STAGES - 1>();
-    __syncwarp();
-    warp.score(stages[stage], k_factors.inner, scaled);
-    if (RowMask::is_needed(tile, first_key, WARP_KEYS)) warp.mask(args, tile, first_key);
-    warp.raise_peaks();
-    warp.add_values(stages[stage], v_factors.inner, shift);
-    ahead.finish();
-    spare = stage, stage = stage + 1 < STAGES ? stage + 1 : 0;
+  if (tile.keys.begin < tile.keys.end) {
+    auto keys = WarpKeys<C>::first(args, tile, warp_index());
+    Loader<C> loader(keys);
+    if constexpr (C::READS_PADDING) {  // No copy writes it.
+      for (int at = 16 * lane_index(); at < sizeof stages; at += 16 * WARP_SIZE) store<uint4>(stages[0] + at, {});
+      __syncwarp();
+    }
+    NO_UNROLL for (int stage = 0; stage < C::STAGES - 1; ++stage)
+      loader.start(keys.ahead(stage), stages[stage]).finish();
+    warp.load_q(shared, args, tile);
+
+    for (int stage = 0, spare = C::STAGES - 1; keys; ++keys) {
+      __syncwarp();  // The spare stage has been read.
+      const StageCopy<C> copy = loader.start(keys.ahead(C::STAGES - 1), stages[spare]);
+      cp_async_wait<C::STAGES - 1>();
+      __syncwarp();
+      warp.multiply_keys(stages[stage], k_factors.inner, scaled);
+      if (keys.needs_mask()) warp.mask(keys);
+      warp.update_row_max();
+      warp.multiply_values(stages[stage], v_factors.inner, shift);
+      copy.finish();
+      spare = stage, stage = stage + 1 < C::STAGES ? stage + 1 : 0;
+    }
+    cp_async_wait<0>();
+    has_bad_page = __syncthreads_or(loader.has_bad_page);
   }
 
-  cp_async_wait<0>();
-  is_lost = __syncthreads_or(is_lost);
-  warp.report(shared, shift);
+  warp.store_results(shared, shift);
   __syncthreads();
-  finish_rows(args, tile, shared, ex2(-shift) * v_factors.outer, is_lost);
+  join_warps(args, split, shared, ex2(-shift) * v_factors.outer, has_bad_page);
+  merger.finish(args);
 }
+
+// ---- The call's own keys and values (common/source.h)
+
+struct KFormat {
+  static constexpr Element ELEMENT = Element::E4M3;
+  static constexpr int BITS = 8, WIDTH = 128, ROW_BYTES = 128;
+  static constexpr int HEADER_BYTES = 0, RECORD_BYTES = 0;  // 0 in a stream
+  static constexpr Type SCALE = Type::NONE;
+  static constexpr bool HAS_SCALE = false, HAS_BIAS = false;
+  static constexpr int CHANNEL_BLOCK = 128, TOKEN_BLOCK = 1;  // share a scale
+  static constexpr int SCALES_PER_ROW = 0, SCALE_BYTES = 0;
+  static constexpr int ZERO = 0;
+  static constexpr float GAIN = 1.0f;
+};
+
+struct VFormat {
+  static constexpr Element ELEMENT = Element::E4M3;
+  static constexpr int BITS = 8, WIDTH = 128, ROW_BYTES = 128;
+  static constexpr int HEADER_BYTES = 0, RECORD_BYTES = 0;  // 0 in a stream
+  static constexpr Type SCALE = Type::NONE;
+  static constexpr bool HAS_SCALE = false, HAS_BIAS = false;
+  static constexpr int CHANNEL_BLOCK = 128, TOKEN_BLOCK = 1;  // share a scale
+  static constexpr int SCALES_PER_ROW = 0, SCALE_BYTES = 0;
+  static constexpr int ZERO = 0;
+  static constexpr float GAIN = 1.0f;
+};
+
+struct Source {
+  using K = KFormat;
+  using V = VFormat;
+  static constexpr bool PAGED = true;
+  static INLINE Tensor k(const Args& args) {
+    return {args.k_codes, args.k_scales, args.k_biases, args.k_tensor_scale};
+  }
+  static INLINE Tensor v(const Args& args) {
+    return {args.v_codes, args.v_scales, args.v_biases, args.v_tensor_scale};
+  }
+};
+
+// ---- The schedule, and the kernel (cuda/decode.cu)
+
+struct Config : Source {
+  static constexpr int ROWS = 8, KEYS = 64, WARPS = 4;
+  static constexpr int THREADS = WARPS * WARP_SIZE;
+  static constexpr int MERGE_LOADS = 16;  // A merging thread has this many vectors in flight.
+  static constexpr int STAGES = 3, WARP_KEYS = KEYS / WARPS;
+  static constexpr int ALIGN = min(WARP_KEYS, max(K::TOKEN_BLOCK, V::TOKEN_BLOCK));
+  static constexpr int STAGE_BYTES = 4608;
+  static constexpr bool READS_PADDING = false;
+
+  struct StagedK : K {
+    static constexpr Route ROUTE = Route::UNSCALED;
+    static constexpr int FIELDS = 2, MATRICES = 8, STEPS = 8;
+    static constexpr float DIVISOR = 1.0f;  // Elements are unpacked over this.
+    using Codes = StagedArray<0, 128, 144, 16, 8, 1>;
+    using Scales = Absent;
+    using Biases = Absent;
+  };
+
+  struct StagedV : V {
+    static constexpr Route ROUTE = Route::UNSCALED;
+    static constexpr int FIELDS = 2, MATRICES = 8, STEPS = 8;
+    static constexpr float DIVISOR = 1.0f;  // Elements are unpacked over this.
+    using Codes = StagedArray<2304, 128, 144, 16, 8, 1>;
+    using Scales = Absent;
+    using Biases = Absent;
+  };
+};
+static_assert(SCHEDULER_BYTES + sizeof(DecodeShared<Config>) == 57616, "Python sizes the launch");
+
+KERNEL(Config::THREADS, 2) decode(const Args args) {
+  for_splits<Config>(args, [&](const Split& split) { attend_decode<Config>(args, split); });
+}
+
+}  // namespace qgen

@@ -2,6 +2,8 @@
 
 // ---- Types and arguments (common/prelude.h)
 
+namespace qgen {
+
 using int8 = signed char;
 using uint8 = unsigned char;
 using int16 = short;
@@ -19,9 +21,9 @@ using uint64 = unsigned long long;
 constexpr float LOG2_E = 1.44269504f;
 constexpr float LN_2 = 0.693147181f;
 
-template <class T> CONSTEXPR T lesser(T a, T b) { return a < b ? a : b; }
-template <class T> CONSTEXPR T greater(T a, T b) { return a > b ? a : b; }
-template <class T> CONSTEXPR T clamp(T x, T low, T high) { return lesser(greater(x, low), high); }
+template <class T> CONSTEXPR T min(T a, T b) { return a < b ? a : b; }
+template <class T> CONSTEXPR T max(T a, T b) { return a > b ? a : b; }
+template <class T> CONSTEXPR T clamp(T x, T low, T high) { return min(max(x, low), high); }
 template <class T> CONSTEXPR T ceil_div(T a, T b) { return (a + b - 1) / b; }
 
 enum class Type : int64 {
@@ -81,6 +83,7 @@ struct Args {
   int batch;
   int kv_heads;
   int q_len;  // with cu_seqlens_q, of all requests together
+  int max_query_len;  // a request with more queries is invalid
   int kv_len;
   int pages;
   int page_size;
@@ -91,15 +94,11 @@ struct Args {
   Array<2> param0;
   int64 param0_size0;
   int64 param0_size1;
-  int64 starts_at;  // with cu_seqlens_q, where in the workspace order_requests writes
-  int min_queries;  // a launch serves the requests that have from this many queries
-  int max_queries;  // up to this many
-  int row_tiles;  // of each request; 0 if they differ
+  int min_queries;  // A request with fewer was served by the launch before.
+  int row_tiles;  // Without cu_seqlens_q, each request has this many.
   int splits;
-  int split_keys;  // 0 to divide each tile's keys evenly
-  int is_merged;  // whether rows go to the workspace, for merge_splits
 };
-static_assert(sizeof(Args) == 872, "Python packs this struct");
+static_assert(sizeof(Args) == 856, "Python packs this struct");
 
 template <class T> INLINE T load(const void* address) { return *static_cast<const T*>(address); }
 template <class T> INLINE void store(void* address, T value) { *static_cast<T*>(address) = value; }
@@ -130,29 +129,29 @@ INLINE float load_float(const char* address, Type type) {
 
 enum class Element { UNSIGNED, SIGNED, TABLE, E2M1, E4M3, E5M2, FLOAT16, BFLOAT16, FLOAT32 };
 
-struct K {
-  static constexpr Element ELEMENT = Element::UNSIGNED;
-  static constexpr int BITS = 4, WIDTH = 128, ROW_BYTES = 72;
-  static constexpr int HEADER_BYTES = 2, RECORD_BYTES = 18;  // 0 in a stream
-  static constexpr Type SCALE = Type::FLOAT16;
-  static constexpr bool HAS_SCALE = true, HAS_BIAS = false;
-  static constexpr int CHANNEL_BLOCK = 32, TOKEN_BLOCK = 1;  // share a scale
-  static constexpr int SCALES_PER_ROW = 4, SCALE_BYTES = 2;
-  static constexpr int ZERO = 8;
-  static constexpr float GAIN = 1.0f;
-};
+template <class F> constexpr bool HAS_SPLIT_NIBBLES = F::RECORD_BYTES > 0 && F::BITS == 4;
 
-struct V {
-  static constexpr Element ELEMENT = Element::UNSIGNED;
-  static constexpr int BITS = 4, WIDTH = 128, ROW_BYTES = 72;
-  static constexpr int HEADER_BYTES = 2, RECORD_BYTES = 18;  // 0 in a stream
-  static constexpr Type SCALE = Type::FLOAT16;
-  static constexpr bool HAS_SCALE = true, HAS_BIAS = false;
-  static constexpr int CHANNEL_BLOCK = 32, TOKEN_BLOCK = 1;  // share a scale
-  static constexpr int SCALES_PER_ROW = 4, SCALE_BYTES = 2;
-  static constexpr int ZERO = 8;
-  static constexpr float GAIN = 1.0f;
-};
+// The bit of its row at which a channel's code begins.
+template <class F>
+CONSTEXPR uint32 code_bit(uint32 channel) {
+  if constexpr (F::RECORD_BYTES == 0) return channel * F::BITS;
+  const uint32 first = 8 * (channel / 32 * F::RECORD_BYTES + F::HEADER_BYTES);
+  return first + (HAS_SPLIT_NIBBLES<F> ? channel % 16 * 8 + channel % 32 / 16 * 4 : channel % 32 * F::BITS);
+}
+
+template <class F> CONSTEXPR int code_byte(uint32 channel) { return code_bit<F>(channel) / 8; }
+
+// The channel of a row's code number `index`, counting the codes in the order in which they lie.
+template <class F>
+CONSTEXPR uint32 channel_of_code(uint32 index) {
+  return HAS_SPLIT_NIBBLES<F> ? index / 32 * 32 + index % 2 * 16 + index % 32 / 2 : index;
+}
+
+// The byte at which a block's scale or bias begins: in the row of codes for a record, and otherwise in its own row.
+template <class F, bool IS_BIAS = false>
+CONSTEXPR uint32 scale_byte(uint32 block) {
+  return F::RECORD_BYTES > 0 ? block * F::RECORD_BYTES + IS_BIAS * F::SCALE_BYTES : block * F::SCALE_BYTES;
+}
 
 // ---- NumPy's scalar operations, for the user's functions (common/numpy.h)
 
@@ -186,7 +185,7 @@ INLINE bool logical_xor(bool x, bool y) { return x != y; }
 
 template <class To, class From> INLINE To cast(From x) { return To(x); }
 template <class T> INLINE T where(bool condition, T x, T y) { return condition ? x : y; }
-template <class T> INLINE T minimum(T x, T y) { return x < y || x != x ? x : y; }  // a NaN wins
+template <class T> INLINE T minimum(T x, T y) { return x < y || x != x ? x : y; }  // A NaN wins.
 template <class T> INLINE T maximum(T x, T y) { return x > y || x != x ? x : y; }
 template <class T> INLINE T sign(T x) { return x > 0 ? T(1) : x < T(0) ? T(-1) : x; }
 
@@ -208,7 +207,7 @@ template <class T> INLINE T left_shift(T x, T n) { return uint64(n) < 8 * sizeof
 template <class T> INLINE T right_shift(T x, T n) { return uint64(n) < 8 * sizeof(T) ? T(x >> n) : T(-(x < T(0))); }
 
 template <class T>
-INLINE T power(T x, T n) {  // NumPy refuses a negative n; here the result is truncated towards zero
+INLINE T power(T x, T n) {  // NumPy refuses a negative n. Here the result is truncated towards zero.
   if (n < T(0) && absolute(x) != T(1)) return 0;
   T result = 1;
   for (uint64 bits = uint64(n); bits; bits >>= 1, x = multiply(x, x))
@@ -217,7 +216,7 @@ INLINE T power(T x, T n) {  // NumPy refuses a negative n; here the result is tr
 }
 
 // Division rounds down, a remainder takes the divisor's sign, and an integer divided by zero gives zero.
-template <class T> INLINE bool is_minus_one(T y) { return y < T(0) && y == T(-1); }  // the one that can overflow
+template <class T> INLINE bool is_minus_one(T y) { return y < T(0) && y == T(-1); }  // Only it can overflow.
 template <class T> INLINE T fmod(T x, T y) { return y == 0 || is_minus_one(y) ? T(0) : T(x % y); }
 template <class T> INLINE bool rounds_up(T rest, T y) { return rest != 0 && (rest < T(0)) != (y < T(0)); }
 
@@ -254,14 +253,17 @@ INLINE bool mask_mod(const Args& args, int64 b, int64 h, int64 q_pos, int64 kv_p
 
 // ---- The variant (common/attention.h)
 
-constexpr int GQA = 4;  // query heads for each KV head
-constexpr Type Q_TYPE = Type::FLOAT32, OUT_TYPE = Type::FLOAT32;
-constexpr bool CAUSAL = true, WINDOW = false, SOFTCAP = false, PAGED = false;
-constexpr bool MASK = false, BIAS = false, ALIBI = false;
-constexpr bool BATCH_INVARIANT = false;
-// Whether adjust_score and is_kept do anything.
-constexpr bool ADJUSTS_SCORES = false;
-constexpr bool MASKS_KEYS = true;
+struct Spec {
+  static constexpr int HEAD_DIM = 128, V_HEAD_DIM = 128;
+  static constexpr int GQA = 4;  // query heads for each KV head
+  static constexpr Type Q_TYPE = Type::FLOAT32, OUT_TYPE = Type::FLOAT32;
+  static constexpr bool CAUSAL = true, WINDOW = false, SOFTCAP = false;
+  static constexpr bool MASK = false, BIAS = false, ALIBI = false;
+  static constexpr bool BATCH_INVARIANT = false;
+  // These say whether adjust_score and is_kept do anything.
+  static constexpr bool ADJUSTS_SCORES = false;
+  static constexpr bool MASKS_KEYS = true;
+};
 
 struct Span {
   int begin, end;  // begin <= end
@@ -270,10 +272,10 @@ struct Span {
 // One entry of the batch. Queries and keys are counted from 0 within it.
 struct Request {
   int index;
-  int first_query, queries;  // query i lies at first_query + i in q, out and lse
-  Span keys;                 // those in use
-  int64 q_origin, kv_origin;  // the positions of query 0 and key 0
-  bool valid;  // lengths on a GPU come unchecked. If they are wrong, `keys` is empty and the request's rows must be NaN
+  int first_query, queries;   // Query i lies at first_query + i in q, out and lse.
+  Span keys;                  // These are in use.
+  int64 q_origin, kv_origin;  // These are the positions of query 0 and key 0.
+  bool valid;                 // Lengths come unchecked. If they are wrong, `keys` is empty.
 };
 
 INLINE int64 integer_or(const Array<1>& array, int index, int64 absent) {
@@ -291,12 +293,13 @@ INLINE Request load_request(const Args& args, int index) {
 
   Request request;
   request.index = index;
-  request.valid = 0 <= q_begin && q_begin <= q_end && q_end <= args.q_len && uint64(k_begin) <= uint64(args.kv_len) &&
-                  uint64(k_end) <= uint64(args.kv_len) && q_offset == clamp(q_offset, -MAX_POSITION, MAX_POSITION) &&
+  request.valid = 0 <= q_begin && q_begin <= q_end && q_end <= args.q_len && q_end - q_begin <= args.max_query_len &&
+                  uint64(k_begin) <= uint64(args.kv_len) && uint64(k_end) <= uint64(args.kv_len) &&
+                  q_offset == clamp(q_offset, -MAX_POSITION, MAX_POSITION) &&
                   kv_offset == clamp(kv_offset, -MAX_POSITION, MAX_POSITION);
   request.first_query = int(clamp<int64>(q_begin, 0, args.q_len));
   request.queries = int(clamp<int64>(q_end, request.first_query, args.q_len)) - request.first_query;
-  request.keys = request.valid ? Span{int(lesser(k_begin, k_end)), int(k_end)} : Span{0, 0};
+  request.keys = request.valid ? Span{int(min(k_begin, k_end)), int(k_end)} : Span{0, 0};
   request.kv_origin = request.valid ? kv_offset : 0;
   const int64 newest = request.kv_origin + request.keys.end - request.queries;
   request.q_origin = request.valid && args.has_q_offset ? q_offset : newest;
@@ -307,18 +310,18 @@ INLINE Request load_request(const Args& args, int index) {
 INLINE Span keys_seen(const Args& args, const Request& request, int query) {
   const int64 own_key = request.q_origin + query - request.kv_origin;
   Span seen = request.keys;
-  if constexpr (CAUSAL) seen.end = int(clamp<int64>(own_key + 1, seen.begin, seen.end));
-  if constexpr (WINDOW) seen.begin = int(clamp<int64>(own_key + 1 - args.window, seen.begin, seen.end));
+  if constexpr (Spec::CAUSAL) seen.end = int(clamp<int64>(own_key + 1, seen.begin, seen.end));
+  if constexpr (Spec::WINDOW) seen.begin = int(clamp<int64>(own_key + 1 - args.window, seen.begin, seen.end));
   return seen;
 }
 
 // What follows the scale and the softcap. Here and in is_kept, the query and the key must exist.
 INLINE float adjust_score(const Args& args, const Request& request, int head, int query, int key, float score) {
   [[maybe_unused]] const int64 q_pos = request.q_origin + query, kv_pos = request.kv_origin + key;
-  if constexpr (BIAS) score += load_float(args.bias.at(request.index, head, query, key), args.bias.type);
-  if constexpr (ALIBI) {
+  if constexpr (Spec::BIAS) score += load_float(args.bias.at(request.index, head, query, key), args.bias.type);
+  if constexpr (Spec::ALIBI) {
     const float slope = load_float(args.alibi_slopes.at(head), args.alibi_slopes.type);
-    score -= slope * float(greater(q_pos - kv_pos, kv_pos - q_pos));
+    score -= slope * float(max(q_pos - kv_pos, kv_pos - q_pos));
   }
   return score;
 }
@@ -326,7 +329,7 @@ INLINE float adjust_score(const Args& args, const Request& request, int head, in
 // The masks that keys_seen does not cover. A hidden key's score is replaced by -inf, never added to: it may be NaN.
 INLINE bool is_kept(const Args& args, const Request& request, int head, int query, int key) {
   bool kept = true;
-  if constexpr (MASK) kept = load<uint8>(args.mask.at(request.index, head, query, key));
+  if constexpr (Spec::MASK) kept = load<uint8>(args.mask.at(request.index, head, query, key));
   kept = kept && mask_mod(args, request.index, head, request.q_origin + query, request.kv_origin + key);
   return kept;
 }
@@ -336,11 +339,146 @@ INLINE float sink_of(const Args& args, int head) {
   return args.sinks.data ? load_float(args.sinks.at(head), args.sinks.type) : -INF;
 }
 
-// The pool's index of a request's page, or -1 if the table holds no such index.
-INLINE int page_of(const Args& args, const Request& request, int page) {
-  const int64 entry = load_integer(args.page_table.at(request.index, page), args.page_table.type);
-  return uint64(entry) < uint64(args.pages) ? int(entry) : -1;
+// ---- Tiles of rows (common/tiles.h)
+//
+// A request's rows on one KV head are its queries times the heads of the group: row = query * GQA + head % GQA.
+
+struct RowTile {
+  Request request;
+  int kv_head;
+  int first_row, rows;  // A tile with no rows has nothing to do.
+  Span keys;            // Some row sees each of these keys, and a kernel must read no others.
+  Span seen_by_all;     // keys_seen gives this part of `keys` to every row.
+  int origin;           // The first tile of keys begins here, which may be a little before keys.begin.
+
+  // Rows past the last stand for the last, so that padding needs no guards until it is stored.
+  INLINE int query(int row) const { return uint32(first_row + min(row, rows - 1)) / Spec::GQA; }
+  INLINE int head(int row) const { return kv_head * Spec::GQA + uint32(first_row + min(row, rows - 1)) % Spec::GQA; }
+  INLINE const char* q_row(const Args& args, int row) const {
+    return args.q.at(request.index, head(row), request.first_query + query(row));
+  }
+
+  // The same rows over the keys from `begin` up to `end`, counted from the origin.
+  INLINE RowTile slice(int begin, int end) const {
+    RowTile part = *this;
+    part.keys.begin = keys.begin + clamp(begin - (keys.begin - origin), 0, keys.end - keys.begin);
+    part.keys.end = max(origin + min(end, keys.end - origin), part.keys.begin);
+    part.origin = part.keys.begin < part.keys.end ? origin + begin : part.keys.end;
+    part.seen_by_all.begin = clamp(seen_by_all.begin, part.keys.begin, part.keys.end);
+    part.seen_by_all.end = clamp(seen_by_all.end, part.keys.begin, part.keys.end);
+    return part;
+  }
+};
+
+// The origin is the first key that is seen, rounded down to C::ALIGN. So neither padding nor hidden keys change how a
+// sum is rounded.
+template <class C>
+INLINE RowTile row_tile(const Args& args, const Request& request, int kv_head, int first_row) {
+  RowTile tile = {request, kv_head, first_row, clamp(request.queries * Spec::GQA - first_row, 0, C::ROWS)};
+  const Span first = keys_seen(args, request, tile.query(0)), last = keys_seen(args, request, tile.query(C::ROWS));
+  tile.keys = {first.begin, last.end};
+  tile.seen_by_all = {last.begin, max(last.begin, first.end)};
+  tile.origin = first.begin < last.end ? first.begin - first.begin % C::ALIGN : last.end;
+  return tile;
 }
+
+// One of `splits` equal splits of a tile's keys, in whole multiples of C::KEYS.
+template <class C>
+INLINE RowTile split_of(const RowTile& tile, int split, int splits) {
+  const int size = ceil_div<uint32>(tile.keys.end - tile.origin, C::KEYS * splits) * C::KEYS;
+  return tile.slice(split * size, (split + 1) * size);
+}
+
+// ---- Tiles of keys, wherever they lie (common/keys.h)
+//
+// A kernel is a template over a config C, which is a source of keys and a schedule. The source has the formats K and V,
+// PAGED, and k(args) and v(args), which give their arrays. The schedule has at least ROWS, KEYS and ALIGN.
+
+// The arrays of K or of V, each indexed [page, KV head, slot]. Without pages, that is [request, KV head, key].
+struct Tensor {
+  const Array<3>&codes, &scales, &biases;
+  float scale;
+};
+
+struct Place {
+  int page, slot;  // The page is negative if the table names one that the pool lacks.
+};
+
+// A key's entry in the page table, as it was loaded. Nothing has used it yet, so the load may still be under way.
+struct PageEntry {
+  uint32 low, high;
+  int slot;
+};
+
+// The iterator over a row tile's keys, COUNT at a time. Only this knows which keys come next and where they lie.
+template <class C, int COUNT = C::KEYS>
+struct KeyTile {
+  const Args& args;
+  const RowTile& tile;
+  int first_key;
+
+  // Where several workers take turns at a step of C::KEYS keys, each says which it is.
+  static INLINE KeyTile first(const Args& args, const RowTile& tile, int turn = 0) {
+    return {args, tile, tile.origin + turn * COUNT};
+  }
+  INLINE KeyTile ahead(int steps) const { return {args, tile, first_key + steps * C::KEYS}; }
+  INLINE void operator++() { first_key += C::KEYS; }
+  INLINE explicit operator bool() const { return first_key < tile.keys.end; }
+
+  // The keys that may be read, counted from first_key. The others may hold anything.
+  INLINE Span present() const {
+    return {clamp(tile.keys.begin - first_key, 0, COUNT), clamp(tile.keys.end - first_key, 0, COUNT)};
+  }
+
+  // Whether any of the `count` keys from first_key + i on may be read.
+  INLINE bool has_any(int i, int count) const {
+    return first_key + i + count > tile.keys.begin && first_key + i < tile.keys.end;
+  }
+
+  // Whether any of the first `count` keys is hidden from some row, or has its score adjusted.
+  INLINE bool needs_mask(int count = COUNT) const {
+    return Spec::ADJUSTS_SCORES || Spec::MASKS_KEYS || first_key < tile.seen_by_all.begin ||
+           first_key + count > tile.seen_by_all.end;
+  }
+
+  // Where key first_key + i lies, or else the nearest key that may be read. The row tile must have one.
+  INLINE Place place(int i) const { return place(look_up(i)); }
+
+  // The same in two steps, for a kernel that has other work to do while the page number is on its way.
+  INLINE PageEntry look_up(int i) const {
+    const int key = clamp(first_key + i, tile.keys.begin, tile.keys.end - 1);
+    if constexpr (!C::PAGED) return {uint32(tile.request.index), 0, key};
+    const int entry = uint32(key) / uint32(args.page_size);
+    return load_entry(entry, key - entry * args.page_size);
+  }
+
+  INLINE Place place(PageEntry entry) const {
+    const bool is_in_pool = !C::PAGED || (entry.high == 0 && entry.low < uint32(args.pages));
+    return {is_in_pool ? int(entry.low) : -1, entry.slot};
+  }
+
+  // Calls visit(i, count, place) for each run of present keys that lie side by side, from key first_key + i on.
+  template <class Visit>
+  INLINE void for_pages(Visit visit) const {
+    auto [i, end] = present();
+    if constexpr (C::PAGED) {
+      const int page_size = args.page_size;
+      int entry = uint32(first_key + i) / page_size, slot = uint32(first_key + i) % page_size;
+      for (int count; i < end; i += count, entry++, slot = 0) {
+        count = min(page_size - slot, end - i);
+        visit(i, count, place(load_entry(entry, slot)));
+      }
+    } else if (i < end) {
+      visit(i, end - i, Place{tile.request.index, first_key + i});
+    }
+  }
+
+ private:
+  INLINE PageEntry load_entry(uint32 entry, int slot) const {
+    const char* number = args.page_table.at(tile.request.index, entry);
+    return {load<uint32>(number), args.page_table.type == Type::INT32 ? 0 : load<uint32>(number + 4), slot};
+  }
+};
 
 // ---- PTX instructions (cuda/ptx.h)
 
@@ -470,7 +608,7 @@ INLINE float e4m3_to_float(uint32 code) {
 
 // Code 0 is 2^-127, a subnormal: only ieee_multiply keeps it.
 INLINE float e8m0_to_float(uint32 code) {
-  return float_from_bits(code == 0xff ? 0x7fffffffu : greater(code << 23, 1u << 22));
+  return float_from_bits(code == 0xff ? 0x7fffffffu : max(code << 23, 1u << 22));
 }
 
 // A tree of selects over 2^BITS levels from FIRST on. An array indexed at run time would lie in local memory.
@@ -503,18 +641,12 @@ INLINE float element_of(uint32 code) {
 // The code of one channel. Reads only the bytes that hold it.
 template <class F>
 INLINE uint32 code_at(const char* row, int channel) {
-  if constexpr (F::BITS == 32) return load<uint32>(row + 4 * channel);
-  else if constexpr (F::BITS == 16) return load<uint16>(row + 2 * channel);
-  else if constexpr (F::RECORD_BYTES > 0) {
-    const char* codes = row + channel / 32 * F::RECORD_BYTES + F::HEADER_BYTES;
-    if constexpr (F::BITS == 8) return load<uint8>(codes + channel % 32);
-    else return load<uint8>(codes + channel % 16) >> (channel % 32 / 16 * 4) & 15;
-  } else {
-    const int byte = channel * F::BITS / 8, shift = channel * F::BITS % 8;
-    uint32 bits = load<uint8>(row + byte);
-    if (8 % F::BITS != 0 && shift + F::BITS > 8) bits |= load<uint8>(row + byte + 1) << 8;
-    return bits >> shift & ((1 << F::BITS) - 1);
-  }
+  const uint32 bit = code_bit<F>(channel);
+  if constexpr (F::BITS == 32) return load<uint32>(row + bit / 8);
+  if constexpr (F::BITS == 16) return load<uint16>(row + bit / 8);
+  uint32 bits = load<uint8>(row + bit / 8);
+  if (8 % F::BITS != 0 && bit % 8 + F::BITS > 8) bits |= load<uint8>(row + bit / 8 + 1) << 8;
+  return bits >> bit % 8 & ~0u >> (32 - F::BITS);
 }
 
 // A scale or a bias, from its bits or its address.
@@ -538,279 +670,382 @@ struct PackedRow {
   const char *codes, *scales, *biases;
 };
 
-template <class F>
-INLINE float scale_at(const PackedRow& row, int channel) {
-  const int block = channel / F::CHANNEL_BLOCK;
-  if constexpr (!F::HAS_SCALE) return 1;
-  else if constexpr (F::RECORD_BYTES > 0) return load_scale<F::SCALE>(row.codes + block * F::RECORD_BYTES);
-  else return load_scale<F::SCALE>(row.scales + block * F::SCALE_BYTES);
-}
-
-template <class F>
-INLINE float bias_at(const PackedRow& row, int channel) {
-  const int block = channel / F::CHANNEL_BLOCK;
-  if constexpr (!F::HAS_BIAS) return 0;
-  else if constexpr (F::RECORD_BYTES > 0)
-    return load_scale<F::SCALE>(row.codes + block * F::RECORD_BYTES + F::SCALE_BYTES);
-  else return load_scale<F::SCALE>(row.biases + block * F::SCALE_BYTES);
+// Where a channel's scale or bias lies.
+template <class F, bool IS_BIAS = false>
+INLINE const char* scale_address(const PackedRow& row, uint32 channel) {
+  const char* start = F::RECORD_BYTES > 0 ? row.codes : IS_BIAS ? row.biases : row.scales;
+  return start + scale_byte<F, IS_BIAS>(channel / F::CHANNEL_BLOCK);
 }
 
 // One decoded value. The tensor scale is a factor on both the block's scale and its bias.
 template <class F>
 INLINE float value_at(const PackedRow& row, int channel, float tensor_scale) {
-  const float step = ieee_multiply(scale_at<F>(row, channel), tensor_scale);
+  float step = tensor_scale;
+  if constexpr (F::HAS_SCALE) step = ieee_multiply(load_scale<F::SCALE>(scale_address<F>(row, channel)), step);
   float value = ieee_multiply(element_of<F>(code_at<F>(row.codes, channel)), step);
   if constexpr (F::GAIN != 1) value = ieee_multiply(value, F::GAIN);
-  if constexpr (F::HAS_BIAS) value = ieee_add(value, ieee_multiply(bias_at<F>(row, channel), tensor_scale));
+  if constexpr (F::HAS_BIAS)
+    value = ieee_add(value, ieee_multiply(load_scale<F::SCALE>(scale_address<F, true>(row, channel)), tensor_scale));
   return value;
 }
 
-// ---- Tiles of rows, and splits of their keys (common/tiles.h)
-//
-// A request's rows on one KV head are its queries times the heads of the group: row = query * GQA + head % GQA.
+// ---- Finishing a row (cuda/rows.h)
 
-struct Tile {
-  Request request;
-  int kv_head;
-  int first_row, rows;  // a tile with no rows has nothing to do
-  Span keys;            // this split's share of those that any of its rows sees; it must read no others
-  Span seen_by_all;     // the part of `keys` that keys_seen gives to every row
-  int origin;           // where its first run of keys begins: keys.begin, rounded down to ALIGN
+// What some of a row's keys gave. The values are already divided by `sum`, so that merging them cannot overflow.
+struct alignas(16) Partial {
+  float row_max, sum;  // The sum is of exp(score - row_max). With no key seen, they are -inf and 0.
+  uint64 arrivals;     // This is room for a counter: see cuda/arrivals.h.
+  alignas(16) float values[Spec::V_HEAD_DIM];
+};
 
-  // Rows past the last stand for the last, so that padding needs no guards until it is stored.
-  INLINE int query(int row) const { return uint32(first_row + lesser(row, rows - 1)) / GQA; }
-  INLINE int head(int row) const { return kv_head * GQA + uint32(first_row + lesser(row, rows - 1)) % GQA; }
-  INLINE const char* q_row(const Args& args, int row) const {
-    return args.q.at(request.index, head(row), request.first_query + query(row));
+// Subtracting a row_max of -inf would turn hidden scores into NaN.
+INLINE float finite_max(float row_max) { return row_max == -INF ? 0.0f : row_max; }
+INLINE float exp_below(float score, float row_max) { return ex2((score - row_max) * LOG2_E); }
+
+// A whole row's softmax, with its sink. A key's weight is exp_below(score, row_max) * inverse.
+struct Denominator {
+  float row_max, inverse, lse;
+};
+
+INLINE Denominator denominator_of(const Args& args, int head, float keys_max, float sum) {
+  const float sink = sink_of(args, head), row_max = finite_max(fmaxf(keys_max, sink));
+  const float total = fmaf(sum, exp_below(keys_max, row_max), exp_below(sink, row_max));
+  return {row_max, total == 0 ? 0.0f : reciprocal(total), fmaf(__log2f(total), LN_2, row_max)};
+}
+
+// Takes sum(exp(score - row_max) * value) for each channel of a row.
+struct RowWriter {
+  char* row;
+  float factor;  // A kernel may multiply in any factor that its sums still lack.
+  bool is_partial;
+
+  INLINE void write(int channel, float x) const {
+    if (is_partial) store<float>(row + 4 * channel, x * factor);
+    else store_float<Spec::OUT_TYPE>(row + size_of(Spec::OUT_TYPE) * channel, x * factor);
+  }
+
+  // The channel must be even, and the rows of `out` aligned to two elements.
+  INLINE void write(int channel, float x, float next) const {
+    if (is_partial) store_pair<Type::FLOAT32>(row + 4 * channel, x * factor, next * factor);
+    else store_pair<Spec::OUT_TYPE>(row + size_of(Spec::OUT_TYPE) * channel, x * factor, next * factor);
   }
 };
 
-template <int ROWS>
-INLINE Tile tile_of(const Args& args, const Request& request, int kv_head, int first_row) {
-  Tile tile = {request, kv_head, first_row, clamp(request.queries * GQA - first_row, 0, ROWS)};
-  const Span first = keys_seen(args, request, tile.query(0)), last = keys_seen(args, request, tile.query(ROWS));
-  tile.keys = {first.begin, last.end};
-  tile.seen_by_all = {last.begin, greater(last.begin, first.end)};
-  tile.origin = first.begin;
-  return tile;
-}
-
-// Narrows a tile's keys to one of `splits`, each of `size` keys or else an even share, in whole runs of KEYS. They are
-// counted from the first key that is seen, so neither padding nor hidden keys change how a sum is rounded.
-template <int KEYS, int ALIGN = 1>
-INLINE Tile split_of(Tile tile, int split, int splits, int size = 0) {
-  const Span all = tile.keys;
-  const int origin = all.begin - all.begin % ALIGN;
-  if (size == 0) size = ceil_div<uint32>(all.end - origin, KEYS * splits) * KEYS;
-  tile.origin = origin + split * size;
-  tile.keys.begin = clamp(tile.origin, all.begin, all.end);
-  if (split + 1 < splits) tile.keys.end = clamp(tile.origin + size, tile.keys.begin, all.end);
-  if (tile.keys.begin == tile.keys.end) tile.origin = tile.keys.end;
-  tile.seen_by_all.begin = clamp(tile.seen_by_all.begin, tile.keys.begin, tile.keys.end);
-  tile.seen_by_all.end = clamp(tile.seen_by_all.end, tile.keys.begin, tile.keys.end);
-  return tile;
-}
-
-// ---- Which rows and keys a block takes (cuda/tiles.h)
-//
-// blockIdx.x names a KV head and a tile of rows, and blockIdx.y a split of the keys that those rows see.
-
-// With cu_seqlens_q: where each request's queries begin, as order_requests has left it.
-INLINE int* request_starts(const Args& args) { return reinterpret_cast<int*>(args.workspace.data + args.starts_at); }
-
-// cu_seqlens_q comes unchecked. Its running maximum, from 0 to q_len, gives every query to exactly one request.
-KERNEL(WARP_SIZE) order_requests(const Args args) {
-  int earlier = 0;
-  for (int first = 0; first <= args.batch; first += WARP_SIZE) {
-    const int index = first + threadIdx.x;
-    const int64 given = index < args.batch ? integer_or(args.cu_seqlens_q, index, 0) : args.q_len;
-    int start = index > 0 && uint64(given) <= uint64(args.q_len) ? greater(int(given), earlier) : earlier;
-    UNROLL for (int step = 1; step < WARP_SIZE; step *= 2) start = max(start, __shfl_up_sync(ALL_LANES, start, step));
-    if (index <= args.batch) request_starts(args)[index] = start;
-    earlier = __shfl_sync(ALL_LANES, start, WARP_SIZE - 1);
+// The row goes to partials[row], or to the output if `partials` is null. A block must finish each of its rows and write
+// all their channels, even if it saw no key. Exactly one of the threads that call this for a row is the `leader`. A sum
+// of NaN, as for a bad page, makes the row NaN.
+INLINE RowWriter finish_row(const Args& args, const RowTile& tile, Partial* partials, int row, float row_max, float sum,
+                            bool leader) {
+  if (!tile.request.valid) sum = NOT_A_NUMBER;
+  if (sum == 0) row_max = -INF;
+  if (partials) {
+    if (leader) partials[row].row_max = row_max, partials[row].sum = sum;
+    return {reinterpret_cast<char*>(partials[row].values), sum == 0 ? 0.0f : reciprocal(sum), true};
   }
+  const int index = tile.request.index, head = tile.head(row), query = tile.request.first_query + tile.query(row);
+  const Denominator whole = denominator_of(args, head, row_max, sum);
+  if (leader && args.lse.data) store<float>(args.lse.at(index, head, query), whole.lse);
+  return {args.out.at(index, head, query), exp_below(row_max, whole.row_max) * whole.inverse, false};
 }
 
-// A request that another launch serves has no queries here.
-INLINE Request served_request(const Args& args, int index) {
+// ---- What all attention kernels use (cuda/attention.h)
+
+constexpr int SCHEDULER_BYTES = 144;
+
+// A block's shared memory begins with the scheduler's bytes. Users of the rest take turns, with a barrier between them.
+template <class T, int OFFSET = SCHEDULER_BYTES>
+INLINE T& shared_memory() {
+  extern __shared__ uint4 dynamic_shared[];
+  return *reinterpret_cast<T*>(dynamic_shared + OFFSET / 16);
+}
+
+// Kernels read page 0 in place of a bad page, so a pool with no pages must keep them from reading at all.
+template <class C>
+INLINE Request checked_request(const Args& args, int index) {
   Request request = load_request(args, index);
-  if (args.cu_seqlens_q.data) {
-    const int first = request_starts(args)[index], queries = request_starts(args)[index + 1] - first;
-    request.valid &= first == request.first_query && queries == request.queries;
-    request.first_query = first;
-    request.queries = args.min_queries <= queries && queries <= args.max_queries ? queries : 0;
-  }
-  if (PAGED && args.pages == 0) request.valid &= request.keys.begin == request.keys.end;
-  if (!request.valid) request.keys = {0, 0};
+  if (C::PAGED && args.pages == 0 && request.keys.begin < request.keys.end) request.valid = false, request.keys = {};
   return request;
 }
 
-// The last request whose `first_of(index)` is at most `wanted`.
-template <class First>
-INLINE int find_request(const Args& args, int wanted, First first_of) {
-  int low = 0;
-  for (int high = args.batch; high - low > 1;) {
+// With batch_invariant, the keys in each split of a tile that spans `keys`. Nothing else may have a say in it.
+template <class C>
+INLINE int fixed_split_keys(int keys) {
+  constexpr int MIN_KEYS = 1024, MAX_SPLITS = 256;
+  return max<int>(MIN_KEYS, ceil_div<uint32>(keys, MAX_SPLITS * C::KEYS) * C::KEYS);
+}
+
+// Applies biases, masks and the user's functions to one row. KeyTile::needs_mask says where they can be skipped.
+struct RowMask {
+  const Args& args;
+  const RowTile& tile;
+  int head, query;
+  Span seen;
+
+  INLINE RowMask(const Args& args, const RowTile& tile, int row)
+      : args(args), tile(tile), head(tile.head(row)), query(tile.query(row)) {
+    seen = keys_seen(args, tile.request, query);
+    seen = {max(seen.begin, tile.keys.begin), min(seen.end, tile.keys.end)};
+  }
+
+  INLINE float operator()(int key, float score) const {
+    const int existing = clamp(key, tile.keys.begin, tile.keys.end - 1);
+    score = adjust_score(args, tile.request, head, query, existing, score);
+    return seen.begin <= key && key < seen.end && is_kept(args, tile.request, head, query, existing) ? score : -INF;
+  }
+};
+
+// ---- Counters in memory that nobody has cleared (cuda/arrivals.h)
+//
+// The workspace may hold anything, and clearing it would take a launch. So a counter says itself whether it is one: it
+// is valid while its top 52 bits are TAG, and its low 12 bits then count. Every block that will arrive claims it first,
+// which swaps anything else for TAG. Only one such swap can succeed, since a counter stays tagged until all its blocks
+// have arrived. No block ever waits for another.
+//
+// The last block to arrive leaves 0. It must not leave TAG: whoever owns the memory next could overwrite only the low
+// bits. So qgen never leaves a tag behind, and other data is unlikely to hold one. As float32, both words of TAG are
+// signalling NaNs, which no arithmetic gives. Its top three quarters are NaN in both 16-bit types, and it is no valid
+// address. Random bytes match it once in 2^52 counters.
+
+class Arrivals {
+  static constexpr uint64 TAG = 0x7fa5'ffb3'ff9d'7000, COUNT = 0xfff;
+  uint64* counter;
+  uint64 found = 0;
+
+ public:
+  // Begins the claim, unless the counter is null. Nothing needs the answer before `is_last`, so no warp stalls for it.
+  INLINE explicit Arrivals(uint64* counter) : counter(counter) {
+    if (counter && threadIdx.x == 0) found = atomicCAS(counter, 0, TAG);
+  }
+
+  // The whole block arrives, as one of `blocks`. The last can then read what all the others wrote before they arrived.
+  INLINE bool is_last(int blocks) const {
+    __syncthreads();
+    bool is_last = false;
+    if (threadIdx.x == 0) {
+      if (found != 0 && (found & ~COUNT) != TAG) atomicCAS(counter, found, TAG);
+      __threadfence();
+      is_last = atomicAdd(counter, 1) == TAG + (blocks - 1);
+      if (is_last) {
+        __threadfence();
+        atomicExch(counter, 0);
+      }
+    }
+    return __syncthreads_or(is_last);
+  }
+};
+
+// ---- Splits of a tile's keys, and their merge (cuda/splits.h)
+//
+// Splits are merged in groups, each by the last of its blocks to arrive. Most tiles have one group. Where one SM would
+// take too long to read all the partials, the groups form a tree. Its shape and the order of every sum follow from the
+// numbers of rows and splits alone, so it does not matter which block comes last.
+
+// One block's part of a tile. The splits of a tile have the same rows, but may take their keys from different configs.
+struct Split {
+  RowTile tile;
+  int index, count;
+  Partial* partials;  // They are indexed [split, row], and unused if there is one split.
+
+  INLINE Partial* partials_of(int split) const { return partials + split * tile.rows; }
+  INLINE Partial* destination() const { return count > 1 ? partials_of(index) : nullptr; }
+};
+
+struct alignas(16) Workspace {
+  int requests;  // With cu_seqlens_q, the first launch tells the second how many requests are well formed.
+
+  static INLINE Workspace& of(const Args& args) { return *reinterpret_cast<Workspace*>(args.workspace.data); }
+  INLINE Partial* partials(int64 first) { return reinterpret_cast<Partial*>(this + 1) + first; }
+};
+
+// The splits first, first + stride and so on. Their merged result replaces the first.
+struct Group {
+  int first, stride, members;  // Above the root there are no members.
+
+  // The lowest group, of this stride or more, in which the split `index` has company.
+  static INLINE Group of(const Split& split, int index, int stride) {
+    if (stride >= split.count) return {};
+    const int size = fan_in(split);
+    for (;; stride *= size) {
+      const int first = index - uint32(index) % (stride * size);
+      const int members = min<int>(size, ceil_div<uint32>(split.count - first, stride));
+      if (members > 1) return {first, stride, members};
+    }
+  }
+
+  INLINE Group parent(const Split& split) const { return of(split, first, stride * fan_in(split)); }
+
+  // A split is the second member of at most one group.
+  INLINE uint64* counter(const Split& split) const {
+    return members ? &split.partials_of(first + stride)->arrivals : nullptr;
+  }
+
+ private:
+  // A level costs a fence, an atomic and a load, in which time an SM can read about LEVEL_BYTES.
+  static INLINE int fan_in(const Split& split) {
+    constexpr uint32 LEVEL_BYTES = 96 << 10;
+    const int most = max(LEVEL_BYTES / uint32(sizeof(Partial)) / split.tile.rows, 4u);
+    return split.count <= most ? most : min(most, int(ceilf(sqrtf(split.count))));
+  }
+};
+
+// LANES lanes share a row. Each has VECTORS vectors of four channels, and loads them for BATCH members at a time.
+template <class C>
+struct RowMerge {
+  static constexpr int ROW_VECTORS = ceil_div(Spec::V_HEAD_DIM, 4);
+  static constexpr int WANTED_LANES = ceil_div(ROW_VECTORS, C::ROWS > 16 ? 4 : 1);
+  static constexpr int LANES = WANTED_LANES > 16 ? 32 : WANTED_LANES > 8 ? 16 : 8;
+  static constexpr int VECTORS = ceil_div(ROW_VECTORS, LANES), BATCH = max(C::MERGE_LOADS / VECTORS, 2);
+  float row_max = -INF, sum = 0, values[VECTORS][4] = {};
+
+  static INLINE int first_channel(int v) { return 4 * (v * LANES + lane_index() % LANES); }
+
+  // Other SMs wrote the partials, so the loads go past L1.
+  INLINE void absorb(const Partial* first, int stride, int members) {
+    float2 totals[BATCH];
+    float4 loaded[BATCH][VECTORS];
+    UNROLL for (int i = 0; i < BATCH; ++i) {
+      const Partial* partial = first + i * stride;
+      totals[i] = i < members ? __ldcg(reinterpret_cast<const float2*>(partial)) : float2{-INF, 0};
+      UNROLL for (int v = 0; v < VECTORS; ++v) {
+        const bool exists = i < members && first_channel(v) < Spec::V_HEAD_DIM;
+        loaded[i][v] = exists ? __ldcg(reinterpret_cast<const float4*>(partial->values + first_channel(v))) : float4{};
+      }
+    }
+
+    const float old_max = row_max;
+    UNROLL for (const float2& total : totals) row_max = fmaxf(row_max, total.x);
+    const float old_sum = sum = __fmul_rn(sum, exp_below(old_max, finite_max(row_max)));
+    float sums[BATCH];
+    UNROLL for (int i = 0; i < BATCH; ++i)
+      sum += sums[i] = __fmul_rn(totals[i].y, exp_below(totals[i].x, finite_max(row_max)));
+    const float inverse = sum == 0 ? 0.0f : reciprocal(sum);
+    UNROLL for (int v = 0; v < VECTORS; ++v) {
+      UNROLL for (float& value : values[v]) value *= old_sum * inverse;
+      UNROLL for (int i = 0; i < BATCH; ++i) {
+        const float x[] = {loaded[i][v].x, loaded[i][v].y, loaded[i][v].z, loaded[i][v].w};
+        UNROLL for (int c = 0; c < 4; ++c) values[v][c] = fmaf(sums[i] * inverse, x[c], values[v][c]);
+      }
+    }
+  }
+};
+
+template <class C>
+INLINE void merge_group(const Args& args, const Split& split, Group group, Partial* destination) {
+  using Merge = RowMerge<C>;
+  const int rows = split.tile.rows, stride = group.stride * rows;
+  for (int first_row = 0; first_row < rows; first_row += C::THREADS / Merge::LANES) {
+    const int row = first_row + threadIdx.x / Merge::LANES;
+    Merge merge;
+    NO_UNROLL for (int i = 0; i < group.members && row < rows; i += Merge::BATCH)
+      merge.absorb(split.partials_of(group.first) + i * stride + row, stride, group.members - i);
+    __syncwarp();  // The leader may overwrite what the row's other lanes have read.
+    if (row >= rows) continue;
+    const bool leader = lane_index() % Merge::LANES == 0;
+    RowWriter writer = finish_row(args, split.tile, destination, row, merge.row_max, merge.sum, leader);
+    writer.factor *= merge.sum;
+    UNROLL for (int v = 0; v < Merge::VECTORS; ++v)
+      UNROLL for (int c = 0; c < 4; ++c)
+        if (const int channel = merge.first_channel(v) + c; channel < Spec::V_HEAD_DIM)
+          writer.write(channel, merge.values[v][c]);
+  }
+}
+
+// A block makes one of these as it starts on a split, and calls `finish` when it has written the split's rows.
+template <class C>
+class Merger {
+  const Split& split;
+  Arrivals arrivals;
+
+ public:
+  INLINE explicit Merger(const Split& split)
+      : split(split), arrivals(Group::of(split, split.index, 1).counter(split)) {}
+
+  INLINE void finish(const Args& args) {
+    for (Group group = Group::of(split, split.index, 1); group.members && arrivals.is_last(group.members);) {
+      const Group parent = group.parent(split);
+      arrivals = Arrivals(parent.counter(split));
+      merge_group<C>(args, split, group, parent.members ? split.partials_of(group.first) : nullptr);
+      group = parent;
+    }
+  }
+};
+
+// ---- One split for each block (cuda/grid_scheduler.h)
+//
+// For requests with many queries, whose tiles are enough for the GPU to balance. blockIdx.x names a KV head and a tile
+// of rows, and blockIdx.y one of args.splits even splits of its keys. Late queries go first, since under `causal` they
+// take longest.
+
+// Packed requests may have any length. One spare number for each makes room for its last, partial tile.
+template <class C>
+INLINE uint32 first_tile_number(const Args& args, int index) {
+  if (!args.cu_seqlens_q.data) return index * args.row_tiles;
+  return uint32(integer_or(args.cu_seqlens_q, index, 0)) * Spec::GQA / C::ROWS + index;
+}
+
+// The request to which a tile's number belongs, or -1 if no request is well formed.
+template <class C>
+INLINE int find_request(const Args& args, uint32 number) {
+  if (!args.cu_seqlens_q.data) return number / args.row_tiles;
+  int low = -1;
+  for (int high = Workspace::of(args).requests; high - low > 1;) {
     const int middle = low + (high - low) / 2;
-    if (first_of(middle) <= wanted) low = middle;
+    if (first_tile_number<C>(args, middle) <= number) low = middle;
     else high = middle;
   }
   return low;
 }
 
-// This block's work. Late queries go first: under `causal` they take longest.
-template <int ROWS, int KEYS, int ALIGN = 1>
-INLINE Tile locate_tile(const Args& args) {
-  const uint32 block = gridDim.x - 1 - blockIdx.x, slot = block / args.kv_heads;
-  int index, row_tile;
-  if (args.row_tiles) {
-    index = slot / args.row_tiles, row_tile = slot % args.row_tiles;
-  } else {  // Requests of any length. One spare slot for each makes room for its last, partial tile.
-    const auto first_slot = [&](int i) { return request_starts(args)[i] * GQA / ROWS + i; };
-    index = find_request(args, slot, first_slot), row_tile = slot - first_slot(index);
-  }
-  const Tile whole = tile_of<ROWS>(args, served_request(args, index), block % args.kv_heads, row_tile * ROWS);
-  return split_of<KEYS, ALIGN>(whole, blockIdx.y, args.splits, args.split_keys);
+// Calls attend(split) for this block's split, if it has one.
+template <class C, class Attend>
+INLINE void for_splits(const Args& args, Attend attend) {
+  const uint32 block = gridDim.x - 1 - blockIdx.x, number = block / args.kv_heads, kv_head = block % args.kv_heads;
+  const int index = find_request<C>(args, number);
+  if (index < 0) return;
+  const Request request = checked_request<C>(args, index);
+  const int64 first_row = int64(number - first_tile_number<C>(args, index)) * C::ROWS;
+  if (request.queries < args.min_queries || first_row >= request.queries * Spec::GQA) return;
+
+  const int64 earlier_queries = args.cu_seqlens_q.data ? request.first_query : int64(index) * args.q_len;
+  const int64 row = (earlier_queries * args.kv_heads + kv_head * request.queries) * Spec::GQA + first_row;
+  const RowTile tile = split_of<C>(row_tile<C>(args, request, kv_head, first_row), blockIdx.y, args.splits);
+
+  // The kernels need all their registers, so the split lies in shared memory.
+  static_assert(sizeof(Split) <= SCHEDULER_BYTES);
+  Split& split = shared_memory<Split, 0>();
+  if (threadIdx.x == 0) split = {tile, int(blockIdx.y), args.splits, Workspace::of(args).partials(row * args.splits)};
+  __syncthreads();
+  attend(split);
 }
 
-// ---- Finishing a row, directly or by way of the merge (cuda/splits.h)
+// ---- Reading K and V, a vector of eight channels at a time (cuda/vectors.h)
 
-// What one split found for one row. `values` are already divided by `sum`, so that merging them cannot overflow.
-struct alignas(16) Partial {
-  float largest, sum;  // of the scores, and of exp(score - largest); -inf and 0 if no key was seen
-  alignas(16) float values[V::WIDTH];
-};
+constexpr int VECTOR = 8;  // Eight codes of any size fill whole bytes, and lie in one block.
 
-INLINE Partial* partials_of(const Args& args, const Request& request, int head, int query) {
-  const int64 slot = (args.row_tiles ? int64(request.index) * args.max_queries : request.first_query) + query;
-  return reinterpret_cast<Partial*>(args.workspace.data) + (slot * args.kv_heads * GQA + head) * args.splits;
+// A place that may be read, and has finite values unless its page is bad. The first page stands in for a bad one.
+template <class C>
+INLINE Place readable_place(const KeyTile<C>& keys, int i, bool& has_bad_page) {
+  Place place = keys.place(i);
+  if (C::PAGED && place.page < 0) has_bad_page = true, place.page = 0;
+  return place;
 }
 
-// What to subtract from a row's scores: never -inf, which would turn hidden ones into NaN.
-INLINE float pivot_of(float largest) { return largest == -INF ? 0.0f : largest; }
-INLINE float exp_below(float score, float pivot) { return ex2((score - pivot) * LOG2_E); }
-
-// A whole row's softmax, with its sink: a key's weight is exp_below(score, pivot) * inverse.
-struct Denominator {
-  float pivot, inverse, lse;
-};
-
-INLINE Denominator denominator_of(const Args& args, int head, float largest, float sum) {
-  const float sink = sink_of(args, head), pivot = pivot_of(fmaxf(largest, sink));
-  const float total = fmaf(sum, exp_below(largest, pivot), exp_below(sink, pivot));
-  return {pivot, total == 0 ? 0.0f : reciprocal(total), fmaf(__log2f(total), LN_2, pivot)};
-}
-
-// The same from a row's splits, which a whole warp reads together. Empty ones change no bit.
-template <class Split>
-INLINE Denominator denominator_of(const Args& args, int head, const Split* splits) {
-  float largest = -INF, sum = 0;
-  for (int i = lane_index(); i < args.splits; i += WARP_SIZE) largest = fmaxf(largest, splits[i].largest);
-  largest = warp_max(largest);
-  for (int i = lane_index(); i < args.splits; i += WARP_SIZE)
-    sum = fmaf(splits[i].sum, exp_below(splits[i].largest, pivot_of(largest)), sum);
-  return denominator_of(args, head, largest, warp_sum(sum));
-}
-
-// Takes sum(exp(score - largest) * value) for each channel of a row.
-struct RowWriter {
-  char* row;
-  float factor;  // a kernel may multiply in any factor that its sums still lack
-  bool is_partial;
-
-  INLINE void write(int channel, float x) const {
-    if (is_partial) store<float>(row + 4 * channel, x * factor);
-    else store_float<OUT_TYPE>(row + size_of(OUT_TYPE) * channel, x * factor);
-  }
-
-  // For an even channel, and rows of `out` that are aligned to two elements.
-  INLINE void write(int channel, float x, float next) const {
-    if (is_partial) store_pair<Type::FLOAT32>(row + 4 * channel, x * factor, next * factor);
-    else store_pair<OUT_TYPE>(row + size_of(OUT_TYPE) * channel, x * factor, next * factor);
-  }
-};
-
-// Every block that has rows must finish each of them and write all its channels, even if it saw no key. Of the threads
-// that call this for one row, exactly one is the `leader`. A `sum` of NaN, as for a bad page, makes the row NaN.
-INLINE RowWriter finish_row(const Args& args, const Tile& tile, int row, float largest, float sum, bool leader) {
-  const int index = tile.request.index, head = tile.head(row), query = tile.request.first_query + tile.query(row);
-  if (!tile.request.valid) sum = NOT_A_NUMBER;
-  if (sum == 0) largest = -INF;
-  if (args.is_merged) {
-    Partial& partial = partials_of(args, tile.request, head, tile.query(row))[blockIdx.y];
-    if (leader) partial.largest = largest, partial.sum = sum;
-    return {reinterpret_cast<char*>(partial.values), sum == 0 ? 0.0f : reciprocal(sum), true};
-  }
-  const Denominator whole = denominator_of(args, head, largest, sum);
-  if (leader && args.lse.data) store<float>(args.lse.at(index, head, query), whole.lse);
-  return {args.out.at(index, head, query), exp_below(largest, whole.pivot) * whole.inverse, false};
-}
-
-constexpr int MERGE_THREADS = 128;
-
-// One block for each row.
-KERNEL(MERGE_THREADS) merge_splits(const Args args) {
-  const int heads = args.kv_heads * GQA, head = blockIdx.x % heads, slot = blockIdx.x / heads;
-  const int index = args.row_tiles ? slot / args.max_queries
-                                   : find_request(args, slot, [&](int i) { return request_starts(args)[i]; });
-  const Request request = served_request(args, index);
-  const int query = slot - (args.row_tiles ? index * args.max_queries : request.first_query);
-  if (query >= request.queries) return;
-
-  const Partial* splits = partials_of(args, request, head, query);
-  const Denominator whole = denominator_of(args, head, splits);
-  char* out = args.out.at(index, head, request.first_query + query);
-  float values[ceil_div(V::WIDTH, MERGE_THREADS)] = {};
-  for (int first = 0; first < args.splits; first += WARP_SIZE) {
-    const Partial& own = splits[lesser(first + lane_index(), args.splits - 1)];
-    const float own_share = own.sum * whole.inverse * exp_below(own.largest, whole.pivot);
-    _Pragma("unroll 8") for (int i = 0; i < lesser(WARP_SIZE, args.splits - first); ++i) {
-      const float share = __shfl_sync(ALL_LANES, own_share, i);
-      UNROLL for (int c = 0; c * MERGE_THREADS < V::WIDTH; ++c)
-        if (const int channel = c * MERGE_THREADS + threadIdx.x; channel < V::WIDTH)
-          values[c] = fmaf(share, splits[first + i].values[channel], values[c]);
-    }
-  }
-  UNROLL for (int c = 0; c * MERGE_THREADS < V::WIDTH; ++c)
-    if (const int channel = c * MERGE_THREADS + threadIdx.x; channel < V::WIDTH)
-      store_float<OUT_TYPE>(out + size_of(OUT_TYPE) * channel, values[c]);
-  if (threadIdx.x == 0 && args.lse.data) store<float>(args.lse.at(index, head, request.first_query + query), whole.lse);
-}
-
-// ---- Reading K and V, eight channels at a time (cuda/pieces.h)
-
-constexpr int PIECE = 8;  // eight codes of any size fill whole bytes, and lie in one block
-
-// Where a key lies in the arrays of K and V.
-struct Place {
-  int page, slot;  // without pages, the request and the key
-};
-
-// Keys outside the tile's stand for the nearest of them: it may be read, and its value is finite. A page that the pool
-// lacks sets `is_lost`, and the first page stands in for it.
-INLINE Place place_of(const Args& args, const Tile& tile, int key, bool& is_lost) {
-  key = clamp(key, tile.keys.begin, tile.keys.end - 1);
-  if constexpr (!PAGED) return {tile.request.index, key};
-  const int entry = uint32(key) / uint32(args.page_size), page = page_of(args, tile.request, entry);
-  is_lost |= page < 0;
-  return {greater(page, 0), key - entry * args.page_size};
-}
-
-// COUNT bytes in registers, loaded UNIT at a time. Narrow loads are joined only when they are used.
-template <int COUNT, int UNIT>
+// COUNT bytes in registers, loaded WIDTH at a time. Narrow loads are joined only when they are used.
+template <int COUNT, int WIDTH>
 struct Bytes {
-  static constexpr int PART_BITS = 8 * lesser(UNIT, 4), PARTS = 8 * COUNT / PART_BITS;
+  static constexpr int PART_BITS = 8 * min(WIDTH, 4), PARTS = 8 * COUNT / PART_BITS;
   uint32 parts[PARTS];
 
   INLINE void fetch(const char* address) {
-    UNROLL for (int i = 0; i < PARTS; i += greater(1, UNIT / 4), address += UNIT) {
-      if constexpr (UNIT == 16) {
+    UNROLL for (int i = 0; i < PARTS; i += max(1, WIDTH / 4), address += WIDTH) {
+      if constexpr (WIDTH == 16) {
         const uint4 loaded = load<uint4>(address);
         parts[i] = loaded.x, parts[i + 1] = loaded.y, parts[i + 2] = loaded.z, parts[i + 3] = loaded.w;
-      } else if constexpr (UNIT == 8) {
+      } else if constexpr (WIDTH == 8) {
         const uint2 loaded = load<uint2>(address);
         parts[i] = loaded.x, parts[i + 1] = loaded.y;
       } else {
-        parts[i] = UNIT == 4 ? load<uint32>(address) : UNIT == 2 ? load<uint16>(address) : load<uint8>(address);
+        parts[i] = WIDTH == 4 ? load<uint32>(address) : WIDTH == 2 ? load<uint16>(address) : load<uint8>(address);
       }
     }
   }
@@ -826,265 +1061,300 @@ struct Bytes {
   }
 };
 
-// K or V on one head. The rows of its codes are aligned to CODE_UNIT bytes, and of scales along tokens to SCALE_UNIT.
-template <class Format, int CODE_UNIT, int SCALE_UNIT>
-struct Operand {
+// Reads K or V on one head. Rows of codes are aligned to CODE_WIDTH bytes, and of scales along tokens to SCALE_WIDTH.
+template <class Format, int CODE_WIDTH, int SCALE_WIDTH>
+struct Reader {
   using F = Format;
   static constexpr bool IS_ALONG_TOKENS = F::TOKEN_BLOCK > 1;
-  static constexpr bool IS_NIBBLE_RECORD = F::RECORD_BYTES > 0 && F::BITS == 4;  // a piece is a nibble of eight bytes
-  static constexpr int CODE_BYTES = IS_NIBBLE_RECORD ? 8 : F::BITS;
-  static constexpr int SCALE_BYTES = greater(1, F::SCALE_BYTES * (IS_ALONG_TOKENS ? PIECE : 1));
+  static constexpr int CODE_STRIDE = code_bit<F>(1) - code_bit<F>(0);  // Split nibbles lie a byte apart.
+  static constexpr int CODE_BYTES = VECTOR * CODE_STRIDE / 8;
+  static constexpr int SCALE_BYTES = max(1, F::SCALE_BYTES * (IS_ALONG_TOKENS ? VECTOR : 1));
 
-  // As loaded. Nothing touches it before `decode`, so a kernel can compute while it is on its way.
-  struct Piece {
-    Bytes<CODE_BYTES, CODE_UNIT> codes;
-    Bytes<SCALE_BYTES, IS_ALONG_TOKENS ? SCALE_UNIT : SCALE_BYTES> scales, biases;
+  // It stays as it was loaded. Nothing touches it before `decode`, so a kernel can compute meanwhile.
+  struct Vector {
+    Bytes<CODE_BYTES, CODE_WIDTH> codes;
+    Bytes<SCALE_BYTES, IS_ALONG_TOKENS ? SCALE_WIDTH : SCALE_BYTES> scales, biases;
   };
 
-  const Array<3>&codes, &scales, &biases;
+  Tensor tensor;
   int kv_head;
-  float tensor_scale;
 
   INLINE PackedRow row(Place place) const {
     const int block = uint32(place.slot) / F::TOKEN_BLOCK;
-    return {codes.at(place.page, kv_head, place.slot), scales.at(place.page, kv_head, block),
-            biases.at(place.page, kv_head, block)};
+    return {tensor.codes.at(place.page, kv_head, place.slot), tensor.scales.at(place.page, kv_head, block),
+            tensor.biases.at(place.page, kv_head, block)};
   }
 
-  INLINE static Piece fetch(const PackedRow& row, uint32 index) {
-    Piece piece;
-    if constexpr (F::RECORD_BYTES > 0) {
-      const char* record = row.codes + index / 4 * F::RECORD_BYTES;
-      piece.codes.fetch(record + F::HEADER_BYTES + index % (IS_NIBBLE_RECORD ? 2 : 4) * 8);
-      piece.scales.fetch(record);
-      if constexpr (F::HAS_BIAS) piece.biases.fetch(record + F::SCALE_BYTES);
-    } else {
-      const uint32 at = index * PIECE / F::CHANNEL_BLOCK * F::SCALE_BYTES;
-      piece.codes.fetch(row.codes + index * CODE_BYTES);
-      if constexpr (F::HAS_SCALE) piece.scales.fetch(row.scales + at);
-      if constexpr (F::HAS_BIAS) piece.biases.fetch(row.biases + at);
-    }
-    return piece;
+  INLINE static Vector fetch(const PackedRow& row, uint32 index) {
+    Vector vector;
+    vector.codes.fetch(row.codes + (F::RECORD_BYTES > 0 ? code_byte<F>(index * VECTOR) : index * CODE_BYTES));
+    if constexpr (F::HAS_SCALE) vector.scales.fetch(scale_address<F>(row, index * VECTOR));
+    if constexpr (F::HAS_BIAS) vector.biases.fetch(scale_address<F, true>(row, index * VECTOR));
+    return vector;
   }
 
-  INLINE static void decode(const Piece& piece, uint32 index, float tensor_scale, float (&values)[PIECE]) {
-    UNROLL for (int i = 0; i < PIECE; ++i) {
+  INLINE static void decode(const Vector& vector, uint32 index, float tensor_scale, float (&values)[VECTOR]) {
+    UNROLL for (int i = 0; i < VECTOR; ++i) {
       const int bit = IS_ALONG_TOKENS ? 8 * F::SCALE_BYTES * i : 0;
       float step = tensor_scale, bias = 0;
-      if constexpr (F::HAS_SCALE) step = ieee_multiply(scale_from_bits<F::SCALE>(scale_bits(piece.scales, bit)), step);
-      if constexpr (F::HAS_BIAS) bias = scale_from_bits<F::SCALE>(scale_bits(piece.biases, bit)) * tensor_scale;
+      if constexpr (F::HAS_SCALE) step = ieee_multiply(scale(vector.scales, bit), step);
+      if constexpr (F::HAS_BIAS) bias = scale(vector.biases, bit) * tensor_scale;
       if constexpr (F::GAIN != 1) step *= F::GAIN;
-      values[i] = F::HAS_BIAS ? fmaf(element(piece, index, i), step, bias) : element(piece, index, i) * step;
+      values[i] = F::HAS_BIAS ? fmaf(element(vector, index, i), step, bias) : element(vector, index, i) * step;
     }
   }
 
  private:
   template <class Scales>
-  INLINE static uint32 scale_bits(const Scales& scales, int bit) {
-    return scales.from(bit, 8 * F::SCALE_BYTES) & (~0u >> (32 - 8 * greater(1, F::SCALE_BYTES)));
+  INLINE static float scale(const Scales& scales, int bit) {
+    return scale_from_bits<F::SCALE>(scales.from(bit, 8 * F::SCALE_BYTES) & ~0u >> (32 - 8 * max(1, F::SCALE_BYTES)));
   }
 
-  INLINE static float element(const Piece& piece, uint32 index, int i) {
+  INLINE static float element(const Vector& vector, uint32 index, int i) {
     constexpr uint32 ONES = ~0u >> (32 - F::BITS);
     constexpr bool IS_SIGNED = F::ELEMENT == Element::SIGNED;
-    const int bit = i * (IS_NIBBLE_RECORD ? 8 : F::BITS), nibble = IS_NIBBLE_RECORD ? index % 4 / 2 * 4 : 0;
+    const int bit = i * CODE_STRIDE, nibble = HAS_SPLIT_NIBBLES<F> ? code_bit<F>(index * VECTOR) % 8 : 0;
     if constexpr (IS_SIGNED || F::ELEMENT == Element::UNSIGNED) {
       // Conversions are slow. A code at bit `low` of the mantissa, under an exponent of 23 - low, is worth itself.
       // Flipping a sign bit makes a code unsigned.
       constexpr int OFFSET = IS_SIGNED ? 1 << (F::BITS - 1) : F::ZERO;
       const int low = bit % 16;
-      const uint32 field = piece.codes.from(bit - low, low + (IS_NIBBLE_RECORD ? 8 : F::BITS)) >> nibble;
+      const uint32 field = vector.codes.from(bit - low, low + CODE_STRIDE) >> nibble;
       const uint32 exponent = (127 + 23 - low) << 23, sign = IS_SIGNED ? OFFSET << low : 0;
       return float_from_bits(and_xor(field, ONES << low, exponent | sign)) - float((1 << (23 - low)) + OFFSET);
     } else {
-      return element_of<F>(piece.codes.from(bit, IS_NIBBLE_RECORD ? 8 : F::BITS) >> nibble & ONES);
+      return element_of<F>(vector.codes.from(bit, CODE_STRIDE) >> nibble & ONES);
     }
   }
 };
 
-using KOperand = Operand<K, 2, 2>;
-
-INLINE KOperand k_of(const Args& args, int kv_head) {
-  return {args.k_codes, args.k_scales, args.k_biases, kv_head, args.k_tensor_scale};
-}
-
-using VOperand = Operand<V, 2, 2>;
-
-INLINE VOperand v_of(const Args& args, int kv_head) {
-  return {args.v_codes, args.v_scales, args.v_biases, kv_head, args.v_tensor_scale};
-}
-
 // ---- Scores in float32, on CUDA cores (cuda/scores.h)
 //
-// A warp owns WARP_ROWS rows and a lane LANE_KEYS keys. K and V pass through shared memory CHUNK channels at a time,
-// decoded once for all rows.
+// A warp owns WARP_ROWS rows and a lane LANE_KEYS keys. K and V pass through shared memory in tiles of CHANNELS
+// channels, decoded once for all rows.
 
-constexpr int ROWS = 64, KEYS = 32, WARPS = 8, CHUNK = 64;
-constexpr int THREADS = WARPS * WARP_SIZE, WARP_ROWS = ROWS / WARPS, LANE_KEYS = KEYS / WARP_SIZE;
-constexpr int Q_WIDTH = ceil_div(K::WIDTH, CHUNK) * CHUNK;
-
-struct alignas(16) Shared {
-  float q[ROWS][Q_WIDTH];        // zero past the head size, as `chunk` is
-  float chunk[KEYS][CHUNK + 4];  // the padding spreads a column over all banks
-  float p[ROWS][KEYS];
-};
-static_assert(sizeof(Shared) == 49664, "Python sizes the launch");
-
-INLINE Shared& shared_memory() {
-  extern __shared__ Shared blocks_own[];
-  return blocks_own[0];
-}
-
-// The threads that load one key lie side by side, so their reads coalesce.
-constexpr int KEY_THREADS = CHUNK / PIECE, THREAD_KEYS = KEYS * KEY_THREADS / THREADS;
-
-struct Places {
-  Place of[THREAD_KEYS];
-
-  INLINE static int key(int i) { return threadIdx.x / KEY_THREADS + i * (THREADS / KEY_THREADS); }
-
-  INLINE Places(const Args& args, const Tile& tile, int first_key, bool& is_lost) {
-    UNROLL for (int i = 0; i < THREAD_KEYS; ++i) of[i] = place_of(args, tile, first_key + key(i), is_lost);
-  }
+template <class C>
+struct alignas(16) FloatShared {
+  static constexpr int Q_WIDTH = ceil_div(Spec::HEAD_DIM, C::CHANNELS) * C::CHANNELS;
+  float q[C::ROWS][Q_WIDTH];           // Both q and kv are zero past the head size.
+  float kv[C::KEYS][C::CHANNELS + 4];  // The padding spreads a column over all banks.
+  float p[C::ROWS][C::KEYS];
 };
 
-INLINE void load_q(const Args& args, const Tile& tile) {
-  NO_UNROLL for (int row = threadIdx.x / WARP_SIZE; row < ROWS; row += WARPS) {
+template <class C> INLINE int row_of_warp(int r) { return warp_index() * C::WARP_ROWS + r; }
+INLINE int key_of_lane(int j) { return lane_index() + j * WARP_SIZE; }
+
+template <class C>
+INLINE void load_float_q(const Args& args, const RowTile& tile) {
+  auto& shared = shared_memory<FloatShared<C>>();
+  NO_UNROLL for (int row = warp_index(); row < C::ROWS; row += C::WARPS) {
     const char* q = tile.q_row(args, row);
-    for (int channel = threadIdx.x % WARP_SIZE; channel < Q_WIDTH; channel += WARP_SIZE)
-      shared_memory().q[row][channel] = channel < K::WIDTH ? load_float(q + size_of(Q_TYPE) * channel, Q_TYPE) : 0.0f;
+    for (int at = lane_index(); at < shared.Q_WIDTH; at += WARP_SIZE)
+      shared.q[row][at] = at < Spec::HEAD_DIM ? load_float(q + size_of(Spec::Q_TYPE) * at, Spec::Q_TYPE) : 0.0f;
   }
 }
 
-// Replaces the chunk in shared memory. The loads start before the barrier that frees it.
-template <class Source>
-INLINE void load_chunk(const Source& source, const Places& places, int first_channel) {
-  using F = typename Source::F;
-  const int column = threadIdx.x % KEY_THREADS * PIECE, channel = first_channel + column;
-  const bool is_whole = channel + PIECE <= F::WIDTH;
-  typename Source::Piece pieces[THREAD_KEYS];
-  if (is_whole)
-    UNROLL for (int i = 0; i < THREAD_KEYS; ++i) pieces[i] = source.fetch(source.row(places.of[i]), channel / PIECE);
-  __syncthreads();
-  UNROLL for (int i = 0; i < THREAD_KEYS; ++i) {
-    float x[PIECE] = {};
-    if (is_whole) source.decode(pieces[i], channel / PIECE, source.tensor_scale, x);
-    else if (channel < F::WIDTH)
-      UNROLL for (int j = 0; j < F::WIDTH % PIECE; ++j)
-        x[j] = value_at<F>(source.row(places.of[i]), channel + j, source.tensor_scale);
-    float* to = &shared_memory().chunk[places.key(i)][column];
-    store<float4>(to, {x[0], x[1], x[2], x[3]});
-    store<float4>(to + 4, {x[4], x[5], x[6], x[7]});
+// Brings a tile of keys into shared memory. The threads that load one key lie side by side, so their reads coalesce.
+template <class C>
+struct FloatLoader {
+  static constexpr int KEY_THREADS = C::CHANNELS / VECTOR, THREAD_KEYS = C::KEYS * KEY_THREADS / C::THREADS;
+  Place places[THREAD_KEYS];
+
+  INLINE static int key(int i) { return threadIdx.x / KEY_THREADS + i * (C::THREADS / KEY_THREADS); }
+
+  INLINE FloatLoader(const KeyTile<C>& keys, bool& has_bad_page) {
+    UNROLL for (int i = 0; i < THREAD_KEYS; ++i) places[i] = readable_place(keys, key(i), has_bad_page);
   }
-  __syncthreads();
-}
 
-INLINE int row_of_warp(int r) { return threadIdx.x / WARP_SIZE * WARP_ROWS + r; }
-INLINE int key_of_lane(int j) { return threadIdx.x % WARP_SIZE + j * WARP_SIZE; }
+  // The loads start before the barrier that frees the tile in shared memory.
+  template <class Reader>
+  INLINE void load(const Reader& reader, int first_channel) const {
+    using F = typename Reader::F;
+    const int column = threadIdx.x % KEY_THREADS * VECTOR, channel = first_channel + column;
+    const bool is_whole = channel + VECTOR <= F::WIDTH;
+    typename Reader::Vector vectors[THREAD_KEYS];
+    if (is_whole)
+      UNROLL for (int i = 0; i < THREAD_KEYS; ++i) vectors[i] = reader.fetch(reader.row(places[i]), channel / VECTOR);
+    __syncthreads();
+    UNROLL for (int i = 0; i < THREAD_KEYS; ++i) {
+      float x[VECTOR] = {};
+      if (is_whole) reader.decode(vectors[i], channel / VECTOR, reader.tensor.scale, x);
+      else if (channel < F::WIDTH)
+        UNROLL for (int j = 0; j < F::WIDTH % VECTOR; ++j)
+          x[j] = value_at<F>(reader.row(places[i]), channel + j, reader.tensor.scale);
+      float* to = &shared_memory<FloatShared<C>>().kv[key(i)][column];
+      store<float4>(to, {x[0], x[1], x[2], x[3]});
+      store<float4>(to + 4, {x[4], x[5], x[6], x[7]});
+    }
+    __syncthreads();
+  }
+};
 
-// The finished scores of a tile of keys, with -inf for hidden ones. Every thread of the block must come here.
-INLINE void compute_scores(const Args& args, const Tile& tile, const Places& places, int first_key,
-                           float (&scores)[WARP_ROWS][LANE_KEYS]) {
-  const Shared& shared = shared_memory();
-  float dots[WARP_ROWS][LANE_KEYS] = {};
-  NO_UNROLL for (int first = 0; first < K::WIDTH; first += CHUNK) {
-    load_chunk(k_of(args, tile.kv_head), places, first);
-    if (row_of_warp(0) >= tile.rows) continue;
-    _Pragma("unroll 4") for (int c = 0; c < CHUNK; c += 4)
-      UNROLL for (int j = 0; j < LANE_KEYS; ++j) {
-        const float4 k = load<float4>(&shared.chunk[key_of_lane(j)][c]);
-        UNROLL for (int r = 0; r < WARP_ROWS; ++r) {
-          const float4 q = load<float4>(&shared.q[row_of_warp(r)][first + c]);
+// Gives the finished scores of a tile of keys, with -inf for hidden ones. Every thread of the block must come here.
+template <class C>
+INLINE void compute_scores(const KeyTile<C>& keys, const FloatLoader<C>& loader,
+                           float (&scores)[C::WARP_ROWS][C::LANE_KEYS]) {
+  const auto& shared = shared_memory<FloatShared<C>>();
+  const Args& args = keys.args;
+  const RowTile& tile = keys.tile;
+  float dots[C::WARP_ROWS][C::LANE_KEYS] = {};
+  NO_UNROLL for (int first = 0; first < Spec::HEAD_DIM; first += C::CHANNELS) {
+    loader.load(typename C::KReader{C::k(args), tile.kv_head}, first);
+    if (row_of_warp<C>(0) >= tile.rows) continue;
+    _Pragma("unroll 4") for (int c = 0; c < C::CHANNELS; c += 4)
+      UNROLL for (int j = 0; j < C::LANE_KEYS; ++j) {
+        const float4 k = load<float4>(&shared.kv[key_of_lane(j)][c]);
+        UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
+          const float4 q = load<float4>(&shared.q[row_of_warp<C>(r)][first + c]);
           dots[r][j] = fmaf(q.w, k.w, fmaf(q.z, k.z, fmaf(q.y, k.y, fmaf(q.x, k.x, dots[r][j]))));
         }
       }
   }
 
-  UNROLL for (int r = 0; r < WARP_ROWS; ++r) {
-    const int head = tile.head(row_of_warp(r)), query = tile.query(row_of_warp(r));
-    const Span seen = keys_seen(args, tile.request, query);
-    UNROLL for (int j = 0; j < LANE_KEYS; ++j) {
-      const int key = first_key + key_of_lane(j), existing = lesser(key, tile.keys.end - 1);
+  UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
+    const RowMask masked(args, tile, row_of_warp<C>(r));
+    UNROLL for (int j = 0; j < C::LANE_KEYS; ++j) {
       float score = __fmul_rn(dots[r][j], args.scale);
-      if constexpr (SOFTCAP) score = __fmul_rn(args.softcap, tanhf(score / args.softcap));
-      score = adjust_score(args, tile.request, head, query, existing, score);
-      const bool is_seen = seen.begin <= key && key < lesser(seen.end, tile.keys.end);
-      scores[r][j] = is_seen && is_kept(args, tile.request, head, query, existing) ? score : -INF;
+      if constexpr (Spec::SOFTCAP) score = __fmul_rn(args.softcap, tanhf(score / args.softcap));
+      scores[r][j] = masked(keys.first_key + key_of_lane(j), score);
     }
   }
 }
 
-// One row's softmax so far. `sum` is this lane's share.
-struct RunningSoftmax {
-  float largest = -INF, sum = 0;
+// One row's online softmax, with an exact row_max. The sum is of this lane's weights.
+struct FloatSoftmax {
+  float row_max = -INF, sum = 0;
 
-  // Turns scores into exp(score - largest), and returns the factor by which earlier terms shrink.
-  INLINE float absorb(float (&scores)[LANE_KEYS]) {
-    float top = largest;
-    UNROLL for (int j = 0; j < LANE_KEYS; ++j) top = fmaxf(top, scores[j]);
-    top = warp_max(top);
-    const float shrink = exp_below(largest, pivot_of(top));
-    largest = top;
-    sum *= shrink;
-    UNROLL for (int j = 0; j < LANE_KEYS; ++j) sum += scores[j] = exp_below(scores[j], pivot_of(top));
-    return shrink;
+  // Turns scores into exp(score - row_max), and returns the factor that rescales earlier terms.
+  template <int COUNT>
+  INLINE float add(float (&scores)[COUNT]) {
+    const float old_max = row_max;
+    UNROLL for (const float score : scores) row_max = fmaxf(row_max, score);
+    row_max = warp_max(row_max);
+    const float rescale = exp_below(old_max, finite_max(row_max));
+    sum *= rescale;
+    UNROLL for (float& score : scores) sum += score = exp_below(score, finite_max(row_max));
+    return rescale;
   }
 };
 
-// ---- Attention in float32, for any format, shape and GPU (cuda/general.cu)
+// ---- Attention in float32, for any format, shape and GPU (cuda/general.h)
 
-constexpr int V_CHUNKS = ceil_div(V::WIDTH, CHUNK), LANE_CHANNELS = CHUNK / WARP_SIZE;
-constexpr float HEADROOM = 0x1p16f;  // weights shrink by this, so that sums of values near float32's largest fit
+constexpr float HEADROOM = 0x1p16f;  // Weights are divided by this, so that sums of values near float32's largest fit.
 
-INLINE int channel_of_lane(int c) { return threadIdx.x % WARP_SIZE + c * WARP_SIZE; }
+INLINE int channel_of_lane(int c) { return lane_index() + c * WARP_SIZE; }
 
-// out += p v, for the chunk of V in shared memory.
-INLINE void accumulate(float (&out)[WARP_ROWS][LANE_CHANNELS]) {
-  const Shared& shared = shared_memory();
-  _Pragma("unroll 2") for (int key = 0; key < KEYS; key += 4)
+// Adds p v to `out`, for the tile of V in shared memory.
+template <class C, int LANE_CHANNELS>
+INLINE void accumulate(float (&out)[C::WARP_ROWS][LANE_CHANNELS]) {
+  const auto& shared = shared_memory<FloatShared<C>>();
+  _Pragma("unroll 2") for (int key = 0; key < C::KEYS; key += 4)
     UNROLL for (int c = 0; c < LANE_CHANNELS; ++c) {
       float v[4];
-      UNROLL for (int i = 0; i < 4; ++i) v[i] = shared.chunk[key + i][channel_of_lane(c)];
-      UNROLL for (int r = 0; r < WARP_ROWS; ++r) {
-        const float4 p = load<float4>(&shared.p[row_of_warp(r)][key]);
+      UNROLL for (int i = 0; i < 4; ++i) v[i] = shared.kv[key + i][channel_of_lane(c)];
+      UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
+        const float4 p = load<float4>(&shared.p[row_of_warp<C>(r)][key]);
         out[r][c] = fmaf(p.w, v[3], fmaf(p.z, v[2], fmaf(p.y, v[1], fmaf(p.x, v[0], out[r][c]))));
       }
     }
 }
 
-KERNEL(THREADS) general(const Args args) {
-  const Tile tile = locate_tile<ROWS, KEYS>(args);
-  if (tile.rows == 0) return;
-  load_q(args, tile);
+template <class C>
+INLINE void attend_general(const Args& args, const Split& split) {
+  constexpr int V_TILES = ceil_div(Spec::V_HEAD_DIM, C::CHANNELS), LANE_CHANNELS = C::CHANNELS / WARP_SIZE;
+  auto& shared = shared_memory<FloatShared<C>>();
+  const RowTile& tile = split.tile;
+  Merger<C> merger(split);
+  load_float_q<C>(args, tile);
 
-  RunningSoftmax softmax[WARP_ROWS];
-  float out[V_CHUNKS][WARP_ROWS][LANE_CHANNELS] = {};
-  bool is_lost = false;
-  for (int first_key = tile.keys.begin; first_key < tile.keys.end; first_key += KEYS) {
-    const Places places(args, tile, first_key, is_lost);
-    float scores[WARP_ROWS][LANE_KEYS];
-    compute_scores(args, tile, places, first_key, scores);
-    UNROLL for (int r = 0; r < WARP_ROWS; ++r) {
-      const float shrink = softmax[r].absorb(scores[r]);
-      UNROLL for (int j = 0; j < LANE_KEYS; ++j)
-        shared_memory().p[row_of_warp(r)][key_of_lane(j)] = scores[r][j] * (1 / HEADROOM);
-      UNROLL for (int n = 0; n < V_CHUNKS; ++n)
-        UNROLL for (int c = 0; c < LANE_CHANNELS; ++c) out[n][r][c] *= shrink;
+  FloatSoftmax softmax[C::WARP_ROWS];
+  float out[V_TILES][C::WARP_ROWS][LANE_CHANNELS] = {};
+  bool has_bad_page = false;
+  for (auto keys = KeyTile<C>::first(args, tile); keys; ++keys) {
+    const FloatLoader<C> loader(keys, has_bad_page);
+    float scores[C::WARP_ROWS][C::LANE_KEYS];
+    compute_scores(keys, loader, scores);
+    UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
+      const float rescale = softmax[r].add(scores[r]);
+      UNROLL for (int j = 0; j < C::LANE_KEYS; ++j)
+        shared.p[row_of_warp<C>(r)][key_of_lane(j)] = scores[r][j] * (1 / HEADROOM);
+      UNROLL for (int n = 0; n < V_TILES; ++n)
+        UNROLL for (float& sum : out[n][r]) sum *= rescale;
     }
-    UNROLL for (int n = 0; n < V_CHUNKS; ++n) {
-      load_chunk(v_of(args, tile.kv_head), places, n * CHUNK);
-      if (row_of_warp(0) < tile.rows) accumulate(out[n]);
+    UNROLL for (int n = 0; n < V_TILES; ++n) {
+      loader.load(typename C::VReader{C::v(args), tile.kv_head}, n * C::CHANNELS);
+      if (row_of_warp<C>(0) < tile.rows) accumulate<C>(out[n]);
     }
   }
 
-  if constexpr (PAGED) is_lost = __syncthreads_or(is_lost);
-  UNROLL for (int r = 0; r < WARP_ROWS; ++r) {
-    const float sum = is_lost ? NOT_A_NUMBER : warp_sum(softmax[r].sum);
-    if (row_of_warp(r) >= tile.rows) continue;
-    RowWriter writer = finish_row(args, tile, row_of_warp(r), softmax[r].largest, sum, threadIdx.x % WARP_SIZE == 0);
+  if constexpr (C::PAGED) has_bad_page = __syncthreads_or(has_bad_page);
+  UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
+    const int row = row_of_warp<C>(r);
+    const float sum = has_bad_page ? NOT_A_NUMBER : warp_sum(softmax[r].sum);
+    if (row >= tile.rows) continue;
+    RowWriter writer = finish_row(args, tile, split.destination(), row, softmax[r].row_max, sum, lane_index() == 0);
     writer.factor *= HEADROOM;
-    UNROLL for (int n = 0; n < V_CHUNKS; ++n)
+    UNROLL for (int n = 0; n < V_TILES; ++n)
       UNROLL for (int c = 0; c < LANE_CHANNELS; ++c)
-        if (const int channel = n * CHUNK + channel_of_lane(c); channel < V::WIDTH) writer.write(channel, out[n][r][c]);
+        if (const int channel = n * C::CHANNELS + channel_of_lane(c); channel < Spec::V_HEAD_DIM)
+          writer.write(channel, out[n][r][c]);
   }
+  merger.finish(args);
 }
+
+// ---- The call's own keys and values (common/source.h)
+
+struct KFormat {
+  static constexpr Element ELEMENT = Element::UNSIGNED;
+  static constexpr int BITS = 4, WIDTH = 128, ROW_BYTES = 72;
+  static constexpr int HEADER_BYTES = 2, RECORD_BYTES = 18;  // 0 in a stream
+  static constexpr Type SCALE = Type::FLOAT16;
+  static constexpr bool HAS_SCALE = true, HAS_BIAS = false;
+  static constexpr int CHANNEL_BLOCK = 32, TOKEN_BLOCK = 1;  // share a scale
+  static constexpr int SCALES_PER_ROW = 4, SCALE_BYTES = 2;
+  static constexpr int ZERO = 8;
+  static constexpr float GAIN = 1.0f;
+};
+
+struct VFormat {
+  static constexpr Element ELEMENT = Element::UNSIGNED;
+  static constexpr int BITS = 4, WIDTH = 128, ROW_BYTES = 72;
+  static constexpr int HEADER_BYTES = 2, RECORD_BYTES = 18;  // 0 in a stream
+  static constexpr Type SCALE = Type::FLOAT16;
+  static constexpr bool HAS_SCALE = true, HAS_BIAS = false;
+  static constexpr int CHANNEL_BLOCK = 32, TOKEN_BLOCK = 1;  // share a scale
+  static constexpr int SCALES_PER_ROW = 4, SCALE_BYTES = 2;
+  static constexpr int ZERO = 8;
+  static constexpr float GAIN = 1.0f;
+};
+
+struct Source {
+  using K = KFormat;
+  using V = VFormat;
+  static constexpr bool PAGED = false;
+  static INLINE Tensor k(const Args& args) {
+    return {args.k_codes, args.k_scales, args.k_biases, args.k_tensor_scale};
+  }
+  static INLINE Tensor v(const Args& args) {
+    return {args.v_codes, args.v_scales, args.v_biases, args.v_tensor_scale};
+  }
+};
+
+// ---- The schedule, and the kernel (cuda/general.cu)
+
+struct Config : Source {
+  static constexpr int ROWS = 64, KEYS = 32, WARPS = 8;
+  static constexpr int THREADS = WARPS * WARP_SIZE;
+  static constexpr int MERGE_LOADS = 8;  // A merging thread has this many vectors in flight.
+  static constexpr int ALIGN = 1, CHANNELS = 64;
+  static constexpr int WARP_ROWS = ROWS / WARPS, LANE_KEYS = KEYS / WARP_SIZE;
+  using KReader = Reader<K, 2, 2>;
+  using VReader = Reader<V, 2, 2>;
+};
+static_assert(SCHEDULER_BYTES + sizeof(FloatShared<Config>) == 49808, "Python sizes the launch");
+
+KERNEL(Config::THREADS, 1) general(const Args args) {
+  for_splits<Config>(args, [&](const Split& split) { attend_general<Config>(args, split); });
+}
+
+}  // namespace qgen

@@ -2,6 +2,8 @@
 
 // ---- Types and arguments (common/prelude.h)
 
+namespace qgen {
+
 using int8 = signed char;
 using uint8 = unsigned char;
 using int16 = short;
@@ -18,9 +20,9 @@ using uint64 = unsigned long long;
 constexpr float LOG2_E = 1.44269504f;
 constexpr float LN_2 = 0.693147181f;
 
-template <class T> CONSTEXPR T lesser(T a, T b) { return a < b ? a : b; }
-template <class T> CONSTEXPR T greater(T a, T b) { return a > b ? a : b; }
-template <class T> CONSTEXPR T clamp(T x, T low, T high) { return lesser(greater(x, low), high); }
+template <class T> CONSTEXPR T min(T a, T b) { return a < b ? a : b; }
+template <class T> CONSTEXPR T max(T a, T b) { return a > b ? a : b; }
+template <class T> CONSTEXPR T clamp(T x, T low, T high) { return min(max(x, low), high); }
 template <class T> CONSTEXPR T ceil_div(T a, T b) { return (a + b - 1) / b; }
 
 enum class Type : int64 {
@@ -80,6 +82,7 @@ struct Args {
   int batch;
   int kv_heads;
   int q_len;  // with cu_seqlens_q, of all requests together
+  int max_query_len;  // a request with more queries is invalid
   int kv_len;
   int pages;
   int page_size;
@@ -128,40 +131,43 @@ INLINE float load_float(const char* address, Type type) {
 
 enum class Element { UNSIGNED, SIGNED, TABLE, E2M1, E4M3, E5M2, FLOAT16, BFLOAT16, FLOAT32 };
 
-struct K {
-  static constexpr Element ELEMENT = Element::BFLOAT16;
-  static constexpr int BITS = 16, WIDTH = 128, ROW_BYTES = 256;
-  static constexpr int HEADER_BYTES = 0, RECORD_BYTES = 0;  // 0 in a stream
-  static constexpr Type SCALE = Type::NONE;
-  static constexpr bool HAS_SCALE = false, HAS_BIAS = false;
-  static constexpr int CHANNEL_BLOCK = 128, TOKEN_BLOCK = 1;  // share a scale
-  static constexpr int SCALES_PER_ROW = 0, SCALE_BYTES = 0;
-  static constexpr int ZERO = 0;
-  static constexpr float GAIN = 1.0f;
-};
+template <class F> constexpr bool HAS_SPLIT_NIBBLES = F::RECORD_BYTES > 0 && F::BITS == 4;
 
-struct V {
-  static constexpr Element ELEMENT = Element::BFLOAT16;
-  static constexpr int BITS = 16, WIDTH = 128, ROW_BYTES = 256;
-  static constexpr int HEADER_BYTES = 0, RECORD_BYTES = 0;  // 0 in a stream
-  static constexpr Type SCALE = Type::NONE;
-  static constexpr bool HAS_SCALE = false, HAS_BIAS = false;
-  static constexpr int CHANNEL_BLOCK = 128, TOKEN_BLOCK = 1;  // share a scale
-  static constexpr int SCALES_PER_ROW = 0, SCALE_BYTES = 0;
-  static constexpr int ZERO = 0;
-  static constexpr float GAIN = 1.0f;
-};
+// The bit of its row at which a channel's code begins.
+template <class F>
+CONSTEXPR uint32 code_bit(uint32 channel) {
+  if constexpr (F::RECORD_BYTES == 0) return channel * F::BITS;
+  const uint32 first = 8 * (channel / 32 * F::RECORD_BYTES + F::HEADER_BYTES);
+  return first + (HAS_SPLIT_NIBBLES<F> ? channel % 16 * 8 + channel % 32 / 16 * 4 : channel % 32 * F::BITS);
+}
+
+template <class F> CONSTEXPR int code_byte(uint32 channel) { return code_bit<F>(channel) / 8; }
+
+// The channel of a row's code number `index`, counting the codes in the order in which they lie.
+template <class F>
+CONSTEXPR uint32 channel_of_code(uint32 index) {
+  return HAS_SPLIT_NIBBLES<F> ? index / 32 * 32 + index % 2 * 16 + index % 32 / 2 : index;
+}
+
+// The byte at which a block's scale or bias begins: in the row of codes for a record, and otherwise in its own row.
+template <class F, bool IS_BIAS = false>
+CONSTEXPR uint32 scale_byte(uint32 block) {
+  return F::RECORD_BYTES > 0 ? block * F::RECORD_BYTES + IS_BIAS * F::SCALE_BYTES : block * F::SCALE_BYTES;
+}
 
 // ---- The variant (common/attention.h)
 
-constexpr int GQA = 4;  // query heads for each KV head
-constexpr Type Q_TYPE = Type::BFLOAT16, OUT_TYPE = Type::BFLOAT16;
-constexpr bool CAUSAL = true, WINDOW = false, SOFTCAP = false, PAGED = false;
-constexpr bool MASK = false, BIAS = false, ALIBI = false;
-constexpr bool BATCH_INVARIANT = false;
-// Whether adjust_score and is_kept do anything.
-constexpr bool ADJUSTS_SCORES = false;
-constexpr bool MASKS_KEYS = false;
+struct Spec {
+  static constexpr int HEAD_DIM = 128, V_HEAD_DIM = 128;
+  static constexpr int GQA = 4;  // query heads for each KV head
+  static constexpr Type Q_TYPE = Type::BFLOAT16, OUT_TYPE = Type::BFLOAT16;
+  static constexpr bool CAUSAL = true, WINDOW = false, SOFTCAP = false;
+  static constexpr bool MASK = false, BIAS = false, ALIBI = false;
+  static constexpr bool BATCH_INVARIANT = false;
+  // These say whether adjust_score and is_kept do anything.
+  static constexpr bool ADJUSTS_SCORES = false;
+  static constexpr bool MASKS_KEYS = false;
+};
 
 struct Span {
   int begin, end;  // begin <= end
@@ -170,10 +176,10 @@ struct Span {
 // One entry of the batch. Queries and keys are counted from 0 within it.
 struct Request {
   int index;
-  int first_query, queries;  // query i lies at first_query + i in q, out and lse
-  Span keys;                 // those in use
-  int64 q_origin, kv_origin;  // the positions of query 0 and key 0
-  bool valid;  // lengths on a GPU come unchecked. If they are wrong, `keys` is empty and the request's rows must be NaN
+  int first_query, queries;   // Query i lies at first_query + i in q, out and lse.
+  Span keys;                  // These are in use.
+  int64 q_origin, kv_origin;  // These are the positions of query 0 and key 0.
+  bool valid;                 // Lengths come unchecked. If they are wrong, `keys` is empty.
 };
 
 INLINE int64 integer_or(const Array<1>& array, int index, int64 absent) {
@@ -191,12 +197,13 @@ INLINE Request load_request(const Args& args, int index) {
 
   Request request;
   request.index = index;
-  request.valid = 0 <= q_begin && q_begin <= q_end && q_end <= args.q_len && uint64(k_begin) <= uint64(args.kv_len) &&
-                  uint64(k_end) <= uint64(args.kv_len) && q_offset == clamp(q_offset, -MAX_POSITION, MAX_POSITION) &&
+  request.valid = 0 <= q_begin && q_begin <= q_end && q_end <= args.q_len && q_end - q_begin <= args.max_query_len &&
+                  uint64(k_begin) <= uint64(args.kv_len) && uint64(k_end) <= uint64(args.kv_len) &&
+                  q_offset == clamp(q_offset, -MAX_POSITION, MAX_POSITION) &&
                   kv_offset == clamp(kv_offset, -MAX_POSITION, MAX_POSITION);
   request.first_query = int(clamp<int64>(q_begin, 0, args.q_len));
   request.queries = int(clamp<int64>(q_end, request.first_query, args.q_len)) - request.first_query;
-  request.keys = request.valid ? Span{int(lesser(k_begin, k_end)), int(k_end)} : Span{0, 0};
+  request.keys = request.valid ? Span{int(min(k_begin, k_end)), int(k_end)} : Span{0, 0};
   request.kv_origin = request.valid ? kv_offset : 0;
   const int64 newest = request.kv_origin + request.keys.end - request.queries;
   request.q_origin = request.valid && args.has_q_offset ? q_offset : newest;
@@ -207,18 +214,18 @@ INLINE Request load_request(const Args& args, int index) {
 INLINE Span keys_seen(const Args& args, const Request& request, int query) {
   const int64 own_key = request.q_origin + query - request.kv_origin;
   Span seen = request.keys;
-  if constexpr (CAUSAL) seen.end = int(clamp<int64>(own_key + 1, seen.begin, seen.end));
-  if constexpr (WINDOW) seen.begin = int(clamp<int64>(own_key + 1 - args.window, seen.begin, seen.end));
+  if constexpr (Spec::CAUSAL) seen.end = int(clamp<int64>(own_key + 1, seen.begin, seen.end));
+  if constexpr (Spec::WINDOW) seen.begin = int(clamp<int64>(own_key + 1 - args.window, seen.begin, seen.end));
   return seen;
 }
 
 // What follows the scale and the softcap. Here and in is_kept, the query and the key must exist.
 INLINE float adjust_score(const Args& args, const Request& request, int head, int query, int key, float score) {
   [[maybe_unused]] const int64 q_pos = request.q_origin + query, kv_pos = request.kv_origin + key;
-  if constexpr (BIAS) score += load_float(args.bias.at(request.index, head, query, key), args.bias.type);
-  if constexpr (ALIBI) {
+  if constexpr (Spec::BIAS) score += load_float(args.bias.at(request.index, head, query, key), args.bias.type);
+  if constexpr (Spec::ALIBI) {
     const float slope = load_float(args.alibi_slopes.at(head), args.alibi_slopes.type);
-    score -= slope * float(greater(q_pos - kv_pos, kv_pos - q_pos));
+    score -= slope * float(max(q_pos - kv_pos, kv_pos - q_pos));
   }
   return score;
 }
@@ -226,7 +233,7 @@ INLINE float adjust_score(const Args& args, const Request& request, int head, in
 // The masks that keys_seen does not cover. A hidden key's score is replaced by -inf, never added to: it may be NaN.
 INLINE bool is_kept(const Args& args, const Request& request, int head, int query, int key) {
   bool kept = true;
-  if constexpr (MASK) kept = load<uint8>(args.mask.at(request.index, head, query, key));
+  if constexpr (Spec::MASK) kept = load<uint8>(args.mask.at(request.index, head, query, key));
   return kept;
 }
 
@@ -235,64 +242,153 @@ INLINE float sink_of(const Args& args, int head) {
   return args.sinks.data ? load_float(args.sinks.at(head), args.sinks.type) : -INF;
 }
 
-// The pool's index of a request's page, or -1 if the table holds no such index.
-INLINE int page_of(const Args& args, const Request& request, int page) {
-  const int64 entry = load_integer(args.page_table.at(request.index, page), args.page_table.type);
-  return uint64(entry) < uint64(args.pages) ? int(entry) : -1;
-}
-
-// ---- Tiles of rows, and splits of their keys (common/tiles.h)
+// ---- Tiles of rows (common/tiles.h)
 //
 // A request's rows on one KV head are its queries times the heads of the group: row = query * GQA + head % GQA.
 
-struct Tile {
+struct RowTile {
   Request request;
   int kv_head;
-  int first_row, rows;  // a tile with no rows has nothing to do
-  Span keys;            // this split's share of those that any of its rows sees; it must read no others
-  Span seen_by_all;     // the part of `keys` that keys_seen gives to every row
-  int origin;           // where its first run of keys begins: keys.begin, rounded down to ALIGN
+  int first_row, rows;  // A tile with no rows has nothing to do.
+  Span keys;            // Some row sees each of these keys, and a kernel must read no others.
+  Span seen_by_all;     // keys_seen gives this part of `keys` to every row.
+  int origin;           // The first tile of keys begins here, which may be a little before keys.begin.
 
   // Rows past the last stand for the last, so that padding needs no guards until it is stored.
-  INLINE int query(int row) const { return uint32(first_row + lesser(row, rows - 1)) / GQA; }
-  INLINE int head(int row) const { return kv_head * GQA + uint32(first_row + lesser(row, rows - 1)) % GQA; }
+  INLINE int query(int row) const { return uint32(first_row + min(row, rows - 1)) / Spec::GQA; }
+  INLINE int head(int row) const { return kv_head * Spec::GQA + uint32(first_row + min(row, rows - 1)) % Spec::GQA; }
   INLINE const char* q_row(const Args& args, int row) const {
     return args.q.at(request.index, head(row), request.first_query + query(row));
   }
+
+  // The same rows over the keys from `begin` up to `end`, counted from the origin.
+  INLINE RowTile slice(int begin, int end) const {
+    RowTile part = *this;
+    part.keys.begin = keys.begin + clamp(begin - (keys.begin - origin), 0, keys.end - keys.begin);
+    part.keys.end = max(origin + min(end, keys.end - origin), part.keys.begin);
+    part.origin = part.keys.begin < part.keys.end ? origin + begin : part.keys.end;
+    part.seen_by_all.begin = clamp(seen_by_all.begin, part.keys.begin, part.keys.end);
+    part.seen_by_all.end = clamp(seen_by_all.end, part.keys.begin, part.keys.end);
+    return part;
+  }
 };
 
-template <int ROWS>
-INLINE Tile tile_of(const Args& args, const Request& request, int kv_head, int first_row) {
-  Tile tile = {request, kv_head, first_row, clamp(request.queries * GQA - first_row, 0, ROWS)};
-  const Span first = keys_seen(args, request, tile.query(0)), last = keys_seen(args, request, tile.query(ROWS));
+// The origin is the first key that is seen, rounded down to C::ALIGN. So neither padding nor hidden keys change how a
+// sum is rounded.
+template <class C>
+INLINE RowTile row_tile(const Args& args, const Request& request, int kv_head, int first_row) {
+  RowTile tile = {request, kv_head, first_row, clamp(request.queries * Spec::GQA - first_row, 0, C::ROWS)};
+  const Span first = keys_seen(args, request, tile.query(0)), last = keys_seen(args, request, tile.query(C::ROWS));
   tile.keys = {first.begin, last.end};
-  tile.seen_by_all = {last.begin, greater(last.begin, first.end)};
-  tile.origin = first.begin;
+  tile.seen_by_all = {last.begin, max(last.begin, first.end)};
+  tile.origin = first.begin < last.end ? first.begin - first.begin % C::ALIGN : last.end;
   return tile;
 }
 
-// Narrows a tile's keys to one of `splits`, each of `size` keys or else an even share, in whole runs of KEYS. They are
-// counted from the first key that is seen, so neither padding nor hidden keys change how a sum is rounded.
-template <int KEYS, int ALIGN = 1>
-INLINE Tile split_of(Tile tile, int split, int splits, int size = 0) {
-  const Span all = tile.keys;
-  const int origin = all.begin - all.begin % ALIGN;
-  if (size == 0) size = ceil_div<uint32>(all.end - origin, KEYS * splits) * KEYS;
-  tile.origin = origin + split * size;
-  tile.keys.begin = clamp(tile.origin, all.begin, all.end);
-  if (split + 1 < splits) tile.keys.end = clamp(tile.origin + size, tile.keys.begin, all.end);
-  if (tile.keys.begin == tile.keys.end) tile.origin = tile.keys.end;
-  tile.seen_by_all.begin = clamp(tile.seen_by_all.begin, tile.keys.begin, tile.keys.end);
-  tile.seen_by_all.end = clamp(tile.seen_by_all.end, tile.keys.begin, tile.keys.end);
-  return tile;
+// One of `splits` equal splits of a tile's keys, in whole multiples of C::KEYS.
+template <class C>
+INLINE RowTile split_of(const RowTile& tile, int split, int splits) {
+  const int size = ceil_div<uint32>(tile.keys.end - tile.origin, C::KEYS * splits) * C::KEYS;
+  return tile.slice(split * size, (split + 1) * size);
 }
+
+// ---- Tiles of keys, wherever they lie (common/keys.h)
+//
+// A kernel is a template over a config C, which is a source of keys and a schedule. The source has the formats K and V,
+// PAGED, and k(args) and v(args), which give their arrays. The schedule has at least ROWS, KEYS and ALIGN.
+
+// The arrays of K or of V, each indexed [page, KV head, slot]. Without pages, that is [request, KV head, key].
+struct Tensor {
+  const Array<3>&codes, &scales, &biases;
+  float scale;
+};
+
+struct Place {
+  int page, slot;  // The page is negative if the table names one that the pool lacks.
+};
+
+// A key's entry in the page table, as it was loaded. Nothing has used it yet, so the load may still be under way.
+struct PageEntry {
+  uint32 low, high;
+  int slot;
+};
+
+// The iterator over a row tile's keys, COUNT at a time. Only this knows which keys come next and where they lie.
+template <class C, int COUNT = C::KEYS>
+struct KeyTile {
+  const Args& args;
+  const RowTile& tile;
+  int first_key;
+
+  // Where several workers take turns at a step of C::KEYS keys, each says which it is.
+  static INLINE KeyTile first(const Args& args, const RowTile& tile, int turn = 0) {
+    return {args, tile, tile.origin + turn * COUNT};
+  }
+  INLINE KeyTile ahead(int steps) const { return {args, tile, first_key + steps * C::KEYS}; }
+  INLINE void operator++() { first_key += C::KEYS; }
+  INLINE explicit operator bool() const { return first_key < tile.keys.end; }
+
+  // The keys that may be read, counted from first_key. The others may hold anything.
+  INLINE Span present() const {
+    return {clamp(tile.keys.begin - first_key, 0, COUNT), clamp(tile.keys.end - first_key, 0, COUNT)};
+  }
+
+  // Whether any of the `count` keys from first_key + i on may be read.
+  INLINE bool has_any(int i, int count) const {
+    return first_key + i + count > tile.keys.begin && first_key + i < tile.keys.end;
+  }
+
+  // Whether any of the first `count` keys is hidden from some row, or has its score adjusted.
+  INLINE bool needs_mask(int count = COUNT) const {
+    return Spec::ADJUSTS_SCORES || Spec::MASKS_KEYS || first_key < tile.seen_by_all.begin ||
+           first_key + count > tile.seen_by_all.end;
+  }
+
+  // Where key first_key + i lies, or else the nearest key that may be read. The row tile must have one.
+  INLINE Place place(int i) const { return place(look_up(i)); }
+
+  // The same in two steps, for a kernel that has other work to do while the page number is on its way.
+  INLINE PageEntry look_up(int i) const {
+    const int key = clamp(first_key + i, tile.keys.begin, tile.keys.end - 1);
+    if constexpr (!C::PAGED) return {uint32(tile.request.index), 0, key};
+    const int entry = uint32(key) / uint32(args.page_size);
+    return load_entry(entry, key - entry * args.page_size);
+  }
+
+  INLINE Place place(PageEntry entry) const {
+    const bool is_in_pool = !C::PAGED || (entry.high == 0 && entry.low < uint32(args.pages));
+    return {is_in_pool ? int(entry.low) : -1, entry.slot};
+  }
+
+  // Calls visit(i, count, place) for each run of present keys that lie side by side, from key first_key + i on.
+  template <class Visit>
+  INLINE void for_pages(Visit visit) const {
+    auto [i, end] = present();
+    if constexpr (C::PAGED) {
+      const int page_size = args.page_size;
+      int entry = uint32(first_key + i) / page_size, slot = uint32(first_key + i) % page_size;
+      for (int count; i < end; i += count, entry++, slot = 0) {
+        count = min(page_size - slot, end - i);
+        visit(i, count, place(load_entry(entry, slot)));
+      }
+    } else if (i < end) {
+      visit(i, end - i, Place{tile.request.index, first_key + i});
+    }
+  }
+
+ private:
+  INLINE PageEntry load_entry(uint32 entry, int slot) const {
+    const char* number = args.page_table.at(tile.request.index, entry);
+    return {load<uint32>(number), args.page_table.type == Type::INT32 ? 0 : load<uint32>(number + 4), slot};
+  }
+};
 
 // ---- Vectors (cpu/vector.h)
 //
 // The compiler's own vector types, on which C++'s operators work lane by lane, and the few instructions that they
 // cannot spell. Leaving out <immintrin.h> halves the time to compile a kernel.
 
-#define VREG "v"  // an asm operand in any vector register
+#define VREG "v"  // This is an asm operand in any vector register.
 #define NOINLINE __attribute__((noinline))
 #define INLINE_LAMBDA __attribute__((always_inline))
 #ifdef __clang__
@@ -304,6 +400,7 @@ INLINE Tile split_of(Tile tile, int split, int splits, int size = 0) {
 #endif
 
 constexpr int LANES = 16, VECTOR_BYTES = 4 * LANES, REGISTERS = 32;
+constexpr int ACCUMULATORS = REGISTERS / 2;  // The other registers hold operands.
 
 template <class T, int N>
 struct VectorOf {
@@ -312,9 +409,9 @@ struct VectorOf {
 template <class T, int N = VECTOR_BYTES / sizeof(T)> using Vec = typename VectorOf<T, N>::type;
 
 using Floats = Vec<float>;
-using Ints = Vec<int32>;  // also what a comparison gives: all ones or all zeros in each lane
+using Ints = Vec<int32>;  // A comparison gives one too, with all ones or all zeros in each lane.
 using Uints = Vec<uint32>;
-using Halves = Vec<uint16, LANES>;  // the 16-bit values that fill a Floats
+using Halves = Vec<uint16, LANES>;  // It has a 16-bit value for each lane of a Floats.
 
 template <class V> constexpr int LENGTH = sizeof(V) / sizeof(V{}[0]);
 constexpr int round_up(int x, int step) { return ceil_div(x, step) * step; }
@@ -324,9 +421,9 @@ template <int N> struct Constant { static constexpr int VALUE = N; };
 // Calls visit(first, Constant<count>) for the steps that cover WIDTH channels. Only the last count may be below STEP.
 template <int WIDTH, int STEP = LANES, class Visit>
 INLINE void for_steps(Visit visit) {
-  constexpr int CHUNK = greater(STEP, 32), WHOLE = WIDTH / CHUNK * CHUNK;  // where a code lies repeats after 32
-  NO_UNROLL for (int chunk = 0; chunk < WIDTH / CHUNK; chunk++)
-    UNROLL for (int step = 0; step < CHUNK; step += STEP) visit(chunk * CHUNK + step, Constant<STEP>{});
+  constexpr int PERIOD = max(STEP, 32), WHOLE = WIDTH / PERIOD * PERIOD;  // Every layout repeats after 32 codes.
+  NO_UNROLL for (int period = 0; period < WIDTH / PERIOD; period++)
+    UNROLL for (int step = 0; step < PERIOD; step += STEP) visit(period * PERIOD + step, Constant<STEP>{});
   UNROLL for (int first = WHOLE; first + STEP <= WIDTH; first += STEP) visit(first, Constant<STEP>{});
   if constexpr (WIDTH % STEP != 0) visit(WIDTH / STEP * STEP, Constant<WIDTH % STEP>{});
 }
@@ -415,7 +512,7 @@ INLINE Halves to_float16(Floats x) {
   return result;
 }
 
-INLINE Floats permute(Floats table, Ints index) {  // by the index's low bits
+INLINE Floats permute(Floats table, Ints index) {  // Only the index's low bits count.
   Floats result;
   asm("vpermps %2, %1, %0" : "=" VREG(result) : VREG(index), VREG(table));
   return result;
@@ -423,10 +520,20 @@ INLINE Floats permute(Floats table, Ints index) {  // by the index's low bits
 // The low 16 bits of each lane.
 INLINE Halves narrow(Uints x) { return __builtin_convertvector(x, Halves); }
 
-INLINE Halves to_bfloat16(Floats x) {  // to nearest even
-  const Uints bits = Uints(x);
-  return narrow((x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) >> 16);
+// The low 16 bits of both, side by side in each lane.
+template <class V>
+INLINE Uints pair_of(V low, V high) {
+  using Words = Vec<uint16>;
+  return Uints(shuffle(Words(low), Words(Uints(high) << 16), [](int i) { return i + i % 2 * 2 * LANES; }));
 }
+
+// The nearest bfloat16, in the low bits of each lane. A tie goes to the even one.
+INLINE Uints bfloat16_bits(Floats x) {
+  const Uints bits = Uints(x);
+  return (x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) >> 16;
+}
+
+INLINE Halves to_bfloat16(Floats x) { return narrow(bfloat16_bits(x)); }
 
 // LANES values of float32, float16 or bfloat16.
 template <Type TYPE>
@@ -470,21 +577,25 @@ template <class V> INLINE V sum_of_lanes(V x) { return reduce(x, [](V a, V b) IN
 template <class V>
 INLINE V max_of_lanes(V x) { return reduce(x, [](V a, V b) INLINE_LAMBDA { return maximum(a, b); }); }
 
-// Lane i is the sum of x[i]'s lanes. Neighbours are joined first, since shuffles within 16 bytes are the cheapest.
-template <int COUNT = LANES>
-INLINE Floats sum_of_each(const Floats* x) {
+// Lane i combines the lanes of x[i]. Neighbours are joined first, since shuffles within 16 bytes are the cheapest.
+template <int COUNT = LANES, class Combine>
+INLINE Floats reduce_each(const Floats* x, Combine combine) {
   if constexpr (COUNT == 1) {
     return *x;
   } else {
     constexpr int HALF = COUNT / 2;
-    const Floats a = sum_of_each<HALF>(x), b = sum_of_each<HALF>(x + HALF);
+    const Floats a = reduce_each<HALF>(x, combine), b = reduce_each<HALF>(x + HALF, combine);
     if constexpr (COUNT <= 4)
-      return shuffle(a, b, [](int i) { return i / 4 * 4 + i % 2 * 2 + i % 4 / 2 * LANES; }) +
-             shuffle(a, b, [](int i) { return i / 4 * 4 + i % 2 * 2 + i % 4 / 2 * LANES + 1; });
+      return combine(shuffle(a, b, [](int i) { return i / 4 * 4 + i % 2 * 2 + i % 4 / 2 * LANES; }),
+                     shuffle(a, b, [](int i) { return i / 4 * 4 + i % 2 * 2 + i % 4 / 2 * LANES + 1; }));
     else
-      return shuffle(a, b, [](int i) { return i / 4 * 8 + i % 4; }) +
-             shuffle(a, b, [](int i) { return i / 4 * 8 + i % 4 + 4; });
+      return combine(shuffle(a, b, [](int i) { return i / 4 * 8 + i % 4; }),
+                     shuffle(a, b, [](int i) { return i / 4 * 8 + i % 4 + 4; }));
   }
+}
+
+INLINE Floats sum_of_each(const Floats* x) {
+  return reduce_each(x, [](Floats a, Floats b) INLINE_LAMBDA { return a + b; });
 }
 
 // Transposes the 4 x 4 matrices that lie side by side in four vectors.
@@ -584,25 +695,18 @@ INLINE uint64 load_bytes(const char* address) {
   else return load_bytes<4>(address) | load_bytes<4>(address + BYTES - 4) << 8 * (BYTES - 4);
 }
 
-// Where the byte of a channel's code lies in its row.
-template <class F>
-constexpr int code_offset(unsigned channel) {
-  if constexpr (F::RECORD_BYTES == 0) return channel * F::BITS / 8;
-  else return channel / 32 * F::RECORD_BYTES + F::HEADER_BYTES + channel % (4 * F::BITS);
-}
-
 // The first eight lanes of one, and any others of the other.
 INLINE Uints by_eights(Uints low, Uints high) {
-  asm("" : "+v"(low), "+v"(high));  // knowing them for broadcasts, g++ would put the result together lane by lane
+  asm("" : "+v"(low), "+v"(high));  // If g++ knew them for broadcasts, it would build the result lane by lane.
   return shuffle(low, high, [](int i) { return i + i / 8 * LANES; });
 }
 
 // Codes of fewer than 8 bits, each in the low bits of its lane, under whatever bits follow it.
 template <class F, int COUNT>
 INLINE Uints load_narrow_codes(const char* row, unsigned channel) {
-  const char* first = row + code_offset<F>(channel);
+  const char* first = row + code_byte<F>(channel);
   if constexpr (F::RECORD_BYTES != 0) {
-    return load_widened<Uints, uint8>(first) >> (channel & 16) / 4;
+    return load_widened<Uints, uint8>(first) >> code_bit<F>(channel) % 8;
   } else {
     constexpr int BYTES = ceil_div(COUNT * F::BITS, 8);
     Vec<uint8> bytes;
@@ -646,9 +750,9 @@ INLINE V e4m3_as_float16(V sign_extended) {
 }
 
 // What load_elements' results must be multiplied by. Attention folds it into a scale.
-template <class F> constexpr float ELEMENT_UNIT = F::ELEMENT == Element::E4M3 ? 256 : 1;
+template <class F> constexpr float ELEMENT_FACTOR = F::ELEMENT == Element::E4M3 ? 256 : 1;
 
-// (element(code) - ZERO) / ELEMENT_UNIT. Lanes from COUNT on are finite.
+// (element(code) - ZERO) / ELEMENT_FACTOR. Lanes from COUNT on are finite.
 template <class F, int COUNT = LANES>
 INLINE Floats load_elements(const char* row, int channel) {
   constexpr bool SIGNED = F::ELEMENT == Element::SIGNED, INTEGER = SIGNED || F::ELEMENT == Element::UNSIGNED;
@@ -659,10 +763,10 @@ INLINE Floats load_elements(const char* row, int channel) {
     else return to_floats(Ints(codes & ((1 << F::BITS) - 1)) - F::ZERO);
   } else if constexpr (COUNT < LANES) {
     char padded[VECTOR_BYTES] = {};
-    __builtin_memcpy(padded, row + code_offset<F>(channel), COUNT * F::BITS / 8);
+    __builtin_memcpy(padded, row + code_byte<F>(channel), COUNT * F::BITS / 8);
     return load_elements<F>(padded, 0);
   } else {
-    const char* first = row + code_offset<F>(channel);
+    const char* first = row + code_byte<F>(channel);
     if constexpr (F::ELEMENT == Element::FLOAT32) return load_floats<Type::FLOAT32>(first);
     else if constexpr (F::ELEMENT == Element::FLOAT16) return load_floats<Type::FLOAT16>(first);
     else if constexpr (F::ELEMENT == Element::BFLOAT16) return load_floats<Type::BFLOAT16>(first);
@@ -685,7 +789,7 @@ INLINE Floats load_scales(const char* address) {
     return from_float16(e4m3_as_float16(load_widened<Halves, int8>(address))) * 256;
   } else if constexpr (TYPE == Type::FLOAT8_E8M0FNU) {
     const Uints byte = load_widened<Uints, uint8>(address);
-    return Floats(byte - 1 < 254 ? byte << 23 : byte << 23 | 0x400000);  // 0 is 2^-127 and 255 is NaN
+    return Floats(byte - 1 < 254 ? byte << 23 : byte << 23 | 0x400000);  // 0 is 2^-127 and 255 is NaN.
   } else {
     return load_floats<TYPE>(address);
   }
@@ -699,112 +803,51 @@ INLINE float load_scale(const char* address) {
   else return float_from_bits(byte - 1 < 254 ? byte << 23 : byte << 23 | 0x400000);
 }
 
-// ---- Softmax arithmetic (cpu/softmax.h)
+// ---- The addresses of a key tile's rows of K or V (cpu/tokens.h)
 
-// 2^x for x <= 0, to 1e-7 (DEGREE 5), 3e-6 (4) or 9e-5 (3). Exactly 1 at 0 and 0 at -inf; NaN stays NaN.
-template <int DEGREE = Q_TYPE == Type::FLOAT32 ? 5 : 4>
-INLINE Floats exp2(Floats x) {
-  Floats f;
-  asm("vreduceps $9, %1, %0" : "=v"(f) : "v"(x));  // x - floor(x)
-  Floats y;  // minimax on [0, 1)
-  if constexpr (DEGREE == 3) y = 0.69511676f + f * (0.227645f + f * 0.07706704f);
-  if constexpr (DEGREE == 4) y = 0.69304484f + f * (0.2412802f + f * (0.052242473f + f * 0.013426685f));
-  if constexpr (DEGREE == 5)
-    y = 0.6931513f + f * (0.24016444f + f * (0.055799913f + f * (0.009017031f + f * 0.00186713f)));
-  y = 1 + f * y;
-  asm("vscalefps %1, %0, %0" : "+v"(y) : "v"(x));
-  return y;
-}
-
-// By way of expm1, so that it stays accurate near 0, where a large softcap puts every score.
-INLINE Floats tanh(Floats x) {
-  constexpr float ROUND = 0x1.8p23f + 127;  // adding it leaves a biased exponent in the low bits
-  const Floats exponent = maximum(splat(-40), absolute(x) * (-2 * LOG2_E));
-  const Floats rounded = exponent + ROUND, f = exponent - (rounded - ROUND);
-  const Floats power = Floats(Uints(rounded) << 23);
-  const Floats tail = 0.055503573f + f * (0.009618238f + f * (0.0013390735f + f * 0.00015403512f));
-  const Floats expm1 = power * (f * (0.6931472f + f * (0.24022649f + f * tail))) + (power - 1);
-  return Floats(Ints(absolute(expm1 / (2 + expm1))) | (Ints(x) ^ Ints(absolute(x))));
-}
-
-// What to subtract from a row's scores: never -inf, which would turn hidden ones into NaN.
-INLINE Floats pivot_of(Floats largest) { return maximum(splat(-0x1.fffffep127f), largest); }
-
-// exp(score - pivot) / 2^headroom
-INLINE Floats exp_below(Floats score, Floats pivot, float headroom = 0) {
-  return exp2((score - pivot) * LOG2_E - headroom);
-}
-
-// The factor by which a row's terms shrink when its largest score rises.
-INLINE float shrinkage(float before, float after) { return exp_below(splat(before), pivot_of(splat(after)))[0]; }
-
-// ---- The schedule (cpu/prefill.cpp)
-
-constexpr int ROWS = 240, KEYS = 128;
-constexpr bool PREFETCHES = true;
-
-// ---- A run of KEYS tokens of K or V, wherever they lie (cpu/tokens.h)
-
-// Runs start at a multiple of this, so that they cut no block of tokens in an odd place.
-constexpr int ALIGN = lesser(KEYS, greater(K::TOKEN_BLOCK, V::TOKEN_BLOCK));
 constexpr int CACHE_LINE = 64;
 
-struct Arrays {
-  const Array<3>&codes, &scales, &biases;
-};
-INLINE Arrays arrays_of(const Args& args, K) { return {args.k_codes, args.k_scales, args.k_biases}; }
-INLINE Arrays arrays_of(const Args& args, V) { return {args.v_codes, args.v_scales, args.v_biases}; }
+// Key tiles begin at a multiple of this, so that they cut no block of tokens in an odd place.
+template <class S>
+constexpr int key_alignment(int keys) { return min(keys, max(S::K::TOKEN_BLOCK, S::V::TOKEN_BLOCK)); }
 
-// The tile's keys from `first_key` on, counted from there.
-INLINE Span tokens_of(const Tile& tile, int first_key) {
-  return {clamp(tile.keys.begin - first_key, 0, KEYS), clamp(tile.keys.end - first_key, 0, KEYS)};
-}
-
-// Calls visit(token, count, page, slot) for each stretch of those keys that lies in one page.
-template <class Visit>
-INLINE void for_stretches(const Args& args, const Tile& tile, int first_key, Visit visit) {
-  auto [token, end] = tokens_of(tile, first_key);
-  if constexpr (PAGED) {
-    const int page_size = args.page_size;
-    int entry = unsigned(first_key + token) / page_size, slot = unsigned(first_key + token) % page_size;
-    for (int count; token < end; token += count, entry++, slot = 0) {
-      count = lesser(page_size - slot, end - token);
-      visit(token, count, greater(page_of(args, tile.request, entry), 0), slot);
-    }
-  } else if (token < end) {
-    visit(token, end - token, tile.request.index, first_key + token);
-  }
-}
-
-// Where each token's codes lie. Tokens outside the tile's keys may hold anything, so a row of zeros stands for them.
-template <class F>
+// Tokens outside the row tile's keys may hold anything, so a row of zeros stands for each of them.
+template <class C, class F>
 struct Tokens {
-  const char* codes[KEYS];
-  int first_key, stretch_count;
-  struct Stretch {
-    int token, count;
-    const char* sides[2];  // the first row of scales, and of biases
-  } stretches[PAGED ? KEYS : 1];
+  const char* codes[C::KEYS];
+  bool has_gaps;
 
-  NOINLINE void locate(const Args& args, const Tile& tile, int first) {
+  // Each page that the tile touches has its scales ([0]) and biases ([1]) at an address of its own.
+  struct Page {
+    int token, count;
+    const char* rows[2];
+  } pages[C::PAGED ? C::KEYS : 1];
+  int page_count;
+  int64 strides[2];
+
+  NOINLINE void locate(const KeyTile<C>& keys, const Tensor& tensor) {
     static const char ZEROS[F::ROW_BYTES] = {};
-    const Arrays arrays = arrays_of(args, F{});
-    const Span present = tokens_of(tile, first_key = first);
-    if (present.end - present.begin < KEYS)
-      for (const char*& row : codes) row = ZEROS;
-    stretch_count = 0;
-    for_stretches(args, tile, first, [&](int token, int count, int page, int slot) INLINE_LAMBDA {
-      using Addresses = Vec<int64>;
-      const int64 stride = arrays.codes.stride[2], row = int64(arrays.codes.at(page, tile.kv_head, slot));
+    using Addresses = Vec<int64>;
+    constexpr int STEP = LENGTH<Addresses>;
+    const Span present = keys.present();
+    has_gaps = present.end - present.begin < C::KEYS;
+    if (has_gaps)
+      for (int token = 0; token < C::KEYS; token += STEP) store(codes + token, int64(ZEROS) + Addresses{});
+    page_count = 0, strides[0] = tensor.scales.stride[2], strides[1] = tensor.biases.stride[2];
+
+    keys.for_pages([&](int token, int count, Place place) INLINE_LAMBDA {
+      place.page = max(place.page, 0);  // The table was checked, but another thread may have changed it since.
+      const int head = keys.tile.kv_head;
+      const int64 stride = tensor.codes.stride[2], row = int64(tensor.codes.at(place.page, head, place.slot));
       Addresses rows = row + by_lane<Addresses>([](int i) { return i; }) * stride;
       int i = 0;
-      for (; i + LANES / 2 <= count; i += LANES / 2, rows += LANES / 2 * stride) store(codes + token + i, rows);
+      for (; i + STEP <= count; i += STEP, rows += STEP * stride) store(codes + token + i, rows);
       for (; i < count; i++) store(codes + token + i, row + i * stride);
       if constexpr (F::HAS_SCALE && !F::RECORD_BYTES) {
-        Stretch& stretch = stretches[stretch_count++];
-        stretch.token = token, stretch.count = count;
-        stretch.sides[0] = prefetch_sides(arrays.scales, page, tile.kv_head, slot, count);
-        if constexpr (F::HAS_BIAS) stretch.sides[1] = prefetch_sides(arrays.biases, page, tile.kv_head, slot, count);
+        Page& page = pages[page_count++];
+        page.token = token, page.count = count;
+        page.rows[0] = prefetch_scales(tensor.scales, place, head, count);
+        if constexpr (F::HAS_BIAS) page.rows[1] = prefetch_scales(tensor.biases, place, head, count);
       }
     });
   }
@@ -812,19 +855,20 @@ struct Tokens {
   // A loop over the other tensor calls this at each of its STEPS, so that memory is busy all the time.
   template <int STEPS>
   INLINE void prefetch(int step) const {
-    constexpr int SHARE = ceil_div(KEYS, STEPS);
-    if (!PREFETCHES || (SHARE * STEPS > KEYS && step * SHARE >= KEYS)) return;
-    UNROLL for (int i = 0; i < SHARE; i++) {
-      const char* row = codes[KEYS % SHARE ? lesser(step * SHARE + i, KEYS - 1) : step * SHARE + i];
+    constexpr int KEYS = C::KEYS, PER_STEP = ceil_div(KEYS, STEPS);
+    if (!C::PREFETCHES || (PER_STEP * STEPS > KEYS && step * PER_STEP >= KEYS)) return;
+    UNROLL for (int i = 0; i < PER_STEP; i++) {
+      const char* row = codes[KEYS % PER_STEP ? min(step * PER_STEP + i, KEYS - 1) : step * PER_STEP + i];
       UNROLL for (int byte = 0; byte < F::ROW_BYTES - 1; byte += CACHE_LINE) __builtin_prefetch(row + byte);
-      __builtin_prefetch(row + F::ROW_BYTES - 1);  // rows need not be aligned, nor follow each other
+      __builtin_prefetch(row + F::ROW_BYTES - 1);  // Rows need not be aligned, nor follow each other.
     }
   }
 
  private:
-  static INLINE const char* prefetch_sides(const Array<3>& array, int page, int head, int slot, int count) {
+  // Returns the first row.
+  static INLINE const char* prefetch_scales(const Array<3>& array, Place place, int head, int count) {
     constexpr int BYTES = F::SCALES_PER_ROW * F::SCALE_BYTES;
-    const char* row = array.at(page, head, unsigned(slot) / F::TOKEN_BLOCK);
+    const char* row = array.at(place.page, head, unsigned(place.slot) / F::TOKEN_BLOCK);
     const int rows = ceil_div<unsigned>(count, F::TOKEN_BLOCK);
     const int64 step = array.stride[2] == BYTES ? CACHE_LINE : array.stride[2];
     const int steps = array.stride[2] == BYTES ? ceil_div<unsigned>(rows * BYTES, CACHE_LINE) : rows;
@@ -834,113 +878,197 @@ struct Tokens {
   }
 };
 
-// The tokens' scales and biases as floats, such that value / ELEMENT_UNIT = (element - SHIFT) * scale + bias. They are
-// indexed [block][token], or along tokens [block][channel].
-template <class F, int SHIFT = 0>
-struct Sides {
+// ---- A key tile's scales and biases (cpu/dequantizer.h)
+//
+// They are held as floats, such that value / ELEMENT_FACTOR = (element - SHIFT) * scale + bias. They are indexed
+// [block][token], or [block][channel] where blocks run along tokens.
+
+template <class C, class F, int SHIFT = 0>
+struct Dequantizer {
   static constexpr bool ALONG_TOKENS = F::TOKEN_BLOCK > 1;
-  static constexpr int BLOCKS = ALONG_TOKENS ? ceil_div(KEYS, F::TOKEN_BLOCK) : greater(F::SCALES_PER_ROW, 1);
-  static constexpr int VECTORS = ceil_div(ALONG_TOKENS ? F::WIDTH : KEYS, LANES);
+  static constexpr int BLOCKS = ALONG_TOKENS ? ceil_div(C::KEYS, F::TOKEN_BLOCK) : max(F::SCALES_PER_ROW, 1);
+  static constexpr int VECTORS = ceil_div(ALONG_TOKENS ? F::WIDTH : C::KEYS, LANES);
+  // `values` leaves this out, for the caller to fold into a factor that it applies anyway.
+  static constexpr float FACTOR = ELEMENT_FACTOR<F> * (F::HAS_SCALE ? 1 : F::GAIN);
+
   Floats scales[BLOCKS][VECTORS], biases[F::HAS_BIAS ? BLOCKS : 1][VECTORS];
 
-  NOINLINE void load(const Args& args, const Tile& tile, const Tokens<F>& tokens) {
-    if constexpr (F::HAS_SCALE) load_side<0>(scales, arrays_of(args, F{}).scales.stride[2], tile, tokens);
-    if constexpr (F::HAS_BIAS) load_side<1>(biases, arrays_of(args, F{}).biases.stride[2], tile, tokens);
-    if constexpr (F::HAS_SCALE && (F::GAIN != 1 || SHIFT != 0 || (F::HAS_BIAS && ELEMENT_UNIT<F> != 1)))
+  NOINLINE void load(const Tokens<C, F>& tokens) {
+    if constexpr (F::HAS_SCALE) gather<false>(scales, tokens);
+    if constexpr (F::HAS_BIAS) gather<true>(biases, tokens);
+    if constexpr (F::HAS_SCALE && (F::GAIN != 1 || SHIFT != 0 || (F::HAS_BIAS && ELEMENT_FACTOR<F> != 1)))
       for (int block = 0; block < BLOCKS; block++)
         for (int v = 0; v < VECTORS; v++) {
           scales[block][v] *= F::GAIN;
-          if constexpr (F::HAS_BIAS) biases[block][v] = biases[block][v] / ELEMENT_UNIT<F> + scales[block][v] * SHIFT;
+          if constexpr (F::HAS_BIAS) biases[block][v] = biases[block][v] / ELEMENT_FACTOR<F> + scales[block][v] * SHIFT;
         }
   }
 
-  // A token's values from `channel` on, over UNIT. Lanes from COUNT on are finite.
-  static constexpr float UNIT = ELEMENT_UNIT<F> * (F::HAS_SCALE ? 1 : F::GAIN);
-
+  // A token's values from `channel` on, over FACTOR. Lanes from COUNT on are finite.
   template <int COUNT = LANES>
-  INLINE Floats values(const char* codes, int token, int channel) const {
+  INLINE Floats values(const char* codes, int token, int channel, Constant<COUNT> = {}) const {
     const Floats elements = load_elements<F, COUNT>(codes, channel);
-    if constexpr (F::HAS_BIAS) return elements * side(scales, token, channel) + side(biases, token, channel);
-    else if constexpr (F::HAS_SCALE) return elements * side(scales, token, channel);
+    if constexpr (F::HAS_BIAS) return elements * pick(scales, token, channel) + pick(biases, token, channel);
+    else if constexpr (F::HAS_SCALE) return elements * pick(scales, token, channel);
     else return elements;
   }
 
  private:
-  static INLINE Floats side(const Floats (*sides)[VECTORS], unsigned token, unsigned channel) {
-    if constexpr (ALONG_TOKENS) return sides[token / F::TOKEN_BLOCK][channel / LANES];
-    else return splat(floats_of(sides[BLOCKS > 1 ? channel / F::CHANNEL_BLOCK : 0])[token]);
+  static INLINE Floats pick(const Floats (*table)[VECTORS], unsigned token, unsigned channel) {
+    if constexpr (ALONG_TOKENS) return table[token / F::TOKEN_BLOCK][channel / LANES];
+    else return splat(floats_of(table[BLOCKS > 1 ? channel / F::CHANNEL_BLOCK : 0])[token]);
   }
 
-  template <int SIDE>
-  static INLINE void load_side(Floats (&sides)[BLOCKS][VECTORS], int64 stride, const Tile& tile,
-                               const Tokens<F>& tokens) {
+  template <bool IS_BIAS>
+  static INLINE void gather(Floats (&table)[BLOCKS][VECTORS], const Tokens<C, F>& tokens) {
     constexpr int BYTES = F::SCALE_BYTES;
-    const Span present = tokens_of(tile, tokens.first_key);
-    const bool has_gaps = present.end - present.begin < KEYS;
-    const auto for_rows = [&](auto visit) INLINE_LAMBDA {
-      for (int i = 0; i < tokens.stretch_count; i++)
-        visit(tokens.stretches[i].token, tokens.stretches[i].count, tokens.stretches[i].sides[SIDE]);
+    const int64 stride = tokens.strides[IS_BIAS];
+    const auto for_pages = [&](auto visit) INLINE_LAMBDA {
+      for (int i = 0; i < tokens.page_count; i++)
+        visit(tokens.pages[i].token, tokens.pages[i].count, tokens.pages[i].rows[IS_BIAS]);
     };
     if constexpr (ALONG_TOKENS) {
-      if (has_gaps) __builtin_memset(sides, 0, sizeof sides);
-      for_rows([&](int token, int count, const char* row) INLINE_LAMBDA {
-        for (int block = token / F::TOKEN_BLOCK; block * F::TOKEN_BLOCK < token + count; block++) {
+      if (tokens.has_gaps) __builtin_memset(table, 0, sizeof table);
+      for_pages([&](int token, int count, const char* row) INLINE_LAMBDA {
+        for (int block = token / F::TOKEN_BLOCK; block * F::TOKEN_BLOCK < token + count; block++, row += stride)
           for_steps<F::WIDTH>([&](int channel, auto width) INLINE_LAMBDA {
-            sides[block][channel / LANES] = load_scales<F::SCALE, width.VALUE>(row + channel * BYTES);
+            table[block][channel / LANES] = load_scales<F::SCALE, width.VALUE>(row + channel * BYTES);
           });
-          row += stride;
-        }
       });
     } else {
       // A token's few scales are copied together and parted by shuffles. Any other number is parted one by one.
-      constexpr int TOGETHER = !F::RECORD_BYTES && 8 % BLOCKS == 0 ? BLOCKS : 1, PARTS = BLOCKS / TOGETHER;
-      alignas(CACHE_LINE) char copies[PARTS][KEYS][TOGETHER * BYTES];
+      constexpr int TOGETHER = !F::RECORD_BYTES && 8 % BLOCKS == 0 ? BLOCKS : 1, PLANES = BLOCKS / TOGETHER;
+      alignas(CACHE_LINE) char copies[PLANES][C::KEYS][TOGETHER * BYTES];
       const auto copy = [&](int token, const char* row) INLINE_LAMBDA {
-        UNROLL for (int part = 0; part < PARTS; part++)
-          __builtin_memcpy(copies[part][token], row + part * greater(F::RECORD_BYTES, BYTES), TOGETHER * BYTES);
+        UNROLL for (int plane = 0; plane < PLANES; plane++)
+          __builtin_memcpy(copies[plane][token], row + scale_byte<F, IS_BIAS>(plane), TOGETHER * BYTES);
       };
       if constexpr (F::RECORD_BYTES != 0) {
-        for (int token = 0; token < KEYS; token++) copy(token, tokens.codes[token] + SIDE * BYTES);
+        for (int token = 0; token < C::KEYS; token++) copy(token, tokens.codes[token]);
       } else {
-        if (has_gaps) __builtin_memset(copies, 0, sizeof copies);
-        for_rows([&](int token, int count, const char* row) INLINE_LAMBDA {
+        if (tokens.has_gaps) __builtin_memset(copies, 0, sizeof copies);
+        for_pages([&](int token, int count, const char* row) INLINE_LAMBDA {
           int i = 0;
-          if (PARTS == 1 && stride == BLOCKS * BYTES)
+          if (PLANES == 1 && stride == BLOCKS * BYTES)
             for (; i + 16 <= count; i += 16)
               __builtin_memcpy(copies[0][token + i], row + i * BLOCKS * BYTES, 16 * BLOCKS * BYTES);
           for (; i < count; i++) copy(token + i, row + i * stride);
         });
       }
-      NO_UNROLL for (int part = 0; part < PARTS; part++)
+      NO_UNROLL for (int plane = 0; plane < PLANES; plane++)
         for (int v = 0; v < VECTORS; v++) {
           Floats x[TOGETHER];
           UNROLL for (int i = 0; i < TOGETHER; i++)
-            x[i] = load_scales<F::SCALE>(copies[part][v * LANES] + i * LANES * BYTES);
+            x[i] = load_scales<F::SCALE>(copies[plane][v * LANES] + i * LANES * BYTES);
           deinterleave<TOGETHER>(x);
-          UNROLL for (int i = 0; i < TOGETHER; i++) sides[part + i][v] = x[i];
+          UNROLL for (int i = 0; i < TOGETHER; i++) table[plane + i][v] = x[i];
         }
     }
   }
 };
 
+// ---- Exponentials (cpu/math.h)
+
+// 2^x for x <= 0, to 1e-7 (DEGREE 5), 3e-6 (4) or 9e-5 (3). Exactly 1 at 0 and 0 at -inf; NaN stays NaN.
+template <int DEGREE = Spec::Q_TYPE == Type::FLOAT32 ? 5 : 4>
+INLINE Floats exp2(Floats x) {
+  Floats f;
+  asm("vreduceps $9, %1, %0" : "=v"(f) : "v"(x));  // x - floor(x)
+  Floats y;  // These are the minimax polynomials on [0, 1).
+  if constexpr (DEGREE == 3) y = 0.69511676f + f * (0.227645f + f * 0.07706704f);
+  if constexpr (DEGREE == 4) y = 0.69304484f + f * (0.2412802f + f * (0.052242473f + f * 0.013426685f));
+  if constexpr (DEGREE == 5)
+    y = 0.6931513f + f * (0.24016444f + f * (0.055799913f + f * (0.009017031f + f * 0.00186713f)));
+  y = 1 + f * y;
+  asm("vscalefps %1, %0, %0" : "+v"(y) : "v"(x));
+  return y;
+}
+
+// This goes by way of expm1 to stay accurate near 0, where a large softcap puts every score.
+INLINE Floats tanh(Floats x) {
+  constexpr float ROUND = 0x1.8p23f + 127;  // Adding it leaves a biased exponent in the low bits.
+  const Floats exponent = maximum(splat(-40), absolute(x) * (-2 * LOG2_E));
+  const Floats rounded = exponent + ROUND, f = exponent - (rounded - ROUND);
+  const Floats power = Floats(Uints(rounded) << 23);
+  const Floats tail = 0.055503573f + f * (0.009618238f + f * (0.0013390735f + f * 0.00015403512f));
+  const Floats expm1 = power * (f * (0.6931472f + f * (0.24022649f + f * tail))) + (power - 1);
+  return Floats(Ints(absolute(expm1 / (2 + expm1))) | (Ints(x) ^ Ints(absolute(x))));
+}
+
+// ---- The online softmax (cpu/softmax.h)
+
+// Subtracting a row_max of -inf would turn the row's hidden scores into NaN.
+INLINE Floats finite_max(Floats row_max) { return maximum(splat(-0x1.fffffep127f), row_max); }
+
+// exp(score - row_max) / 2^headroom, for a row_max that finite_max gave.
+INLINE Floats softmax_term(Floats score, Floats row_max, float headroom = 0) {
+  return exp2((score - row_max) * LOG2_E - headroom);
+}
+
+// What a row's sums must be multiplied by when its row_max rises.
+INLINE float rescale_factor(float before, float after) {
+  return softmax_term(splat(before), finite_max(splat(after)))[0];
+}
+
+// Weights are divided by 2^this, so that a sum of values fits float32 whenever the values do.
+INLINE int headroom_of(const RowTile& tile) { return 32 - __builtin_clz((tile.keys.end - tile.keys.begin) | 1); }
+
+// The state of one row whose lanes are tokens.
+struct OnlineSoftmax {
+  Floats sums;
+  float row_max;
+
+  INLINE void start() { sums = Floats{}, row_max = -INF; }
+  INLINE float row_sum() const { return sum_of_lanes(sums)[0]; }
+
+  // Turns scores into weights in place, and returns the factor that rescales what earlier weights gave.
+  INLINE float update(Floats* scores, int vectors, float headroom) {
+    Floats maxima = splat(row_max);
+    for (int v = 0; v < vectors; v++) maxima = maximum(scores[v], maxima);
+    const float before = row_max;
+    row_max = max_of_lanes(maxima)[0];
+    const float rescale = row_max == before ? 1 : rescale_factor(before, row_max);
+    const Floats finite = finite_max(splat(row_max));
+    Floats added = {};
+    for (int v = 0; v < vectors; v++) added += scores[v] = softmax_term(scores[v], finite, headroom);
+    sums = sums * rescale + added;
+    return rescale;
+  }
+};
+
+// A finished row, once its sink has joined it.
+struct Denominator {
+  float row_max, row_sum;
+
+  INLINE Denominator(const Args& args, int head, float max_of_keys, float sum_of_keys)
+      : row_max(max_of_keys), row_sum(sum_of_keys) {
+    if (!args.sinks.data) return;
+    const float sink = sink_of(args, head);
+    row_max = max(max_of_keys, sink);
+    row_sum = sum_of_keys * rescale_factor(max_of_keys, row_max) + rescale_factor(sink, row_max);
+  }
+
+  INLINE float inverse() const { return row_sum == 0 ? 0 : 1 / row_sum; }
+};
+
 // ---- From dot products to scores (cpu/scores.h)
 
-constexpr int Q_VECTORS = ceil_div(K::WIDTH, LANES);
+constexpr int Q_VECTORS = ceil_div(Spec::HEAD_DIM, LANES);
 
 // A row of q times `factor`, with zeros past its end.
-INLINE void load_q(Floats* q, const Args& args, const Tile& tile, int row, float factor) {
+INLINE void load_q(Floats* q, const Args& args, const RowTile& tile, int row, float factor) {
   const char* address = tile.q_row(args, row);
-  for_steps<K::WIDTH>([&](int channel, auto count) INLINE_LAMBDA {
-    q[channel / LANES] = load_floats<Q_TYPE, count.VALUE>(address + channel * size_of(Q_TYPE)) * factor;
+  for_steps<Spec::HEAD_DIM>([&](int channel, auto count) INLINE_LAMBDA {
+    q[channel / LANES] = load_floats<Spec::Q_TYPE, count.VALUE>(address + channel * size_of(Spec::Q_TYPE)) * factor;
   });
 }
 
 // Most caps are far above every score, and then a short polynomial is as good as tanh.
 inline void cap_scores(Floats* scores, int count, float cap) {
   const float inverse = 1 / cap;
-  Ints largest = {};
-  for (int i = 0; i < count; i++) largest = maximum(largest, magnitude(scores[i]));
-  if (Floats(max_of_lanes(largest))[0] * inverse < 0.25f) {
+  Ints magnitudes = {};
+  for (int i = 0; i < count; i++) magnitudes = maximum(magnitudes, magnitude(scores[i]));
+  if (Floats(max_of_lanes(magnitudes))[0] * inverse < 0.25f) {
     for (int i = 0; i < count; i++) {
       const Floats x = scores[i] * inverse, square = x * x;
       scores[i] *= 1 + square * (-0.33333259f + square * (0.13325396f + square * -0.05158517f));
@@ -950,250 +1078,81 @@ inline void cap_scores(Floats* scores, int count, float cap) {
   }
 }
 
-// The tokens of a run that keys_seen gives to a row.
-INLINE Span tokens_seen(const Args& args, const Tile& tile, int row, int first_key) {
-  const Span seen = keys_seen(args, tile.request, tile.query(row)), present = tokens_of(tile, first_key);
-  return {clamp(seen.begin - first_key, present.begin, present.end),
-          clamp(seen.end - first_key, present.begin, present.end)};
+// The tokens of a key tile that keys_seen gives to a row.
+template <class C>
+INLINE Span tokens_seen(const KeyTile<C>& keys, int row) {
+  const Span seen = keys_seen(keys.args, keys.tile.request, keys.tile.query(row)), present = keys.present();
+  return {clamp(seen.begin - keys.first_key, present.begin, present.end),
+          clamp(seen.end - keys.first_key, present.begin, present.end)};
 }
 
-// Biases, masks and the user's functions, for one row whose scores lie STRIDE floats apart.
-template <int STRIDE>
-inline void adjust_row(float* __restrict scores, const Args& args, const Tile& tile, int row, int first_key) {
-  const int head = tile.head(row), query = tile.query(row);
-  const Span seen = tokens_seen(args, tile, row, first_key);
+// Applies biases, masks and the user's functions to one row, whose scores lie STRIDE floats apart.
+template <int STRIDE, class C>
+inline void adjust_row(float* __restrict scores, const KeyTile<C>& keys, int row) {
+  const Request& request = keys.tile.request;
+  const int head = keys.tile.head(row), query = keys.tile.query(row);
+  const Span seen = tokens_seen(keys, row);
   for (int token = seen.begin; token < seen.end; token++) {
-    const float score = adjust_score(args, tile.request, head, query, first_key + token, scores[token * STRIDE]);
-    scores[token * STRIDE] = is_kept(args, tile.request, head, query, first_key + token) ? score : -INF;
+    const int key = keys.first_key + token;
+    const float score = adjust_score(keys.args, request, head, query, key, scores[token * STRIDE]);
+    scores[token * STRIDE] = is_kept(keys.args, request, head, query, key) ? score : -INF;
   }
 }
 
-// Everything after the scale, for a row whose lanes are tokens. Hidden ones become -inf.
-INLINE void finish_scores(Floats* scores, int vectors, const Args& args, const Tile& tile, int row, int first_key) {
-  if constexpr (SOFTCAP) cap_scores(scores, vectors, args.softcap);
-  if constexpr (ADJUSTS_SCORES || MASKS_KEYS) adjust_row<1>(floats_of(scores), args, tile, row, first_key);
-  if (tile.seen_by_all.begin <= first_key && first_key + vectors * LANES <= tile.seen_by_all.end) return;
-  const Span seen = tokens_seen(args, tile, row, first_key);
+// Does all that follows the scale, for a row whose lanes are tokens. Hidden ones become -inf.
+template <class C>
+INLINE void finish_scores(Floats* scores, int vectors, const KeyTile<C>& keys, int row) {
+  if constexpr (Spec::SOFTCAP) cap_scores(scores, vectors, keys.args.softcap);
+  if (!keys.needs_mask(vectors * LANES)) return;
+  if constexpr (Spec::ADJUSTS_SCORES || Spec::MASKS_KEYS) adjust_row<1>(floats_of(scores), keys, row);
+  const Span seen = tokens_seen(keys, row);
+  if (seen.end - seen.begin == vectors * LANES) return;
   for (int v = 0; v < vectors; v++) {
     const Ints token = lane_index() + v * LANES;
     scores[v] = token >= seen.begin && token < seen.end ? scores[v] : splat(-INF);
   }
 }
 
-// The softmax so far of a row whose lanes are tokens.
-struct RunningSoftmax {
-  Floats totals;
-  float largest;
+// The scores of one row, with tokens for lanes.
+template <class C> using Scores = Floats[C::KEYS / LANES];
 
-  INLINE void start() { totals = Floats{}, largest = -INF; }
-  INLINE float total() const { return sum_of_lanes(totals)[0]; }
+// How many of those vectors a key tile needs. They go in twos.
+template <class C>
+INLINE int score_vectors(const KeyTile<C>& keys) { return round_up(keys.present().end, 2 * LANES) / LANES; }
 
-  // Writes each score's exp_below to `weights`, and returns the factor by which earlier ones shrink.
-  INLINE float absorb(const Floats* scores, Floats* weights, int vectors, float headroom) {
-    Floats top = splat(largest);
-    for (int v = 0; v < vectors; v++) top = maximum(scores[v], top);
-    const float before = largest;
-    largest = max_of_lanes(top)[0];
-    const float shrink = largest == before ? 1 : shrinkage(before, largest);
-    const Floats pivot = pivot_of(splat(largest));
-    Floats sum = {};
-    for (int v = 0; v < vectors; v++) sum += weights[v] = exp_below(scores[v], pivot, headroom);
-    totals = totals * shrink + sum;
-    return shrink;
-  }
-};
-
-// Weights are divided by 2^this, so that a sum of values fits float32 whenever the values do.
-INLINE int headroom_of(const Tile& tile) { return 32 - __builtin_clz((tile.keys.end - tile.keys.begin) | 1); }
-
-// A whole row's softmax, once its sink has joined.
-struct Denominator {
-  float largest, total;
-
-  INLINE Denominator(const Args& args, int head, float largest_score, float total_of_keys)
-      : largest(largest_score), total(total_of_keys) {
-    if (!args.sinks.data) return;
-    const float sink = sink_of(args, head);
-    largest = greater(largest_score, sink);
-    total = total_of_keys * shrinkage(largest_score, largest) + shrinkage(sink, largest);
-  }
-
-  INLINE float inverse() const { return total == 0 ? 0 : 1 / total; }
-};
-
-// ---- Sharing a call out among threads (cpu/tasks.h)
+// ---- Matrix products in registers (cpu/gemm.h)
 //
-// A task is a tile of rows on one KV head. Where that would leave threads idle, its keys are split between several
-// tasks, and whichever ends last merges their results in a fixed order.
+// A Dot says what a lane of an operand holds: DEPTH values, which one instruction multiplies and adds together.
 
-constexpr int V_VECTORS = ceil_div(V::WIDTH, LANES);
-
-// What some keys give for one row.
-struct Result {
-  Floats mean[V_VECTORS];  // of their values, over the tensor's scale
-  float largest, total;    // of the scores, and of exp(score - largest); -inf and 0 if no key was seen
-  int finished;            // in a tile's first Result, how many of its splits are
+struct Float32Dot {
+  static constexpr int DEPTH = 1;
+  static INLINE Floats pack(const Floats* x) { return *x; }
+  static INLINE void add(Floats& sum, Floats a, Floats b) { add_product(sum, a, b); }
 };
+struct BFloat16Dot {
+  static constexpr int DEPTH = 2;
 
-NOINLINE inline void merge(Result* into, const Result* from, int rows) {
-  for (; rows > 0; rows--, into++, from++) {
-    const float largest = greater(into->largest, from->largest);
-    const float ours = into->total * shrinkage(into->largest, largest);
-    const float theirs = from->total * shrinkage(from->largest, largest);
-    const float total = ours + theirs, inverse = total == 0 ? 0 : 1 / total;
-    for (int v = 0; v < V_VECTORS; v++)
-      into->mean[v] = into->mean[v] * (ours * inverse) + from->mean[v] * (theirs * inverse);
-    into->largest = largest, into->total = total;
-  }
-}
-
-NOINLINE inline void store_rows(const Args& args, const Tile& tile, const Result* results) {
-  for (int row = 0; row < tile.rows; row++) {
-    const Result& result = results[row];
-    const int index = tile.request.index, head = tile.head(row), query = tile.request.first_query + tile.query(row);
-    const Denominator whole(args, head, result.largest, result.total);
-    if (args.lse.data) store<float>(args.lse.at(index, head, query), whole.largest + __builtin_logf(whole.total));
-    float factor = args.v_tensor_scale;
-    if (args.sinks.data) factor *= result.total * shrinkage(result.largest, whole.largest) * whole.inverse();
-    char* out = args.out.at(index, head, query);
-    for_steps<V::WIDTH>([&](int channel, auto count) INLINE_LAMBDA {
-      store_floats<OUT_TYPE, count.VALUE>(out + channel * size_of(OUT_TYPE), result.mean[channel / LANES] * factor);
-    });
-  }
-}
-
-// A request that another kernel serves has no queries here.
-NOINLINE inline Request served_request(const Args& args, int index) {
-  Request request = load_request(args, index);
-  if (index == 0) request.valid &= request.first_query == 0;
-  if (index == args.batch - 1) request.valid &= request.first_query + request.queries == args.q_len;
-  if (request.queries < args.min_queries || request.queries > args.max_queries) request.queries = 0;
-  return request;
-}
-
-inline bool has_its_pages(const Args& args, const Request& request) {
-  if (!PAGED || request.keys.begin == request.keys.end) return true;
-  for (int entry = request.keys.begin / args.page_size; entry <= (request.keys.end - 1) / args.page_size; entry++)
-    if (page_of(args, request, entry) < 0) return false;
-  return true;
-}
-
-// A request's tiles, on all KV heads.
-struct Tiles {
-  int count, rows, keys;  // the last two are those of the largest
-
-  INLINE Tiles(const Args& args, const Request& request)
-      : count(ceil_div(request.queries * GQA, ROWS) * args.kv_heads), rows(lesser(request.queries * GQA, ROWS)) {
-    keys = greater(keys_seen(args, request, request.queries - 1).end - keys_seen(args, request, 0).begin, 0);
-    if constexpr (WINDOW && CAUSAL) keys = int(lesser<int64>(keys, args.window + ROWS));
+  static INLINE Floats pack(const Floats* x) {
+    Vec<uint16> halves;
+    asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(halves) : "v"(x[0]), "v"(x[1]));
+    return Floats(shuffle(halves, halves, [](int i) { return i / 2 + i % 2 * LANES; }));
   }
 
-  INLINE double work() const { return double(rows) * (keys + 16) * (K::WIDTH + V::WIDTH); }  // multiplications, of one
+  static INLINE void add(Floats& sum, Floats a, Floats b) { asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); }
 };
+// A fragment is the part of a product that is in registers: up to this many vectors of rows, by this many columns.
+constexpr int FRAGMENT_VECTORS = 3, FRAGMENT_COLUMNS = min(REGISTERS / 4, LANES);
 
-// A Skeleton has attend(args, tile, results), TASKS_PER_THREAD, and INVARIANT_SPLITS: the most that it makes of a tile
-// when their number must follow from the request alone.
-template <class Skeleton>
-inline Status run_tasks(const Args& args, const Pool& pool, int threads) {
-  constexpr int LEAST_SPLIT_KEYS = 512;
-  constexpr double WORTH_A_THREAD = 1 << 18;  // less is done before another thread has woken
-
-  double work = 0;
-  for (int index = 0; index < args.batch; index++) {
-    const Request request = served_request(args, index);
-    if (!request.valid || !has_its_pages(args, request)) return BAD_INDICES;
-    const Tiles tiles(args, request);
-    work += tiles.count * tiles.work();
-  }
-  threads = int(clamp<double>(work / WORTH_A_THREAD, 1, threads));
-
-  struct Share {
-    int64 first_task, first_result;
-    int splits, tasks;  // of each tile; a lone task does all the splits in turn
-  };
-  const auto share_out = [&](auto visit) {
-    Share share = {};
-    for (int index = 0; index < args.batch; index++) {
-      const Tiles tiles(args, served_request(args, index));
-      const int most = greater(tiles.keys / LEAST_SPLIT_KEYS, 1);
-      const double fair = threads > 1 ? tiles.work() / work * threads * Skeleton::TASKS_PER_THREAD : 1;
-      share.splits = BATCH_INVARIANT ? lesser(most, Skeleton::INVARIANT_SPLITS) : int(clamp<double>(fair, 1, most));
-      share.tasks = fair >= 2 ? share.splits : 1;
-      visit(index, share, tiles);
-      share.first_task += tiles.count * share.tasks;
-      if (share.tasks > 1) share.first_result += int64(tiles.count) * share.tasks * tiles.rows;
-    }
-    return share;
-  };
-  const Share end = share_out([](int, const Share&, const Tiles&) {});
-  void* memory = pool.shared_memory(end.first_result * sizeof(Result) + args.batch * sizeof(Share));
-  if (!memory) return OUT_OF_MEMORY;
-  Result* const partials = static_cast<Result*>(memory);
-  Share* const shares = reinterpret_cast<Share*>(partials + end.first_result);
-  share_out([&](int index, const Share& share, const Tiles& tiles) {
-    shares[index] = share;
-    for (int i = 0; share.tasks > 1 && i < tiles.count; i++)
-      partials[share.first_result + int64(i) * share.tasks * tiles.rows].finished = 0;
-  });
-
-  struct Scratch {
-    Skeleton skeleton;
-    Result results[BATCH_INVARIANT && Skeleton::INVARIANT_SPLITS > 1 ? 2 * ROWS : ROWS];
-  };
-  return parallel_for(pool, threads, end.first_task, sizeof(Scratch), true, [&](int64 task, void* own) {
-    int index = 0;
-    for (int beyond = args.batch; beyond - index > 1;) {
-      const int middle = index + (beyond - index) / 2;
-      (shares[middle].first_task <= task ? index : beyond) = middle;
-    }
-    const Share& share = shares[index];
-    const Request request = served_request(args, index);
-    const int number = int((task - share.first_task) / share.tasks), row_tiles = ceil_div(request.queries * GQA, ROWS);
-    // Late queries go first: under `causal` they take longest.
-    const Tile whole = tile_of<ROWS>(args, request, number / row_tiles, (row_tiles - 1 - number % row_tiles) * ROWS);
-    auto& [skeleton, own_results] = *static_cast<Scratch*>(own);
-
-    Result* results = own_results;
-    if (share.tasks == 1) {
-      for (int split = 0; split < share.splits; split++) {
-        skeleton.attend(args, split_of<KEYS, ALIGN>(whole, split, share.splits), results + (split ? ROWS : 0));
-        if (split) merge(results, results + ROWS, whole.rows);
-      }
-    } else {
-      const int split = int((task - share.first_task) % share.tasks), rows = lesser(request.queries * GQA, ROWS);
-      results = partials + share.first_result + int64(number) * share.tasks * rows;
-      skeleton.attend(args, split_of<KEYS, ALIGN>(whole, split, share.splits), results + split * rows);
-      if (__atomic_add_fetch(&results->finished, 1, __ATOMIC_ACQ_REL) < share.tasks) return;
-      for (int other = 1; other < share.splits; other++) merge(results, results + other * rows, whole.rows);
-    }
-    store_rows(args, whole, results);
-  });
-}
-
-// ---- Matrix products in registers (cpu/products.h)
-//
-// A cell is one lane of an operand: a float32, or two bfloat16 that are multiplied and added together.
-
-constexpr int PANEL = 3, SCALARS = 8;  // the tile of sums, in vectors by broadcast cells
-constexpr int DEPTH = 2;  // values in a cell
-
-INLINE Floats cells_of(const Floats* x) {
-  Vec<uint16> halves;
-  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(halves) : "v"(x[0]), "v"(x[1]));
-  return Floats(shuffle(halves, halves, [](int i) { return i / 2 + i % 2 * LANES; }));
-}
-
-INLINE void add_cells(Floats& sum, Floats a, Floats b) { asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); }
-// sums[n][i] += vectors[n][step] * cells[i * ACROSS + step * ALONG], for each step from `begin` up to `end`.
-template <int ACROSS, int ALONG, int VECTORS, int LENGTH>
-INLINE void multiply(Floats (&sums)[VECTORS][SCALARS], const Floats (*vectors)[LENGTH], const float* cells, int begin,
-                     int end) {
+// sums[n][i] += a[n][step] * b[i * ACROSS + step * ALONG], for each step from `begin` up to `end`.
+template <class Dot, int ACROSS, int ALONG, int VECTORS, int LENGTH>
+INLINE void gemm(Floats (&sums)[VECTORS][FRAGMENT_COLUMNS], const Floats (*a)[LENGTH], const float* b, int begin,
+                 int end) {
   _Pragma("GCC unroll 2") for (int64 step = begin; step < end; step++) {
     Floats x[VECTORS];
-    UNROLL for (int n = 0; n < VECTORS; n++) x[n] = vectors[n][step];
-    UNROLL for (int i = 0; i < SCALARS; i++) {
-      const Floats cell = splat(cells[i * ACROSS + step * ALONG]);
-      UNROLL for (int n = 0; n < VECTORS; n++) add_cells(sums[n][i], x[n], cell);
+    UNROLL for (int n = 0; n < VECTORS; n++) x[n] = a[n][step];
+    UNROLL for (int i = 0; i < FRAGMENT_COLUMNS; i++) {
+      const Floats y = splat(b[i * ACROSS + step * ALONG]);
+      UNROLL for (int n = 0; n < VECTORS; n++) Dot::add(sums[n][i], x[n], y);
     }
   }
 }
@@ -1205,172 +1164,449 @@ INLINE void with_constant(int count, Visit visit) {
   else if constexpr (MOST > 1) with_constant<MOST - 1>(count, visit);
 }
 
+// ---- Partial results (cpu/partial.h)
+//
+// Nothing here depends on a config, so results over keys of different formats merge like any others.
+
+constexpr int V_VECTORS = ceil_div(Spec::V_HEAD_DIM, LANES);
+
+// What some keys give for one row. If it saw none of them, row_max is -inf and all else is 0.
+struct Partial {
+  Floats out[V_VECTORS];
+  float row_max, row_sum;
+};
+
+NOINLINE inline void merge(Partial* into, const Partial* from, int rows) {
+  for (; rows > 0; rows--, into++, from++) {
+    const float row_max = max(into->row_max, from->row_max);
+    const float ours = into->row_sum * rescale_factor(into->row_max, row_max);
+    const float theirs = from->row_sum * rescale_factor(from->row_max, row_max);
+    const float row_sum = ours + theirs, inverse = row_sum == 0 ? 0 : 1 / row_sum;
+    for (int v = 0; v < V_VECTORS; v++)
+      into->out[v] = into->out[v] * (ours * inverse) + from->out[v] * (theirs * inverse);
+    into->row_max = row_max, into->row_sum = row_sum;
+  }
+}
+
+// Writes out and the LSE, from partials that cover all of the tile's keys.
+NOINLINE inline void store_rows(const Args& args, const RowTile& tile, const Partial* partials) {
+  for (int row = 0; row < tile.rows; row++) {
+    const Partial& keys = partials[row];
+    const int index = tile.request.index, head = tile.head(row), query = tile.request.first_query + tile.query(row);
+    const Denominator whole(args, head, keys.row_max, keys.row_sum);
+    if (args.lse.data) store<float>(args.lse.at(index, head, query), whole.row_max + __builtin_logf(whole.row_sum));
+    float factor = 1;
+    if (args.sinks.data) factor = keys.row_sum * rescale_factor(keys.row_max, whole.row_max) * whole.inverse();
+    char* out = args.out.at(index, head, query);
+    for_steps<Spec::V_HEAD_DIM>([&](int channel, auto count) INLINE_LAMBDA {
+      constexpr Type TYPE = Spec::OUT_TYPE;
+      store_floats<TYPE, count.VALUE>(out + channel * size_of(TYPE), keys.out[channel / LANES] * factor);
+    });
+  }
+}
+
+// ---- The batch as a whole (cpu/batch.h)
+//
+// The host does not read lengths or page tables, so every launch checks all requests before it writes anything.
+
+template <class C>
+INLINE bool has_bad_page(const Args& args, const Request& request) {
+  if (!C::PAGED || request.keys.begin == request.keys.end) return false;
+  const RowTile whole = {request, 0, 0, 0, request.keys, request.keys, 0};
+  bool found = false;
+  KeyTile<C, 0x7fffffff>::first(args, whole).for_pages([&](int, int, Place place) { found |= place.page < 0; });
+  return found;
+}
+
+// This is load_request, compiled only once. A request that another launch serves has no queries here.
+NOINLINE inline Request served_request(const Args& args, int index) {
+  Request request = load_request(args, index);
+  if (request.queries < args.min_queries || request.queries > args.max_queries) request.queries = 0;
+  return request;
+}
+
+// Calls visit(request) for each request, unless it finds bad indices first.
+template <class C, class Visit>
+INLINE bool check_requests(const Args& args, Visit visit) {
+  if (integer_or(args.cu_seqlens_q, 0, 0) != 0) return false;
+  for (int index = 0; index < args.batch; index++) {
+    const Request request = served_request(args, index);
+    if (!request.valid || has_bad_page<C>(args, request)) return false;
+    visit(request);
+  }
+  return true;
+}
+
+// Queries past the end of cu_seqlens_q belong to no request. The launch that serves requests of no queries takes them.
+inline void clear_padding(const Args& args) {
+  if (args.min_queries > 0) return;
+  for (int64 query = max<int64>(integer_or(args.cu_seqlens_q, args.batch, args.q_len), 0); query < args.q_len; query++)
+    for (int head = 0; head < args.kv_heads * Spec::GQA; head++) {
+      __builtin_memset(args.out.at(0, head, query), 0, Spec::V_HEAD_DIM * size_of(Spec::OUT_TYPE));
+      if (args.lse.data) store<float>(args.lse.at(0, head, query), -INF);
+    }
+}
+
+// ---- Dividing a call between threads (cpu/scheduler.h)
+//
+// A task is a tile of rows on one KV head. Where that would leave threads idle, its keys are split between several
+// tasks, and whichever ends last merges their partials in a fixed order.
+//
+// A Kernel has attend(args, tile, partials), its Config, TASKS_PER_THREAD, and INVARIANT_SPLITS, which is the most
+// splits of a tile when their number must follow from the request alone.
+
+template <class Kernel>
+class TileScheduler {
+  using C = typename Kernel::Config;
+  static constexpr int MIN_SPLIT_KEYS = 512;
+  static constexpr double MIN_THREAD_WORK = 1 << 18;  // Fewer multiplications end before another thread has woken.
+
+  // The size of a request's work. `rows` and `keys` are those of its largest tile.
+  struct Extent {
+    int tiles, rows, keys;
+
+    INLINE Extent(const Args& args, const Request& request)
+        : tiles(ceil_div(request.queries * Spec::GQA, C::ROWS) * args.kv_heads),
+          rows(min(request.queries * Spec::GQA, C::ROWS)),
+          keys(max(keys_seen(args, request, request.queries - 1).end - keys_seen(args, request, 0).begin, 0)) {
+      if constexpr (Spec::WINDOW && Spec::CAUSAL) keys = int(min<int64>(keys, args.window + C::ROWS));
+    }
+
+    INLINE double tile_work() const { return double(rows) * (keys + 16) * (Spec::HEAD_DIM + Spec::V_HEAD_DIM); }
+  };
+
+  struct RequestTasks {
+    Request request;
+    int64 first_task, first_partial, first_counter;
+    int splits, tasks;  // These are for each tile. A lone task does all the splits in turn.
+  };
+
+  struct Scratch {
+    Kernel kernel;
+    Partial partials[Spec::BATCH_INVARIANT && Kernel::INVARIANT_SPLITS > 1 ? 2 * C::ROWS : C::ROWS];
+  };
+
+  const Args& args;
+  int threads;
+  double work = 0;
+  RequestTasks* requests = nullptr;
+  Partial* partials = nullptr;
+  int* counters = nullptr;  // Each tile that is split between tasks counts those that have ended.
+
+  // Fills `requests`, if it has been allocated. The result's first task, partial and counter are the totals.
+  NOINLINE RequestTasks assign_tasks() const {
+    RequestTasks next = {};
+    for (int index = 0; index < args.batch; index++) {
+      next.request = served_request(args, index);
+      const Extent extent(args, next.request);
+      const int most = max(extent.keys / MIN_SPLIT_KEYS, 1);
+      const double fair = threads > 1 ? extent.tile_work() / work * threads * Kernel::TASKS_PER_THREAD : 1;
+      next.splits = Spec::BATCH_INVARIANT ? min(most, Kernel::INVARIANT_SPLITS) : int(clamp<double>(fair, 1, most));
+      next.tasks = fair >= 2 ? next.splits : 1;
+      if (requests) requests[index] = next;
+      next.first_task += extent.tiles * next.tasks;
+      if (next.tasks == 1) continue;
+      next.first_partial += int64(extent.tiles) * next.tasks * extent.rows;
+      next.first_counter += extent.tiles;
+    }
+    return next;
+  }
+
+  INLINE const RequestTasks& owner_of(int64 task) const {
+    int index = 0;
+    for (int beyond = args.batch; beyond - index > 1;) {
+      const int middle = index + (beyond - index) / 2;
+      (requests[middle].first_task <= task ? index : beyond) = middle;
+    }
+    return requests[index];
+  }
+
+  INLINE void run_task(int64 task, Scratch& own) const {
+    const auto& [request, first_task, first_partial, first_counter, splits, tasks] = owner_of(task);
+    const int number = int((task - first_task) / tasks), row_tiles = ceil_div(request.queries * Spec::GQA, C::ROWS);
+    // Late queries go first, since under `causal` they take longest.
+    const RowTile tile = row_tile<C>(args, request, number / row_tiles, (row_tiles - 1 - number % row_tiles) * C::ROWS);
+
+    Partial* merged = own.partials;
+    if (tasks == 1) {
+      for (int split = 0; split < splits; split++) {
+        own.kernel.attend(args, split_of<C>(tile, split, splits), merged + (split ? C::ROWS : 0));
+        if (split) merge(merged, merged + C::ROWS, tile.rows);
+      }
+    } else {
+      const int split = int((task - first_task) % tasks), rows = min(request.queries * Spec::GQA, C::ROWS);
+      merged = partials + first_partial + int64(number) * tasks * rows;
+      own.kernel.attend(args, split_of<C>(tile, split, splits), merged + split * rows);
+      if (__atomic_add_fetch(counters + first_counter + number, 1, __ATOMIC_ACQ_REL) < tasks) return;
+      for (int other = 1; other < splits; other++) merge(merged, merged + other * rows, tile.rows);
+    }
+    store_rows(args, tile, merged);
+  }
+
+ public:
+  INLINE TileScheduler(const Args& args, int threads) : args(args), threads(threads) {}
+
+  INLINE Status run(const Pool& pool) {
+    const auto add_work = [&](const Request& request) INLINE_LAMBDA {
+      const Extent extent(args, request);
+      work += extent.tiles * extent.tile_work();
+    };
+    if (!check_requests<C>(args, add_work)) return BAD_INDICES;
+    threads = int(clamp<double>(work / MIN_THREAD_WORK, 1, threads));
+
+    const RequestTasks needed = threads > 1 ? assign_tasks() : RequestTasks{};  // One thread has nothing to exchange.
+    const int64 bytes = needed.first_partial * sizeof(Partial) + args.batch * sizeof(RequestTasks);
+    partials = static_cast<Partial*>(pool.shared_memory(bytes + needed.first_counter * sizeof(int)));
+    if (!partials) return OUT_OF_MEMORY;
+    requests = reinterpret_cast<RequestTasks*>(partials + needed.first_partial);
+    counters = reinterpret_cast<int*>(requests + args.batch);
+    for (int64 i = 0; i < needed.first_counter; i++) counters[i] = 0;
+
+    const auto task = [this](int64 index, void* scratch) { run_task(index, *static_cast<Scratch*>(scratch)); };
+    const Status status = parallel_for(pool, threads, assign_tasks().first_task, sizeof(Scratch), true, task);
+    if (status == DONE) clear_padding(args);
+    return status;
+  }
+};
+
+template <class Kernel>
+inline Status run_tiles(const Args& args, const Pool& pool, int threads) {
+  return TileScheduler<Kernel>(args, threads).run(pool);
+}
+
 // ---- Attention for many rows (cpu/prefill.cpp)
 //
-// Lanes are rows, so the softmax needs no sum across lanes, and both products broadcast K or V from a buffer into which
-// each run of keys is decoded once. A panel is the few vectors of rows that are in registers together.
+// Lanes are rows, so the softmax needs no sum across lanes. Both products broadcast K or V from a buffer, into which
+// each key tile is dequantized once.
 
-constexpr int Q_DEPTH = round_up(Q_VECTORS, DEPTH) * LANES / DEPTH;  // a row of q or K, in cells
-constexpr int V_CHANNELS = V_VECTORS * LANES;
-
+template <class C>
 struct Prefill {
+  using Config = C;
+  using K = typename C::K;
+  using V = typename C::V;
+  using Dot = typename C::Dot;
   static constexpr int TASKS_PER_THREAD = 2, INVARIANT_SPLITS = 1;
+  static constexpr int KEYS = C::KEYS, ROW_VECTORS = C::ROWS / LANES, COLUMNS = FRAGMENT_COLUMNS, DEPTH = Dot::DEPTH;
+  static constexpr int Q_STEPS = round_up(Q_VECTORS, DEPTH) * LANES / DEPTH;  // A packed row has this many lanes.
 
-  Floats q[ROWS / LANES][Q_DEPTH], sums[ROWS / LANES][V_CHANNELS];
-  Floats largest[ROWS / LANES], totals[ROWS / LANES];
-  Ints first_seen[ROWS / LANES], end_seen[ROWS / LANES];  // each row's keys_seen
+  Floats q[ROW_VECTORS][Q_STEPS], sums[ROW_VECTORS][V_VECTORS * LANES];
+  Floats row_max[ROW_VECTORS], row_sum[ROW_VECTORS];
+  Ints seen_begin[ROW_VECTORS], seen_end[ROW_VECTORS];  // These are each row's keys_seen.
   // Odd numbers of vectors to a row spread a column over the cache's sets.
-  Floats k_cells[KEYS][Q_DEPTH / LANES | 1], v_cells[KEYS / DEPTH][V_VECTORS | 1];
-  Floats scores[PANEL][KEYS + 1], shrink[PANEL];
-  Tokens<K> k;
-  Tokens<V> v;
-  Sides<K> k_sides;
-  Sides<V> v_sides;
-  float late_factor;  // the part of the scale that q has not taken
+  Floats k_tile[KEYS][Q_STEPS / LANES | 1], v_tile[KEYS / DEPTH][V_VECTORS | 1];
+  Floats scores[FRAGMENT_VECTORS][KEYS + 1], rescale[FRAGMENT_VECTORS];
+  Tokens<C, K> k;
+  Tokens<C, V> v;
+  Dequantizer<C, K> k_dequantizer;
+  Dequantizer<C, V> v_dequantizer;
+  float late_factor;  // This is the part of the scale that q has not taken.
 
-  NOINLINE void start(const Args& args, const Tile& tile) {
-    float factor = args.scale * args.k_tensor_scale * k_sides.UNIT;
-    if constexpr (DEPTH > 1) {  // q stays exact in bfloat16 under a power of two
-      const float power = greater(Floats(Ints(splat(factor)) & 0x7f800000)[0], 0x1p-126f);
+  NOINLINE void attend(const Args& args, const RowTile& tile, Partial* partials) {
+    const int vectors = ceil_div(tile.rows, LANES);
+    auto keys = KeyTile<C>::first(args, tile);
+    k.locate(keys, C::k(args)), v.locate(keys, C::v(args));
+    start(args, tile);
+    for (; keys; ++keys) {
+      dequantize(round_up(keys.present().end, COLUMNS));
+      const auto next = keys.ahead(1);
+      if (next) k.locate(next, C::k(args)), v.locate(next, C::v(args));
+
+      for (int first = 0; first < vectors; first += FRAGMENT_VECTORS) {
+        const int count = min(FRAGMENT_VECTORS, vectors - first), last = first + count - 1;
+        const Span seen = {max(seen_begin[first][0] - keys.first_key, 0),
+                           min(seen_end[last][LANES - 1] - keys.first_key, KEYS)};
+        if (seen.begin >= seen.end) continue;
+        if (Spec::MASKS_KEYS && !is_any_kept(keys, first * LANES, (last + 1) * LANES)) continue;
+        const Span tokens = {seen.begin / COLUMNS * COLUMNS, round_up(seen.end, COLUMNS)};
+        const bool prefetches = next && last == vectors - 1;
+        with_constant<FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA { qk<n.VALUE>(first, tokens, prefetches); });
+        for (int n = 0; n < count; n++) rescale[n] = online_softmax(scores[n], first + n, keys, tokens);
+        with_constant<FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA { pv<n.VALUE>(first, tokens); });
+      }
+    }
+    for (int n = 0; n < vectors; n++) write(partials + n * LANES, n, tile, C::v(args).scale);
+  }
+
+ private:
+  NOINLINE void start(const Args& args, const RowTile& tile) {
+    float factor = args.scale * C::k(args).scale * k_dequantizer.FACTOR;
+    if constexpr (DEPTH > 1) {  // Under a power of two, q stays exact in bfloat16.
+      const float power = max(Floats(Ints(splat(factor)) & 0x7f800000)[0], 0x1p-126f);
       late_factor = factor / power, factor = power;
     }
     for (int n = 0; n < ceil_div(tile.rows, LANES); n++) {
-      Floats rows[LANES][Q_DEPTH * DEPTH / LANES];
+      Floats rows[LANES][Q_STEPS * DEPTH / LANES];
       NO_UNROLL for (int lane = 0; lane < LANES; lane++) {
         if constexpr (Q_VECTORS % DEPTH != 0) rows[lane][Q_VECTORS] = Floats{};
         load_q(rows[lane], args, tile, n * LANES + lane, factor);
         const Span seen = keys_seen(args, tile.request, tile.query(n * LANES + lane));
-        first_seen[n][lane] = greater(seen.begin, tile.keys.begin), end_seen[n][lane] = lesser(seen.end, tile.keys.end);
+        seen_begin[n][lane] = max(seen.begin, tile.keys.begin), seen_end[n][lane] = min(seen.end, tile.keys.end);
       }
-      NO_UNROLL for (int c = 0; c < Q_DEPTH / LANES; c++) {
+      NO_UNROLL for (int c = 0; c < Q_STEPS / LANES; c++) {
         Floats square[LANES];
-        UNROLL for (int lane = 0; lane < LANES; lane++) square[lane] = cells_of(rows[lane] + c * DEPTH);
+        UNROLL for (int lane = 0; lane < LANES; lane++) square[lane] = Dot::pack(rows[lane] + c * DEPTH);
         transpose(square);
         UNROLL for (int i = 0; i < LANES; i++) q[n][c * LANES + i] = square[i];
       }
-      largest[n] = splat(-INF), totals[n] = Floats{};
+      row_max[n] = splat(-INF), row_sum[n] = Floats{};
       for (Floats& sum : sums[n]) sum = Floats{};
     }
   }
 
-  NOINLINE void decode(const Args& args, const Tile& tile, int count) {
-    k_sides.load(args, tile, k);
-    v_sides.load(args, tile, v);
+  NOINLINE void dequantize(int count) {
+    k_dequantizer.load(k);
+    v_dequantizer.load(v);
     for (int token = 0; token < count; token++)
       for_steps<K::WIDTH, DEPTH * LANES>([&](int channel, auto width) INLINE_LAMBDA {
-        Floats x[2] = {k_sides.values<lesser(width.VALUE, LANES)>(k.codes[token], token, channel)};
+        Floats x[2] = {k_dequantizer.values(k.codes[token], token, channel, Constant<min(width.VALUE, LANES)>{})};
         if constexpr (width.VALUE > LANES)
-          x[1] = k_sides.values<width.VALUE - LANES>(k.codes[token], token, channel + LANES);
-        k_cells[token][channel / (DEPTH * LANES)] = cells_of(x);
+          x[1] = k_dequantizer.values(k.codes[token], token, channel + LANES, Constant<width.VALUE - LANES>{});
+        k_tile[token][channel / (DEPTH * LANES)] = Dot::pack(x);
       });
     for (int token = 0; token < count; token += DEPTH)
       for_steps<V::WIDTH>([&](int channel, auto width) INLINE_LAMBDA {
         Floats x[DEPTH];
         UNROLL for (int i = 0; i < DEPTH; i++)
-          x[i] = v_sides.values<width.VALUE>(v.codes[token + i], token + i, channel);
-        v_cells[token / DEPTH][channel / LANES] = cells_of(x);
+          x[i] = v_dequantizer.values(v.codes[token + i], token + i, channel, width);
+        v_tile[token / DEPTH][channel / LANES] = Dot::pack(x);
       });
   }
 
   template <int VECTORS>
-  NOINLINE void score(int first, Span tokens, bool prefetches) {
-    for (int token = tokens.begin; token < tokens.end; token += SCALARS) {
-      if (prefetches) k.prefetch<KEYS / SCALARS>(token / SCALARS), v.prefetch<KEYS / SCALARS>(token / SCALARS);
-      Floats dots[VECTORS][SCALARS] = {};
-      multiply<sizeof k_cells[0] / 4, 1>(dots, q + first, floats_of(k_cells[token]), 0, DEPTH > 1 ? Q_DEPTH : K::WIDTH);
+  NOINLINE void qk(int first, Span tokens, bool prefetches) {
+    for (int token = tokens.begin; token < tokens.end; token += COLUMNS) {
+      if (prefetches) {
+        k.template prefetch<KEYS / COLUMNS>(token / COLUMNS);
+        v.template prefetch<KEYS / COLUMNS>(token / COLUMNS);
+      }
+      Floats dots[VECTORS][COLUMNS] = {};
+      gemm<Dot, sizeof k_tile[0] / 4, 1>(dots, q + first, floats_of(k_tile[token]), 0, DEPTH > 1 ? Q_STEPS : K::WIDTH);
       UNROLL for (int n = 0; n < VECTORS; n++)
-        UNROLL for (int i = 0; i < SCALARS; i++)
+        UNROLL for (int i = 0; i < COLUMNS; i++)
           scores[n][token + i] = DEPTH > 1 ? dots[n][i] * late_factor : dots[n][i];
     }
   }
 
-  // Turns the scores of vector n into weights, in cells.
-  NOINLINE void soften(Floats* x, Floats& shrink, int n, const Args& args, const Tile& tile, int first_key,
-                       Span tokens) {
-    if constexpr (SOFTCAP) cap_scores(x + tokens.begin, tokens.end - tokens.begin, args.softcap);
-    if constexpr (ADJUSTS_SCORES || MASKS_KEYS)
-      for (int lane = 0; lane < lesser(LANES, tile.rows - n * LANES); lane++)
-        adjust_row<LANES>(floats_of(x) + lane, args, tile, n * LANES + lane, first_key);
-    const Ints begin = first_seen[n] - first_key, end = end_seen[n] - first_key;
-    for (int token = tokens.begin; token < lesser(begin[LANES - 1], tokens.end); token++)
+  // Turns the scores of the rows in vector n into packed weights, and returns the factors that rescale their sums.
+  NOINLINE Floats online_softmax(Floats* x, int n, const KeyTile<C>& keys, Span tokens) {
+    if constexpr (Spec::SOFTCAP) cap_scores(x + tokens.begin, tokens.end - tokens.begin, keys.args.softcap);
+    if constexpr (Spec::ADJUSTS_SCORES || Spec::MASKS_KEYS)
+      for (int lane = 0; lane < min(LANES, keys.tile.rows - n * LANES); lane++)
+        adjust_row<LANES>(floats_of(x) + lane, keys, n * LANES + lane);
+    const Ints begin = seen_begin[n] - keys.first_key, end = seen_end[n] - keys.first_key;
+    for (int token = tokens.begin; token < min(begin[LANES - 1], tokens.end); token++)
       x[token] = begin > token ? splat(-INF) : x[token];
-    for (int token = greater(end[0], tokens.begin); token < tokens.end; token++)
+    for (int token = max(end[0], tokens.begin); token < tokens.end; token++)
       x[token] = end > token ? x[token] : splat(-INF);
 
-    Floats tops[4] = {largest[n], largest[n], largest[n], largest[n]};
+    const Floats before = row_max[n];
+    Floats maxima[4] = {before, before, before, before};
     for (int token = tokens.begin; token < tokens.end; token += 4)
-      UNROLL for (int i = 0; i < 4; i++) tops[i] = maximum(x[token + i], tops[i]);
-    const Floats top = maximum(maximum(tops[0], tops[1]), maximum(tops[2], tops[3])), pivot = pivot_of(top);
-    const float headroom = headroom_of(tile);
-    Floats total = {};
+      UNROLL for (int i = 0; i < 4; i++) maxima[i] = maximum(x[token + i], maxima[i]);
+    row_max[n] = maximum(maximum(maxima[0], maxima[1]), maximum(maxima[2], maxima[3]));
+    const Floats finite = finite_max(row_max[n]);
+    const float headroom = headroom_of(keys.tile);
+    Floats added = {};
     for (int token = tokens.begin; token < tokens.end; token += 2) {
-      const Floats p[2] = {exp_below(x[token], pivot, headroom), exp_below(x[token + 1], pivot, headroom)};
-      total += p[0] + p[1];
-      UNROLL for (int i = 0; i < 2; i += DEPTH) x[(token + i) / DEPTH] = cells_of(p + i);
+      const Floats p[2] = {softmax_term(x[token], finite, headroom), softmax_term(x[token + 1], finite, headroom)};
+      added += p[0] + p[1];
+      UNROLL for (int i = 0; i < 2; i += DEPTH) x[(token + i) / DEPTH] = Dot::pack(p + i);
     }
-    shrink = exp_below(largest[n], pivot);
-    largest[n] = top, totals[n] = totals[n] * shrink + total;
+    const Floats factor = softmax_term(before, finite);
+    row_sum[n] = row_sum[n] * factor + added;
+    return factor;
   }
 
   template <int VECTORS>
-  NOINLINE void add(int first, Span tokens) {
-    NO_UNROLL for (int channel = 0; channel < round_up(V::WIDTH, SCALARS); channel += SCALARS) {
-      Floats added[VECTORS][SCALARS] = {};
-      multiply<1, sizeof v_cells[0] / 4>(added, scores, floats_of(v_cells[0]) + channel, tokens.begin / DEPTH,
+  NOINLINE void pv(int first, Span tokens) {
+    NO_UNROLL for (int channel = 0; channel < round_up(V::WIDTH, COLUMNS); channel += COLUMNS) {
+      Floats added[VECTORS][COLUMNS] = {};
+      gemm<Dot, 1, sizeof v_tile[0] / 4>(added, scores, floats_of(v_tile[0]) + channel, tokens.begin / DEPTH,
                                          tokens.end / DEPTH);
       UNROLL for (int n = 0; n < VECTORS; n++)
-        UNROLL for (int i = 0; i < SCALARS; i++)
-          sums[first + n][channel + i] = sums[first + n][channel + i] * shrink[n] + added[n][i];
+        UNROLL for (int i = 0; i < COLUMNS; i++)
+          sums[first + n][channel + i] = sums[first + n][channel + i] * rescale[n] + added[n][i];
     }
   }
 
-  INLINE bool is_any_kept(const Args& args, const Tile& tile, int first_row, int end_row, int first_key) const {
-    for (int row = first_row; row < lesser(end_row, tile.rows); row++) {
-      const Span seen = tokens_seen(args, tile, row, first_key);
+  static INLINE bool is_any_kept(const KeyTile<C>& keys, int first_row, int end_row) {
+    const RowTile& tile = keys.tile;
+    for (int row = first_row; row < min(end_row, tile.rows); row++) {
+      const Span seen = tokens_seen(keys, row);
       for (int token = seen.begin; token < seen.end; token++)
-        if (is_kept(args, tile.request, tile.head(row), tile.query(row), first_key + token)) return true;
+        if (is_kept(keys.args, tile.request, tile.head(row), tile.query(row), keys.first_key + token)) return true;
     }
     return false;
   }
 
-  NOINLINE void attend(const Args& args, const Tile& tile, Result* results) {
-    const int vectors = ceil_div(tile.rows, LANES);
-    k.locate(args, tile, tile.origin), v.locate(args, tile, tile.origin);
-    start(args, tile);
-    for (int first_key = tile.origin; first_key < tile.keys.end; first_key += KEYS) {
-      decode(args, tile, round_up(tokens_of(tile, first_key).end, SCALARS));
-      const bool is_last = first_key + KEYS >= tile.keys.end;
-      if (!is_last) k.locate(args, tile, first_key + KEYS), v.locate(args, tile, first_key + KEYS);
-
-      for (int first = 0; first < vectors; first += PANEL) {
-        const int count = lesser(PANEL, vectors - first), last = first + count - 1;
-        const Span seen = {greater(first_seen[first][0] - first_key, 0),
-                           lesser(end_seen[last][LANES - 1] - first_key, KEYS)};
-        if (seen.begin >= seen.end) continue;
-        if (MASKS_KEYS && !is_any_kept(args, tile, first * LANES, (last + 1) * LANES, first_key)) continue;
-        const Span tokens = {seen.begin / SCALARS * SCALARS, round_up(seen.end, SCALARS)};
-        const bool prefetches = !is_last && last == vectors - 1;
-        with_constant<PANEL>(count, [&](auto n) INLINE_LAMBDA { score<n.VALUE>(first, tokens, prefetches); });
-        for (int n = 0; n < count; n++) soften(scores[n], shrink[n], first + n, args, tile, first_key, tokens);
-        with_constant<PANEL>(count, [&](auto n) INLINE_LAMBDA { add<n.VALUE>(first, tokens); });
-      }
-    }
-    for (int n = 0; n < vectors; n++) write(results + n * LANES, lesser(LANES, tile.rows - n * LANES), n, tile);
-  }
-
-  INLINE void write(Result* results, int count, int n, const Tile& tile) const {
-    const Floats inverse = totals[n] == 0 ? Floats{} : 1 / totals[n];
-    const Floats total = totals[n] * float(1u << headroom_of(tile));
+  // Writes the rows of vector n.
+  INLINE void write(Partial* partials, int n, const RowTile& tile, float tensor_scale) const {
+    const int count = min(LANES, tile.rows - n * LANES);
+    const Floats inverse = row_sum[n] == 0 ? Floats{} : 1 / row_sum[n];
+    const Floats true_sum = row_sum[n] * float(1u << headroom_of(tile));
     NO_UNROLL for (int c = 0; c < V_VECTORS; c++) {
       Floats square[LANES];
-      UNROLL for (int i = 0; i < LANES; i++) square[i] = sums[n][c * LANES + i] * inverse * v_sides.UNIT;
+      UNROLL for (int i = 0; i < LANES; i++)
+        square[i] = sums[n][c * LANES + i] * inverse * v_dequantizer.FACTOR * tensor_scale;
       transpose(square);
       UNROLL for (int lane = 0; lane < LANES; lane++)
-        if (lane < count) results[lane].mean[c] = square[lane];
+        if (lane < count) partials[lane].out[c] = square[lane];
     }
     for (int lane = 0; lane < count; lane++)
-      results[lane].largest = largest[n][lane], results[lane].total = total[lane];
+      partials[lane].row_max = row_max[n][lane], partials[lane].row_sum = true_sum[lane];
   }
 };
 
-KERNEL int prefill(const Args& args, const Pool& pool, int threads) { return run_tasks<Prefill>(args, pool, threads); }
+// ---- The call's own keys and values (common/source.h)
+
+struct KFormat {
+  static constexpr Element ELEMENT = Element::BFLOAT16;
+  static constexpr int BITS = 16, WIDTH = 128, ROW_BYTES = 256;
+  static constexpr int HEADER_BYTES = 0, RECORD_BYTES = 0;  // 0 in a stream
+  static constexpr Type SCALE = Type::NONE;
+  static constexpr bool HAS_SCALE = false, HAS_BIAS = false;
+  static constexpr int CHANNEL_BLOCK = 128, TOKEN_BLOCK = 1;  // share a scale
+  static constexpr int SCALES_PER_ROW = 0, SCALE_BYTES = 0;
+  static constexpr int ZERO = 0;
+  static constexpr float GAIN = 1.0f;
+};
+
+struct VFormat {
+  static constexpr Element ELEMENT = Element::BFLOAT16;
+  static constexpr int BITS = 16, WIDTH = 128, ROW_BYTES = 256;
+  static constexpr int HEADER_BYTES = 0, RECORD_BYTES = 0;  // 0 in a stream
+  static constexpr Type SCALE = Type::NONE;
+  static constexpr bool HAS_SCALE = false, HAS_BIAS = false;
+  static constexpr int CHANNEL_BLOCK = 128, TOKEN_BLOCK = 1;  // share a scale
+  static constexpr int SCALES_PER_ROW = 0, SCALE_BYTES = 0;
+  static constexpr int ZERO = 0;
+  static constexpr float GAIN = 1.0f;
+};
+
+struct Source {
+  using K = KFormat;
+  using V = VFormat;
+  static constexpr bool PAGED = false;
+  static INLINE Tensor k(const Args& args) {
+    return {args.k_codes, args.k_scales, args.k_biases, args.k_tensor_scale};
+  }
+  static INLINE Tensor v(const Args& args) {
+    return {args.v_codes, args.v_scales, args.v_biases, args.v_tensor_scale};
+  }
+};
+
+// ---- The schedule (cpu/prefill.cpp)
+
+struct Config : Source {
+  static constexpr int ROWS = 240;
+  static constexpr int KEYS = 128;
+  static constexpr int ALIGN = key_alignment<Source>(KEYS);
+  static constexpr bool PREFETCHES = true;
+  using Dot = BFloat16Dot;
+};
+
+KERNEL int prefill(const Args& args, const Pool& pool, int threads) {
+  return run_tiles<Prefill<Config>>(args, pool, threads);
+}
+
+}  // namespace qgen

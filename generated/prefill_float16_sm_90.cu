@@ -2,6 +2,8 @@
 
 // ---- Types and arguments (common/prelude.h)
 
+namespace qgen {
+
 using int8 = signed char;
 using uint8 = unsigned char;
 using int16 = short;
@@ -19,9 +21,9 @@ using uint64 = unsigned long long;
 constexpr float LOG2_E = 1.44269504f;
 constexpr float LN_2 = 0.693147181f;
 
-template <class T> CONSTEXPR T lesser(T a, T b) { return a < b ? a : b; }
-template <class T> CONSTEXPR T greater(T a, T b) { return a > b ? a : b; }
-template <class T> CONSTEXPR T clamp(T x, T low, T high) { return lesser(greater(x, low), high); }
+template <class T> CONSTEXPR T min(T a, T b) { return a < b ? a : b; }
+template <class T> CONSTEXPR T max(T a, T b) { return a > b ? a : b; }
+template <class T> CONSTEXPR T clamp(T x, T low, T high) { return min(max(x, low), high); }
 template <class T> CONSTEXPR T ceil_div(T a, T b) { return (a + b - 1) / b; }
 
 enum class Type : int64 {
@@ -81,6 +83,7 @@ struct Args {
   int batch;
   int kv_heads;
   int q_len;  // with cu_seqlens_q, of all requests together
+  int max_query_len;  // a request with more queries is invalid
   int kv_len;
   int pages;
   int page_size;
@@ -88,15 +91,11 @@ struct Args {
   float softcap;
   float k_tensor_scale;
   float v_tensor_scale;
-  int64 starts_at;  // with cu_seqlens_q, where in the workspace order_requests writes
-  int min_queries;  // a launch serves the requests that have from this many queries
-  int max_queries;  // up to this many
-  int row_tiles;  // of each request; 0 if they differ
+  int min_queries;  // A request with fewer was served by the launch before.
+  int row_tiles;  // Without cu_seqlens_q, each request has this many.
   int splits;
-  int split_keys;  // 0 to divide each tile's keys evenly
-  int is_merged;  // whether rows go to the workspace, for merge_splits
 };
-static_assert(sizeof(Args) == 824, "Python packs this struct");
+static_assert(sizeof(Args) == 808, "Python packs this struct");
 
 template <class T> INLINE T load(const void* address) { return *static_cast<const T*>(address); }
 template <class T> INLINE void store(void* address, T value) { *static_cast<T*>(address) = value; }
@@ -127,40 +126,43 @@ INLINE float load_float(const char* address, Type type) {
 
 enum class Element { UNSIGNED, SIGNED, TABLE, E2M1, E4M3, E5M2, FLOAT16, BFLOAT16, FLOAT32 };
 
-struct K {
-  static constexpr Element ELEMENT = Element::FLOAT16;
-  static constexpr int BITS = 16, WIDTH = 128, ROW_BYTES = 256;
-  static constexpr int HEADER_BYTES = 0, RECORD_BYTES = 0;  // 0 in a stream
-  static constexpr Type SCALE = Type::NONE;
-  static constexpr bool HAS_SCALE = false, HAS_BIAS = false;
-  static constexpr int CHANNEL_BLOCK = 128, TOKEN_BLOCK = 1;  // share a scale
-  static constexpr int SCALES_PER_ROW = 0, SCALE_BYTES = 0;
-  static constexpr int ZERO = 0;
-  static constexpr float GAIN = 1.0f;
-};
+template <class F> constexpr bool HAS_SPLIT_NIBBLES = F::RECORD_BYTES > 0 && F::BITS == 4;
 
-struct V {
-  static constexpr Element ELEMENT = Element::FLOAT16;
-  static constexpr int BITS = 16, WIDTH = 128, ROW_BYTES = 256;
-  static constexpr int HEADER_BYTES = 0, RECORD_BYTES = 0;  // 0 in a stream
-  static constexpr Type SCALE = Type::NONE;
-  static constexpr bool HAS_SCALE = false, HAS_BIAS = false;
-  static constexpr int CHANNEL_BLOCK = 128, TOKEN_BLOCK = 1;  // share a scale
-  static constexpr int SCALES_PER_ROW = 0, SCALE_BYTES = 0;
-  static constexpr int ZERO = 0;
-  static constexpr float GAIN = 1.0f;
-};
+// The bit of its row at which a channel's code begins.
+template <class F>
+CONSTEXPR uint32 code_bit(uint32 channel) {
+  if constexpr (F::RECORD_BYTES == 0) return channel * F::BITS;
+  const uint32 first = 8 * (channel / 32 * F::RECORD_BYTES + F::HEADER_BYTES);
+  return first + (HAS_SPLIT_NIBBLES<F> ? channel % 16 * 8 + channel % 32 / 16 * 4 : channel % 32 * F::BITS);
+}
+
+template <class F> CONSTEXPR int code_byte(uint32 channel) { return code_bit<F>(channel) / 8; }
+
+// The channel of a row's code number `index`, counting the codes in the order in which they lie.
+template <class F>
+CONSTEXPR uint32 channel_of_code(uint32 index) {
+  return HAS_SPLIT_NIBBLES<F> ? index / 32 * 32 + index % 2 * 16 + index % 32 / 2 : index;
+}
+
+// The byte at which a block's scale or bias begins: in the row of codes for a record, and otherwise in its own row.
+template <class F, bool IS_BIAS = false>
+CONSTEXPR uint32 scale_byte(uint32 block) {
+  return F::RECORD_BYTES > 0 ? block * F::RECORD_BYTES + IS_BIAS * F::SCALE_BYTES : block * F::SCALE_BYTES;
+}
 
 // ---- The variant (common/attention.h)
 
-constexpr int GQA = 4;  // query heads for each KV head
-constexpr Type Q_TYPE = Type::FLOAT16, OUT_TYPE = Type::FLOAT16;
-constexpr bool CAUSAL = true, WINDOW = false, SOFTCAP = false, PAGED = false;
-constexpr bool MASK = false, BIAS = false, ALIBI = false;
-constexpr bool BATCH_INVARIANT = false;
-// Whether adjust_score and is_kept do anything.
-constexpr bool ADJUSTS_SCORES = false;
-constexpr bool MASKS_KEYS = false;
+struct Spec {
+  static constexpr int HEAD_DIM = 128, V_HEAD_DIM = 128;
+  static constexpr int GQA = 4;  // query heads for each KV head
+  static constexpr Type Q_TYPE = Type::FLOAT16, OUT_TYPE = Type::FLOAT16;
+  static constexpr bool CAUSAL = true, WINDOW = false, SOFTCAP = false;
+  static constexpr bool MASK = false, BIAS = false, ALIBI = false;
+  static constexpr bool BATCH_INVARIANT = false;
+  // These say whether adjust_score and is_kept do anything.
+  static constexpr bool ADJUSTS_SCORES = false;
+  static constexpr bool MASKS_KEYS = false;
+};
 
 struct Span {
   int begin, end;  // begin <= end
@@ -169,10 +171,10 @@ struct Span {
 // One entry of the batch. Queries and keys are counted from 0 within it.
 struct Request {
   int index;
-  int first_query, queries;  // query i lies at first_query + i in q, out and lse
-  Span keys;                 // those in use
-  int64 q_origin, kv_origin;  // the positions of query 0 and key 0
-  bool valid;  // lengths on a GPU come unchecked. If they are wrong, `keys` is empty and the request's rows must be NaN
+  int first_query, queries;   // Query i lies at first_query + i in q, out and lse.
+  Span keys;                  // These are in use.
+  int64 q_origin, kv_origin;  // These are the positions of query 0 and key 0.
+  bool valid;                 // Lengths come unchecked. If they are wrong, `keys` is empty.
 };
 
 INLINE int64 integer_or(const Array<1>& array, int index, int64 absent) {
@@ -190,12 +192,13 @@ INLINE Request load_request(const Args& args, int index) {
 
   Request request;
   request.index = index;
-  request.valid = 0 <= q_begin && q_begin <= q_end && q_end <= args.q_len && uint64(k_begin) <= uint64(args.kv_len) &&
-                  uint64(k_end) <= uint64(args.kv_len) && q_offset == clamp(q_offset, -MAX_POSITION, MAX_POSITION) &&
+  request.valid = 0 <= q_begin && q_begin <= q_end && q_end <= args.q_len && q_end - q_begin <= args.max_query_len &&
+                  uint64(k_begin) <= uint64(args.kv_len) && uint64(k_end) <= uint64(args.kv_len) &&
+                  q_offset == clamp(q_offset, -MAX_POSITION, MAX_POSITION) &&
                   kv_offset == clamp(kv_offset, -MAX_POSITION, MAX_POSITION);
   request.first_query = int(clamp<int64>(q_begin, 0, args.q_len));
   request.queries = int(clamp<int64>(q_end, request.first_query, args.q_len)) - request.first_query;
-  request.keys = request.valid ? Span{int(lesser(k_begin, k_end)), int(k_end)} : Span{0, 0};
+  request.keys = request.valid ? Span{int(min(k_begin, k_end)), int(k_end)} : Span{0, 0};
   request.kv_origin = request.valid ? kv_offset : 0;
   const int64 newest = request.kv_origin + request.keys.end - request.queries;
   request.q_origin = request.valid && args.has_q_offset ? q_offset : newest;
@@ -206,18 +209,18 @@ INLINE Request load_request(const Args& args, int index) {
 INLINE Span keys_seen(const Args& args, const Request& request, int query) {
   const int64 own_key = request.q_origin + query - request.kv_origin;
   Span seen = request.keys;
-  if constexpr (CAUSAL) seen.end = int(clamp<int64>(own_key + 1, seen.begin, seen.end));
-  if constexpr (WINDOW) seen.begin = int(clamp<int64>(own_key + 1 - args.window, seen.begin, seen.end));
+  if constexpr (Spec::CAUSAL) seen.end = int(clamp<int64>(own_key + 1, seen.begin, seen.end));
+  if constexpr (Spec::WINDOW) seen.begin = int(clamp<int64>(own_key + 1 - args.window, seen.begin, seen.end));
   return seen;
 }
 
 // What follows the scale and the softcap. Here and in is_kept, the query and the key must exist.
 INLINE float adjust_score(const Args& args, const Request& request, int head, int query, int key, float score) {
   [[maybe_unused]] const int64 q_pos = request.q_origin + query, kv_pos = request.kv_origin + key;
-  if constexpr (BIAS) score += load_float(args.bias.at(request.index, head, query, key), args.bias.type);
-  if constexpr (ALIBI) {
+  if constexpr (Spec::BIAS) score += load_float(args.bias.at(request.index, head, query, key), args.bias.type);
+  if constexpr (Spec::ALIBI) {
     const float slope = load_float(args.alibi_slopes.at(head), args.alibi_slopes.type);
-    score -= slope * float(greater(q_pos - kv_pos, kv_pos - q_pos));
+    score -= slope * float(max(q_pos - kv_pos, kv_pos - q_pos));
   }
   return score;
 }
@@ -225,7 +228,7 @@ INLINE float adjust_score(const Args& args, const Request& request, int head, in
 // The masks that keys_seen does not cover. A hidden key's score is replaced by -inf, never added to: it may be NaN.
 INLINE bool is_kept(const Args& args, const Request& request, int head, int query, int key) {
   bool kept = true;
-  if constexpr (MASK) kept = load<uint8>(args.mask.at(request.index, head, query, key));
+  if constexpr (Spec::MASK) kept = load<uint8>(args.mask.at(request.index, head, query, key));
   return kept;
 }
 
@@ -234,11 +237,146 @@ INLINE float sink_of(const Args& args, int head) {
   return args.sinks.data ? load_float(args.sinks.at(head), args.sinks.type) : -INF;
 }
 
-// The pool's index of a request's page, or -1 if the table holds no such index.
-INLINE int page_of(const Args& args, const Request& request, int page) {
-  const int64 entry = load_integer(args.page_table.at(request.index, page), args.page_table.type);
-  return uint64(entry) < uint64(args.pages) ? int(entry) : -1;
+// ---- Tiles of rows (common/tiles.h)
+//
+// A request's rows on one KV head are its queries times the heads of the group: row = query * GQA + head % GQA.
+
+struct RowTile {
+  Request request;
+  int kv_head;
+  int first_row, rows;  // A tile with no rows has nothing to do.
+  Span keys;            // Some row sees each of these keys, and a kernel must read no others.
+  Span seen_by_all;     // keys_seen gives this part of `keys` to every row.
+  int origin;           // The first tile of keys begins here, which may be a little before keys.begin.
+
+  // Rows past the last stand for the last, so that padding needs no guards until it is stored.
+  INLINE int query(int row) const { return uint32(first_row + min(row, rows - 1)) / Spec::GQA; }
+  INLINE int head(int row) const { return kv_head * Spec::GQA + uint32(first_row + min(row, rows - 1)) % Spec::GQA; }
+  INLINE const char* q_row(const Args& args, int row) const {
+    return args.q.at(request.index, head(row), request.first_query + query(row));
+  }
+
+  // The same rows over the keys from `begin` up to `end`, counted from the origin.
+  INLINE RowTile slice(int begin, int end) const {
+    RowTile part = *this;
+    part.keys.begin = keys.begin + clamp(begin - (keys.begin - origin), 0, keys.end - keys.begin);
+    part.keys.end = max(origin + min(end, keys.end - origin), part.keys.begin);
+    part.origin = part.keys.begin < part.keys.end ? origin + begin : part.keys.end;
+    part.seen_by_all.begin = clamp(seen_by_all.begin, part.keys.begin, part.keys.end);
+    part.seen_by_all.end = clamp(seen_by_all.end, part.keys.begin, part.keys.end);
+    return part;
+  }
+};
+
+// The origin is the first key that is seen, rounded down to C::ALIGN. So neither padding nor hidden keys change how a
+// sum is rounded.
+template <class C>
+INLINE RowTile row_tile(const Args& args, const Request& request, int kv_head, int first_row) {
+  RowTile tile = {request, kv_head, first_row, clamp(request.queries * Spec::GQA - first_row, 0, C::ROWS)};
+  const Span first = keys_seen(args, request, tile.query(0)), last = keys_seen(args, request, tile.query(C::ROWS));
+  tile.keys = {first.begin, last.end};
+  tile.seen_by_all = {last.begin, max(last.begin, first.end)};
+  tile.origin = first.begin < last.end ? first.begin - first.begin % C::ALIGN : last.end;
+  return tile;
 }
+
+// One of `splits` equal splits of a tile's keys, in whole multiples of C::KEYS.
+template <class C>
+INLINE RowTile split_of(const RowTile& tile, int split, int splits) {
+  const int size = ceil_div<uint32>(tile.keys.end - tile.origin, C::KEYS * splits) * C::KEYS;
+  return tile.slice(split * size, (split + 1) * size);
+}
+
+// ---- Tiles of keys, wherever they lie (common/keys.h)
+//
+// A kernel is a template over a config C, which is a source of keys and a schedule. The source has the formats K and V,
+// PAGED, and k(args) and v(args), which give their arrays. The schedule has at least ROWS, KEYS and ALIGN.
+
+// The arrays of K or of V, each indexed [page, KV head, slot]. Without pages, that is [request, KV head, key].
+struct Tensor {
+  const Array<3>&codes, &scales, &biases;
+  float scale;
+};
+
+struct Place {
+  int page, slot;  // The page is negative if the table names one that the pool lacks.
+};
+
+// A key's entry in the page table, as it was loaded. Nothing has used it yet, so the load may still be under way.
+struct PageEntry {
+  uint32 low, high;
+  int slot;
+};
+
+// The iterator over a row tile's keys, COUNT at a time. Only this knows which keys come next and where they lie.
+template <class C, int COUNT = C::KEYS>
+struct KeyTile {
+  const Args& args;
+  const RowTile& tile;
+  int first_key;
+
+  // Where several workers take turns at a step of C::KEYS keys, each says which it is.
+  static INLINE KeyTile first(const Args& args, const RowTile& tile, int turn = 0) {
+    return {args, tile, tile.origin + turn * COUNT};
+  }
+  INLINE KeyTile ahead(int steps) const { return {args, tile, first_key + steps * C::KEYS}; }
+  INLINE void operator++() { first_key += C::KEYS; }
+  INLINE explicit operator bool() const { return first_key < tile.keys.end; }
+
+  // The keys that may be read, counted from first_key. The others may hold anything.
+  INLINE Span present() const {
+    return {clamp(tile.keys.begin - first_key, 0, COUNT), clamp(tile.keys.end - first_key, 0, COUNT)};
+  }
+
+  // Whether any of the `count` keys from first_key + i on may be read.
+  INLINE bool has_any(int i, int count) const {
+    return first_key + i + count > tile.keys.begin && first_key + i < tile.keys.end;
+  }
+
+  // Whether any of the first `count` keys is hidden from some row, or has its score adjusted.
+  INLINE bool needs_mask(int count = COUNT) const {
+    return Spec::ADJUSTS_SCORES || Spec::MASKS_KEYS || first_key < tile.seen_by_all.begin ||
+           first_key + count > tile.seen_by_all.end;
+  }
+
+  // Where key first_key + i lies, or else the nearest key that may be read. The row tile must have one.
+  INLINE Place place(int i) const { return place(look_up(i)); }
+
+  // The same in two steps, for a kernel that has other work to do while the page number is on its way.
+  INLINE PageEntry look_up(int i) const {
+    const int key = clamp(first_key + i, tile.keys.begin, tile.keys.end - 1);
+    if constexpr (!C::PAGED) return {uint32(tile.request.index), 0, key};
+    const int entry = uint32(key) / uint32(args.page_size);
+    return load_entry(entry, key - entry * args.page_size);
+  }
+
+  INLINE Place place(PageEntry entry) const {
+    const bool is_in_pool = !C::PAGED || (entry.high == 0 && entry.low < uint32(args.pages));
+    return {is_in_pool ? int(entry.low) : -1, entry.slot};
+  }
+
+  // Calls visit(i, count, place) for each run of present keys that lie side by side, from key first_key + i on.
+  template <class Visit>
+  INLINE void for_pages(Visit visit) const {
+    auto [i, end] = present();
+    if constexpr (C::PAGED) {
+      const int page_size = args.page_size;
+      int entry = uint32(first_key + i) / page_size, slot = uint32(first_key + i) % page_size;
+      for (int count; i < end; i += count, entry++, slot = 0) {
+        count = min(page_size - slot, end - i);
+        visit(i, count, place(load_entry(entry, slot)));
+      }
+    } else if (i < end) {
+      visit(i, end - i, Place{tile.request.index, first_key + i});
+    }
+  }
+
+ private:
+  INLINE PageEntry load_entry(uint32 entry, int slot) const {
+    const char* number = args.page_table.at(tile.request.index, entry);
+    return {load<uint32>(number), args.page_table.type == Type::INT32 ? 0 : load<uint32>(number + 4), slot};
+  }
+};
 
 // ---- PTX instructions (cuda/ptx.h)
 
@@ -341,8 +479,8 @@ INLINE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// Loads 8x8 matrices of 16-bit units, one into each register. Lanes 8i to 8i + 7 point to the rows of matrix i. Lane l
-// gets units 2(l % 4) and 2(l % 4) + 1 of row l / 4, or with `_trans` of column l / 4.
+// Loads 8x8 matrices of 16-bit items, one into each register. Lanes 8i to 8i + 7 point to the rows of matrix i. Lane l
+// gets items 2(l % 4) and 2(l % 4) + 1 of row l / 4, or with `_trans` of column l / 4.
 INLINE void ldmatrix(uint32 (&r)[4], uint32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(row) : "memory");
@@ -441,7 +579,7 @@ INLINE float e4m3_to_float(uint32 code) {
 
 // Code 0 is 2^-127, a subnormal: only ieee_multiply keeps it.
 INLINE float e8m0_to_float(uint32 code) {
-  return float_from_bits(code == 0xff ? 0x7fffffffu : greater(code << 23, 1u << 22));
+  return float_from_bits(code == 0xff ? 0x7fffffffu : max(code << 23, 1u << 22));
 }
 
 // A tree of selects over 2^BITS levels from FIRST on. An array indexed at run time would lie in local memory.
@@ -474,18 +612,12 @@ INLINE float element_of(uint32 code) {
 // The code of one channel. Reads only the bytes that hold it.
 template <class F>
 INLINE uint32 code_at(const char* row, int channel) {
-  if constexpr (F::BITS == 32) return load<uint32>(row + 4 * channel);
-  else if constexpr (F::BITS == 16) return load<uint16>(row + 2 * channel);
-  else if constexpr (F::RECORD_BYTES > 0) {
-    const char* codes = row + channel / 32 * F::RECORD_BYTES + F::HEADER_BYTES;
-    if constexpr (F::BITS == 8) return load<uint8>(codes + channel % 32);
-    else return load<uint8>(codes + channel % 16) >> (channel % 32 / 16 * 4) & 15;
-  } else {
-    const int byte = channel * F::BITS / 8, shift = channel * F::BITS % 8;
-    uint32 bits = load<uint8>(row + byte);
-    if (8 % F::BITS != 0 && shift + F::BITS > 8) bits |= load<uint8>(row + byte + 1) << 8;
-    return bits >> shift & ((1 << F::BITS) - 1);
-  }
+  const uint32 bit = code_bit<F>(channel);
+  if constexpr (F::BITS == 32) return load<uint32>(row + bit / 8);
+  if constexpr (F::BITS == 16) return load<uint16>(row + bit / 8);
+  uint32 bits = load<uint8>(row + bit / 8);
+  if (8 % F::BITS != 0 && bit % 8 + F::BITS > 8) bits |= load<uint8>(row + bit / 8 + 1) << 8;
+  return bits >> bit % 8 & ~0u >> (32 - F::BITS);
 }
 
 // A scale or a bias, from its bits or its address.
@@ -509,351 +641,431 @@ struct PackedRow {
   const char *codes, *scales, *biases;
 };
 
-template <class F>
-INLINE float scale_at(const PackedRow& row, int channel) {
-  const int block = channel / F::CHANNEL_BLOCK;
-  if constexpr (!F::HAS_SCALE) return 1;
-  else if constexpr (F::RECORD_BYTES > 0) return load_scale<F::SCALE>(row.codes + block * F::RECORD_BYTES);
-  else return load_scale<F::SCALE>(row.scales + block * F::SCALE_BYTES);
-}
-
-template <class F>
-INLINE float bias_at(const PackedRow& row, int channel) {
-  const int block = channel / F::CHANNEL_BLOCK;
-  if constexpr (!F::HAS_BIAS) return 0;
-  else if constexpr (F::RECORD_BYTES > 0)
-    return load_scale<F::SCALE>(row.codes + block * F::RECORD_BYTES + F::SCALE_BYTES);
-  else return load_scale<F::SCALE>(row.biases + block * F::SCALE_BYTES);
+// Where a channel's scale or bias lies.
+template <class F, bool IS_BIAS = false>
+INLINE const char* scale_address(const PackedRow& row, uint32 channel) {
+  const char* start = F::RECORD_BYTES > 0 ? row.codes : IS_BIAS ? row.biases : row.scales;
+  return start + scale_byte<F, IS_BIAS>(channel / F::CHANNEL_BLOCK);
 }
 
 // One decoded value. The tensor scale is a factor on both the block's scale and its bias.
 template <class F>
 INLINE float value_at(const PackedRow& row, int channel, float tensor_scale) {
-  const float step = ieee_multiply(scale_at<F>(row, channel), tensor_scale);
+  float step = tensor_scale;
+  if constexpr (F::HAS_SCALE) step = ieee_multiply(load_scale<F::SCALE>(scale_address<F>(row, channel)), step);
   float value = ieee_multiply(element_of<F>(code_at<F>(row.codes, channel)), step);
   if constexpr (F::GAIN != 1) value = ieee_multiply(value, F::GAIN);
-  if constexpr (F::HAS_BIAS) value = ieee_add(value, ieee_multiply(bias_at<F>(row, channel), tensor_scale));
+  if constexpr (F::HAS_BIAS)
+    value = ieee_add(value, ieee_multiply(load_scale<F::SCALE>(scale_address<F, true>(row, channel)), tensor_scale));
   return value;
 }
 
-// ---- Tiles of rows, and splits of their keys (common/tiles.h)
-//
-// A request's rows on one KV head are its queries times the heads of the group: row = query * GQA + head % GQA.
+// ---- Finishing a row (cuda/rows.h)
 
-struct Tile {
-  Request request;
-  int kv_head;
-  int first_row, rows;  // a tile with no rows has nothing to do
-  Span keys;            // this split's share of those that any of its rows sees; it must read no others
-  Span seen_by_all;     // the part of `keys` that keys_seen gives to every row
-  int origin;           // where its first run of keys begins: keys.begin, rounded down to ALIGN
-
-  // Rows past the last stand for the last, so that padding needs no guards until it is stored.
-  INLINE int query(int row) const { return uint32(first_row + lesser(row, rows - 1)) / GQA; }
-  INLINE int head(int row) const { return kv_head * GQA + uint32(first_row + lesser(row, rows - 1)) % GQA; }
-  INLINE const char* q_row(const Args& args, int row) const {
-    return args.q.at(request.index, head(row), request.first_query + query(row));
-  }
-};
-
-template <int ROWS>
-INLINE Tile tile_of(const Args& args, const Request& request, int kv_head, int first_row) {
-  Tile tile = {request, kv_head, first_row, clamp(request.queries * GQA - first_row, 0, ROWS)};
-  const Span first = keys_seen(args, request, tile.query(0)), last = keys_seen(args, request, tile.query(ROWS));
-  tile.keys = {first.begin, last.end};
-  tile.seen_by_all = {last.begin, greater(last.begin, first.end)};
-  tile.origin = first.begin;
-  return tile;
-}
-
-// Narrows a tile's keys to one of `splits`, each of `size` keys or else an even share, in whole runs of KEYS. They are
-// counted from the first key that is seen, so neither padding nor hidden keys change how a sum is rounded.
-template <int KEYS, int ALIGN = 1>
-INLINE Tile split_of(Tile tile, int split, int splits, int size = 0) {
-  const Span all = tile.keys;
-  const int origin = all.begin - all.begin % ALIGN;
-  if (size == 0) size = ceil_div<uint32>(all.end - origin, KEYS * splits) * KEYS;
-  tile.origin = origin + split * size;
-  tile.keys.begin = clamp(tile.origin, all.begin, all.end);
-  if (split + 1 < splits) tile.keys.end = clamp(tile.origin + size, tile.keys.begin, all.end);
-  if (tile.keys.begin == tile.keys.end) tile.origin = tile.keys.end;
-  tile.seen_by_all.begin = clamp(tile.seen_by_all.begin, tile.keys.begin, tile.keys.end);
-  tile.seen_by_all.end = clamp(tile.seen_by_all.end, tile.keys.begin, tile.keys.end);
-  return tile;
-}
-
-// ---- Which rows and keys a block takes (cuda/tiles.h)
-//
-// blockIdx.x names a KV head and a tile of rows, and blockIdx.y a split of the keys that those rows see.
-
-// With cu_seqlens_q: where each request's queries begin, as order_requests has left it.
-INLINE int* request_starts(const Args& args) { return reinterpret_cast<int*>(args.workspace.data + args.starts_at); }
-
-// cu_seqlens_q comes unchecked. Its running maximum, from 0 to q_len, gives every query to exactly one request.
-KERNEL(WARP_SIZE) order_requests(const Args args) {
-  int earlier = 0;
-  for (int first = 0; first <= args.batch; first += WARP_SIZE) {
-    const int index = first + threadIdx.x;
-    const int64 given = index < args.batch ? integer_or(args.cu_seqlens_q, index, 0) : args.q_len;
-    int start = index > 0 && uint64(given) <= uint64(args.q_len) ? greater(int(given), earlier) : earlier;
-    UNROLL for (int step = 1; step < WARP_SIZE; step *= 2) start = max(start, __shfl_up_sync(ALL_LANES, start, step));
-    if (index <= args.batch) request_starts(args)[index] = start;
-    earlier = __shfl_sync(ALL_LANES, start, WARP_SIZE - 1);
-  }
-}
-
-// A request that another launch serves has no queries here.
-INLINE Request served_request(const Args& args, int index) {
-  Request request = load_request(args, index);
-  if (args.cu_seqlens_q.data) {
-    const int first = request_starts(args)[index], queries = request_starts(args)[index + 1] - first;
-    request.valid &= first == request.first_query && queries == request.queries;
-    request.first_query = first;
-    request.queries = args.min_queries <= queries && queries <= args.max_queries ? queries : 0;
-  }
-  if (PAGED && args.pages == 0) request.valid &= request.keys.begin == request.keys.end;
-  if (!request.valid) request.keys = {0, 0};
-  return request;
-}
-
-// The last request whose `first_of(index)` is at most `wanted`.
-template <class First>
-INLINE int find_request(const Args& args, int wanted, First first_of) {
-  int low = 0;
-  for (int high = args.batch; high - low > 1;) {
-    const int middle = low + (high - low) / 2;
-    if (first_of(middle) <= wanted) low = middle;
-    else high = middle;
-  }
-  return low;
-}
-
-// This block's work. Late queries go first: under `causal` they take longest.
-template <int ROWS, int KEYS, int ALIGN = 1>
-INLINE Tile locate_tile(const Args& args) {
-  const uint32 block = gridDim.x - 1 - blockIdx.x, slot = block / args.kv_heads;
-  int index, row_tile;
-  if (args.row_tiles) {
-    index = slot / args.row_tiles, row_tile = slot % args.row_tiles;
-  } else {  // Requests of any length. One spare slot for each makes room for its last, partial tile.
-    const auto first_slot = [&](int i) { return request_starts(args)[i] * GQA / ROWS + i; };
-    index = find_request(args, slot, first_slot), row_tile = slot - first_slot(index);
-  }
-  const Tile whole = tile_of<ROWS>(args, served_request(args, index), block % args.kv_heads, row_tile * ROWS);
-  return split_of<KEYS, ALIGN>(whole, blockIdx.y, args.splits, args.split_keys);
-}
-
-// ---- Finishing a row, directly or by way of the merge (cuda/splits.h)
-
-// What one split found for one row. `values` are already divided by `sum`, so that merging them cannot overflow.
+// What some of a row's keys gave. The values are already divided by `sum`, so that merging them cannot overflow.
 struct alignas(16) Partial {
-  float largest, sum;  // of the scores, and of exp(score - largest); -inf and 0 if no key was seen
-  alignas(16) float values[V::WIDTH];
+  float row_max, sum;  // The sum is of exp(score - row_max). With no key seen, they are -inf and 0.
+  uint64 arrivals;     // This is room for a counter: see cuda/arrivals.h.
+  alignas(16) float values[Spec::V_HEAD_DIM];
 };
 
-INLINE Partial* partials_of(const Args& args, const Request& request, int head, int query) {
-  const int64 slot = (args.row_tiles ? int64(request.index) * args.max_queries : request.first_query) + query;
-  return reinterpret_cast<Partial*>(args.workspace.data) + (slot * args.kv_heads * GQA + head) * args.splits;
-}
+// Subtracting a row_max of -inf would turn hidden scores into NaN.
+INLINE float finite_max(float row_max) { return row_max == -INF ? 0.0f : row_max; }
+INLINE float exp_below(float score, float row_max) { return ex2((score - row_max) * LOG2_E); }
 
-// What to subtract from a row's scores: never -inf, which would turn hidden ones into NaN.
-INLINE float pivot_of(float largest) { return largest == -INF ? 0.0f : largest; }
-INLINE float exp_below(float score, float pivot) { return ex2((score - pivot) * LOG2_E); }
-
-// A whole row's softmax, with its sink: a key's weight is exp_below(score, pivot) * inverse.
+// A whole row's softmax, with its sink. A key's weight is exp_below(score, row_max) * inverse.
 struct Denominator {
-  float pivot, inverse, lse;
+  float row_max, inverse, lse;
 };
 
-INLINE Denominator denominator_of(const Args& args, int head, float largest, float sum) {
-  const float sink = sink_of(args, head), pivot = pivot_of(fmaxf(largest, sink));
-  const float total = fmaf(sum, exp_below(largest, pivot), exp_below(sink, pivot));
-  return {pivot, total == 0 ? 0.0f : reciprocal(total), fmaf(__log2f(total), LN_2, pivot)};
+INLINE Denominator denominator_of(const Args& args, int head, float keys_max, float sum) {
+  const float sink = sink_of(args, head), row_max = finite_max(fmaxf(keys_max, sink));
+  const float total = fmaf(sum, exp_below(keys_max, row_max), exp_below(sink, row_max));
+  return {row_max, total == 0 ? 0.0f : reciprocal(total), fmaf(__log2f(total), LN_2, row_max)};
 }
 
-// The same from a row's splits, which a whole warp reads together. Empty ones change no bit.
-template <class Split>
-INLINE Denominator denominator_of(const Args& args, int head, const Split* splits) {
-  float largest = -INF, sum = 0;
-  for (int i = lane_index(); i < args.splits; i += WARP_SIZE) largest = fmaxf(largest, splits[i].largest);
-  largest = warp_max(largest);
-  for (int i = lane_index(); i < args.splits; i += WARP_SIZE)
-    sum = fmaf(splits[i].sum, exp_below(splits[i].largest, pivot_of(largest)), sum);
-  return denominator_of(args, head, largest, warp_sum(sum));
-}
-
-// Takes sum(exp(score - largest) * value) for each channel of a row.
+// Takes sum(exp(score - row_max) * value) for each channel of a row.
 struct RowWriter {
   char* row;
-  float factor;  // a kernel may multiply in any factor that its sums still lack
+  float factor;  // A kernel may multiply in any factor that its sums still lack.
   bool is_partial;
 
   INLINE void write(int channel, float x) const {
     if (is_partial) store<float>(row + 4 * channel, x * factor);
-    else store_float<OUT_TYPE>(row + size_of(OUT_TYPE) * channel, x * factor);
+    else store_float<Spec::OUT_TYPE>(row + size_of(Spec::OUT_TYPE) * channel, x * factor);
   }
 
-  // For an even channel, and rows of `out` that are aligned to two elements.
+  // The channel must be even, and the rows of `out` aligned to two elements.
   INLINE void write(int channel, float x, float next) const {
     if (is_partial) store_pair<Type::FLOAT32>(row + 4 * channel, x * factor, next * factor);
-    else store_pair<OUT_TYPE>(row + size_of(OUT_TYPE) * channel, x * factor, next * factor);
+    else store_pair<Spec::OUT_TYPE>(row + size_of(Spec::OUT_TYPE) * channel, x * factor, next * factor);
   }
 };
 
-// Every block that has rows must finish each of them and write all its channels, even if it saw no key. Of the threads
-// that call this for one row, exactly one is the `leader`. A `sum` of NaN, as for a bad page, makes the row NaN.
-INLINE RowWriter finish_row(const Args& args, const Tile& tile, int row, float largest, float sum, bool leader) {
-  const int index = tile.request.index, head = tile.head(row), query = tile.request.first_query + tile.query(row);
+// The row goes to partials[row], or to the output if `partials` is null. A block must finish each of its rows and write
+// all their channels, even if it saw no key. Exactly one of the threads that call this for a row is the `leader`. A sum
+// of NaN, as for a bad page, makes the row NaN.
+INLINE RowWriter finish_row(const Args& args, const RowTile& tile, Partial* partials, int row, float row_max, float sum,
+                            bool leader) {
   if (!tile.request.valid) sum = NOT_A_NUMBER;
-  if (sum == 0) largest = -INF;
-  if (args.is_merged) {
-    Partial& partial = partials_of(args, tile.request, head, tile.query(row))[blockIdx.y];
-    if (leader) partial.largest = largest, partial.sum = sum;
-    return {reinterpret_cast<char*>(partial.values), sum == 0 ? 0.0f : reciprocal(sum), true};
+  if (sum == 0) row_max = -INF;
+  if (partials) {
+    if (leader) partials[row].row_max = row_max, partials[row].sum = sum;
+    return {reinterpret_cast<char*>(partials[row].values), sum == 0 ? 0.0f : reciprocal(sum), true};
   }
-  const Denominator whole = denominator_of(args, head, largest, sum);
+  const int index = tile.request.index, head = tile.head(row), query = tile.request.first_query + tile.query(row);
+  const Denominator whole = denominator_of(args, head, row_max, sum);
   if (leader && args.lse.data) store<float>(args.lse.at(index, head, query), whole.lse);
-  return {args.out.at(index, head, query), exp_below(largest, whole.pivot) * whole.inverse, false};
+  return {args.out.at(index, head, query), exp_below(row_max, whole.row_max) * whole.inverse, false};
 }
 
-constexpr int MERGE_THREADS = 128;
+// ---- What all attention kernels use (cuda/attention.h)
 
-// One block for each row.
-KERNEL(MERGE_THREADS) merge_splits(const Args args) {
-  const int heads = args.kv_heads * GQA, head = blockIdx.x % heads, slot = blockIdx.x / heads;
-  const int index = args.row_tiles ? slot / args.max_queries
-                                   : find_request(args, slot, [&](int i) { return request_starts(args)[i]; });
-  const Request request = served_request(args, index);
-  const int query = slot - (args.row_tiles ? index * args.max_queries : request.first_query);
-  if (query >= request.queries) return;
+constexpr int SCHEDULER_BYTES = 144;
 
-  const Partial* splits = partials_of(args, request, head, query);
-  const Denominator whole = denominator_of(args, head, splits);
-  char* out = args.out.at(index, head, request.first_query + query);
-  float values[ceil_div(V::WIDTH, MERGE_THREADS)] = {};
-  for (int first = 0; first < args.splits; first += WARP_SIZE) {
-    const Partial& own = splits[lesser(first + lane_index(), args.splits - 1)];
-    const float own_share = own.sum * whole.inverse * exp_below(own.largest, whole.pivot);
-    _Pragma("unroll 8") for (int i = 0; i < lesser(WARP_SIZE, args.splits - first); ++i) {
-      const float share = __shfl_sync(ALL_LANES, own_share, i);
-      UNROLL for (int c = 0; c * MERGE_THREADS < V::WIDTH; ++c)
-        if (const int channel = c * MERGE_THREADS + threadIdx.x; channel < V::WIDTH)
-          values[c] = fmaf(share, splits[first + i].values[channel], values[c]);
-    }
-  }
-  UNROLL for (int c = 0; c * MERGE_THREADS < V::WIDTH; ++c)
-    if (const int channel = c * MERGE_THREADS + threadIdx.x; channel < V::WIDTH)
-      store_float<OUT_TYPE>(out + size_of(OUT_TYPE) * channel, values[c]);
-  if (threadIdx.x == 0 && args.lse.data) store<float>(args.lse.at(index, head, request.first_query + query), whole.lse);
+// A block's shared memory begins with the scheduler's bytes. Users of the rest take turns, with a barrier between them.
+template <class T, int OFFSET = SCHEDULER_BYTES>
+INLINE T& shared_memory() {
+  extern __shared__ uint4 dynamic_shared[];
+  return *reinterpret_cast<T*>(dynamic_shared + OFFSET / 16);
 }
 
-// ---- The softmax of the tensor-core kernels (cuda/softmax.h)
-//
-// A key's weight is 2^shift * exp(score - peak). The peak follows the largest score only when that has risen by more
-// than SLACK, so nearly every tile gets by without a shuffle and without rescaling the output.
-
-constexpr float SLACK = 8 / LOG2_E;
-
-// Weights in float16 should be large, to keep their bits. In bfloat16 they must sum to less than 1, since values may be
-// nearly as large as a float32.
-INLINE float shift_of(const Tile& tile) {
-  return Q_TYPE == Type::FLOAT16 ? 6 : __clz((tile.keys.end - tile.keys.begin) | 1) - 40;
+// Kernels read page 0 in place of a bad page, so a pool with no pages must keep them from reading at all.
+template <class C>
+INLINE Request checked_request(const Args& args, int index) {
+  Request request = load_request(args, index);
+  if (C::PAGED && args.pages == 0 && request.keys.begin < request.keys.end) request.valid = false, request.keys = {};
+  return request;
 }
 
-// From a dot product to a score, before biases and masks.
-struct Scaler {
-  float factor, cap;
+// With batch_invariant, the keys in each split of a tile that spans `keys`. Nothing else may have a say in it.
+template <class C>
+INLINE int fixed_split_keys(int keys) {
+  constexpr int MIN_KEYS = 1024, MAX_SPLITS = 256;
+  return max<int>(MIN_KEYS, ceil_div<uint32>(keys, MAX_SPLITS * C::KEYS) * C::KEYS);
+}
 
-  INLINE Scaler(const Args& args, float k_factor)
-      : factor(args.scale * k_factor / (SOFTCAP ? args.softcap : 1)), cap(args.softcap) {}
-  INLINE float operator()(float dot) const {
-    return SOFTCAP ? __fmul_rn(cap, fast_tanh(dot * factor)) : __fmul_rn(dot, factor);
-  }
-};
-
-// Biases, masks and the user's functions, for one row. Without them, keys in tile.seen_by_all need none of this.
+// Applies biases, masks and the user's functions to one row. KeyTile::needs_mask says where they can be skipped.
 struct RowMask {
+  const Args& args;
+  const RowTile& tile;
   int head, query;
   Span seen;
 
-  INLINE RowMask(const Args& args, const Tile& tile, int row)
-      : head(tile.head(row)), query(tile.query(row)), seen(keys_seen(args, tile.request, query)) {
-    seen = {greater(seen.begin, tile.keys.begin), lesser(seen.end, tile.keys.end)};
+  INLINE RowMask(const Args& args, const RowTile& tile, int row)
+      : args(args), tile(tile), head(tile.head(row)), query(tile.query(row)) {
+    seen = keys_seen(args, tile.request, query);
+    seen = {max(seen.begin, tile.keys.begin), min(seen.end, tile.keys.end)};
   }
 
-  static INLINE bool is_needed(const Tile& tile, int first_key, int keys) {
-    return ADJUSTS_SCORES || MASKS_KEYS || first_key < tile.seen_by_all.begin ||
-           first_key + keys > tile.seen_by_all.end;
-  }
-
-  INLINE float operator()(const Args& args, const Tile& tile, int key, float score) const {
+  INLINE float operator()(int key, float score) const {
     const int existing = clamp(key, tile.keys.begin, tile.keys.end - 1);
     score = adjust_score(args, tile.request, head, query, existing, score);
     return seen.begin <= key && key < seen.end && is_kept(args, tile.request, head, query, existing) ? score : -INF;
   }
 };
 
-// One row, which the lanes that differ in bits FIRST_BIT up to END_BIT share.
-template <int FIRST_BIT, int END_BIT>
-struct Softmax {
-  float peak = -0x1.fffffep127f, sum = 0;  // the sum is this lane's share
+// ---- Counters in memory that nobody has cleared (cuda/arrivals.h)
+//
+// The workspace may hold anything, and clearing it would take a launch. So a counter says itself whether it is one: it
+// is valid while its top 52 bits are TAG, and its low 12 bits then count. Every block that will arrive claims it first,
+// which swaps anything else for TAG. Only one such swap can succeed, since a counter stays tagged until all its blocks
+// have arrived. No block ever waits for another.
+//
+// The last block to arrive leaves 0. It must not leave TAG: whoever owns the memory next could overwrite only the low
+// bits. So qgen never leaves a tag behind, and other data is unlikely to hold one. As float32, both words of TAG are
+// signalling NaNs, which no arithmetic gives. Its top three quarters are NaN in both 16-bit types, and it is no valid
+// address. Random bytes match it once in 2^52 counters.
 
-  // `top` is the largest of this lane's next scores.
-  INLINE bool is_behind(float top) const { return top - peak > SLACK; }
+class Arrivals {
+  static constexpr uint64 TAG = 0x7fa5'ffb3'ff9d'7000, COUNT = 0xfff;
+  uint64* counter;
+  uint64 found = 0;
 
-  // Returns the factor by which earlier terms shrink.
-  INLINE float catch_up(float top) {
-    const float before = peak;
-    peak = fmaxf(peak, warp_max<FIRST_BIT, END_BIT>(top));
-    const float shrink = exp_below(before, peak);
-    sum *= shrink;
-    return shrink;
+ public:
+  // Begins the claim, unless the counter is null. Nothing needs the answer before `is_last`, so no warp stalls for it.
+  INLINE explicit Arrivals(uint64* counter) : counter(counter) {
+    if (counter && threadIdx.x == 0) found = atomicCAS(counter, 0, TAG);
   }
 
-  INLINE float weigh(float score, float shift) {
-    const float weight = ex2(fmaf(score - peak, LOG2_E, shift));
+  // The whole block arrives, as one of `blocks`. The last can then read what all the others wrote before they arrived.
+  INLINE bool is_last(int blocks) const {
+    __syncthreads();
+    bool is_last = false;
+    if (threadIdx.x == 0) {
+      if (found != 0 && (found & ~COUNT) != TAG) atomicCAS(counter, found, TAG);
+      __threadfence();
+      is_last = atomicAdd(counter, 1) == TAG + (blocks - 1);
+      if (is_last) {
+        __threadfence();
+        atomicExch(counter, 0);
+      }
+    }
+    return __syncthreads_or(is_last);
+  }
+};
+
+// ---- Splits of a tile's keys, and their merge (cuda/splits.h)
+//
+// Splits are merged in groups, each by the last of its blocks to arrive. Most tiles have one group. Where one SM would
+// take too long to read all the partials, the groups form a tree. Its shape and the order of every sum follow from the
+// numbers of rows and splits alone, so it does not matter which block comes last.
+
+// One block's part of a tile. The splits of a tile have the same rows, but may take their keys from different configs.
+struct Split {
+  RowTile tile;
+  int index, count;
+  Partial* partials;  // They are indexed [split, row], and unused if there is one split.
+
+  INLINE Partial* partials_of(int split) const { return partials + split * tile.rows; }
+  INLINE Partial* destination() const { return count > 1 ? partials_of(index) : nullptr; }
+};
+
+struct alignas(16) Workspace {
+  int requests;  // With cu_seqlens_q, the first launch tells the second how many requests are well formed.
+
+  static INLINE Workspace& of(const Args& args) { return *reinterpret_cast<Workspace*>(args.workspace.data); }
+  INLINE Partial* partials(int64 first) { return reinterpret_cast<Partial*>(this + 1) + first; }
+};
+
+// The splits first, first + stride and so on. Their merged result replaces the first.
+struct Group {
+  int first, stride, members;  // Above the root there are no members.
+
+  // The lowest group, of this stride or more, in which the split `index` has company.
+  static INLINE Group of(const Split& split, int index, int stride) {
+    if (stride >= split.count) return {};
+    const int size = fan_in(split);
+    for (;; stride *= size) {
+      const int first = index - uint32(index) % (stride * size);
+      const int members = min<int>(size, ceil_div<uint32>(split.count - first, stride));
+      if (members > 1) return {first, stride, members};
+    }
+  }
+
+  INLINE Group parent(const Split& split) const { return of(split, first, stride * fan_in(split)); }
+
+  // A split is the second member of at most one group.
+  INLINE uint64* counter(const Split& split) const {
+    return members ? &split.partials_of(first + stride)->arrivals : nullptr;
+  }
+
+ private:
+  // A level costs a fence, an atomic and a load, in which time an SM can read about LEVEL_BYTES.
+  static INLINE int fan_in(const Split& split) {
+    constexpr uint32 LEVEL_BYTES = 96 << 10;
+    const int most = max(LEVEL_BYTES / uint32(sizeof(Partial)) / split.tile.rows, 4u);
+    return split.count <= most ? most : min(most, int(ceilf(sqrtf(split.count))));
+  }
+};
+
+// LANES lanes share a row. Each has VECTORS vectors of four channels, and loads them for BATCH members at a time.
+template <class C>
+struct RowMerge {
+  static constexpr int ROW_VECTORS = ceil_div(Spec::V_HEAD_DIM, 4);
+  static constexpr int WANTED_LANES = ceil_div(ROW_VECTORS, C::ROWS > 16 ? 4 : 1);
+  static constexpr int LANES = WANTED_LANES > 16 ? 32 : WANTED_LANES > 8 ? 16 : 8;
+  static constexpr int VECTORS = ceil_div(ROW_VECTORS, LANES), BATCH = max(C::MERGE_LOADS / VECTORS, 2);
+  float row_max = -INF, sum = 0, values[VECTORS][4] = {};
+
+  static INLINE int first_channel(int v) { return 4 * (v * LANES + lane_index() % LANES); }
+
+  // Other SMs wrote the partials, so the loads go past L1.
+  INLINE void absorb(const Partial* first, int stride, int members) {
+    float2 totals[BATCH];
+    float4 loaded[BATCH][VECTORS];
+    UNROLL for (int i = 0; i < BATCH; ++i) {
+      const Partial* partial = first + i * stride;
+      totals[i] = i < members ? __ldcg(reinterpret_cast<const float2*>(partial)) : float2{-INF, 0};
+      UNROLL for (int v = 0; v < VECTORS; ++v) {
+        const bool exists = i < members && first_channel(v) < Spec::V_HEAD_DIM;
+        loaded[i][v] = exists ? __ldcg(reinterpret_cast<const float4*>(partial->values + first_channel(v))) : float4{};
+      }
+    }
+
+    const float old_max = row_max;
+    UNROLL for (const float2& total : totals) row_max = fmaxf(row_max, total.x);
+    const float old_sum = sum = __fmul_rn(sum, exp_below(old_max, finite_max(row_max)));
+    float sums[BATCH];
+    UNROLL for (int i = 0; i < BATCH; ++i)
+      sum += sums[i] = __fmul_rn(totals[i].y, exp_below(totals[i].x, finite_max(row_max)));
+    const float inverse = sum == 0 ? 0.0f : reciprocal(sum);
+    UNROLL for (int v = 0; v < VECTORS; ++v) {
+      UNROLL for (float& value : values[v]) value *= old_sum * inverse;
+      UNROLL for (int i = 0; i < BATCH; ++i) {
+        const float x[] = {loaded[i][v].x, loaded[i][v].y, loaded[i][v].z, loaded[i][v].w};
+        UNROLL for (int c = 0; c < 4; ++c) values[v][c] = fmaf(sums[i] * inverse, x[c], values[v][c]);
+      }
+    }
+  }
+};
+
+template <class C>
+INLINE void merge_group(const Args& args, const Split& split, Group group, Partial* destination) {
+  using Merge = RowMerge<C>;
+  const int rows = split.tile.rows, stride = group.stride * rows;
+  for (int first_row = 0; first_row < rows; first_row += C::THREADS / Merge::LANES) {
+    const int row = first_row + threadIdx.x / Merge::LANES;
+    Merge merge;
+    NO_UNROLL for (int i = 0; i < group.members && row < rows; i += Merge::BATCH)
+      merge.absorb(split.partials_of(group.first) + i * stride + row, stride, group.members - i);
+    __syncwarp();  // The leader may overwrite what the row's other lanes have read.
+    if (row >= rows) continue;
+    const bool leader = lane_index() % Merge::LANES == 0;
+    RowWriter writer = finish_row(args, split.tile, destination, row, merge.row_max, merge.sum, leader);
+    writer.factor *= merge.sum;
+    UNROLL for (int v = 0; v < Merge::VECTORS; ++v)
+      UNROLL for (int c = 0; c < 4; ++c)
+        if (const int channel = merge.first_channel(v) + c; channel < Spec::V_HEAD_DIM)
+          writer.write(channel, merge.values[v][c]);
+  }
+}
+
+// A block makes one of these as it starts on a split, and calls `finish` when it has written the split's rows.
+template <class C>
+class Merger {
+  const Split& split;
+  Arrivals arrivals;
+
+ public:
+  INLINE explicit Merger(const Split& split)
+      : split(split), arrivals(Group::of(split, split.index, 1).counter(split)) {}
+
+  INLINE void finish(const Args& args) {
+    for (Group group = Group::of(split, split.index, 1); group.members && arrivals.is_last(group.members);) {
+      const Group parent = group.parent(split);
+      arrivals = Arrivals(parent.counter(split));
+      merge_group<C>(args, split, group, parent.members ? split.partials_of(group.first) : nullptr);
+      group = parent;
+    }
+  }
+};
+
+// ---- One split for each block (cuda/grid_scheduler.h)
+//
+// For requests with many queries, whose tiles are enough for the GPU to balance. blockIdx.x names a KV head and a tile
+// of rows, and blockIdx.y one of args.splits even splits of its keys. Late queries go first, since under `causal` they
+// take longest.
+
+// Packed requests may have any length. One spare number for each makes room for its last, partial tile.
+template <class C>
+INLINE uint32 first_tile_number(const Args& args, int index) {
+  if (!args.cu_seqlens_q.data) return index * args.row_tiles;
+  return uint32(integer_or(args.cu_seqlens_q, index, 0)) * Spec::GQA / C::ROWS + index;
+}
+
+// The request to which a tile's number belongs, or -1 if no request is well formed.
+template <class C>
+INLINE int find_request(const Args& args, uint32 number) {
+  if (!args.cu_seqlens_q.data) return number / args.row_tiles;
+  int low = -1;
+  for (int high = Workspace::of(args).requests; high - low > 1;) {
+    const int middle = low + (high - low) / 2;
+    if (first_tile_number<C>(args, middle) <= number) low = middle;
+    else high = middle;
+  }
+  return low;
+}
+
+// Calls attend(split) for this block's split, if it has one.
+template <class C, class Attend>
+INLINE void for_splits(const Args& args, Attend attend) {
+  const uint32 block = gridDim.x - 1 - blockIdx.x, number = block / args.kv_heads, kv_head = block % args.kv_heads;
+  const int index = find_request<C>(args, number);
+  if (index < 0) return;
+  const Request request = checked_request<C>(args, index);
+  const int64 first_row = int64(number - first_tile_number<C>(args, index)) * C::ROWS;
+  if (request.queries < args.min_queries || first_row >= request.queries * Spec::GQA) return;
+
+  const int64 earlier_queries = args.cu_seqlens_q.data ? request.first_query : int64(index) * args.q_len;
+  const int64 row = (earlier_queries * args.kv_heads + kv_head * request.queries) * Spec::GQA + first_row;
+  const RowTile tile = split_of<C>(row_tile<C>(args, request, kv_head, first_row), blockIdx.y, args.splits);
+
+  // The kernels need all their registers, so the split lies in shared memory.
+  static_assert(sizeof(Split) <= SCHEDULER_BYTES);
+  Split& split = shared_memory<Split, 0>();
+  if (threadIdx.x == 0) split = {tile, int(blockIdx.y), args.splits, Workspace::of(args).partials(row * args.splits)};
+  __syncthreads();
+  attend(split);
+}
+
+// ---- The online softmax of the tensor-core kernels (cuda/softmax.h)
+//
+// A key's weight is 2^shift * exp(score - row_max). The row_max follows the scores only when one has passed it by more
+// than SLACK, so nearly every tile gets by without a shuffle and without rescaling the output.
+
+constexpr float SLACK = 8 / LOG2_E;
+
+// Weights in float16 should be large, to keep their bits. In bfloat16 they must sum to less than 1, since values may be
+// nearly as large as a float32.
+INLINE float shift_of(const RowTile& tile) {
+  return Spec::Q_TYPE == Type::FLOAT16 ? 6 : __clz((tile.keys.end - tile.keys.begin) | 1) - 40;
+}
+
+// Turns a dot product into a score, before biases and masks.
+struct Scaler {
+  float factor, cap;
+
+  INLINE Scaler(const Args& args, float k_factor)
+      : factor(args.scale * k_factor / (Spec::SOFTCAP ? args.softcap : 1)), cap(args.softcap) {}
+  INLINE float operator()(float dot) const {
+    return Spec::SOFTCAP ? __fmul_rn(cap, fast_tanh(dot * factor)) : __fmul_rn(dot, factor);
+  }
+};
+
+// One row, which the lanes that differ in bits FIRST_BIT up to END_BIT have in common.
+template <int FIRST_BIT, int END_BIT>
+struct OnlineSoftmax {
+  float row_max = -0x1.fffffep127f, sum = 0;  // The sum is of this lane's weights.
+
+  INLINE bool needs_rescale(float lane_max) const { return lane_max - row_max > SLACK; }
+
+  // Returns the factor that rescales earlier terms.
+  INLINE float update_max(float lane_max) {
+    const float old_max = row_max;
+    row_max = fmaxf(row_max, warp_max<FIRST_BIT, END_BIT>(lane_max));
+    const float rescale = exp_below(old_max, row_max);
+    sum *= rescale;
+    return rescale;
+  }
+
+  INLINE float add(float score, float shift) {
+    const float weight = ex2(fmaf(score - row_max, LOG2_E, shift));
     sum += weight;
     return weight;
   }
 
-  INLINE float total(float shift) const { return warp_sum<FIRST_BIT, END_BIT>(sum) * ex2(-shift); }
+  INLINE float row_sum(float shift) const { return warp_sum<FIRST_BIT, END_BIT>(sum) * ex2(-shift); }
 };
 
-// ---- Reading K and V, eight channels at a time (cuda/pieces.h)
+// ---- Reading K and V, a vector of eight channels at a time (cuda/vectors.h)
 
-constexpr int PIECE = 8;  // eight codes of any size fill whole bytes, and lie in one block
+constexpr int VECTOR = 8;  // Eight codes of any size fill whole bytes, and lie in one block.
 
-// Where a key lies in the arrays of K and V.
-struct Place {
-  int page, slot;  // without pages, the request and the key
-};
-
-// Keys outside the tile's stand for the nearest of them: it may be read, and its value is finite. A page that the pool
-// lacks sets `is_lost`, and the first page stands in for it.
-INLINE Place place_of(const Args& args, const Tile& tile, int key, bool& is_lost) {
-  key = clamp(key, tile.keys.begin, tile.keys.end - 1);
-  if constexpr (!PAGED) return {tile.request.index, key};
-  const int entry = uint32(key) / uint32(args.page_size), page = page_of(args, tile.request, entry);
-  is_lost |= page < 0;
-  return {greater(page, 0), key - entry * args.page_size};
+// A place that may be read, and has finite values unless its page is bad. The first page stands in for a bad one.
+template <class C>
+INLINE Place readable_place(const KeyTile<C>& keys, int i, bool& has_bad_page) {
+  Place place = keys.place(i);
+  if (C::PAGED && place.page < 0) has_bad_page = true, place.page = 0;
+  return place;
 }
 
-// COUNT bytes in registers, loaded UNIT at a time. Narrow loads are joined only when they are used.
-template <int COUNT, int UNIT>
+// COUNT bytes in registers, loaded WIDTH at a time. Narrow loads are joined only when they are used.
+template <int COUNT, int WIDTH>
 struct Bytes {
-  static constexpr int PART_BITS = 8 * lesser(UNIT, 4), PARTS = 8 * COUNT / PART_BITS;
+  static constexpr int PART_BITS = 8 * min(WIDTH, 4), PARTS = 8 * COUNT / PART_BITS;
   uint32 parts[PARTS];
 
   INLINE void fetch(const char* address) {
-    UNROLL for (int i = 0; i < PARTS; i += greater(1, UNIT / 4), address += UNIT) {
-      if constexpr (UNIT == 16) {
+    UNROLL for (int i = 0; i < PARTS; i += max(1, WIDTH / 4), address += WIDTH) {
+      if constexpr (WIDTH == 16) {
         const uint4 loaded = load<uint4>(address);
         parts[i] = loaded.x, parts[i + 1] = loaded.y, parts[i + 2] = loaded.z, parts[i + 3] = loaded.w;
-      } else if constexpr (UNIT == 8) {
+      } else if constexpr (WIDTH == 8) {
         const uint2 loaded = load<uint2>(address);
         parts[i] = loaded.x, parts[i + 1] = loaded.y;
       } else {
-        parts[i] = UNIT == 4 ? load<uint32>(address) : UNIT == 2 ? load<uint16>(address) : load<uint8>(address);
+        parts[i] = WIDTH == 4 ? load<uint32>(address) : WIDTH == 2 ? load<uint16>(address) : load<uint8>(address);
       }
     }
   }
@@ -869,100 +1081,72 @@ struct Bytes {
   }
 };
 
-// K or V on one head. The rows of its codes are aligned to CODE_UNIT bytes, and of scales along tokens to SCALE_UNIT.
-template <class Format, int CODE_UNIT, int SCALE_UNIT>
-struct Operand {
+// Reads K or V on one head. Rows of codes are aligned to CODE_WIDTH bytes, and of scales along tokens to SCALE_WIDTH.
+template <class Format, int CODE_WIDTH, int SCALE_WIDTH>
+struct Reader {
   using F = Format;
   static constexpr bool IS_ALONG_TOKENS = F::TOKEN_BLOCK > 1;
-  static constexpr bool IS_NIBBLE_RECORD = F::RECORD_BYTES > 0 && F::BITS == 4;  // a piece is a nibble of eight bytes
-  static constexpr int CODE_BYTES = IS_NIBBLE_RECORD ? 8 : F::BITS;
-  static constexpr int SCALE_BYTES = greater(1, F::SCALE_BYTES * (IS_ALONG_TOKENS ? PIECE : 1));
+  static constexpr int CODE_STRIDE = code_bit<F>(1) - code_bit<F>(0);  // Split nibbles lie a byte apart.
+  static constexpr int CODE_BYTES = VECTOR * CODE_STRIDE / 8;
+  static constexpr int SCALE_BYTES = max(1, F::SCALE_BYTES * (IS_ALONG_TOKENS ? VECTOR : 1));
 
-  // As loaded. Nothing touches it before `decode`, so a kernel can compute while it is on its way.
-  struct Piece {
-    Bytes<CODE_BYTES, CODE_UNIT> codes;
-    Bytes<SCALE_BYTES, IS_ALONG_TOKENS ? SCALE_UNIT : SCALE_BYTES> scales, biases;
+  // It stays as it was loaded. Nothing touches it before `decode`, so a kernel can compute meanwhile.
+  struct Vector {
+    Bytes<CODE_BYTES, CODE_WIDTH> codes;
+    Bytes<SCALE_BYTES, IS_ALONG_TOKENS ? SCALE_WIDTH : SCALE_BYTES> scales, biases;
   };
 
-  const Array<3>&codes, &scales, &biases;
+  Tensor tensor;
   int kv_head;
-  float tensor_scale;
 
   INLINE PackedRow row(Place place) const {
     const int block = uint32(place.slot) / F::TOKEN_BLOCK;
-    return {codes.at(place.page, kv_head, place.slot), scales.at(place.page, kv_head, block),
-            biases.at(place.page, kv_head, block)};
+    return {tensor.codes.at(place.page, kv_head, place.slot), tensor.scales.at(place.page, kv_head, block),
+            tensor.biases.at(place.page, kv_head, block)};
   }
 
-  INLINE static Piece fetch(const PackedRow& row, uint32 index) {
-    Piece piece;
-    if constexpr (F::RECORD_BYTES > 0) {
-      const char* record = row.codes + index / 4 * F::RECORD_BYTES;
-      piece.codes.fetch(record + F::HEADER_BYTES + index % (IS_NIBBLE_RECORD ? 2 : 4) * 8);
-      piece.scales.fetch(record);
-      if constexpr (F::HAS_BIAS) piece.biases.fetch(record + F::SCALE_BYTES);
-    } else {
-      const uint32 at = index * PIECE / F::CHANNEL_BLOCK * F::SCALE_BYTES;
-      piece.codes.fetch(row.codes + index * CODE_BYTES);
-      if constexpr (F::HAS_SCALE) piece.scales.fetch(row.scales + at);
-      if constexpr (F::HAS_BIAS) piece.biases.fetch(row.biases + at);
-    }
-    return piece;
+  INLINE static Vector fetch(const PackedRow& row, uint32 index) {
+    Vector vector;
+    vector.codes.fetch(row.codes + (F::RECORD_BYTES > 0 ? code_byte<F>(index * VECTOR) : index * CODE_BYTES));
+    if constexpr (F::HAS_SCALE) vector.scales.fetch(scale_address<F>(row, index * VECTOR));
+    if constexpr (F::HAS_BIAS) vector.biases.fetch(scale_address<F, true>(row, index * VECTOR));
+    return vector;
   }
 
-  INLINE static void decode(const Piece& piece, uint32 index, float tensor_scale, float (&values)[PIECE]) {
-    UNROLL for (int i = 0; i < PIECE; ++i) {
+  INLINE static void decode(const Vector& vector, uint32 index, float tensor_scale, float (&values)[VECTOR]) {
+    UNROLL for (int i = 0; i < VECTOR; ++i) {
       const int bit = IS_ALONG_TOKENS ? 8 * F::SCALE_BYTES * i : 0;
       float step = tensor_scale, bias = 0;
-      if constexpr (F::HAS_SCALE) step = ieee_multiply(scale_from_bits<F::SCALE>(scale_bits(piece.scales, bit)), step);
-      if constexpr (F::HAS_BIAS) bias = scale_from_bits<F::SCALE>(scale_bits(piece.biases, bit)) * tensor_scale;
+      if constexpr (F::HAS_SCALE) step = ieee_multiply(scale(vector.scales, bit), step);
+      if constexpr (F::HAS_BIAS) bias = scale(vector.biases, bit) * tensor_scale;
       if constexpr (F::GAIN != 1) step *= F::GAIN;
-      values[i] = F::HAS_BIAS ? fmaf(element(piece, index, i), step, bias) : element(piece, index, i) * step;
+      values[i] = F::HAS_BIAS ? fmaf(element(vector, index, i), step, bias) : element(vector, index, i) * step;
     }
   }
 
  private:
   template <class Scales>
-  INLINE static uint32 scale_bits(const Scales& scales, int bit) {
-    return scales.from(bit, 8 * F::SCALE_BYTES) & (~0u >> (32 - 8 * greater(1, F::SCALE_BYTES)));
+  INLINE static float scale(const Scales& scales, int bit) {
+    return scale_from_bits<F::SCALE>(scales.from(bit, 8 * F::SCALE_BYTES) & ~0u >> (32 - 8 * max(1, F::SCALE_BYTES)));
   }
 
-  INLINE static float element(const Piece& piece, uint32 index, int i) {
+  INLINE static float element(const Vector& vector, uint32 index, int i) {
     constexpr uint32 ONES = ~0u >> (32 - F::BITS);
     constexpr bool IS_SIGNED = F::ELEMENT == Element::SIGNED;
-    const int bit = i * (IS_NIBBLE_RECORD ? 8 : F::BITS), nibble = IS_NIBBLE_RECORD ? index % 4 / 2 * 4 : 0;
+    const int bit = i * CODE_STRIDE, nibble = HAS_SPLIT_NIBBLES<F> ? code_bit<F>(index * VECTOR) % 8 : 0;
     if constexpr (IS_SIGNED || F::ELEMENT == Element::UNSIGNED) {
       // Conversions are slow. A code at bit `low` of the mantissa, under an exponent of 23 - low, is worth itself.
       // Flipping a sign bit makes a code unsigned.
       constexpr int OFFSET = IS_SIGNED ? 1 << (F::BITS - 1) : F::ZERO;
       const int low = bit % 16;
-      const uint32 field = piece.codes.from(bit - low, low + (IS_NIBBLE_RECORD ? 8 : F::BITS)) >> nibble;
+      const uint32 field = vector.codes.from(bit - low, low + CODE_STRIDE) >> nibble;
       const uint32 exponent = (127 + 23 - low) << 23, sign = IS_SIGNED ? OFFSET << low : 0;
       return float_from_bits(and_xor(field, ONES << low, exponent | sign)) - float((1 << (23 - low)) + OFFSET);
     } else {
-      return element_of<F>(piece.codes.from(bit, IS_NIBBLE_RECORD ? 8 : F::BITS) >> nibble & ONES);
+      return element_of<F>(vector.codes.from(bit, CODE_STRIDE) >> nibble & ONES);
     }
   }
 };
-
-using KOperand = Operand<K, 16, 1>;
-
-INLINE KOperand k_of(const Args& args, int kv_head) {
-  return {args.k_codes, args.k_scales, args.k_biases, kv_head, args.k_tensor_scale};
-}
-
-using VOperand = Operand<V, 16, 1>;
-
-INLINE VOperand v_of(const Args& args, int kv_head) {
-  return {args.v_codes, args.v_scales, args.v_biases, kv_head, args.v_tensor_scale};
-}
-
-// ---- The schedule (cuda/prefill.cu)
-
-constexpr int ROWS = 128, KEYS = 64, WARPS = 8, THREADS = WARPS * WARP_SIZE;
-constexpr int V_PARTS = 1;  // warps with the same rows, where one cannot hold all of V's channels
-constexpr int ROW_TILES = ROWS * V_PARTS / WARPS / 16, KEY_STEPS = KEYS / 16;
-constexpr int K_STEPS = ceil_div(K::WIDTH, 16), V_STEPS = ceil_div(V::WIDTH, 16 * V_PARTS);
 
 // ---- Tiles of q, K and V in shared memory, in q's type (cuda/prefill_tiles.h)
 //
@@ -970,120 +1154,125 @@ constexpr int K_STEPS = ceil_div(K::WIDTH, 16), V_STEPS = ceil_div(V::WIDTH, 16 
 
 template <int COUNT, int CHANNELS>
 struct SharedTile {
-  static constexpr int PIECES = CHANNELS / PIECE;
-  uint4 pieces[COUNT][PIECES + 1];
+  static constexpr int VECTORS = CHANNELS / VECTOR, ROW_BYTES = 16 * (VECTORS + 1);
+  uint4 vectors[COUNT][VECTORS + 1];
 
-  INLINE uint32 address(int row, int piece) const { return shared_address(&pieces[row][piece]); }
+  INLINE uint32 address(int row, int vector) const { return shared_address(&vectors[row][vector]); }
 };
 
-template <int CHANNELS>
-INLINE void load_q(SharedTile<ROWS, CHANNELS>& to, const Args& args, const Tile& tile) {
-  for (int i = threadIdx.x; i < ROWS * to.PIECES; i += THREADS) {
-    const int row = i / to.PIECES, piece = i % to.PIECES;
-    const char* from = tile.q_row(args, row) + 16 * piece;
-    if ((piece + 1) * PIECE <= K::WIDTH && uint64(from) % 16 == 0) {
-      cp_async<16>(to.address(row, piece), from);
+template <class C, int CHANNELS>
+INLINE void load_q(SharedTile<C::ROWS, CHANNELS>& to, const Args& args, const RowTile& tile) {
+  for (int i = threadIdx.x; i < C::ROWS * to.VECTORS; i += C::THREADS) {
+    const int row = i / to.VECTORS, vector = i % to.VECTORS;
+    const char* from = tile.q_row(args, row) + 16 * vector;
+    if ((vector + 1) * VECTOR <= Spec::HEAD_DIM && uint64(from) % 16 == 0) {
+      cp_async<16>(to.address(row, vector), from);
     } else {
-      uint16* values = reinterpret_cast<uint16*>(&to.pieces[row][piece]);
-      NO_UNROLL for (int j = 0; j < PIECE; ++j)
-        values[j] = piece * PIECE + j < K::WIDTH ? load<uint16>(from + 2 * j) : 0;
+      uint16* values = reinterpret_cast<uint16*>(&to.vectors[row][vector]);
+      NO_UNROLL for (int j = 0; j < VECTOR; ++j)
+        values[j] = vector * VECTOR + j < Spec::HEAD_DIM ? load<uint16>(from + 2 * j) : 0;
     }
   }
 }
 
 // A tile of K or V on its way. It has arrived after `finish` and a barrier. Rows that are already what the mma takes go
 // by cp.async. Others wait in registers, still packed, and are decoded once for all the block's rows.
-template <class Source, int CHANNELS, bool IS_COPIED>
+template <class C, class Reader, int CHANNELS, bool IS_COPIED>
 struct TileLoad {
-  using F = typename Source::F;
-  using To = SharedTile<KEYS, CHANNELS>;
-  static constexpr int KEY_THREADS = 8, THREAD_KEYS = ceil_div(KEYS * KEY_THREADS, THREADS);
-  static constexpr int KEY_PIECES = ceil_div(To::PIECES, KEY_THREADS);
-  typename Source::Piece pieces[THREAD_KEYS][KEY_PIECES];
+  using F = typename Reader::F;
+  using To = SharedTile<C::KEYS, CHANNELS>;
+  static constexpr int KEY_THREADS = 8, THREAD_KEYS = ceil_div(C::KEYS * KEY_THREADS, C::THREADS);
+  static constexpr int KEY_VECTORS = ceil_div(To::VECTORS, KEY_THREADS);
+  typename Reader::Vector vectors[THREAD_KEYS][KEY_VECTORS];
   PackedRow rows[THREAD_KEYS];
 
   // Decoded operands are half the values, since a value at the end of float16's range could round past it.
-  static INLINE float outer(const Source& source) { return IS_COPIED ? source.tensor_scale : 2; }
+  static INLINE float outer(const Reader& reader) { return IS_COPIED ? reader.tensor.scale : 2; }
+
+  static INLINE int key(int i) { return threadIdx.x / KEY_THREADS + i * (C::THREADS / KEY_THREADS); }
 
   template <class Visit>
-  static INLINE void for_pieces(Visit visit) {
+  static INLINE void for_vectors(Visit visit) {
     UNROLL for (int i = 0; i < THREAD_KEYS; ++i)
-      UNROLL for (int j = 0; j < KEY_PIECES; ++j) {
-        const int piece = threadIdx.x % KEY_THREADS + j * KEY_THREADS;
-        const bool is_whole = (j + 1) * KEY_THREADS * PIECE <= F::WIDTH || (piece + 1) * PIECE <= F::WIDTH;
-        const bool has_key = KEYS * KEY_THREADS >= THREADS || key(i) < KEYS;
-        if (has_key && ((j + 1) * KEY_THREADS <= To::PIECES || piece < To::PIECES)) visit(i, j, piece, is_whole);
+      UNROLL for (int j = 0; j < KEY_VECTORS; ++j) {
+        const int vector = threadIdx.x % KEY_THREADS + j * KEY_THREADS;
+        const bool is_whole = (j + 1) * KEY_THREADS * VECTOR <= F::WIDTH || (vector + 1) * VECTOR <= F::WIDTH;
+        const bool has_key = C::KEYS * KEY_THREADS >= C::THREADS || key(i) < C::KEYS;
+        if (has_key && ((j + 1) * KEY_THREADS <= To::VECTORS || vector < To::VECTORS)) visit(i, j, vector, is_whole);
       }
   }
 
-  static INLINE int key(int i) { return threadIdx.x / KEY_THREADS + i * (THREADS / KEY_THREADS); }
-
-  INLINE TileLoad(To& to, const Source& source, const Args& args, const Tile& tile, int first_key, bool& is_lost) {
-    UNROLL for (int i = 0; i < THREAD_KEYS; ++i)
-      rows[i] = source.row(place_of(args, tile, first_key + key(i), is_lost));
-    for_pieces([&](int i, int j, int piece, bool is_whole) {
-      if constexpr (IS_COPIED) cp_async<16>(to.address(key(i), piece), rows[i].codes + 16 * piece, is_whole);
-      else if (is_whole) pieces[i][j] = source.fetch(rows[i], piece);
+  INLINE TileLoad(To& to, const Reader& reader, const KeyTile<C>& keys, bool& has_bad_page) {
+    UNROLL for (int i = 0; i < THREAD_KEYS; ++i) rows[i] = reader.row(readable_place(keys, key(i), has_bad_page));
+    for_vectors([&](int i, int j, int vector, bool is_whole) {
+      if constexpr (IS_COPIED) cp_async<16>(to.address(key(i), vector), rows[i].codes + 16 * vector, is_whole);
+      else if (is_whole) vectors[i][j] = reader.fetch(rows[i], vector);
     });
     cp_async_commit();
   }
 
-  INLINE void finish(To& to, const Source& source) const {
+  INLINE void finish(To& to, const Reader& reader) const {
+    constexpr Type TYPE = Spec::Q_TYPE;
     if constexpr (!IS_COPIED)
-      for_pieces([&](int i, int j, int piece, bool is_whole) {
-        float x[PIECE] = {};
-        if (is_whole) source.decode(pieces[i][j], piece, source.tensor_scale / 2, x);
-        else if (piece * PIECE < F::WIDTH)
-          UNROLL for (int c = 0; c < F::WIDTH % PIECE; ++c)
-            x[c] = value_at<F>(rows[i], piece * PIECE + c, source.tensor_scale / 2);
-        to.pieces[key(i)][piece] = {pack<Q_TYPE>(x[0], x[1]), pack<Q_TYPE>(x[2], x[3]), pack<Q_TYPE>(x[4], x[5]),
-                                    pack<Q_TYPE>(x[6], x[7])};
+      for_vectors([&](int i, int j, int vector, bool is_whole) {
+        float x[VECTOR] = {};
+        if (is_whole) reader.decode(vectors[i][j], vector, reader.tensor.scale / 2, x);
+        else if (vector * VECTOR < F::WIDTH)
+          UNROLL for (int c = 0; c < F::WIDTH % VECTOR; ++c)
+            x[c] = value_at<F>(rows[i], vector * VECTOR + c, reader.tensor.scale / 2);
+        to.vectors[key(i)][vector] = {pack<TYPE>(x[0], x[1]), pack<TYPE>(x[2], x[3]), pack<TYPE>(x[4], x[5]),
+                                      pack<TYPE>(x[6], x[7])};
       });
     cp_async_wait<0>();
   }
 };
 
-// ---- Attention for many rows, on tensor cores (cuda/prefill.cu)
+// ---- Attention for many rows, on tensor cores (cuda/prefill.h)
 //
 // A warp has ROW_TILES tiles of 16 rows, and a lane two rows of each. V is loaded while K is multiplied, and the next K
 // while V is.
 
-using KLoad = TileLoad<KOperand, 16 * K_STEPS, true>;
-using VLoad = TileLoad<VOperand, 16 * V_STEPS * V_PARTS, true>;
+template <class C>
+struct PrefillShared {
+  static constexpr int K_STEPS = ceil_div(Spec::HEAD_DIM, 16), V_STEPS = ceil_div(Spec::V_HEAD_DIM, 16 * C::V_PARTS);
+  using KLoad = TileLoad<C, typename C::KReader, 16 * K_STEPS, C::COPIES_K>;
+  using VLoad = TileLoad<C, typename C::VReader, 16 * V_STEPS * C::V_PARTS, C::COPIES_V>;
 
-struct Shared {
-  SharedTile<ROWS, 16 * K_STEPS> q;
-  KLoad::To k;
-  VLoad::To v;
+  SharedTile<C::ROWS, 16 * K_STEPS> q;
+  typename KLoad::To k;
+  typename VLoad::To v;
 };
-static_assert(sizeof(Shared) == 69632, "Python sizes the launch");
 
-INLINE int first_row() { return warp_index() / V_PARTS * ROW_TILES * 16; }
-INLINE int row_of(int row_tile, int i) { return first_row() + 16 * row_tile + 8 * i + lane_index() / 4; }
+template <class C>
+struct PrefillWarp {
+  using Shared = PrefillShared<C>;
+  static constexpr int ROW_TILES = C::ROWS * C::V_PARTS / C::WARPS / 16, KEY_STEPS = C::KEYS / 16;
+  static constexpr int K_STEPS = Shared::K_STEPS, V_STEPS = Shared::V_STEPS, LANE_KEYS = C::KEYS / 4;
 
-struct Warp {
   float out[ROW_TILES][2 * V_STEPS][4] = {};
-  Softmax<1, 4> softmax[ROW_TILES][2];
+  OnlineSoftmax<1, 4> softmax[ROW_TILES][2];
   float scores[ROW_TILES][2 * KEY_STEPS][4];
 
-  // Score j of row i, for j below KEYS / 4.
-  INLINE float& score_at(int m, int i, int j) { return scores[m][j / 2][2 * i + j % 2]; }
+  // This lane's row i of tile m, its key j, and their score.
+  static INLINE int first_row() { return warp_index() / C::V_PARTS * ROW_TILES * 16; }
+  static INLINE int row_of(int m, int i) { return first_row() + 16 * m + 8 * i + lane_index() / 4; }
+  static INLINE int key_of(int j) { return j / 2 * 8 + lane_index() % 4 * 2 + j % 2; }
+  INLINE float& score(int m, int i, int j) { return scores[m][j / 2][2 * i + j % 2]; }
 
-  INLINE void score(const Shared& shared, Scaler scaled) {
-    constexpr uint32 TILE_BYTES = 16 * sizeof shared.k.pieces[0];
-    const int lane = lane_index();
+  INLINE void multiply_keys(const Shared& shared, Scaler scaled) {
+    const uint32 tile_bytes = 16 * shared.k.ROW_BYTES, lane = lane_index();
     const uint32 q_corner = shared.q.address(first_row() + lane % 16, lane / 16);
     const uint32 k_corner = shared.k.address(lane / 16 * 8 + lane % 8, lane / 8 % 2);
     UNROLL for (int m = 0; m < ROW_TILES; ++m)
       UNROLL for (auto& dots : scores[m]) dots[0] = dots[1] = dots[2] = dots[3] = 0;
     UNROLL for (int step = 0; step < K_STEPS; ++step) {
       uint32 q[ROW_TILES][4], k[4];
-      UNROLL for (int m = 0; m < ROW_TILES; ++m) ldmatrix(q[m], q_corner + m * TILE_BYTES + 32 * step);
+      UNROLL for (int m = 0; m < ROW_TILES; ++m) ldmatrix(q[m], q_corner + m * tile_bytes + 32 * step);
       UNROLL for (int n = 0; n < KEY_STEPS; ++n) {
-        ldmatrix(k, k_corner + n * TILE_BYTES + 32 * step);
+        ldmatrix(k, k_corner + n * tile_bytes + 32 * step);
         UNROLL for (int m = 0; m < ROW_TILES; ++m) {
-          mma<Q_TYPE>(scores[m][2 * n], q[m], k[0], k[1]);
-          mma<Q_TYPE>(scores[m][2 * n + 1], q[m], k[2], k[3]);
+          mma<Spec::Q_TYPE>(scores[m][2 * n], q[m], k[0], k[1]);
+          mma<Spec::Q_TYPE>(scores[m][2 * n + 1], q[m], k[2], k[3]);
         }
       }
     }
@@ -1092,106 +1281,167 @@ struct Warp {
         UNROLL for (float& dot : dots) dot = scaled(dot);
   }
 
-  INLINE void mask(const Args& args, const Tile& tile, int first_key) {
+  INLINE void mask(const KeyTile<C>& keys) {
     UNROLL for (int m = 0; m < ROW_TILES; ++m)
       UNROLL for (int i = 0; i < 2; ++i) {
-        const RowMask masked(args, tile, row_of(m, i));
-        UNROLL for (int j = 0; j < KEYS / 4; ++j) {
-          float& score = score_at(m, i, j);
-          score = masked(args, tile, first_key + j / 2 * 8 + lane_index() % 4 * 2 + j % 2, score);
-        }
+        const RowMask masked(keys.args, keys.tile, row_of(m, i));
+        UNROLL for (int j = 0; j < LANE_KEYS; ++j) score(m, i, j) = masked(keys.first_key + key_of(j), score(m, i, j));
       }
   }
 
-  INLINE void raise_peaks() {
-    float tops[ROW_TILES][2];
-    bool is_behind = false;
+  INLINE void update_row_max() {
+    float lane_max[ROW_TILES][2];
+    bool needs_rescale = false;
     UNROLL for (int m = 0; m < ROW_TILES; ++m)
       UNROLL for (int i = 0; i < 2; ++i) {
-        tops[m][i] = score_at(m, i, 0);
-        UNROLL for (int j = 1; j < KEYS / 4; ++j) tops[m][i] = fmaxf(tops[m][i], score_at(m, i, j));
-        is_behind |= softmax[m][i].is_behind(tops[m][i]);
+        lane_max[m][i] = score(m, i, 0);
+        UNROLL for (int j = 1; j < LANE_KEYS; ++j) lane_max[m][i] = fmaxf(lane_max[m][i], score(m, i, j));
+        needs_rescale |= softmax[m][i].needs_rescale(lane_max[m][i]);
       }
-    if (!__any_sync(ALL_LANES, is_behind)) return;
+    if (!__any_sync(ALL_LANES, needs_rescale)) return;
     UNROLL for (int m = 0; m < ROW_TILES; ++m)
       UNROLL for (int i = 0; i < 2; ++i) {
-        const float shrink = softmax[m][i].catch_up(tops[m][i]);
-        UNROLL for (auto& sums : out[m]) sums[2 * i] *= shrink, sums[2 * i + 1] *= shrink;
+        const float rescale = softmax[m][i].update_max(lane_max[m][i]);
+        UNROLL for (auto& sums : out[m]) sums[2 * i] *= rescale, sums[2 * i + 1] *= rescale;
       }
   }
 
-  INLINE void add_values(const Shared& shared, float shift) {
-    const uint32 corner = shared.v.address(lane_index() % 16, warp_index() % V_PARTS * 2 * V_STEPS + lane_index() / 16);
+  INLINE void multiply_values(const Shared& shared, float shift) {
+    const int first_vector = warp_index() % C::V_PARTS * 2 * V_STEPS;
+    const uint32 corner = shared.v.address(lane_index() % 16, first_vector + lane_index() / 16);
     UNROLL for (int step = 0; step < KEY_STEPS; ++step) {
       uint32 p[ROW_TILES][4], v[4];
       UNROLL for (int m = 0; m < ROW_TILES; ++m)
         UNROLL for (int a = 0; a < 4; ++a) {
           const int i = a % 2, j = 4 * step + a / 2 * 2;
-          p[m][a] = pack<Q_TYPE>(softmax[m][i].weigh(score_at(m, i, j), shift),
-                                 softmax[m][i].weigh(score_at(m, i, j + 1), shift));
+          p[m][a] = pack<Spec::Q_TYPE>(softmax[m][i].add(score(m, i, j), shift),
+                                       softmax[m][i].add(score(m, i, j + 1), shift));
         }
       UNROLL for (int n = 0; n < V_STEPS; ++n) {
-        ldmatrix_trans(v, corner + 16 * step * sizeof shared.v.pieces[0] + 32 * n);
+        ldmatrix_trans(v, corner + 16 * step * shared.v.ROW_BYTES + 32 * n);
         UNROLL for (int m = 0; m < ROW_TILES; ++m) {
-          mma<Q_TYPE>(out[m][2 * n], p[m], v[0], v[1]);
-          mma<Q_TYPE>(out[m][2 * n + 1], p[m], v[2], v[3]);
+          mma<Spec::Q_TYPE>(out[m][2 * n], p[m], v[0], v[1]);
+          mma<Spec::Q_TYPE>(out[m][2 * n + 1], p[m], v[2], v[3]);
         }
       }
     }
   }
 
-  INLINE void finish_rows(const Args& args, const Tile& tile, float shift, float v_factor, bool is_lost) const {
-    const int first_channel = warp_index() % V_PARTS * 16 * V_STEPS + lane_index() % 4 * 2;
+  INLINE void finish_rows(const Args& args, const Split& split, float shift, float v_factor, bool has_bad_page) const {
+    const int first_channel = warp_index() % C::V_PARTS * 16 * V_STEPS + lane_index() % 4 * 2;
     UNROLL for (int m = 0; m < ROW_TILES; ++m)
       UNROLL for (int i = 0; i < 2; ++i) {
-        const float sum = softmax[m][i].total(shift) + (is_lost ? NOT_A_NUMBER : 0);
-        if (row_of(m, i) >= tile.rows) continue;
-        RowWriter writer = finish_row(args, tile, row_of(m, i), softmax[m][i].peak, sum, first_channel == 0);
+        const float sum = softmax[m][i].row_sum(shift) + (has_bad_page ? NOT_A_NUMBER : 0);
+        if (row_of(m, i) >= split.tile.rows) continue;
+        RowWriter writer = finish_row(args, split.tile, split.destination(), row_of(m, i), softmax[m][i].row_max, sum,
+                                      first_channel == 0);
         writer.factor *= ex2(-shift) * v_factor;
         UNROLL for (int n = 0; n < 2 * V_STEPS; ++n) {
           const int channel = first_channel + 8 * n;
-          if constexpr (true) {
-            if (channel < V::WIDTH) writer.write(channel, out[m][n][2 * i], out[m][n][2 * i + 1]);
+          if constexpr (C::WRITES_PAIRS) {
+            if (channel < Spec::V_HEAD_DIM) writer.write(channel, out[m][n][2 * i], out[m][n][2 * i + 1]);
           } else {
             UNROLL for (int c = 0; c < 2; ++c)
-              if (channel + c < V::WIDTH) writer.write(channel + c, out[m][n][2 * i + c]);
+              if (channel + c < Spec::V_HEAD_DIM) writer.write(channel + c, out[m][n][2 * i + c]);
           }
         }
       }
   }
 };
 
-KERNEL(THREADS, 1) prefill(const Args args) {
-  extern __shared__ Shared blocks_own[];
-  Shared& shared = blocks_own[0];
-  const Tile tile = locate_tile<ROWS, KEYS>(args);
-  if (tile.rows == 0) return;
-
-  const KOperand k = k_of(args, tile.kv_head);
-  const VOperand v = v_of(args, tile.kv_head);
+template <class C>
+INLINE void attend_prefill(const Args& args, const Split& split) {
+  using KLoad = typename PrefillShared<C>::KLoad;
+  using VLoad = typename PrefillShared<C>::VLoad;
+  auto& shared = shared_memory<PrefillShared<C>>();
+  const RowTile tile = split.tile;  // A copy stays in registers.
+  const typename C::KReader k = {C::k(args), tile.kv_head};
+  const typename C::VReader v = {C::v(args), tile.kv_head};
   const Scaler scaled(args, KLoad::outer(k));
   const float shift = shift_of(tile);
-  const bool has_rows = first_row() < tile.rows;  // a warp with none only helps to load
-  bool is_lost = false;
-  Warp warp;
-  if (tile.keys.begin < tile.keys.end) {
-    load_q(shared.q, args, tile);
-    KLoad(shared.k, k, args, tile, tile.keys.begin, is_lost).finish(shared.k, k);
+  Merger<C> merger(split);
+  PrefillWarp<C> warp;
+  const bool has_rows = warp.first_row() < tile.rows;  // A warp with none only helps to load.
+  bool has_bad_page = false;
+
+  auto keys = KeyTile<C>::first(args, tile);
+  if (keys) {
+    load_q<C>(shared.q, args, tile);
+    KLoad(shared.k, k, keys, has_bad_page).finish(shared.k, k);
   }
-  for (int first_key = tile.keys.begin; first_key < tile.keys.end; first_key += KEYS) {
+  for (; keys; ++keys) {
     __syncthreads();
-    const VLoad values(shared.v, v, args, tile, first_key, is_lost);
+    const VLoad values(shared.v, v, keys, has_bad_page);
     if (has_rows) {
-      warp.score(shared, scaled);
-      if (RowMask::is_needed(tile, first_key, KEYS)) warp.mask(args, tile, first_key);
-      warp.raise_peaks();
+      warp.multiply_keys(shared, scaled);
+      if (keys.needs_mask()) warp.mask(keys);
+      warp.update_row_max();
     }
     values.finish(shared.v, v);
     __syncthreads();
-    const KLoad next_keys(shared.k, k, args, tile, first_key + KEYS, is_lost);
-    if (has_rows) warp.add_values(shared, shift);
+    const KLoad next_keys(shared.k, k, keys.ahead(1), has_bad_page);
+    if (has_rows) warp.multiply_values(shared, shift);
     next_keys.finish(shared.k, k);
   }
-  if constexpr (PAGED) is_lost = __syncthreads_or(is_lost);
-  warp.finish_rows(args, tile, shift, VLoad::outer(v), is_lost);
+  if constexpr (C::PAGED) has_bad_page = __syncthreads_or(has_bad_page);
+  warp.finish_rows(args, split, shift, VLoad::outer(v), has_bad_page);
+  merger.finish(args);
 }
+
+// ---- The call's own keys and values (common/source.h)
+
+struct KFormat {
+  static constexpr Element ELEMENT = Element::FLOAT16;
+  static constexpr int BITS = 16, WIDTH = 128, ROW_BYTES = 256;
+  static constexpr int HEADER_BYTES = 0, RECORD_BYTES = 0;  // 0 in a stream
+  static constexpr Type SCALE = Type::NONE;
+  static constexpr bool HAS_SCALE = false, HAS_BIAS = false;
+  static constexpr int CHANNEL_BLOCK = 128, TOKEN_BLOCK = 1;  // share a scale
+  static constexpr int SCALES_PER_ROW = 0, SCALE_BYTES = 0;
+  static constexpr int ZERO = 0;
+  static constexpr float GAIN = 1.0f;
+};
+
+struct VFormat {
+  static constexpr Element ELEMENT = Element::FLOAT16;
+  static constexpr int BITS = 16, WIDTH = 128, ROW_BYTES = 256;
+  static constexpr int HEADER_BYTES = 0, RECORD_BYTES = 0;  // 0 in a stream
+  static constexpr Type SCALE = Type::NONE;
+  static constexpr bool HAS_SCALE = false, HAS_BIAS = false;
+  static constexpr int CHANNEL_BLOCK = 128, TOKEN_BLOCK = 1;  // share a scale
+  static constexpr int SCALES_PER_ROW = 0, SCALE_BYTES = 0;
+  static constexpr int ZERO = 0;
+  static constexpr float GAIN = 1.0f;
+};
+
+struct Source {
+  using K = KFormat;
+  using V = VFormat;
+  static constexpr bool PAGED = false;
+  static INLINE Tensor k(const Args& args) {
+    return {args.k_codes, args.k_scales, args.k_biases, args.k_tensor_scale};
+  }
+  static INLINE Tensor v(const Args& args) {
+    return {args.v_codes, args.v_scales, args.v_biases, args.v_tensor_scale};
+  }
+};
+
+// ---- The schedule, and the kernel (cuda/prefill.cu)
+
+struct Config : Source {
+  static constexpr int ROWS = 128, KEYS = 64, WARPS = 8;
+  static constexpr int THREADS = WARPS * WARP_SIZE;
+  static constexpr int MERGE_LOADS = 16;  // A merging thread has this many vectors in flight.
+  static constexpr int ALIGN = 1;
+  static constexpr int V_PARTS = 1;  // This many warps have the same rows, and divide V's channels.
+  static constexpr bool COPIES_K = true, COPIES_V = true, WRITES_PAIRS = true;
+  using KReader = Reader<K, 16, 1>;
+  using VReader = Reader<V, 16, 1>;
+};
+static_assert(SCHEDULER_BYTES + sizeof(PrefillShared<Config>) == 69776, "Python sizes the launch");
+
+KERNEL(Config::THREADS, 1) prefill(const Args args) {
+  for_splits<Config>(args, [&](const Split& split) { attend_prefill<Config>(args, split); });
+}
+
+}  // namespace qgen

@@ -2,6 +2,8 @@
 
 // ---- Types and arguments (common/prelude.h)
 
+namespace qgen {
+
 using int8 = signed char;
 using uint8 = unsigned char;
 using int16 = short;
@@ -19,9 +21,9 @@ using uint64 = unsigned long long;
 constexpr float LOG2_E = 1.44269504f;
 constexpr float LN_2 = 0.693147181f;
 
-template <class T> CONSTEXPR T lesser(T a, T b) { return a < b ? a : b; }
-template <class T> CONSTEXPR T greater(T a, T b) { return a > b ? a : b; }
-template <class T> CONSTEXPR T clamp(T x, T low, T high) { return lesser(greater(x, low), high); }
+template <class T> CONSTEXPR T min(T a, T b) { return a < b ? a : b; }
+template <class T> CONSTEXPR T max(T a, T b) { return a > b ? a : b; }
+template <class T> CONSTEXPR T clamp(T x, T low, T high) { return min(max(x, low), high); }
 template <class T> CONSTEXPR T ceil_div(T a, T b) { return (a + b - 1) / b; }
 
 enum class Type : int64 {
@@ -100,6 +102,30 @@ INLINE float load_float(const char* address, Type type) {
 
 enum class Element { UNSIGNED, SIGNED, TABLE, E2M1, E4M3, E5M2, FLOAT16, BFLOAT16, FLOAT32 };
 
+template <class F> constexpr bool HAS_SPLIT_NIBBLES = F::RECORD_BYTES > 0 && F::BITS == 4;
+
+// The bit of its row at which a channel's code begins.
+template <class F>
+CONSTEXPR uint32 code_bit(uint32 channel) {
+  if constexpr (F::RECORD_BYTES == 0) return channel * F::BITS;
+  const uint32 first = 8 * (channel / 32 * F::RECORD_BYTES + F::HEADER_BYTES);
+  return first + (HAS_SPLIT_NIBBLES<F> ? channel % 16 * 8 + channel % 32 / 16 * 4 : channel % 32 * F::BITS);
+}
+
+template <class F> CONSTEXPR int code_byte(uint32 channel) { return code_bit<F>(channel) / 8; }
+
+// The channel of a row's code number `index`, counting the codes in the order in which they lie.
+template <class F>
+CONSTEXPR uint32 channel_of_code(uint32 index) {
+  return HAS_SPLIT_NIBBLES<F> ? index / 32 * 32 + index % 2 * 16 + index % 32 / 2 : index;
+}
+
+// The byte at which a block's scale or bias begins: in the row of codes for a record, and otherwise in its own row.
+template <class F, bool IS_BIAS = false>
+CONSTEXPR uint32 scale_byte(uint32 block) {
+  return F::RECORD_BYTES > 0 ? block * F::RECORD_BYTES + IS_BIAS * F::SCALE_BYTES : block * F::SCALE_BYTES;
+}
+
 // One span of a row: a block, or just some channels where blocks do not run along the row.
 struct F {
   static constexpr Element ELEMENT = Element::UNSIGNED;
@@ -117,19 +143,19 @@ struct F {
 
 constexpr Type VALUE = Type::FLOAT16;
 constexpr int VALUE_BYTES = size_of(VALUE);
-constexpr bool RAGGED = false;  // whether a row's last span may be short
+constexpr bool RAGGED = false;  // A row's last span may be short.
 constexpr bool HAS_SCALE_ARRAY = F::HAS_SCALE && F::RECORD_BYTES == 0;
-constexpr int ROW_TOKENS = F::TOKEN_BLOCK;  // the tokens that are handled together
+constexpr int ROW_TOKENS = F::TOKEN_BLOCK;  // These are handled together.
 
 // Where a span begins in each array, and with it the rest of its row.
 struct Span {
   char *values, *codes, *scales, *biases;
-  int tokens;  // how many of ROW_TOKENS exist and have a place to go
+  int tokens;  // This many of ROW_TOKENS exist and have a place to go.
 
   INLINE Span operator+(int64 spans) const {
-    const int64 side_bytes = HAS_SCALE_ARRAY ? spans * (F::SCALES_PER_ROW * F::SCALE_BYTES) : 0;
-    return {values + spans * F::WIDTH * VALUE_BYTES, codes + spans * F::ROW_BYTES, scales + side_bytes,
-            F::HAS_BIAS ? biases + side_bytes : nullptr, tokens};
+    const int64 scale_bytes = HAS_SCALE_ARRAY ? spans * (F::SCALES_PER_ROW * F::SCALE_BYTES) : 0;
+    return {values + spans * F::WIDTH * VALUE_BYTES, codes + spans * F::ROW_BYTES, scales + scale_bytes,
+            F::HAS_BIAS ? biases + scale_bytes : nullptr, tokens};
   }
 };
 
@@ -146,7 +172,7 @@ INLINE Span first_span(const Args& args, int64 row) {
   const int64 head = peel(row, args.heads), request = row;
   int64 tokens = args.tokens, page = request, slot = token;
   if (args.page_table.data) {
-    tokens = lesser<int64>(tokens, load<int32>(args.counts.at(request)));
+    tokens = min<int64>(tokens, load<int32>(args.counts.at(request)));
     int64 position = load<int32>(args.starts.at(request)) + token;
     if (token >= tokens || position < 0 || position % ROW_TOKENS) return {};
     slot = peel(position, args.page_size);
@@ -156,7 +182,7 @@ INLINE Span first_span(const Args& args, int64 row) {
   }
   const int64 block = uint64(slot) / F::TOKEN_BLOCK;
   return {args.values.at(request, head, token), args.codes.at(page, head, slot), args.scales.at(page, head, block),
-          args.biases.at(page, head, block), int(lesser<int64>(tokens - token, ROW_TOKENS))};
+          args.biases.at(page, head, block), int(min<int64>(tokens - token, ROW_TOKENS))};
 }
 
 // ---- PTX instructions (cuda/ptx.h)
@@ -260,8 +286,8 @@ INLINE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// Loads 8x8 matrices of 16-bit units, one into each register. Lanes 8i to 8i + 7 point to the rows of matrix i. Lane l
-// gets units 2(l % 4) and 2(l % 4) + 1 of row l / 4, or with `_trans` of column l / 4.
+// Loads 8x8 matrices of 16-bit items, one into each register. Lanes 8i to 8i + 7 point to the rows of matrix i. Lane l
+// gets items 2(l % 4) and 2(l % 4) + 1 of row l / 4, or with `_trans` of column l / 4.
 INLINE void ldmatrix(uint32 (&r)[4], uint32 row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(row) : "memory");
@@ -360,7 +386,7 @@ INLINE float e4m3_to_float(uint32 code) {
 
 // Code 0 is 2^-127, a subnormal: only ieee_multiply keeps it.
 INLINE float e8m0_to_float(uint32 code) {
-  return float_from_bits(code == 0xff ? 0x7fffffffu : greater(code << 23, 1u << 22));
+  return float_from_bits(code == 0xff ? 0x7fffffffu : max(code << 23, 1u << 22));
 }
 
 // A tree of selects over 2^BITS levels from FIRST on. An array indexed at run time would lie in local memory.
@@ -393,18 +419,12 @@ INLINE float element_of(uint32 code) {
 // The code of one channel. Reads only the bytes that hold it.
 template <class F>
 INLINE uint32 code_at(const char* row, int channel) {
-  if constexpr (F::BITS == 32) return load<uint32>(row + 4 * channel);
-  else if constexpr (F::BITS == 16) return load<uint16>(row + 2 * channel);
-  else if constexpr (F::RECORD_BYTES > 0) {
-    const char* codes = row + channel / 32 * F::RECORD_BYTES + F::HEADER_BYTES;
-    if constexpr (F::BITS == 8) return load<uint8>(codes + channel % 32);
-    else return load<uint8>(codes + channel % 16) >> (channel % 32 / 16 * 4) & 15;
-  } else {
-    const int byte = channel * F::BITS / 8, shift = channel * F::BITS % 8;
-    uint32 bits = load<uint8>(row + byte);
-    if (8 % F::BITS != 0 && shift + F::BITS > 8) bits |= load<uint8>(row + byte + 1) << 8;
-    return bits >> shift & ((1 << F::BITS) - 1);
-  }
+  const uint32 bit = code_bit<F>(channel);
+  if constexpr (F::BITS == 32) return load<uint32>(row + bit / 8);
+  if constexpr (F::BITS == 16) return load<uint16>(row + bit / 8);
+  uint32 bits = load<uint8>(row + bit / 8);
+  if (8 % F::BITS != 0 && bit % 8 + F::BITS > 8) bits |= load<uint8>(row + bit / 8 + 1) << 8;
+  return bits >> bit % 8 & ~0u >> (32 - F::BITS);
 }
 
 // A scale or a bias, from its bits or its address.
@@ -428,30 +448,22 @@ struct PackedRow {
   const char *codes, *scales, *biases;
 };
 
-template <class F>
-INLINE float scale_at(const PackedRow& row, int channel) {
-  const int block = channel / F::CHANNEL_BLOCK;
-  if constexpr (!F::HAS_SCALE) return 1;
-  else if constexpr (F::RECORD_BYTES > 0) return load_scale<F::SCALE>(row.codes + block * F::RECORD_BYTES);
-  else return load_scale<F::SCALE>(row.scales + block * F::SCALE_BYTES);
-}
-
-template <class F>
-INLINE float bias_at(const PackedRow& row, int channel) {
-  const int block = channel / F::CHANNEL_BLOCK;
-  if constexpr (!F::HAS_BIAS) return 0;
-  else if constexpr (F::RECORD_BYTES > 0)
-    return load_scale<F::SCALE>(row.codes + block * F::RECORD_BYTES + F::SCALE_BYTES);
-  else return load_scale<F::SCALE>(row.biases + block * F::SCALE_BYTES);
+// Where a channel's scale or bias lies.
+template <class F, bool IS_BIAS = false>
+INLINE const char* scale_address(const PackedRow& row, uint32 channel) {
+  const char* start = F::RECORD_BYTES > 0 ? row.codes : IS_BIAS ? row.biases : row.scales;
+  return start + scale_byte<F, IS_BIAS>(channel / F::CHANNEL_BLOCK);
 }
 
 // One decoded value. The tensor scale is a factor on both the block's scale and its bias.
 template <class F>
 INLINE float value_at(const PackedRow& row, int channel, float tensor_scale) {
-  const float step = ieee_multiply(scale_at<F>(row, channel), tensor_scale);
+  float step = tensor_scale;
+  if constexpr (F::HAS_SCALE) step = ieee_multiply(load_scale<F::SCALE>(scale_address<F>(row, channel)), step);
   float value = ieee_multiply(element_of<F>(code_at<F>(row.codes, channel)), step);
   if constexpr (F::GAIN != 1) value = ieee_multiply(value, F::GAIN);
-  if constexpr (F::HAS_BIAS) value = ieee_add(value, ieee_multiply(bias_at<F>(row, channel), tensor_scale));
+  if constexpr (F::HAS_BIAS)
+    value = ieee_add(value, ieee_multiply(load_scale<F::SCALE>(scale_address<F, true>(row, channel)), tensor_scale));
   return value;
 }
 
@@ -576,7 +588,7 @@ INLINE Real sign(Real x) { return x > real(0) ? real(1) : x < real(0) ? real(-1)
 INLINE Bool isnan(Real x) { return x != x; }
 INLINE Bool isinf(Real x) { return absolute(x) == real(INF); }
 INLINE Bool isfinite(Real x) { return absolute(x) < real(INF); }
-INLINE Real minimum(Real x, Real y) { return logical_or(x < y, isnan(x)) ? x : y; }  // a NaN wins
+INLINE Real minimum(Real x, Real y) { return logical_or(x < y, isnan(x)) ? x : y; }  // A NaN wins.
 INLINE Real maximum(Real x, Real y) { return logical_or(x > y, isnan(x)) ? x : y; }
 
 // Holds x within the finite range of a type. A NaN stays.
@@ -604,7 +616,7 @@ INLINE Real round_to(Real unbounded) {
     const Real big = from_bits(rounder<3, -6>(x));
     return copysign(absolute(x) + big - big, x);
   } else if constexpr (TYPE == Type::FLOAT8_E8M0FNU) {
-    constexpr int LEAST = 1 << 22;  // 2^-127, a subnormal
+    constexpr int LEAST = 1 << 22;  // This is 2^-127, a subnormal.
     const Int bits = lower(bits_of(x) & MAGNITUDE, integer(EXPONENT));
     return isnan(x) ? x : from_bits(bits > LEAST ? (bits + 0x7fffff) & EXPONENT : integer(LEAST));
   } else {
@@ -626,16 +638,20 @@ INLINE Real break_ties(Real x) { return TIES_AWAY ? from_bits(bits_of(x) | 1) : 
 // The code of a small float of the given magnitude, which must be in range.
 template <int MANTISSA_BITS, int LEAST_EXPONENT>
 INLINE Int small_float(Real magnitude) {
-  // The sum's low bits count steps within the binade, its implicit one included. The binades below are added to that.
+  // The sum's low bits count steps within the binade, its implicit one included, and the binades below are added to
+  // that. The constant that makes the least binade count 0 rides in the rounder. It is even, so ties go as they would.
   constexpr int LEAST_BINADE = (127 + LEAST_EXPONENT + 23 - MANTISSA_BITS) << MANTISSA_BITS;
-  const Int big = exact::rounder<MANTISSA_BITS, LEAST_EXPONENT>(magnitude);
-  return bits_of(magnitude + from_bits(big)) + (big >> (23 - MANTISSA_BITS)) - LEAST_BINADE;
+  const Int big = exact::rounder<MANTISSA_BITS, LEAST_EXPONENT>(magnitude) + (-LEAST_BINADE & 0xff);
+  return bits_of(magnitude + from_bits(big)) + (big >> (23 - MANTISSA_BITS));
 }
 
 template <int MANTISSA_BITS, int LEAST_EXPONENT>
 INLINE Int float8(Real x, float largest) {
-  const Int code = small_float<MANTISSA_BITS, LEAST_EXPONENT>(at_most(exact::absolute(x), largest));
-  return ((exact::isnan(x) ? integer(0x7f) : code) & 0x7f) | (bits_of(x) >> 24 & ~0x7f);
+  // A NaN passes the first bound. The second makes it the number whose code would be 0x7f, which is NaN's.
+  constexpr int ALL_ONES = (0x7f + ((126 + LEAST_EXPONENT) << MANTISSA_BITS)) << (23 - MANTISSA_BITS);
+  const Real magnitude = exact::absolute(x), bounded = real(largest) < magnitude ? real(largest) : magnitude;
+  const Int code = small_float<MANTISSA_BITS, LEAST_EXPONENT>(from_bits(lower(bits_of(bounded), integer(ALL_ONES))));
+  return code | (bits_of(x) >> 24 & 0x80);
 }
 
 template <Type TYPE>
@@ -662,7 +678,7 @@ INLINE Int nearest_code(Real x) {
   } else {
     constexpr int CODES = 1 << F::BITS % 32, LOWEST = F::ELEMENT == Element::SIGNED ? -CODES / 2 : 0;
     const Real inside = at_most(at_least(LOWEST == 0 ? x : number, LOWEST), LOWEST + CODES - 1);
-    return bits_of(break_ties(inside) + real(0x1.8p23f));  // leaves the nearest integer in the low bits
+    return bits_of(break_ties(inside) + real(0x1.8p23f));  // This leaves the nearest integer in the low bits.
   }
 }
 
@@ -675,14 +691,14 @@ INLINE Real unscaled(Real x, float tensor_scale) {
 // `blocks.highest(key)` is the largest `key(x, own, index)` in each block, and `own(t)` is the element's block's `t`.
 // Floats are mapped to integer keys that sort alike, with every NaN on top, so that any order gives the same result.
 
-INLINE Int sortable(Int bits) { return bits ^ (bits >> 31 & exact::MAGNITUDE); }  // its own inverse
+INLINE Int sortable(Int bits) { return bits ^ (bits >> 31 & exact::MAGNITUDE); }  // It undoes itself.
 
 template <class Blocks, class Term>
 INLINE Real block_max(Blocks& blocks, Term term) {
-  constexpr int NANS = 0x7fffff;  // of each sign; the negative ones wrap around to the top
-  const Int top =
+  constexpr int NANS = 0x7fffff;  // Each sign has this many. The negative ones wrap around to the top.
+  const Int highest =
       blocks.highest([&](Real x, auto own, Int) { return wrapping_add(sortable(bits_of(term(x, own))), -NANS); });
-  return from_bits(sortable(wrapping_add(top, NANS)));
+  return from_bits(sortable(wrapping_add(highest, NANS)));
 }
 
 template <class Blocks, class Term>
@@ -730,40 +746,35 @@ INLINE void encode(Blocks& blocks) {
   blocks.finish(t19, t20, [&](Real x, auto own) { return (x - own(t20)) / own(t19); });
 }
 
-// ---- A thread's share of a span, and how its bytes move (cuda/shares.h)
+// ---- A thread's fragment of a span, and how its bytes move (cuda/fragments.h)
 
-// LANES neighbouring threads share a span. Each takes PIECES runs of PIECE consecutive channels.
+// LANES neighbouring threads share a span. Each takes VECTORS vectors of VECTOR consecutive channels.
 constexpr int THREADS = 128;
-constexpr int LANES = 4, PIECES = 1, PIECE = 16;
-constexpr int CODE_BYTES = F::HEADER_BYTES + PIECE * F::BITS / 8;  // of a piece; a record is one
+constexpr int LANES = 4, VECTORS = 1, VECTOR = 16;
+constexpr int CODE_BYTES = F::HEADER_BYTES + VECTOR * F::BITS / 8;  // A record is one vector.
 
-CONSTEXPR int code_bit(int channel) {
-  const bool in_halves = F::RECORD_BYTES > 0 && F::BITS == 4;
-  return 8 * F::HEADER_BYTES + (in_halves ? channel % 16 * 8 + channel / 16 * 4 : channel * F::BITS);
-}
-
-struct Share {
+struct Fragment {
   Span span;
-  int lane, channels;  // of the span; none for a thread with nothing to do
+  int lane, channels;  // The span has no channels for a thread with nothing to do.
 
-  INLINE explicit Share(const Args& args) : lane(threadIdx.x % LANES) {
+  INLINE explicit Fragment(const Args& args) : lane(threadIdx.x % LANES) {
     int64 row = (uint64(blockIdx.x) * THREADS + threadIdx.x) / LANES;
     const int64 at = peel(row, uint64(args.width + F::WIDTH - 1) / F::WIDTH);
     span = first_span(args, row) + at;
-    channels = span.tokens == 0 ? 0 : RAGGED ? lesser<int64>(F::WIDTH, args.width - at * F::WIDTH) : F::WIDTH;
+    channels = span.tokens == 0 ? 0 : RAGGED ? min<int64>(F::WIDTH, args.width - at * F::WIDTH) : F::WIDTH;
   }
 
-  INLINE int first_channel(int p) const { return (p * LANES + lane) * PIECE; }
-  INLINE int count(int p) const { return clamp(channels - first_channel(p), 0, PIECE); }
-  INLINE char* values(int p) const { return span.values + int64(first_channel(p)) * VALUE_BYTES; }
-  INLINE char* codes(int p) const { return span.codes + first_channel(p) / 8 * F::BITS; }
-  INLINE int code_bytes(int p) const { return count(p) == PIECE ? CODE_BYTES : count(p) * F::BITS / 8; }
+  INLINE int first_channel(int v) const { return (v * LANES + lane) * VECTOR; }
+  INLINE int count(int v) const { return clamp(channels - first_channel(v), 0, VECTOR); }
+  INLINE char* values(int v) const { return span.values + int64(first_channel(v)) * VALUE_BYTES; }
+  INLINE char* codes(int v) const { return span.codes + first_channel(v) / 8 * F::BITS; }
+  INLINE int code_bytes(int v) const { return count(v) == VECTOR ? CODE_BYTES : count(v) * F::BITS / 8; }
 };
 
 // SIZE bytes in registers. Every position must be known at compile time.
 template <int SIZE>
 struct Bytes {
-  static constexpr int WIDEST = lesser(SIZE & -SIZE, 16);  // the access that divides them
+  static constexpr int WIDEST = min(SIZE & -SIZE, 16);  // This is the widest access that divides them.
   uint32 words[ceil_div(SIZE, 4)] = {};
 
   INLINE uint32 get(int bit, int bits) const {
@@ -771,80 +782,80 @@ struct Bytes {
     return (bit % 32 + bits > 32 ? low | words[bit / 32 + 1] << (32 - bit % 32) : low) & ~0u >> (32 - bits);
   }
 
-  // Into bits that are still zero.
+  // The bits must still be zero.
   INLINE void put(int bit, int bits, uint32 field) {
     field &= ~0u >> (32 - bits);
     words[bit / 32] |= field << bit % 32;
     if (bit % 32 + bits > 32) words[bit / 32 + 1] |= field >> (32 - bit % 32);
   }
 
-  // The first `count` bytes, UNIT at a time.
-  template <int UNIT>
+  // The first `count` bytes, WIDTH at a time.
+  template <int WIDTH>
   INLINE void read(const char* address, int count = SIZE) {
-    UNROLL for (int at = 0; at < SIZE; at += UNIT) {
+    UNROLL for (int at = 0; at < SIZE; at += WIDTH) {
       uint32* word = words + at / 4;
       if (at >= count) continue;
-      if constexpr (UNIT == 16) {
+      if constexpr (WIDTH == 16) {
         const uint4 loaded = load<uint4>(address + at);
         word[0] = loaded.x, word[1] = loaded.y, word[2] = loaded.z, word[3] = loaded.w;
-      } else if constexpr (UNIT == 8) {
+      } else if constexpr (WIDTH == 8) {
         const uint2 loaded = load<uint2>(address + at);
         word[0] = loaded.x, word[1] = loaded.y;
-      } else if constexpr (UNIT == 4) {
+      } else if constexpr (WIDTH == 4) {
         word[0] = load<uint32>(address + at);
       } else {
-        put(8 * at, 8 * UNIT, UNIT == 2 ? load<uint16>(address + at) : load<uint8>(address + at));
+        put(8 * at, 8 * WIDTH, WIDTH == 2 ? load<uint16>(address + at) : load<uint8>(address + at));
       }
     }
   }
 
-  template <int UNIT>
+  template <int WIDTH>
   INLINE void write(char* address, int count = SIZE) const {
-    UNROLL for (int at = 0; at < SIZE; at += UNIT) {
+    UNROLL for (int at = 0; at < SIZE; at += WIDTH) {
       const uint32* word = words + at / 4;
       if (at >= count) continue;
-      if constexpr (UNIT == 16) store<uint4>(address + at, {word[0], word[1], word[2], word[3]});
-      else if constexpr (UNIT == 8) store<uint2>(address + at, {word[0], word[1]});
-      else if constexpr (UNIT == 4) store<uint32>(address + at, word[0]);
-      else if constexpr (UNIT == 2) store<uint16>(address + at, get(8 * at, 16));
+      if constexpr (WIDTH == 16) store<uint4>(address + at, {word[0], word[1], word[2], word[3]});
+      else if constexpr (WIDTH == 8) store<uint2>(address + at, {word[0], word[1]});
+      else if constexpr (WIDTH == 4) store<uint32>(address + at, word[0]);
+      else if constexpr (WIDTH == 2) store<uint16>(address + at, get(8 * at, 16));
       else store<uint8>(address + at, get(8 * at, 8));
     }
   }
 };
 
-// A thread's own accesses: the widest, or ones of UNIT bytes for a piece that is short or lies askew.
-template <int SIZE, int UNIT>
+// A thread's own accesses: the widest, or ones of WIDTH bytes for a vector that is short or lies askew.
+template <int SIZE, int WIDTH>
 INLINE Bytes<SIZE> read_alone(const char* address, int count) {
   constexpr int WIDEST = Bytes<SIZE>::WIDEST;
   Bytes<SIZE> bytes;
   if (count == SIZE && uint64(address) % WIDEST == 0) bytes.template read<WIDEST>(address);
-  else if (count > 0) bytes.template read<UNIT>(address, count);
+  else if (count > 0) bytes.template read<WIDTH>(address, count);
   return bytes;
 }
 
-template <int UNIT, int SIZE>
+template <int WIDTH, int SIZE>
 INLINE void write_alone(char* address, int count, const Bytes<SIZE>& bytes) {
   constexpr int WIDEST = Bytes<SIZE>::WIDEST;
   if (count == SIZE && uint64(address) % WIDEST == 0) bytes.template write<WIDEST>(address);
-  else if (count > 0) bytes.template write<UNIT>(address, count);
+  else if (count > 0) bytes.template write<WIDTH>(address, count);
 }
 
-// Where a warp's pieces lie end to end, they pass through shared memory. Whatever their size, global memory then sees
+// Where a warp's vectors lie end to end, they pass through shared memory. Whatever their size, global memory then sees
 // only consecutive 16-byte accesses.
 template <int SIZE>
 struct Relay {
-  static constexpr bool HELPS = PIECES == 1 && SIZE != 16;
-  static constexpr int VECTORS = WARP_SIZE * SIZE / 16;
+  static constexpr bool HELPS = VECTORS == 1 && SIZE != 16;
+  static constexpr int QUADS = WARP_SIZE * SIZE / 16;
   const int lane = threadIdx.x % WARP_SIZE;
 
-  INLINE uint4* vectors() const {
-    __shared__ uint4 buffer[THREADS / WARP_SIZE][VECTORS];
-    return buffer[threadIdx.x / WARP_SIZE];
+  INLINE uint4* buffer() const {
+    __shared__ uint4 buffers[THREADS / WARP_SIZE][QUADS];
+    return buffers[threadIdx.x / WARP_SIZE];
   }
 
-  INLINE char* piece() const { return reinterpret_cast<char*>(vectors()) + lane * SIZE; }
+  INLINE char* vector() const { return reinterpret_cast<char*>(buffer()) + lane * SIZE; }
 
-  // Where the warp's run of pieces begins, or null if there is none.
+  // Where the warp's run of vectors begins, or null if there is none.
   INLINE uint4* run(const char* address, int count) const {
     const uint64 start = uint64(address) - lane * SIZE, first = __shfl_sync(ALL_LANES, start, 0);
     const bool joined = __all_sync(ALL_LANES, count == SIZE && start == first && start % 16 == 0);
@@ -852,53 +863,53 @@ struct Relay {
   }
 
   INLINE void copy(uint4* to, const uint4* from) const {
-    UNROLL for (int first = 0; first < VECTORS; first += WARP_SIZE)
-      if (first + lane < VECTORS) to[first + lane] = from[first + lane];
+    UNROLL for (int first = 0; first < QUADS; first += WARP_SIZE)
+      if (first + lane < QUADS) to[first + lane] = from[first + lane];
   }
 };
 
 // These two are called by whole warps.
-template <int SIZE, int UNIT>
+template <int SIZE, int WIDTH>
 INLINE Bytes<SIZE> read_together(const char* address, int count) {
   if constexpr (Relay<SIZE>::HELPS) {
     const Relay<SIZE> relay;
     if (const uint4* run = relay.run(address, count)) {
-      relay.copy(relay.vectors(), run);
+      relay.copy(relay.buffer(), run);
       __syncwarp();
       Bytes<SIZE> bytes;
-      bytes.template read<Bytes<SIZE>::WIDEST>(relay.piece());
+      bytes.template read<Bytes<SIZE>::WIDEST>(relay.vector());
       return bytes;
     }
   }
-  return read_alone<SIZE, UNIT>(address, count);
+  return read_alone<SIZE, WIDTH>(address, count);
 }
 
-template <int UNIT, int SIZE>
+template <int WIDTH, int SIZE>
 INLINE void write_together(char* address, int count, const Bytes<SIZE>& bytes) {
   if constexpr (Relay<SIZE>::HELPS) {
     const Relay<SIZE> relay;
     if (uint4* run = relay.run(address, count)) {
-      __syncwarp();  // values and codes of one size share a buffer
-      bytes.template write<Bytes<SIZE>::WIDEST>(relay.piece());
+      __syncwarp();  // Values and codes of one size share a buffer.
+      bytes.template write<Bytes<SIZE>::WIDEST>(relay.vector());
       __syncwarp();
-      return relay.copy(run, relay.vectors());
+      return relay.copy(run, relay.buffer());
     }
   }
-  write_alone<UNIT>(address, count, bytes);
+  write_alone<WIDTH>(address, count, bytes);
 }
 
 // ---- Quantizing (cuda/quantize.cu)
 
 constexpr int SCALE_BITS = 8 * F::SCALE_BYTES;
 
-struct Piece {
-  Real x[PIECE];
+struct Vector {
+  Real x[VECTOR];
 
-  INLINE void widen(const Bytes<PIECE * VALUE_BYTES>& bytes, float tensor_scale) {
-    UNROLL for (int i = 0; i < PIECE; ++i)
+  INLINE void widen(const Bytes<VECTOR * VALUE_BYTES>& bytes, float tensor_scale) {
+    UNROLL for (int i = 0; i < VECTOR; ++i)
       x[i] = real(scale_from_bits<VALUE>(bytes.get(8 * VALUE_BYTES * i, 8 * VALUE_BYTES)));
     if (tensor_scale != 1) {
-      UNROLL for (int i = 0; i < PIECE; ++i) x[i] = unscaled(x[i], tensor_scale);
+      UNROLL for (int i = 0; i < VECTOR; ++i) x[i] = unscaled(x[i], tensor_scale);
     }
   }
 };
@@ -914,59 +925,63 @@ INLINE Int highest_of_lanes(Int key) {
 }
 // One block along the row. It stays in registers, unless it is a very long row, which is read again for each pass.
 struct ChannelBlock {
-  static constexpr bool HELD = PIECES <= 4, WHOLE = !RAGGED && LANES * PIECES * PIECE == F::WIDTH;
-  const Share share;
+  static constexpr bool HELD = VECTORS <= 4, WHOLE = !RAGGED && LANES * VECTORS * VECTOR == F::WIDTH;
+  const Fragment fragment;
   const float tensor_scale;
-  Piece held[HELD ? PIECES : 1];
+  Vector held[HELD ? VECTORS : 1];
 
-  INLINE explicit ChannelBlock(const Args& args) : share(args), tensor_scale(args.tensor_scale) {
+  INLINE explicit ChannelBlock(const Args& args) : fragment(args), tensor_scale(args.tensor_scale) {
     if constexpr (HELD) {
-      UNROLL for (int p = 0; p < PIECES; ++p) held[p] = read(p);
+      UNROLL for (int v = 0; v < VECTORS; ++v) held[v] = read(v);
     }
   }
 
-  INLINE Piece read(int p) const {
-    Piece piece;
-    piece.widen(read_together<PIECE * VALUE_BYTES, VALUE_BYTES>(share.values(p), share.count(p) * VALUE_BYTES),
+  INLINE Vector read(int v) const {
+    Vector vector;
+    vector.widen(read_together<VECTOR * VALUE_BYTES, VALUE_BYTES>(fragment.values(v), fragment.count(v) * VALUE_BYTES),
                 tensor_scale);
-    return piece;
+    return vector;
   }
 
   template <class Visit>
-  INLINE void for_pieces(Visit visit) const {
+  INLINE void for_vectors(Visit visit) const {
     if constexpr (HELD) {
-      UNROLL for (int p = 0; p < PIECES; ++p) visit(p, held[p]);
+      UNROLL for (int v = 0; v < VECTORS; ++v) visit(v, held[v]);
     } else {
-      NO_UNROLL for (int p = 0; p < PIECES; ++p) visit(p, read(p));
+      NO_UNROLL for (int v = 0; v < VECTORS; ++v) visit(v, read(v));
     }
   }
 
   template <class Key>
   INLINE Int highest(Key key) const {
-    Int top = exact::SIGN;
-    for_pieces([&](int p, const Piece& piece) {
-      UNROLL for (int i = 0; i < PIECE; ++i)
-        top = higher(top, WHOLE || i < share.count(p) ? key(piece.x[i], Own{}, share.first_channel(p) + i) : top);
+    Int lane_max = exact::SIGN;
+    for_vectors([&](int v, const Vector& vector) {
+      UNROLL for (int i = 0; i < VECTOR; ++i) {
+        const bool exists = WHOLE || i < fragment.count(v);
+        lane_max = higher(lane_max, exists ? key(vector.x[i], Own{}, fragment.first_channel(v) + i) : lane_max);
+      }
     });
-    return highest_of_lanes(top);
+    return highest_of_lanes(lane_max);
   }
 
-  INLINE void write_side(char* address, Real side) const {
-    Bytes<greater(F::SCALE_BYTES, 1)> bytes;
-    bytes.words[0] = stored_scale<F::SCALE>(side);
-    if (share.lane == 0 && share.channels > 0) bytes.write<greater(F::SCALE_BYTES, 1)>(address);
+  INLINE void write_scale(char* address, Real scale) const {
+    Bytes<max(F::SCALE_BYTES, 1)> bytes;
+    bytes.words[0] = stored_scale<F::SCALE>(scale);
+    if (fragment.lane == 0 && fragment.channels > 0) bytes.write<max(F::SCALE_BYTES, 1)>(address);
   }
 
   template <class Element>
   INLINE void finish(Real scale, Real bias, Element element) const {
-    if constexpr (HAS_SCALE_ARRAY) write_side(share.span.scales, scale);
-    if constexpr (HAS_SCALE_ARRAY && F::HAS_BIAS) write_side(share.span.biases, bias);
-    for_pieces([&](int p, const Piece& piece) {
+    if constexpr (HAS_SCALE_ARRAY) write_scale(fragment.span.scales, scale);
+    if constexpr (HAS_SCALE_ARRAY && F::HAS_BIAS) write_scale(fragment.span.biases, bias);
+    for_vectors([&](int v, const Vector& vector) {
       Bytes<CODE_BYTES> codes;
-      if constexpr (F::RECORD_BYTES > 0) codes.put(0, SCALE_BITS, stored_scale<F::SCALE>(scale));
-      if constexpr (F::RECORD_BYTES > 0 && F::HAS_BIAS) codes.put(SCALE_BITS, SCALE_BITS, stored_scale<F::SCALE>(bias));
-      UNROLL for (int i = 0; i < PIECE; ++i) codes.put(code_bit(i), F::BITS, nearest_code(element(piece.x[i], Own{})));
-      write_together<ceil_div(F::BITS, 8)>(share.codes(p), share.code_bytes(p), codes);
+      if constexpr (F::RECORD_BYTES > 0) codes.put(8 * scale_byte<F>(0), SCALE_BITS, stored_scale<F::SCALE>(scale));
+      if constexpr (F::RECORD_BYTES > 0 && F::HAS_BIAS)
+        codes.put(8 * scale_byte<F, true>(0), SCALE_BITS, stored_scale<F::SCALE>(bias));
+      UNROLL for (int i = 0; i < VECTOR; ++i)
+        codes.put(code_bit<F>(i), F::BITS, nearest_code(element(vector.x[i], Own{})));
+      write_together<ceil_div(F::BITS, 8)>(fragment.codes(v), fragment.code_bytes(v), codes);
     });
   }
 };
@@ -975,3 +990,5 @@ KERNEL(THREADS) quantize(const Args args) {
   ChannelBlock block(args);
   encode(block);
 }
+
+}  // namespace qgen

@@ -2,6 +2,8 @@
 
 // ---- Types and arguments (common/prelude.h)
 
+namespace qgen {
+
 using int8 = signed char;
 using uint8 = unsigned char;
 using int16 = short;
@@ -18,9 +20,9 @@ using uint64 = unsigned long long;
 constexpr float LOG2_E = 1.44269504f;
 constexpr float LN_2 = 0.693147181f;
 
-template <class T> CONSTEXPR T lesser(T a, T b) { return a < b ? a : b; }
-template <class T> CONSTEXPR T greater(T a, T b) { return a > b ? a : b; }
-template <class T> CONSTEXPR T clamp(T x, T low, T high) { return lesser(greater(x, low), high); }
+template <class T> CONSTEXPR T min(T a, T b) { return a < b ? a : b; }
+template <class T> CONSTEXPR T max(T a, T b) { return a > b ? a : b; }
+template <class T> CONSTEXPR T clamp(T x, T low, T high) { return min(max(x, low), high); }
 template <class T> CONSTEXPR T ceil_div(T a, T b) { return (a + b - 1) / b; }
 
 enum class Type : int64 {
@@ -106,6 +108,30 @@ INLINE float load_float(const char* address, Type type) {
 
 enum class Element { UNSIGNED, SIGNED, TABLE, E2M1, E4M3, E5M2, FLOAT16, BFLOAT16, FLOAT32 };
 
+template <class F> constexpr bool HAS_SPLIT_NIBBLES = F::RECORD_BYTES > 0 && F::BITS == 4;
+
+// The bit of its row at which a channel's code begins.
+template <class F>
+CONSTEXPR uint32 code_bit(uint32 channel) {
+  if constexpr (F::RECORD_BYTES == 0) return channel * F::BITS;
+  const uint32 first = 8 * (channel / 32 * F::RECORD_BYTES + F::HEADER_BYTES);
+  return first + (HAS_SPLIT_NIBBLES<F> ? channel % 16 * 8 + channel % 32 / 16 * 4 : channel % 32 * F::BITS);
+}
+
+template <class F> CONSTEXPR int code_byte(uint32 channel) { return code_bit<F>(channel) / 8; }
+
+// The channel of a row's code number `index`, counting the codes in the order in which they lie.
+template <class F>
+CONSTEXPR uint32 channel_of_code(uint32 index) {
+  return HAS_SPLIT_NIBBLES<F> ? index / 32 * 32 + index % 2 * 16 + index % 32 / 2 : index;
+}
+
+// The byte at which a block's scale or bias begins: in the row of codes for a record, and otherwise in its own row.
+template <class F, bool IS_BIAS = false>
+CONSTEXPR uint32 scale_byte(uint32 block) {
+  return F::RECORD_BYTES > 0 ? block * F::RECORD_BYTES + IS_BIAS * F::SCALE_BYTES : block * F::SCALE_BYTES;
+}
+
 // One span of a row: a block, or just some channels where blocks do not run along the row.
 struct F {
   static constexpr Element ELEMENT = Element::UNSIGNED;
@@ -123,19 +149,19 @@ struct F {
 
 constexpr Type VALUE = Type::FLOAT16;
 constexpr int VALUE_BYTES = size_of(VALUE);
-constexpr bool RAGGED = false;  // whether a row's last span may be short
+constexpr bool RAGGED = false;  // A row's last span may be short.
 constexpr bool HAS_SCALE_ARRAY = F::HAS_SCALE && F::RECORD_BYTES == 0;
-constexpr int ROW_TOKENS = F::TOKEN_BLOCK;  // the tokens that are handled together
+constexpr int ROW_TOKENS = F::TOKEN_BLOCK;  // These are handled together.
 
 // Where a span begins in each array, and with it the rest of its row.
 struct Span {
   char *values, *codes, *scales, *biases;
-  int tokens;  // how many of ROW_TOKENS exist and have a place to go
+  int tokens;  // This many of ROW_TOKENS exist and have a place to go.
 
   INLINE Span operator+(int64 spans) const {
-    const int64 side_bytes = HAS_SCALE_ARRAY ? spans * (F::SCALES_PER_ROW * F::SCALE_BYTES) : 0;
-    return {values + spans * F::WIDTH * VALUE_BYTES, codes + spans * F::ROW_BYTES, scales + side_bytes,
-            F::HAS_BIAS ? biases + side_bytes : nullptr, tokens};
+    const int64 scale_bytes = HAS_SCALE_ARRAY ? spans * (F::SCALES_PER_ROW * F::SCALE_BYTES) : 0;
+    return {values + spans * F::WIDTH * VALUE_BYTES, codes + spans * F::ROW_BYTES, scales + scale_bytes,
+            F::HAS_BIAS ? biases + scale_bytes : nullptr, tokens};
   }
 };
 
@@ -152,7 +178,7 @@ INLINE Span first_span(const Args& args, int64 row) {
   const int64 head = peel(row, args.heads), request = row;
   int64 tokens = args.tokens, page = request, slot = token;
   if (args.page_table.data) {
-    tokens = lesser<int64>(tokens, load<int32>(args.counts.at(request)));
+    tokens = min<int64>(tokens, load<int32>(args.counts.at(request)));
     int64 position = load<int32>(args.starts.at(request)) + token;
     if (token >= tokens || position < 0 || position % ROW_TOKENS) return {};
     slot = peel(position, args.page_size);
@@ -162,7 +188,7 @@ INLINE Span first_span(const Args& args, int64 row) {
   }
   const int64 block = uint64(slot) / F::TOKEN_BLOCK;
   return {args.values.at(request, head, token), args.codes.at(page, head, slot), args.scales.at(page, head, block),
-          args.biases.at(page, head, block), int(lesser<int64>(tokens - token, ROW_TOKENS))};
+          args.biases.at(page, head, block), int(min<int64>(tokens - token, ROW_TOKENS))};
 }
 
 // ---- Vectors (cpu/vector.h)
@@ -170,7 +196,7 @@ INLINE Span first_span(const Args& args, int64 row) {
 // The compiler's own vector types, on which C++'s operators work lane by lane, and the few instructions that they
 // cannot spell. Leaving out <immintrin.h> halves the time to compile a kernel.
 
-#define VREG "x"  // an asm operand in any vector register
+#define VREG "x"  // This is an asm operand in any vector register.
 #define NOINLINE __attribute__((noinline))
 #define INLINE_LAMBDA __attribute__((always_inline))
 #ifdef __clang__
@@ -182,6 +208,7 @@ INLINE Span first_span(const Args& args, int64 row) {
 #endif
 
 constexpr int LANES = 8, VECTOR_BYTES = 4 * LANES, REGISTERS = 16;
+constexpr int ACCUMULATORS = REGISTERS / 2;  // The other registers hold operands.
 
 template <class T, int N>
 struct VectorOf {
@@ -190,9 +217,9 @@ struct VectorOf {
 template <class T, int N = VECTOR_BYTES / sizeof(T)> using Vec = typename VectorOf<T, N>::type;
 
 using Floats = Vec<float>;
-using Ints = Vec<int32>;  // also what a comparison gives: all ones or all zeros in each lane
+using Ints = Vec<int32>;  // A comparison gives one too, with all ones or all zeros in each lane.
 using Uints = Vec<uint32>;
-using Halves = Vec<uint16, LANES>;  // the 16-bit values that fill a Floats
+using Halves = Vec<uint16, LANES>;  // It has a 16-bit value for each lane of a Floats.
 
 template <class V> constexpr int LENGTH = sizeof(V) / sizeof(V{}[0]);
 constexpr int round_up(int x, int step) { return ceil_div(x, step) * step; }
@@ -202,9 +229,9 @@ template <int N> struct Constant { static constexpr int VALUE = N; };
 // Calls visit(first, Constant<count>) for the steps that cover WIDTH channels. Only the last count may be below STEP.
 template <int WIDTH, int STEP = LANES, class Visit>
 INLINE void for_steps(Visit visit) {
-  constexpr int CHUNK = greater(STEP, 32), WHOLE = WIDTH / CHUNK * CHUNK;  // where a code lies repeats after 32
-  NO_UNROLL for (int chunk = 0; chunk < WIDTH / CHUNK; chunk++)
-    UNROLL for (int step = 0; step < CHUNK; step += STEP) visit(chunk * CHUNK + step, Constant<STEP>{});
+  constexpr int PERIOD = max(STEP, 32), WHOLE = WIDTH / PERIOD * PERIOD;  // Every layout repeats after 32 codes.
+  NO_UNROLL for (int period = 0; period < WIDTH / PERIOD; period++)
+    UNROLL for (int step = 0; step < PERIOD; step += STEP) visit(period * PERIOD + step, Constant<STEP>{});
   UNROLL for (int first = WHOLE; first + STEP <= WIDTH; first += STEP) visit(first, Constant<STEP>{});
   if constexpr (WIDTH % STEP != 0) visit(WIDTH / STEP * STEP, Constant<WIDTH % STEP>{});
 }
@@ -293,7 +320,7 @@ INLINE Halves to_float16(Floats x) {
   return result;
 }
 
-INLINE Floats permute(Floats table, Ints index) {  // by the index's low bits
+INLINE Floats permute(Floats table, Ints index) {  // Only the index's low bits count.
   Floats result;
   asm("vpermps %2, %1, %0" : "=" VREG(result) : VREG(index), VREG(table));
   return result;
@@ -301,10 +328,20 @@ INLINE Floats permute(Floats table, Ints index) {  // by the index's low bits
 // The low 16 bits of each lane.
 INLINE Halves narrow(Uints x) { return __builtin_convertvector(x, Halves); }
 
-INLINE Halves to_bfloat16(Floats x) {  // to nearest even
-  const Uints bits = Uints(x);
-  return narrow((x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) >> 16);
+// The low 16 bits of both, side by side in each lane.
+template <class V>
+INLINE Uints pair_of(V low, V high) {
+  using Words = Vec<uint16>;
+  return Uints(shuffle(Words(low), Words(Uints(high) << 16), [](int i) { return i + i % 2 * 2 * LANES; }));
 }
+
+// The nearest bfloat16, in the low bits of each lane. A tie goes to the even one.
+INLINE Uints bfloat16_bits(Floats x) {
+  const Uints bits = Uints(x);
+  return (x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) >> 16;
+}
+
+INLINE Halves to_bfloat16(Floats x) { return narrow(bfloat16_bits(x)); }
 
 // LANES values of float32, float16 or bfloat16.
 template <Type TYPE>
@@ -348,21 +385,25 @@ template <class V> INLINE V sum_of_lanes(V x) { return reduce(x, [](V a, V b) IN
 template <class V>
 INLINE V max_of_lanes(V x) { return reduce(x, [](V a, V b) INLINE_LAMBDA { return maximum(a, b); }); }
 
-// Lane i is the sum of x[i]'s lanes. Neighbours are joined first, since shuffles within 16 bytes are the cheapest.
-template <int COUNT = LANES>
-INLINE Floats sum_of_each(const Floats* x) {
+// Lane i combines the lanes of x[i]. Neighbours are joined first, since shuffles within 16 bytes are the cheapest.
+template <int COUNT = LANES, class Combine>
+INLINE Floats reduce_each(const Floats* x, Combine combine) {
   if constexpr (COUNT == 1) {
     return *x;
   } else {
     constexpr int HALF = COUNT / 2;
-    const Floats a = sum_of_each<HALF>(x), b = sum_of_each<HALF>(x + HALF);
+    const Floats a = reduce_each<HALF>(x, combine), b = reduce_each<HALF>(x + HALF, combine);
     if constexpr (COUNT <= 4)
-      return shuffle(a, b, [](int i) { return i / 4 * 4 + i % 2 * 2 + i % 4 / 2 * LANES; }) +
-             shuffle(a, b, [](int i) { return i / 4 * 4 + i % 2 * 2 + i % 4 / 2 * LANES + 1; });
+      return combine(shuffle(a, b, [](int i) { return i / 4 * 4 + i % 2 * 2 + i % 4 / 2 * LANES; }),
+                     shuffle(a, b, [](int i) { return i / 4 * 4 + i % 2 * 2 + i % 4 / 2 * LANES + 1; }));
     else
-      return shuffle(a, b, [](int i) { return i / 4 * 8 + i % 4; }) +
-             shuffle(a, b, [](int i) { return i / 4 * 8 + i % 4 + 4; });
+      return combine(shuffle(a, b, [](int i) { return i / 4 * 8 + i % 4; }),
+                     shuffle(a, b, [](int i) { return i / 4 * 8 + i % 4 + 4; }));
   }
+}
+
+INLINE Floats sum_of_each(const Floats* x) {
+  return reduce_each(x, [](Floats a, Floats b) INLINE_LAMBDA { return a + b; });
 }
 
 // Transposes the 4 x 4 matrices that lie side by side in four vectors.
@@ -474,10 +515,9 @@ INLINE Real clip(Real x, float bound) { return minimum(real(bound), maximum(real
 // The bits of the nearest float16, bfloat16 or float32, and its value.
 template <Type TYPE>
 INLINE Int bits_as(Real x) {
-  const Uints bits = Uints(x);
-  if constexpr (TYPE == Type::FLOAT32) return Int(bits);
+  if constexpr (TYPE == Type::FLOAT32) return Int(x);
   else if constexpr (TYPE == Type::FLOAT16) return __builtin_convertvector(to_float16(x), Int);
-  else return Int((x == x ? bits + 0x7fff + (bits >> 16 & 1) : bits | 0x400000) >> 16);
+  else return Int(bfloat16_bits(x));
 }
 
 template <Type TYPE>
@@ -530,7 +570,7 @@ INLINE Real sign(Real x) { return x > real(0) ? real(1) : x < real(0) ? real(-1)
 INLINE Bool isnan(Real x) { return x != x; }
 INLINE Bool isinf(Real x) { return absolute(x) == real(INF); }
 INLINE Bool isfinite(Real x) { return absolute(x) < real(INF); }
-INLINE Real minimum(Real x, Real y) { return logical_or(x < y, isnan(x)) ? x : y; }  // a NaN wins
+INLINE Real minimum(Real x, Real y) { return logical_or(x < y, isnan(x)) ? x : y; }  // A NaN wins.
 INLINE Real maximum(Real x, Real y) { return logical_or(x > y, isnan(x)) ? x : y; }
 
 // Holds x within the finite range of a type. A NaN stays.
@@ -558,7 +598,7 @@ INLINE Real round_to(Real unbounded) {
     const Real big = from_bits(rounder<3, -6>(x));
     return copysign(absolute(x) + big - big, x);
   } else if constexpr (TYPE == Type::FLOAT8_E8M0FNU) {
-    constexpr int LEAST = 1 << 22;  // 2^-127, a subnormal
+    constexpr int LEAST = 1 << 22;  // This is 2^-127, a subnormal.
     const Int bits = lower(bits_of(x) & MAGNITUDE, integer(EXPONENT));
     return isnan(x) ? x : from_bits(bits > LEAST ? (bits + 0x7fffff) & EXPONENT : integer(LEAST));
   } else {
@@ -580,16 +620,20 @@ INLINE Real break_ties(Real x) { return TIES_AWAY ? from_bits(bits_of(x) | 1) : 
 // The code of a small float of the given magnitude, which must be in range.
 template <int MANTISSA_BITS, int LEAST_EXPONENT>
 INLINE Int small_float(Real magnitude) {
-  // The sum's low bits count steps within the binade, its implicit one included. The binades below are added to that.
+  // The sum's low bits count steps within the binade, its implicit one included, and the binades below are added to
+  // that. The constant that makes the least binade count 0 rides in the rounder. It is even, so ties go as they would.
   constexpr int LEAST_BINADE = (127 + LEAST_EXPONENT + 23 - MANTISSA_BITS) << MANTISSA_BITS;
-  const Int big = exact::rounder<MANTISSA_BITS, LEAST_EXPONENT>(magnitude);
-  return bits_of(magnitude + from_bits(big)) + (big >> (23 - MANTISSA_BITS)) - LEAST_BINADE;
+  const Int big = exact::rounder<MANTISSA_BITS, LEAST_EXPONENT>(magnitude) + (-LEAST_BINADE & 0xff);
+  return bits_of(magnitude + from_bits(big)) + (big >> (23 - MANTISSA_BITS));
 }
 
 template <int MANTISSA_BITS, int LEAST_EXPONENT>
 INLINE Int float8(Real x, float largest) {
-  const Int code = small_float<MANTISSA_BITS, LEAST_EXPONENT>(at_most(exact::absolute(x), largest));
-  return ((exact::isnan(x) ? integer(0x7f) : code) & 0x7f) | (bits_of(x) >> 24 & ~0x7f);
+  // A NaN passes the first bound. The second makes it the number whose code would be 0x7f, which is NaN's.
+  constexpr int ALL_ONES = (0x7f + ((126 + LEAST_EXPONENT) << MANTISSA_BITS)) << (23 - MANTISSA_BITS);
+  const Real magnitude = exact::absolute(x), bounded = real(largest) < magnitude ? real(largest) : magnitude;
+  const Int code = small_float<MANTISSA_BITS, LEAST_EXPONENT>(from_bits(lower(bits_of(bounded), integer(ALL_ONES))));
+  return code | (bits_of(x) >> 24 & 0x80);
 }
 
 template <Type TYPE>
@@ -616,7 +660,7 @@ INLINE Int nearest_code(Real x) {
   } else {
     constexpr int CODES = 1 << F::BITS % 32, LOWEST = F::ELEMENT == Element::SIGNED ? -CODES / 2 : 0;
     const Real inside = at_most(at_least(LOWEST == 0 ? x : number, LOWEST), LOWEST + CODES - 1);
-    return bits_of(break_ties(inside) + real(0x1.8p23f));  // leaves the nearest integer in the low bits
+    return bits_of(break_ties(inside) + real(0x1.8p23f));  // This leaves the nearest integer in the low bits.
   }
 }
 
@@ -629,14 +673,14 @@ INLINE Real unscaled(Real x, float tensor_scale) {
 // `blocks.highest(key)` is the largest `key(x, own, index)` in each block, and `own(t)` is the element's block's `t`.
 // Floats are mapped to integer keys that sort alike, with every NaN on top, so that any order gives the same result.
 
-INLINE Int sortable(Int bits) { return bits ^ (bits >> 31 & exact::MAGNITUDE); }  // its own inverse
+INLINE Int sortable(Int bits) { return bits ^ (bits >> 31 & exact::MAGNITUDE); }  // It undoes itself.
 
 template <class Blocks, class Term>
 INLINE Real block_max(Blocks& blocks, Term term) {
-  constexpr int NANS = 0x7fffff;  // of each sign; the negative ones wrap around to the top
-  const Int top =
+  constexpr int NANS = 0x7fffff;  // Each sign has this many. The negative ones wrap around to the top.
+  const Int highest =
       blocks.highest([&](Real x, auto own, Int) { return wrapping_add(sortable(bits_of(term(x, own))), -NANS); });
-  return from_bits(sortable(wrapping_add(top, NANS)));
+  return from_bits(sortable(wrapping_add(highest, NANS)));
 }
 
 template <class Blocks, class Term>
@@ -676,18 +720,23 @@ INLINE void encode(Blocks& blocks) {
 
 #define FLATTEN __attribute__((flatten))
 
-constexpr int PIECE = 16, VECTORS = PIECE / LANES;  // sixteen codes of any size fill whole bytes, and lie in one block
-constexpr int TASK_VALUES = 1 << 16;
-constexpr int PREFETCH_BYTES = 8192;  // past a whole group of blocks, whose first pass does little but wait for them
+// Sixteen codes of any size fill whole bytes, and lie in one block.
+constexpr int FRAGMENT = 16, VECTORS = FRAGMENT / LANES;
+// This reaches past a whole group of blocks, whose first pass would otherwise do little but wait for them.
+constexpr int PREFETCH_BYTES = 8192;
 
 using Bytes = Vec<uint8, 16>;
 
-// Calls visit(channel, count) for each piece of a span. In the loop that matters, `count` is a constant.
+// Calls visit(channel, count) for each fragment of a span. In the loop that matters, `count` is a constant.
 template <class Visit>
-INLINE void for_pieces(int channels, Visit visit) {
+INLINE void for_fragments(int channels, Visit visit) {
   if constexpr (!RAGGED) channels = F::WIDTH;
   int channel = 0;
-  for (; channel + PIECE <= channels; channel += PIECE) visit(channel, PIECE);
+  if constexpr (!RAGGED && F::WIDTH <= 64) {
+    UNROLL for (; channel + FRAGMENT <= F::WIDTH; channel += FRAGMENT) visit(channel, FRAGMENT);
+  } else {
+    for (; channel + FRAGMENT <= channels; channel += FRAGMENT) visit(channel, FRAGMENT);
+  }
   if (channel < channels) visit(channel, channels - channel);
 }
 
@@ -708,7 +757,7 @@ struct Padded {
 struct Output {
   bool streams;
 
-  // `count` of the bytes of `data`.
+  // Writes the first `count` bytes of `data`.
   template <class Data>
   INLINE void write(char* address, const Data& data, int count) const {
     if (sizeof data % 16 == 0 && count == sizeof data && streams && uint64(address) % 16 == 0) {
@@ -725,16 +774,26 @@ struct Output {
   }
 };
 
-// Shares the spans out among tasks, each of which calls work(first, end, output).
+// Divides the spans between tasks, each of which calls work(first, end, output).
 template <class Work>
 inline Status for_tasks(const Args& args, const Pool& pool, int threads, Work work) {
-  constexpr int64 SPANS = round_up(ceil_div(TASK_VALUES / ROW_TOKENS, F::WIDTH), ROW_TOKENS > 1 ? 1 : LANES);
-  const int64 spans = args.rows * ceil_div<int64>(args.width, F::WIDTH);
+  // A thread must have some microseconds of work to repay waking it. Tasks are small enough for one that wakes late.
+  constexpr int64 MIN_THREAD_VALUES = 1 << 14, MAX_TASK_VALUES = 1 << 16;
+  const int64 values = args.rows * ROW_TOKENS * args.width, spans = args.rows * ceil_div<int64>(args.width, F::WIDTH);
+  threads = int(clamp<int64>(values / MIN_THREAD_VALUES, 1, threads));
+  const int task_values = int(clamp(values / (2 * threads), MIN_THREAD_VALUES / 2, MAX_TASK_VALUES));
+  const int64 task_spans = round_up(ceil_div(task_values / ROW_TOKENS, F::WIDTH), ROW_TOKENS > 1 ? 1 : LANES);
   const Output output{args.width >= 16777216};
-  return parallel_for(pool, threads, ceil_div(spans, SPANS), 0, false, [&](int64 task, void*) {
-    work(task * SPANS, lesser(spans, (task + 1) * SPANS), output);
+  return parallel_for(pool, threads, ceil_div(spans, task_spans), 0, false, [&](int64 task, void*) {
+    work(task * task_spans, min(spans, (task + 1) * task_spans), output);
     output.finish();
   });
+}
+
+// The address of a span's first scale or bias.
+template <bool IS_BIAS>
+INLINE char* scale_address(const Span& span) {
+  return (F::RECORD_BYTES ? span.codes : IS_BIAS ? span.biases : span.scales) + scale_byte<F, IS_BIAS>(0);
 }
 
 // Calls visit(span, channels) for those spans from `first` up to `end` that have a place to go.
@@ -743,28 +802,26 @@ INLINE void for_spans(const Args& args, int64 first, int64 end, Visit visit) {
   const int64 width = args.width, per_row = ceil_div<int64>(width, F::WIDTH);
   int64 row = first;
   for (int64 at = peel(row, per_row), left = end - first; left > 0; at = 0, row++) {
-    const int64 stop = lesser(per_row, at + left);
+    const int64 stop = min(per_row, at + left);
     left -= stop - at;
     Span span = first_span(args, row);
     if (span.tokens == 0) continue;
     for (span = span + at; at < stop; at++, span = span + 1)
-      visit(span, RAGGED ? int(lesser<int64>(F::WIDTH, width - at * F::WIDTH)) : F::WIDTH);
+      visit(span, RAGGED ? int(min<int64>(F::WIDTH, width - at * F::WIDTH)) : F::WIDTH);
   }
 }
 
 // ---- From lanes to a bit stream (cpu/packing.h)
 
-using Codes = Int[VECTORS];  // a piece's, each in the low bits of its lane
-
-template <class Narrow>
-INLINE Vec<Narrow> evens(Int a, Int b) {
-  return shuffle(Vec<Narrow>(a), Vec<Narrow>(b), [](int i) { return 2 * i; });
-}
+using Codes = Int[VECTORS];  // Each of a fragment's codes is in the low bits of its lane.
 
 INLINE Bytes low_bytes(const Codes& x) {
-  const Int halves = Int(evens<uint16>(x[0], x[1]));
-  const Vec<uint8> bytes = evens<uint8>(halves, halves);
-  return load<Bytes>(&bytes);
+  // Only the last step crosses between the vector's halves. g++ would do so three times.
+  const Vec<uint8> pairs = Vec<uint8>(pair_of(x[0], x[1]));
+  const auto quads = Uints(shuffle(pairs, pairs, [](int i) { return i / 16 * 16 + i % 4 * 4 + i % 8 / 4 * 2; }));
+  Bytes bytes;
+  asm("vextracti128 $1, %1, %0\n\tvpunpckldq %0, %x1, %0" : "=&x"(bytes) : "x"(quads));
+  return bytes;
 }
 
 // Every SIZE bytes of `fields` begin with BITS bits of the stream. Neighbours are joined until they fill whole bytes.
@@ -799,82 +856,79 @@ INLINE void write_stream(const Output& output, char* address, const Codes& codes
 
 // ---- Quantizing (cpu/quantize.cpp)
 
-// Vector `v` of the piece at `address`, which has `count` values.
-INLINE Real read(const char* address, int count, int v, float tensor_scale) {
-  Padded<PIECE * VALUE_BYTES> padded;
-  const Real x = load_floats<VALUE>(padded(address, count * VALUE_BYTES) + v * LANES * VALUE_BYTES);
-  return tensor_scale == 1 ? x : unscaled(x, tensor_scale);
-}
+// Reads fragments of values, over the tensor's scale.
+struct Reader {
+  float tensor_scale;
+  bool divides = tensor_scale != 1;
+
+  INLINE void operator()(Real (&x)[VECTORS], const char* address, int count) const {
+    Padded<FRAGMENT * VALUE_BYTES> padded;
+    address = padded(address, count * VALUE_BYTES);
+    UNROLL for (int v = 0; v < VECTORS; v++) x[v] = load_floats<VALUE>(address + v * LANES * VALUE_BYTES);
+    if (__builtin_expect(divides, false))
+      UNROLL for (int v = 0; v < VECTORS; v++) x[v] = unscaled(x[v], tensor_scale);
+  }
+};
 // Up to LANES blocks along rows. What a block shares lies in its lane, so one vector operation serves them all.
 struct ChannelBlocks {
-  const float tensor_scale;
+  const Reader reader;
   const Output output;
   int count = 0, channels[LANES];
   Span spans[LANES];
 
-  INLINE ChannelBlocks(float tensor_scale, Output output) : tensor_scale(tensor_scale), output(output) {}
+  INLINE ChannelBlocks(float tensor_scale, Output output) : reader{tensor_scale}, output(output) {}
 
   struct Own {
     int block;
-    template <class V> INLINE V operator()(V shared) const { return V(permute(Floats(shared), integer(block))); }
+    template <class V> INLINE V operator()(const V& shared) const { return shared[block] - V{}; }
   };
 
   template <class Key>
   INLINE Int highest(Key key) const {
-    const float scale = tensor_scale;
-    Int tops[LANES];
-    for (int block = count; block < LANES; block++) tops[block] = Int{};
+    const Reader read = reader;  // No store can alias a copy, so it stays in registers.
+    Real maxima[LANES];
     for (int block = 0; block < count; block++) {
-      Int top = integer(exact::SIGN);
-      for_pieces(channels[block], [&](int channel, int values) {
+      const char* const values = spans[block].values;
+      Int best = integer(exact::SIGN);
+      for_fragments(channels[block], [&](int channel, int present) INLINE_LAMBDA {
+        Real x[VECTORS];
+        read(x, values + channel * VALUE_BYTES, present);
         UNROLL for (int v = 0; v < VECTORS; v++) {
-          const Int at = lane_index() + v * LANES;
-          const Real x = read(spans[block].values + channel * VALUE_BYTES, values, v, scale);
-          const Int higher_top = higher(top, key(x, Own{block}, at + channel));
-          top = values == PIECE ? higher_top : at < values ? higher_top : top;
+          const Int at = lane_index() + v * LANES, better = higher(best, key(x[v], Own{block}, at + channel));
+          best = present == FRAGMENT ? better : at < present ? better : best;
         }
       });
-      tops[block] = top;
+      maxima[block] = from_bits(best);
     }
-    // Each round halves the vectors, and the lanes that a block has in them.
-    UNROLL for (int left = LANES / 2; left > 0; left /= 2) {
-      UNROLL for (int n = 0; n < left; n++) {
-        deinterleave<2>(tops + 2 * n);
-        tops[n] = higher(tops[2 * n], tops[2 * n + 1]);
-      }
-    }
-    return tops[0];
-  }
-
-  template <int SIDE>
-  INLINE void write_sides(Real sides) const {
-    int stored[LANES];
-    store(stored, stored_scale<F::SCALE>(sides));
-    for (int block = 0; block < count; block++) {
-      const Span& span = spans[block];
-      char* address = F::RECORD_BYTES ? span.codes + SIDE * F::SCALE_BYTES : SIDE ? span.biases : span.scales;
-      __builtin_memcpy(address, stored + block, F::SCALE_BYTES);
-    }
+    for (int block = count; block < LANES; block++) maxima[block] = maxima[0];
+    return bits_of(reduce_each(maxima, [](Real a, Real b) { return from_bits(higher(bits_of(a), bits_of(b))); }));
   }
 
   template <class Element>
   INLINE void finish(Real scale, Real bias, Element element) const {
-    if constexpr (F::HAS_SCALE) write_sides<0>(scale);
-    if constexpr (F::HAS_BIAS) write_sides<1>(bias);
-    const float factor = tensor_scale;
+    int scales[LANES], biases[LANES];
+    if constexpr (F::HAS_SCALE) store(scales, stored_scale<F::SCALE>(scale));
+    if constexpr (F::HAS_BIAS) store(biases, stored_scale<F::SCALE>(bias));
+    const Reader read = reader;
     const Output to{output.streams && F::RECORD_BYTES == 0};
-    for (int block = 0; block < count; block++) {
-      const Span span = spans[block];
-      Bytes first_half{};
-      for_pieces(channels[block], [&](int channel, int values) {
-        __builtin_prefetch(span.values + channel * VALUE_BYTES + PREFETCH_BYTES);
+    for (int block = 0, end = count; block < end; block++) {
+      const Span& span = spans[block];
+      char *const values = span.values, *const row = span.codes;
+      if constexpr (F::HAS_SCALE) __builtin_memcpy(scale_address<false>(span), scales + block, F::SCALE_BYTES);
+      if constexpr (F::HAS_BIAS) __builtin_memcpy(scale_address<true>(span), biases + block, F::SCALE_BYTES);
+      Codes nibbles = {};
+      for_fragments(channels[block], [&](int channel, int present) INLINE_LAMBDA {
+        __builtin_prefetch(values + channel * VALUE_BYTES + PREFETCH_BYTES);
+        Real x[VECTORS];
+        read(x, values + channel * VALUE_BYTES, present);
         Codes codes;
-        UNROLL for (int v = 0; v < VECTORS; v++)
-          codes[v] = nearest_code(element(read(span.values + channel * VALUE_BYTES, values, v, factor), Own{block}));
-        if constexpr (F::RECORD_BYTES == 0 || F::BITS == 8)
-          write_stream<F::BITS>(to, span.codes + F::HEADER_BYTES + channel / 8 * F::BITS, codes, values);
-        else if (channel == 0) first_half = low_bytes(codes);
-        else store(span.codes + F::HEADER_BYTES, (first_half & 15) | low_bytes(codes) << 4);
+        UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = nearest_code(element(x[v], Own{block}));
+        if constexpr (!HAS_SPLIT_NIBBLES<F>) {
+          write_stream<F::BITS>(to, row + code_byte<F>(channel), codes, present);
+        } else {  // The record's two fragments go into the same bytes.
+          UNROLL for (int v = 0; v < VECTORS; v++) nibbles[v] |= (codes[v] & 15) << code_bit<F>(channel) % 8;
+          if (channel > 0) store(row + code_byte<F>(channel), low_bytes(nibbles));
+        }
       });
     }
   }
@@ -897,3 +951,5 @@ static void encode_spans(const Args& args, int64 first, int64 end, Output output
 KERNEL int quantize(const Args& args, const Pool& pool, int threads) {
   return for_tasks(args, pool, threads, [&](int64 first, int64 end, Output to) { encode_spans(args, first, end, to); });
 }
+
+}  // namespace qgen
