@@ -54,46 +54,46 @@ struct Array {
 };
 
 struct Args {
-  Array<3> q;  // [request, head, query]; with cu_seqlens_q the first stride is 0, and so for out and lse
+  Array<3> q;  // request, head, query; with cu_seqlens_q the first stride is 0, and so for out and lse
   Array<3> out;
-  Array<3> lse;  // may be absent
-  Array<3> weights;  // [request, head, query] of dense rows; absent unless asked for
-  Array<3> k_codes;  // [request or page, KV head, token]
-  Array<3> k_scales;  // [request or page, KV head, token / TOKEN_BLOCK]
+  Array<3> lse;
+  Array<3> weights;  // request, head, query
+  Array<1> workspace;
+  Array<3> k_codes;  // request or page, KV head, token
+  Array<3> k_scales;  // request or page, KV head, token / TOKEN_BLOCK
   Array<3> k_biases;
   Array<3> v_codes;
   Array<3> v_scales;
   Array<3> v_biases;
-  Array<2> page_table;  // this and all arrays below may be absent, and are read by their type code
-  Array<1> seq_lens;
-  Array<1> kv_start;
-  Array<1> cu_seqlens_q;
-  Array<1> q_offsets;  // where present, replaces q_offset
-  Array<1> kv_offsets;  // where present, replaces kv_offset
-  Array<1> sinks;
-  Array<1> alibi_slopes;
-  Array<4> mask;  // [request, head, query, key]
-  Array<4> bias;
-  Array<1> workspace;
+  Array<1> seq_lens;  // batch
+  Array<1> kv_start;  // batch
+  Array<1> q_offsets;  // batch
+  Array<1> kv_offsets;  // batch
+  Array<4> mask;  // batch, heads, queries, keys
+  Array<4> bias;  // batch, heads, queries, keys
+  Array<1> alibi_slopes;  // heads
+  Array<1> sinks;  // heads
+  Array<2> page_table;  // batch, max_pages
+  Array<1> cu_seqlens_q;  // batch + 1
+  float scale;
+  int64 window;
+  float softcap;
   int64 q_offset;
   int64 kv_offset;
-  int64 window;
-  int has_q_offset;  // if not, the queries are the newest tokens
+  int max_query_len;
+  int has_q_offset;  // Without one, the queries are the newest tokens.
   int batch;
   int kv_heads;
-  int q_len;  // with cu_seqlens_q, of all requests together
-  int max_query_len;  // a request with more queries is invalid
+  int q_len;  // With cu_seqlens_q, this counts the rows of q.
   int kv_len;
   int pages;
   int page_size;
-  float scale;
-  float softcap;
   float k_tensor_scale;
   float v_tensor_scale;
   int min_queries;  // a launch serves the requests that have from this many queries
   int max_queries;  // up to this many
 };
-static_assert(sizeof(Args) == 800, "Python packs this struct");
+static_assert(sizeof(Args) == 808, "Python packs this struct");
 
 // Host arrays may have any alignment.
 template <class T>

@@ -55,50 +55,50 @@ struct Array {
 };
 
 struct Args {
-  Array<3> q;  // [request, head, query]; with cu_seqlens_q the first stride is 0, and so for out and lse
+  Array<3> q;  // request, head, query; with cu_seqlens_q the first stride is 0, and so for out and lse
   Array<3> out;
-  Array<3> lse;  // may be absent
-  Array<3> weights;  // [request, head, query] of dense rows; absent unless asked for
-  Array<3> k_codes;  // [request or page, KV head, token]
-  Array<3> k_scales;  // [request or page, KV head, token / TOKEN_BLOCK]
+  Array<3> lse;
+  Array<3> weights;  // request, head, query
+  Array<1> workspace;
+  Array<3> k_codes;  // request or page, KV head, token
+  Array<3> k_scales;  // request or page, KV head, token / TOKEN_BLOCK
   Array<3> k_biases;
   Array<3> v_codes;
   Array<3> v_scales;
   Array<3> v_biases;
-  Array<2> page_table;  // this and all arrays below may be absent, and are read by their type code
-  Array<1> seq_lens;
-  Array<1> kv_start;
-  Array<1> cu_seqlens_q;
-  Array<1> q_offsets;  // where present, replaces q_offset
-  Array<1> kv_offsets;  // where present, replaces kv_offset
-  Array<1> sinks;
-  Array<1> alibi_slopes;
-  Array<4> mask;  // [request, head, query, key]
-  Array<4> bias;
-  Array<1> workspace;
+  Array<1> seq_lens;  // batch
+  Array<1> kv_start;  // batch
+  Array<1> q_offsets;  // batch
+  Array<1> kv_offsets;  // batch
+  Array<4> mask;  // batch, heads, queries, keys
+  Array<4> bias;  // batch, heads, queries, keys
+  Array<1> alibi_slopes;  // heads
+  Array<1> sinks;  // heads
+  Array<2> page_table;  // batch, max_pages
+  Array<1> cu_seqlens_q;  // batch + 1
+  Array<2> param0;
+  float scale;
+  int64 window;
+  float softcap;
   int64 q_offset;
   int64 kv_offset;
-  int64 window;
-  int has_q_offset;  // if not, the queries are the newest tokens
+  int max_query_len;
+  int has_q_offset;  // Without one, the queries are the newest tokens.
   int batch;
   int kv_heads;
-  int q_len;  // with cu_seqlens_q, of all requests together
-  int max_query_len;  // a request with more queries is invalid
+  int q_len;  // With cu_seqlens_q, this counts the rows of q.
   int kv_len;
   int pages;
   int page_size;
-  float scale;
-  float softcap;
   float k_tensor_scale;
   float v_tensor_scale;
-  Array<2> param0;
   int64 param0_size0;
   int64 param0_size1;
   int min_queries;  // A request with fewer was served by the launch before.
   int row_tiles;  // Without cu_seqlens_q, each request has this many.
   int splits;
 };
-static_assert(sizeof(Args) == 856, "Python packs this struct");
+static_assert(sizeof(Args) == 864, "Python packs this struct");
 
 template <class T> INLINE T load(const void* address) { return *static_cast<const T*>(address); }
 template <class T> INLINE void store(void* address, T value) { *static_cast<T*>(address) = value; }
@@ -694,7 +694,7 @@ INLINE float value_at(const PackedRow& row, int channel, float tensor_scale) {
 // What some of a row's keys gave. The values are already divided by `sum`, so that merging them cannot overflow.
 struct alignas(16) Partial {
   float row_max, sum;  // The sum is of exp(score - row_max). With no key seen, they are -inf and 0.
-  uint64 arrivals;     // This is room for a counter: see cuda/arrivals.h.
+  uint64 arrivals;     // A group of splits counts its arrivals here, in row 0 of its second split.
   alignas(16) float values[Spec::V_HEAD_DIM];
 };
 
@@ -807,11 +807,13 @@ struct RowMask {
 // address. Random bytes match it once in 2^52 counters.
 
 class Arrivals {
-  static constexpr uint64 TAG = 0x7fa5'ffb3'ff9d'7000, COUNT = 0xfff;
+  static constexpr uint64 TAG = 0x7fa5'ffb3'ff9d'7000;
   uint64* counter;
   uint64 found = 0;
 
  public:
+  static constexpr uint64 COUNT = 0xfff;
+
   // Begins the claim, unless the counter is null. Nothing needs the answer before `is_last`, so no warp stalls for it.
   INLINE explicit Arrivals(uint64* counter) : counter(counter) {
     if (counter && threadIdx.x == 0) found = atomicCAS(counter, 0, TAG);
@@ -856,12 +858,14 @@ struct alignas(16) Workspace {
   static INLINE Workspace& of(const Args& args) { return *reinterpret_cast<Workspace*>(args.workspace.data); }
   INLINE Partial* partials(int64 first) { return reinterpret_cast<Partial*>(this + 1) + first; }
 };
+static_assert(sizeof(Workspace) == 16 && sizeof(Partial) == 16 + 16 * ceil_div(Spec::V_HEAD_DIM, 4),
+              "Python sizes the workspace");
 
 // The splits first, first + stride and so on. Their merged result replaces the first.
 struct Group {
   int first, stride, members;  // Above the root there are no members.
 
-  // The lowest group, of this stride or more, in which the split `index` has company.
+  // The lowest group, of this stride or more, that holds the split `index` and at least one other.
   static INLINE Group of(const Split& split, int index, int stride) {
     if (stride >= split.count) return {};
     const int size = fan_in(split);
@@ -883,6 +887,7 @@ struct Group {
   // A level costs a fence, an atomic and a load, in which time an SM can read about LEVEL_BYTES.
   static INLINE int fan_in(const Split& split) {
     constexpr uint32 LEVEL_BYTES = 96 << 10;
+    static_assert(LEVEL_BYTES / sizeof(Partial) <= Arrivals::COUNT);
     const int most = max(LEVEL_BYTES / uint32(sizeof(Partial)) / split.tile.rows, 4u);
     return split.count <= most ? most : min(most, int(ceilf(sqrtf(split.count))));
   }

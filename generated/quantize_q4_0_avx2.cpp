@@ -54,21 +54,21 @@ struct Array {
 };
 
 struct Args {
-  Array<3> values;  // [request, head, token] of dense rows
-  Array<3> codes;  // [request or page, head, token]
-  Array<3> scales;  // [request or page, head, token / TOKEN_BLOCK]
+  Array<3> values;  // request, head, token
+  Array<3> codes;  // request or page, head, token
+  Array<3> scales;  // request or page, head, token / TOKEN_BLOCK
   Array<3> biases;
-  Array<2> page_table;  // int32, like the two below; all three may be absent
-  Array<1> starts;  // the logical position of each request's first token
-  Array<1> counts;  // how many of its tokens are real
-  int64 rows;  // in all; the tokens that are encoded together count as one
-  int64 heads;
-  int64 tokens;
-  int64 width;  // values in a row
+  Array<2> page_table;  // This and the next two are int32, and come together.
+  Array<1> starts;  // Each request's first token goes to this logical slot.
+  Array<1> counts;  // This many of its tokens are real.
   int64 pages;
   int64 page_size;
   int64 max_pages;
   float tensor_scale;
+  int64 rows;  // The tokens that are encoded together count as one.
+  int64 heads;
+  int64 tokens;
+  int64 width;
 };
 static_assert(sizeof(Args) == 304, "Python packs this struct");
 

@@ -62,9 +62,9 @@ class Ordering:
 
     def _share_acquires(self, mask: Array | None, width: int) -> None:
         if width in self.unshared:
-            latest = _spread_max(self.acquired, width)
+            latest = _spread_max(self.acquired if mask is None else self.acquired * mask, width)
             self.acquired = latest if mask is None else np.where(mask, latest, self.acquired)
-            if np.array_equal(self.acquired, latest):
+            if np.array_equal(self.acquired, _spread_max(self.acquired, width)):
                 self.unshared.remove(width)
 
     def sync_blocks(self, mask: Array | None) -> None:

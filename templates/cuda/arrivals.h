@@ -11,11 +11,13 @@
 // address. Random bytes match it once in 2^52 counters.
 
 class Arrivals {
-  static constexpr uint64 TAG = 0x7fa5'ffb3'ff9d'7000, COUNT = 0xfff;
+  static constexpr uint64 TAG = 0x7fa5'ffb3'ff9d'7000;
   uint64* counter;
   uint64 found = 0;
 
  public:
+  static constexpr uint64 COUNT = 0xfff;
+
   // Begins the claim, unless the counter is null. Nothing needs the answer before `is_last`, so no warp stalls for it.
   INLINE explicit Arrivals(uint64* counter) : counter(counter) {
     if (counter && threadIdx.x == 0) found = atomicCAS(counter, 0, TAG);

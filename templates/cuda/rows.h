@@ -4,7 +4,7 @@
 // What some of a row's keys gave. The values are already divided by `sum`, so that merging them cannot overflow.
 struct alignas(16) Partial {
   float row_max, sum;  // The sum is of exp(score - row_max). With no key seen, they are -inf and 0.
-  uint64 arrivals;     // This is room for a counter: see cuda/arrivals.h.
+  uint64 arrivals;     // A group of splits counts its arrivals here, in row 0 of its second split.
   alignas(16) float values[Spec::V_HEAD_DIM];
 };
 

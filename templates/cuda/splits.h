@@ -22,12 +22,14 @@ struct alignas(16) Workspace {
   static INLINE Workspace& of(const Args& args) { return *reinterpret_cast<Workspace*>(args.workspace.data); }
   INLINE Partial* partials(int64 first) { return reinterpret_cast<Partial*>(this + 1) + first; }
 };
+static_assert(sizeof(Workspace) == 16 && sizeof(Partial) == 16 + 16 * ceil_div(Spec::V_HEAD_DIM, 4),
+              "Python sizes the workspace");
 
 // The splits first, first + stride and so on. Their merged result replaces the first.
 struct Group {
   int first, stride, members;  // Above the root there are no members.
 
-  // The lowest group, of this stride or more, in which the split `index` has company.
+  // The lowest group, of this stride or more, that holds the split `index` and at least one other.
   static INLINE Group of(const Split& split, int index, int stride) {
     if (stride >= split.count) return {};
     const int size = fan_in(split);
@@ -49,6 +51,7 @@ struct Group {
   // A level costs a fence, an atomic and a load, in which time an SM can read about LEVEL_BYTES.
   static INLINE int fan_in(const Split& split) {
     constexpr uint32 LEVEL_BYTES = 96 << 10;
+    static_assert(LEVEL_BYTES / sizeof(Partial) <= Arrivals::COUNT);
     const int most = max(LEVEL_BYTES / uint32(sizeof(Partial)) / split.tile.rows, 4u);
     return split.count <= most ? most : min(most, int(ceilf(sqrtf(split.count))));
   }

@@ -7,6 +7,7 @@
 struct Totals {
   float row_max, sum;
 };
+static_assert(sizeof(Totals) == 8, "Python sizes the workspace");
 
 // A row has totals for each split.
 INLINE Totals* totals_of(const Args& args, const RowTile& tile, int row) {

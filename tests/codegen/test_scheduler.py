@@ -1,6 +1,7 @@
 """How CUDA blocks divide a batch, and merge their splits in a workspace that nobody has cleared."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -74,6 +75,14 @@ def test_decode_is_one_launch_with_a_workspace_that_the_batch_cannot_grow(dtype,
     assert {len(plan.launches) for plan in plans} == {1}
     assert len({(plan.main.grid, plan.workspace_bytes) for plan in plans}) == 1
     assert len(plan_attention(own, Problem(64, 1, 500, 2**17, 132, True), target).launches) == 2
+
+
+def test_the_merge_acquires_and_reads_past_l1():
+    """The simulator has no caches, and takes any atomic for an acquire, so it cannot miss either."""
+    source = plan_attention(variant(), Problem(1, 1, 1, 2**17, 132), H100).main.module.source
+    ptx = nvrtc.compile_ptx(source, H100)
+    steps = " ".join(re.findall(r"membar|fence|atom\S*\.add|ld\.global\.cg", ptx)).replace("fence", "membar")
+    assert re.fullmatch(r"membar atom\S* membar( ld\.global\.cg)+", steps)
 
 
 def test_a_small_call_is_not_shredded():

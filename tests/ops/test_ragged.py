@@ -88,7 +88,7 @@ def test_prefill_and_decode_together_with_padding(backend, kernel):
         out, lse = batch.run(backend, sinks=sinks)
     batch.assert_right((out, lse), np.s_[:13], sinks=sinks)
     assert (out[13:] == 0).all() and (lse[13:] == -np.inf).all() and len(out) == 16
-    assert len(launches) <= 2
+    assert len(launches) == 2 * (backend == "sim")
 
 
 @pytest.mark.parametrize("rows", [2, 40])

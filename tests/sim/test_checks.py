@@ -215,3 +215,26 @@ def test_race_between_blocks_that_run_far_apart():
     assert (out == 1).all()
     with pytest.raises(SimulationError, match=r"write after the read by block \(0, 0, 0\).* in block \(99, 0, 0\)"):
         launch(cuda(source), "k", 100, 1024, [out, 1])
+
+
+@pytest.mark.parametrize(
+    "second_block",
+    [
+        "if (t == 0) atomicAdd(count, 1); if (t < 32 && t >= 16 * bug) { __syncwarp(~0u << 16 * bug); READ }",
+        'if (t == 0) { atomicAdd(count, 1); if (bug) asm volatile("exit;"); } __syncthreads(); READ',
+    ],
+)
+def test_only_a_thread_that_reaches_a_barrier_shares_what_it_acquired(second_block):
+    source = f"""#define READ if (t == 20) out[1] = out[0];
+    extern "C" __global__ void k(int* out, int* count, int bug) {{
+        const int t = threadIdx.x;
+        if (blockIdx.x == 0 && t == 0) out[0] = 7, __threadfence(), atomicAdd(count, 1);
+        __syncthreads();
+        if (blockIdx.x == 0) return;
+        {second_block}
+    }}"""
+    out = np.zeros(2, np.int32)
+    launch(cuda(source), "k", 2, 64, [out, np.zeros(1, np.int32), 0])
+    assert out.tolist() == [7, 7]
+    with pytest.raises(SimulationError, match="race"):
+        launch(cuda(source), "k", 2, 64, [out, np.zeros(1, np.int32), 1])

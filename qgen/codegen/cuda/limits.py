@@ -4,7 +4,6 @@ WARP_SIZE = 32
 SCHEDULER_BYTES = 144  # of each block's shared memory
 
 MAX_SPLITS = 256  # of a tile, where the host or batch_invariant decides them
-MAX_ARRIVALS = 4095  # that a counter of cuda/arrivals.h can take
 FIXED_SPLIT_KEYS = 1024  # the least in a split with batch_invariant; a multiple of every tile of keys
 
 # What cuda/balanced_scheduler.h charges. A request with no tile costs 1.

@@ -73,7 +73,7 @@ def _balanced(variant: Variant, problem: Problem, work: Work, kernel: Kernel) ->
     if problem.ragged:
         cost += problem.q_len  # Blocks also fill the rows that no request owns.
     min_run = ceil_div(kernel.min_keys, schedule.keys) * limits.ITERATION_COST + limits.SPLIT_COST
-    blocks = max(1, min(ceil_div(cost, min_run), problem.processors * kernel.resident, limits.MAX_ARRIVALS))
+    blocks = max(1, min(ceil_div(cost, min_run), problem.processors * kernel.resident))
 
     splits = fixed_splits(variant, problem, work.queries) if variant.spec.batch_invariant else 0
     if variant.spec.batch_invariant:
