@@ -41,4 +41,5 @@ def test_links_lead_somewhere(page):
         target = page.parent / file if file else page
         assert target.exists(), file
         if anchor:
-            assert anchor in [title.lower().replace(" ", "-") for title in re.findall("#+ (.*)", target.read_text())]
+            titles = re.findall("#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]

@@ -120,7 +120,8 @@ def _program(
         variant, constants = variant_of(shape.spec), shape.constants
         problem = Problem(
             shape.batch, shape.kv_heads, shape.q_len, kv_len, processors, is_ragged, constants.get("page_size", 0),
-            bound(arguments.scalars.get("window", 0)), shape.return_weights, alignment, constants["max_query_len"],
+            bound(arguments.scalars.get("window", 0)), shape.return_weights, alignment,
+            arguments.scalars.get("max_query_len"),
         )  # fmt: skip
         plan = plan_attention(variant, problem, backend.target, preferred or tunings.preferred(variant, backend))
     check = indices.check_contents if has_host_indices else None

@@ -52,7 +52,7 @@ def test_run_fails_on_a_wrong_result(monkeypatch, capsys):
 
 
 def test_emit(run, tmp_path):
-    assert "KERNEL(THREADS, 1) prefill" in run("emit", "--target", "sm_80", "--phase", "prefill")
+    assert "KERNEL(Config::THREADS, 1) prefill" in run("emit", "--target", "sm_80", "--phase", "prefill")
     run("emit", "--target", "neon", "--k", "q4_0", "-o", str(tmp_path / "kernel.cpp"))
     assert "RECORD_BYTES = 18" in (tmp_path / "kernel.cpp").read_text()
 
