@@ -10,6 +10,7 @@ from qgen.codegen.plan import Module
 from qgen.codegen.render import render
 from qgen.codegen.signature import Field, Signature, array, scalar
 from qgen.formats.catalogue import row_layout
+from qgen.ir.cache_layout import CacheLayout
 from qgen.ir.dtypes import NUMPY
 from qgen.ir.layout import RowLayout
 from qgen.ir.options import ARRAYS, OPTIONS
@@ -27,12 +28,14 @@ _FIELDS = (
     array("lse", 3, written=True, optional=True),
     array("weights", 3, "request, head, query", written=True, optional=True),
     array("workspace", 1, written=True, optional=True),
-    array("k_codes", 3, "request or page, KV head, token"),
+    array("k_codes", 3, "request or page, KV head, token", optional=True),
     array("k_scales", 3, "request or page, KV head, token / TOKEN_BLOCK", optional=True),
     array("k_biases", 3, optional=True),
-    array("v_codes", 3),
+    array("v_codes", 3, optional=True),
     array("v_scales", 3, optional=True),
     array("v_biases", 3, optional=True),
+    array("k_head_scales", 1, "float32, in place of k_tensor_scale", optional=True),
+    array("v_head_scales", 1, optional=True),
     *_OPTION_FIELDS,
     scalar("has_q_offset", "int", "Without one, the queries are the newest tokens."),
     scalar("batch", "int"),
@@ -43,6 +46,14 @@ _FIELDS = (
     scalar("page_size", "int", optional=True),
     scalar("k_tensor_scale", "float"),
     scalar("v_tensor_scale", "float"),
+)
+_CACHE_FIELDS = (
+    array("cache", 1, "a CacheHeader, in place of the arrays of k and v", written=True),
+    array("k_new", 3, "request, KV head, token, as q is", optional=True),
+    array("v_new", 3, optional=True),
+    scalar("new_len", "int", "This counts the rows of k_new, of which seq_lens or cu_seqlens_q says which are real."),
+    scalar("keep_first", "int"),
+    scalar("keep_recent", "int"),
 )
 # For planners that give the short and the long requests of one batch to different kernels.
 SERVED_QUERIES = (
@@ -58,28 +69,31 @@ class Variant:
     spec: AttentionSpec
     k: RowLayout
     v: RowLayout
+    cache: CacheLayout | None = None  # With one, the keys lie in a KVCache, and k and v are those of its pages.
 
     @cached_property
-    def _param_fields(self) -> list[Field]:
+    def fields(self) -> tuple[Field, ...]:
+        """The call's part of Args."""
+        fields = [*_FIELDS, *(_CACHE_FIELDS if self.cache else ())]
         # Params go by position: their names are the user's text.
-        fields = []
         for slot, param in enumerate(self.spec.params):
             if param.ndim == 0:
                 fields.append(scalar(f"param{slot}", "float" if param.dtype == "float32" else "int64"))
             else:
                 fields.append(array(f"param{slot}", param.ndim))
                 fields += [scalar(f"param{slot}_size{axis}", "int64") for axis in range(param.ndim)]
-        return fields
+        return tuple(fields)
 
     def module(self, name: str, template: str, target: Target, *extra: Field, **context: Any) -> Module:
         """Renders an attention template. `extra` are the fields of Args that its planner fills."""
-        spec, signature = self.spec, Signature((*_FIELDS, *self._param_fields), extra)
+        spec, signature = self.spec, Signature(self.fields, extra)
         programs = {"score_mod": spec.score_program, "mask_mod": spec.mask_program}
         source = render(
             template,
             spec=spec,
             k=self.k,
             v=self.v,
+            cache=self.cache,
             target=target,
             signature=signature,
             mods={
@@ -109,6 +123,11 @@ def variant_of(spec: AttentionSpec) -> Variant:
     return variant_of(replace(spec, **canonical))
 
 
+@lru_cache(maxsize=1024)
+def over_cache(variant: Variant, cache: CacheLayout) -> Variant:
+    return replace(variant, cache=cache)
+
+
 @dataclass(slots=True)
 class Problem:
     """The run-time facts that a plan may depend on. Only a small, fixed set of sources may come of them.
@@ -129,6 +148,7 @@ class Problem:
     # An array that is not named lies as an allocator would leave it.
     alignment: Mapping[str, int] = field(default_factory=dict)
     max_query_len: int | None = None  # With `ragged`, the caller may promise that no request has more queries.
+    new_len: int = 0  # A KVCache appends this many rows of k_new and v_new, which `alignment` also names.
 
     @property
     def most_queries(self) -> int:

@@ -1,5 +1,6 @@
 """Where the bits of one row lie, once a format meets a row length and an input dtype."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -102,3 +103,17 @@ class RowLayout:
         """As `part_shapes`, with each array's dtype."""
         shapes = self.part_shapes(leading).items()
         return {name: (shape, self.code_dtype if name == "codes" else str(self.scale_dtype)) for name, shape in shapes}
+
+    def buffer_offsets(self, leading: tuple[int, ...]) -> dict[str, int]:
+        """Where each part begins in one buffer: codes, scales, then biases, each at a multiple of its element's size.
+
+        "end" is the buffer's size, which is a multiple of all those sizes. Users store buffers, so this is fixed.
+        """
+        offsets, end, unit = {}, 0, self.part_alignments[0]
+        for name, (shape, dtype) in self.parts(leading).items():
+            offsets[name] = end + -end % ITEMSIZE[dtype]
+            end, unit = offsets[name] + math.prod(shape) * ITEMSIZE[dtype], max(unit, ITEMSIZE[dtype])
+        return offsets | {"end": end + -end % unit}
+
+    def buffer_bytes(self, leading: tuple[int, ...]) -> int:
+        return self.buffer_offsets(leading)["end"]

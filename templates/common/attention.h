@@ -1,4 +1,7 @@
 /*# The meaning of a spec, for every kernel on every target: which keys a query sees, and what a score becomes. #*/
+//% if cache
+//% include "common/cache.h"
+//% endif
 //% if mods.score_mod or mods.mask_mod
 //% include "common/numpy.h"
 
@@ -57,18 +60,27 @@ struct Request {
   Span keys;                  // These are in use.
   int64 q_origin, kv_origin;  // These are the positions of query 0 and key 0.
   bool valid;                 // Lengths come unchecked. If they are wrong, `keys` is empty.
+//% if cache
+  Span hidden;  // These keys are gone, though some before them are in use.
+//% endif
 };
-
-INLINE int64 integer_or(const Array<1>& array, int index, int64 absent) {
-  return array.data ? load_integer(array.at(index), array.type) : absent;
-}
 
 INLINE Request load_request(const Args& args, int index) {
   constexpr int64 MAX_POSITION = 1ll << 60;
   const int64 q_begin = integer_or(args.cu_seqlens_q, index, 0);
+//% if cache
+  // seq_lens counts the real rows of k_new, and so of q. Hidden keys with none in use before them just move the start.
+  const Step step = load_step(args, index);
+  const int64 real_rows = args.seq_lens.data && step.fits ? min(step.count, args.q_len) : args.q_len;
+  const int64 q_end = integer_or(args.cu_seqlens_q, index + 1, real_rows);
+  const int64 k_end = step.fits ? step.end() : -1, start = min(integer_or(args.kv_start, index, 0), k_end);
+  const bool has_gap = start < step.stored.hidden_begin;
+  const int64 k_begin = has_gap ? start : max<int64>(start, step.stored.hidden_end);
+//% else
   const int64 q_end = integer_or(args.cu_seqlens_q, index + 1, args.q_len);
   const int64 k_begin = integer_or(args.kv_start, index, 0);
   const int64 k_end = integer_or(args.seq_lens, index, args.kv_len);
+//% endif
   const int64 q_offset = integer_or(args.q_offsets, index, args.q_offset);
   const int64 kv_offset = integer_or(args.kv_offsets, index, args.kv_offset);
 
@@ -81,6 +93,9 @@ INLINE Request load_request(const Args& args, int index) {
   request.first_query = int(clamp<int64>(q_begin, 0, args.q_len));
   request.queries = int(clamp<int64>(q_end, request.first_query, args.q_len)) - request.first_query;
   request.keys = request.valid ? Span{int(min(k_begin, k_end)), int(k_end)} : Span{0, 0};
+//% if cache
+  request.hidden = has_gap ? Span{step.stored.hidden_begin, step.stored.hidden_end} : Span{0, 0};
+//% endif
   request.kv_origin = request.valid ? kv_offset : 0;
   const int64 newest = request.kv_origin + request.keys.end - request.queries;
   request.q_origin = request.valid && args.has_q_offset ? q_offset : newest;
@@ -94,6 +109,18 @@ INLINE Span keys_seen(const Args& args, const Request& request, int query) {
   if constexpr (Spec::CAUSAL) seen.end = int(clamp<int64>(own_key + 1, seen.begin, seen.end));
   if constexpr (Spec::WINDOW) seen.begin = int(clamp<int64>(own_key + 1 - args.window, seen.begin, seen.end));
   return seen;
+}
+
+// The same, numbered as schedulers divide them: without a cache's hidden keys.
+INLINE Span keys_scheduled(const Args& args, const Request& request, int query) {
+  const Span seen = keys_seen(args, request, query);
+//% if cache
+  const Span hidden = request.hidden;
+  const auto number = [&](int key) { return key - (clamp(key, hidden.begin, hidden.end) - hidden.begin); };
+  return {number(seen.begin), number(seen.end)};
+//% else
+  return seen;
+//% endif
 }
 
 // What follows the scale and the softcap. Here and in is_kept, the query and the key must exist.

@@ -2,12 +2,16 @@
 // ---- Tiles of keys, wherever they lie (common/keys.h)
 //
 // A kernel is a template over a config C, which is a source of keys and a schedule. The source has the formats K and V,
-// PAGED, and k(args) and v(args), which give their arrays. The schedule has at least ROWS, KEYS and ALIGN.
+// its STORAGE, PAGED, and k(args, tile) and v(args, tile), which give their arrays. The schedule has at least ROWS, KEYS
+// and ALIGN.
+
+// Each back end has a KeyTile of its own for the two that a KVCache has.
+enum class Storage { ARRAYS, CACHE_PAGES, CACHE_ROWS };
 
 // The arrays of K or of V, each indexed [page, KV head, slot]. Without pages, that is [request, KV head, key].
 struct Tensor {
   const Array<3>&codes, &scales, &biases;
-  float scale;
+  float scale;  // This is the tile's KV head's.
 };
 
 struct Place {
@@ -21,7 +25,7 @@ struct PageEntry {
 };
 
 // The iterator over a row tile's keys, COUNT at a time. Only this knows which keys come next and where they lie.
-template <class C, int COUNT = C::KEYS>
+template <class C, int COUNT = C::KEYS, Storage = C::STORAGE>
 struct KeyTile {
   const Args& args;
   const RowTile& tile;

@@ -108,6 +108,10 @@ INLINE int64 load_integer(const char* address, Type type) {
   return type == Type::INT32 ? load<int32>(address) : load<int64>(address);
 }
 
+INLINE int64 integer_or(const Array<1>& array, int index, int64 absent) {
+  return array.data ? load_integer(array.at(index), array.type) : absent;
+}
+
 INLINE float load_float(const char* address, Type type) {
   if (type == Type::FLOAT32) return load<float>(address);
   if (type == Type::FLOAT16) return half_to_float(load<uint16>(address));

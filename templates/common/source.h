@@ -7,10 +7,13 @@ ${describe("VFormat", v)}
 struct Source {
   using K = KFormat;
   using V = VFormat;
+  static constexpr Storage STORAGE = Storage::ARRAYS;
   static constexpr bool PAGED = ${spec.paged};
 //% for name in "kv"
-  static INLINE Tensor ${name}(const Args& args) {
-    return {args.${name}_codes, args.${name}_scales, args.${name}_biases, args.${name}_tensor_scale};
+  static INLINE Tensor ${name}(const Args& args, const RowTile& tile) {
+    const Array<1>& each = args.${name}_head_scales;
+    const float scale = each.data ? load<float>(each.at(tile.kv_head)) : args.${name}_tensor_scale;
+    return {args.${name}_codes, args.${name}_scales, args.${name}_biases, scale};
   }
 //% endfor
 };

@@ -35,7 +35,8 @@ struct RowTile {
 template <class C>
 INLINE RowTile row_tile(const Args& args, const Request& request, int kv_head, int first_row) {
   RowTile tile = {request, kv_head, first_row, clamp(request.queries * Spec::GQA - first_row, 0, C::ROWS)};
-  const Span first = keys_seen(args, request, tile.query(0)), last = keys_seen(args, request, tile.query(C::ROWS));
+  const Span first = keys_scheduled(args, request, tile.query(0));
+  const Span last = keys_scheduled(args, request, tile.query(C::ROWS));
   tile.keys = {first.begin, last.end};
   tile.seen_by_all = {last.begin, max(last.begin, first.end)};
   tile.origin = first.begin < last.end ? first.begin - first.begin % C::ALIGN : last.end;

@@ -23,17 +23,17 @@ struct Decode {
   NOINLINE void attend(const Args& args, const RowTile& tile, Partial* partials) {
     const int headroom = headroom_of(tile);
     auto keys = KeyTile<C>::first(args, tile);
-    k.locate(keys, C::k(args));
+    k.locate(keys, C::k(args, tile));
     qk.start(args, tile);
     for (int row = 0; row < tile.rows; row++) softmax[row].start();
     __builtin_memset(pv.sums, 0, round_up(tile.rows, C::FRAGMENT_ROWS) * sizeof pv.sums[0]);
 
     for (; keys; ++keys) {
       const int vectors = score_vectors(keys);
-      v.locate(keys, C::v(args));
+      v.locate(keys, C::v(args, tile));
       qk.multiply(scores, tile.rows, k, vectors, v);
 
-      k.locate(keys.ahead(1), C::k(args));
+      k.locate(keys.ahead(1), C::k(args, tile));
       for (int row = 0; row < tile.rows; row++) {
         finish_scores(scores[row], vectors, keys, row);
         const float rescale = softmax[row].update(scores[row], vectors, headroom);
@@ -45,7 +45,7 @@ struct Decode {
 
     for (int row = 0; row < tile.rows; row++) {
       const float row_sum = softmax[row].row_sum();
-      pv.write(partials[row].out, row, row_sum == 0 ? 0 : 1 / row_sum, C::v(args).scale);
+      pv.write(partials[row].out, row, row_sum == 0 ? 0 : 1 / row_sum, C::v(args, tile).scale);
       partials[row].row_max = softmax[row].row_max, partials[row].row_sum = row_sum * float(1u << headroom);
     }
   }

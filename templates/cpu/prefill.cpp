@@ -34,12 +34,12 @@ struct Prefill {
   NOINLINE void attend(const Args& args, const RowTile& tile, Partial* partials) {
     const int vectors = ceil_div(tile.rows, LANES);
     auto keys = KeyTile<C>::first(args, tile);
-    k.locate(keys, C::k(args)), v.locate(keys, C::v(args));
+    k.locate(keys, C::k(args, tile)), v.locate(keys, C::v(args, tile));
     start(args, tile);
     for (; keys; ++keys) {
       dequantize(round_up(keys.present().end, COLUMNS));
       const auto next = keys.ahead(1);
-      if (next) k.locate(next, C::k(args)), v.locate(next, C::v(args));
+      if (next) k.locate(next, C::k(args, tile)), v.locate(next, C::v(args, tile));
 
       for (int first = 0; first < vectors; first += FRAGMENT_VECTORS) {
         const int count = min(FRAGMENT_VECTORS, vectors - first), last = first + count - 1;
@@ -54,12 +54,12 @@ struct Prefill {
         with_constant<FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA { pv<n.VALUE>(first, tokens); });
       }
     }
-    for (int n = 0; n < vectors; n++) write(partials + n * LANES, n, tile, C::v(args).scale);
+    for (int n = 0; n < vectors; n++) write(partials + n * LANES, n, tile, C::v(args, tile).scale);
   }
 
  private:
   NOINLINE void start(const Args& args, const RowTile& tile) {
-    float factor = args.scale * C::k(args).scale * k_dequantizer.FACTOR;
+    float factor = args.scale * C::k(args, tile).scale * k_dequantizer.FACTOR;
     if constexpr (DEPTH > 1) {  // Under a power of two, q stays exact in bfloat16.
       const float power = max(Floats(Ints(splat(factor)) & 0x7f800000)[0], 0x1p-126f);
       late_factor = factor / power, factor = power;

@@ -14,7 +14,7 @@ struct FloatQK {
   Dequantizer<C, K> dequantizer;
 
   INLINE void start(const Args& args, const RowTile& tile) {
-    const float factor = args.scale * C::k(args).scale * dequantizer.FACTOR;
+    const float factor = args.scale * C::k(args, tile).scale * dequantizer.FACTOR;
     for (int row = 0; row < round_up(tile.rows, GROUP); row++) load_q(q[row], args, tile, row, factor);
   }
 

@@ -28,7 +28,7 @@ struct WordQK {
 
   INLINE void start(const Args& args, const RowTile& tile) {
     for (int row = 0; row < round_up(tile.rows, GROUP); row++) {
-      load_q(q[row], args, tile, row, args.scale * C::k(args).scale);
+      load_q(q[row], args, tile, row, args.scale * C::k(args, tile).scale);
       if constexpr (!ALONG_TOKENS) round_query(row, 0);
     }
   }

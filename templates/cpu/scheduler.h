@@ -20,7 +20,8 @@ class TileScheduler {
     INLINE Extent(const Args& args, const Request& request)
         : tiles(ceil_div(request.queries * Spec::GQA, C::ROWS) * args.kv_heads),
           rows(min(request.queries * Spec::GQA, C::ROWS)),
-          keys(max(keys_seen(args, request, request.queries - 1).end - keys_seen(args, request, 0).begin, 0)) {
+          keys(max(keys_scheduled(args, request, request.queries - 1).end -
+                   keys_scheduled(args, request, 0).begin, 0)) {
       if constexpr (Spec::WINDOW && Spec::CAUSAL) keys = int(min<int64>(keys, args.window + C::ROWS));
     }
 

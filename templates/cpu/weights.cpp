@@ -16,9 +16,9 @@ struct Weights {
   template <class Visit>
   INLINE void for_scores(const Args& args, const RowTile& tile, Visit visit) {
     auto keys = KeyTile<C>::first(args, tile);
-    k[0].locate(keys, C::k(args));
+    k[0].locate(keys, C::k(args, tile));
     for (int now = 0; keys; ++keys, now ^= 1) {
-      k[now ^ 1].locate(keys.ahead(1), C::k(args));
+      k[now ^ 1].locate(keys.ahead(1), C::k(args, tile));
       qk.multiply(scores, tile.rows, k[now], score_vectors(keys), k[now ^ 1]);
       for (int row = 0; row < tile.rows; row++) {
         finish_scores(scores[row], score_vectors(keys), keys, row);

@@ -20,7 +20,8 @@ struct RequestWork {
   INLINE RequestWork(const Args& args, int index) : request(checked_request<C>(args, index)) {
     row_tiles = request.queries <= args.max_queries ? ceil_div<uint32>(request.queries * Spec::GQA, C::ROWS) : 0;
     tiles = row_tiles * args.kv_heads;
-    const int begin = keys_seen(args, request, 0).begin, end = keys_seen(args, request, request.queries - 1).end;
+    const int begin = keys_scheduled(args, request, 0).begin;
+    const int end = keys_scheduled(args, request, request.queries - 1).end;
     const int keys = tiles > 0 && begin < end ? end - (begin - begin % C::ALIGN) : 0;
     step_keys = Spec::BATCH_INVARIANT ? fixed_split_keys<C>(keys) : C::KEYS;
     step_cost = step_keys / C::KEYS * ITERATION_COST + Spec::BATCH_INVARIANT * SPLIT_COST;

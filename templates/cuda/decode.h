@@ -138,8 +138,8 @@ INLINE void attend_decode(const Args& args, const Split& split) {
   auto& shared = shared_memory<DecodeShared<C>>();
   auto& stages = shared.stages[warp_index()];
   const RowTile tile = split.tile;  // A copy stays in registers.
-  const Factors<typename C::StagedK> k_factors(C::k(args).scale);
-  const Factors<typename C::StagedV> v_factors(C::v(args).scale);
+  const Factors<typename C::StagedK> k_factors(C::k(args, tile).scale);
+  const Factors<typename C::StagedV> v_factors(C::v(args, tile).scale);
   const Scaler scaled(args, k_factors.outer);
   const float shift = shift_of(tile);
   Merger<C> merger(split);

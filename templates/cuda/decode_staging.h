@@ -127,7 +127,7 @@ struct Loader {
   bool has_bad_page = false;
 
   INLINE explicit Loader(const WarpKeys<C>& first)
-      : k(C::k(first.args), first.tile), v(C::v(first.args), first.tile),
+      : k(C::k(first.args, first.tile), first.tile), v(C::v(first.args, first.tile), first.tile),
         entry(first.look_up(lane_index() % C::WARP_KEYS)) {}
 
   INLINE StageCopy<C> start(const WarpKeys<C>& keys, char* stage) {

@@ -44,7 +44,7 @@ INLINE void attend_general(const Args& args, const Split& split) {
         UNROLL for (float& sum : out[n][r]) sum *= rescale;
     }
     UNROLL for (int n = 0; n < V_TILES; ++n) {
-      loader.load(typename C::VReader{C::v(args), tile.kv_head}, n * C::CHANNELS);
+      loader.load(typename C::VReader{C::v(args, tile), tile.kv_head}, n * C::CHANNELS);
       if (row_of_warp<C>(0) < tile.rows) accumulate<C>(out[n]);
     }
   }

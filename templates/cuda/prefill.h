@@ -130,8 +130,8 @@ INLINE void attend_prefill(const Args& args, const Split& split) {
   using VLoad = typename PrefillShared<C>::VLoad;
   auto& shared = shared_memory<PrefillShared<C>>();
   const RowTile tile = split.tile;  // A copy stays in registers.
-  const typename C::KReader k = {C::k(args), tile.kv_head};
-  const typename C::VReader v = {C::v(args), tile.kv_head};
+  const typename C::KReader k = {C::k(args, tile), tile.kv_head};
+  const typename C::VReader v = {C::v(args, tile), tile.kv_head};
   const Scaler scaled(args, KLoad::outer(k));
   const float shift = shift_of(tile);
   Merger<C> merger(split);

@@ -71,7 +71,7 @@ INLINE void compute_scores(const KeyTile<C>& keys, const FloatLoader<C>& loader,
   const RowTile& tile = keys.tile;
   float dots[C::WARP_ROWS][C::LANE_KEYS] = {};
   NO_UNROLL for (int first = 0; first < Spec::HEAD_DIM; first += C::CHANNELS) {
-    loader.load(typename C::KReader{C::k(args), tile.kv_head}, first);
+    loader.load(typename C::KReader{C::k(args, tile), tile.kv_head}, first);
     if (row_of_warp<C>(0) >= tile.rows) continue;
     _Pragma("unroll 4") for (int c = 0; c < C::CHANNELS; c += 4)
       UNROLL for (int j = 0; j < C::LANE_KEYS; ++j) {

@@ -18,8 +18,8 @@ struct Swapped : Config {
   using K = Source::V;
   using V = Source::K;
   static constexpr bool PAGED = false;
-  static Tensor k(const Args& args) { return Source::v(args); }
-  static Tensor v(const Args& args) { return Source::k(args); }
+  static Tensor k(const Args& args, const RowTile& tile) { return Source::v(args, tile); }
+  static Tensor v(const Args& args, const RowTile& tile) { return Source::k(args, tile); }
   PRODUCTS
 };
 
