@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from qgen.codegen.quantize import has_channel_blocks
+from qgen.codegen.conversion import has_channel_blocks
 from qgen.ir.dtypes import ITEMSIZE
 from qgen.ir.layout import RowLayout
 

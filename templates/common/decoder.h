@@ -5,11 +5,12 @@
 INLINE Real scaled(Real x, float tensor_scale) { return exact::saturate<Type::FLOAT32>(x * real(tensor_scale)); }
 
 // Saturates, so that only an infinite element gives an infinite value.
+template <class F>
 INLINE Real value_of(Real element, Real scale, Real bias) {
   constexpr bool MAY_BE_INFINITE = F::BITS > 8 || F::ELEMENT == Element::E5M2;
   Real value = element * scale;
   if constexpr (F::GAIN != 1) value = value * real(F::GAIN);
   if constexpr (F::HAS_BIAS) value = value + bias;
-  if constexpr (MAY_BE_INFINITE) return exact::isinf(element) ? value : exact::saturate<VALUE>(value);
-  else return exact::saturate<VALUE>(value);
+  if constexpr (MAY_BE_INFINITE) return exact::isinf(element) ? value : exact::saturate<F::VALUE>(value);
+  else return exact::saturate<F::VALUE>(value);
 }

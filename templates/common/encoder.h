@@ -3,10 +3,8 @@
 //
 // Codes and stored scales come as the low bits of an Int. The bits above them may hold anything.
 
-constexpr bool TIES_AWAY = ${span.format.rounding == "away"}, SATURATES = ${span.format.saturate};
-
 // A tie has an even last bit, so setting that bit pushes ties, and only ties, over the edge.
-INLINE Real break_ties(Real x) { return TIES_AWAY ? from_bits(bits_of(x) | 1) : x; }
+template <class F> INLINE Real break_ties(Real x) { return F::TIES_AWAY ? from_bits(bits_of(x) | 1) : x; }
 
 // The code of a small float of the given magnitude, which must be in range.
 template <int MANTISSA_BITS, int LEAST_EXPONENT>
@@ -34,16 +32,12 @@ INLINE Int stored_scale(Real x) {
   else return bits_as<TYPE>(exact::saturate<TYPE>(x));
 }
 
+template <class F>
 INLINE Int nearest_code(Real x) {
   const Real number = exact::isnan(x) ? real(0) : x;
-//% if table_steps
-  Int code = integer(${table_steps[0][1]});
-//% for midpoint, code in table_steps[1:]
-  code = number > real(${midpoint | literal}) ? integer(${code}) : code;
-//% endfor
-  return code;
-//% else
-  if constexpr (F::BITS > 8) {
+  if constexpr (F::ELEMENT == Element::TABLE) {
+    return F::nearest_level(number);
+  } else if constexpr (F::BITS > 8) {
     constexpr Type TYPE = F::BITS == 32                    ? Type::FLOAT32
                           : F::ELEMENT == Element::FLOAT16 ? Type::FLOAT16
                                                            : Type::BFLOAT16;
@@ -51,16 +45,15 @@ INLINE Int nearest_code(Real x) {
   } else if constexpr (F::ELEMENT == Element::E4M3) {
     return float8<3, -6>(x, 448);
   } else if constexpr (F::ELEMENT == Element::E5M2) {
-    return float8<2, -14>(x, SATURATES ? 57344 : 65536);
+    return float8<2, -14>(x, F::SATURATES ? 57344 : 65536);
   } else if constexpr (F::ELEMENT == Element::E2M1) {
-    const Int code = small_float<1, 0>(break_ties(at_most(at_least(exact::absolute(x), 0), 6)));
+    const Int code = small_float<1, 0>(break_ties<F>(at_most(at_least(exact::absolute(x), 0), 6)));
     return x < real(0) ? code | 8 : code;
   } else {
     constexpr int CODES = 1 << F::BITS % 32, LOWEST = F::ELEMENT == Element::SIGNED ? -CODES / 2 : 0;
     const Real inside = at_most(at_least(LOWEST == 0 ? x : number, LOWEST), LOWEST + CODES - 1);
-    return bits_of(break_ties(inside) + real(0x1.8p23f));  // This leaves the nearest integer in the low bits.
+    return bits_of(break_ties<F>(inside) + real(0x1.8p23f));  // This leaves the nearest integer in the low bits.
   }
-//% endif
 }
 
 INLINE Real unscaled(Real x, float tensor_scale) {
@@ -101,24 +94,4 @@ INLINE Real first_largest(Blocks& blocks, Term term) {
     return (bits & exact::MAGNITUDE) == bits_of(own(largest)) ? (bits >> 31) - 2 * index : integer(exact::SIGN);
   });
   return ((first & 1) != 0 ? exact::negative(largest) : largest) + real(0);
-}
-
-// ---- The format's rule (common/encoder.h)
-
-template <class Blocks>
-INLINE void encode(Blocks& blocks) {
-//% for statement in statements
-//% if not statement.result
-  ${statement.head}
-//% elif statement.body or statement.head | length + statement.result | length > 75
-  ${statement.head}, [&](Real x, auto own) {
-//% for line in statement.body
-    ${line}
-//% endfor
-    return ${statement.result};
-  });
-//% else
-  ${statement.head}, [&](Real x, auto own) { return ${statement.result}; });
-//% endif
-//% endfor
 }

@@ -1,3 +1,4 @@
+//% from "common/conversion.h" import configure
 //% include "common/prelude.h"
 //% include "common/spans.h"
 //% include "cpu/vector.h"
@@ -7,19 +8,21 @@
 //% include "common/exact.h"
 //% include "common/decoder.h"
 //% include "cpu/spans.h"
+//% include "common/tensor.h"
+//% include "cpu/tensor.h"
 
 // ---- Dequantizing (cpu/dequantize.cpp)
 
 // The scales or the biases of a span, under the tensor's scale.
-template <bool IS_BIAS>
+template <class F, bool IS_BIAS>
 struct SpanScales {
   static constexpr bool PRESENT = IS_BIAS ? F::HAS_BIAS : F::HAS_SCALE;
   const char* address;
   float tensor_scale;
   Real shared = real(tensor_scale);
 
-  INLINE SpanScales(const Span& span, float tensor_scale)
-      : address(scale_address<IS_BIAS>(span)), tensor_scale(tensor_scale) {
+  INLINE explicit SpanScales(const Span<F>& span)
+      : address(scale_address<IS_BIAS>(span)), tensor_scale(span.tensor_scale) {
     if constexpr (PRESENT && F::TOKEN_BLOCK == 1) shared = scaled(real(load_scale<F::SCALE>(address)), tensor_scale);
   }
 
@@ -35,6 +38,7 @@ struct SpanScales {
   }
 };
 
+template <Type VALUE>
 INLINE void write_values(const Output& output, char* address, const Real (&values)[VECTORS], int count) {
   if constexpr (VALUE == Type::FLOAT32) return output.write(address, values, 4 * count);
 //% if target.arch == "avx2"
@@ -50,27 +54,29 @@ INLINE void write_values(const Output& output, char* address, const Real (&value
   output.write(address, halves, 2 * count);
 }
 
-static void decode_spans(const Args& args, int64 first, int64 end, Output output) {
-  const float tensor_scale = args.tensor_scale;
-  for_spans(args, first, end, [&](Span span, int channels) INLINE_LAMBDA {
-    const SpanScales<false> scales(span, tensor_scale);
-    const SpanScales<true> biases(span, tensor_scale);
-    for_fragments(channels, [&](int channel, int count) INLINE_LAMBDA {
+template <class F>
+void decode_spans(const Args& args, int64 first, int64 end, Output output) {
+  for_spans<F>(args, first, end, [&](Span<F> span, int channels) INLINE_LAMBDA {
+    const SpanScales<F, false> scales(span);
+    const SpanScales<F, true> biases(span);
+    for_fragments<F>(channels, [&](int channel, int count) INLINE_LAMBDA {
       Padded<FRAGMENT * F::BITS / 8> padded;
       const char* codes =
           F::RECORD_BYTES ? span.codes : padded(span.codes + code_byte<F>(channel), count * F::BITS / 8);
       Real values[VECTORS];
       UNROLL for (int v = 0; v < VECTORS; v++) {
         const Real element = load_elements<F>(codes, (F::RECORD_BYTES ? channel : 0) + v * LANES) * ELEMENT_FACTOR<F>;
-        values[v] = value_of(element, scales.of(channel, count, v), biases.of(channel, count, v));
+        values[v] = value_of<F>(element, scales.of(channel, count, v), biases.of(channel, count, v));
       }
-      write_values(output, span.values + channel * VALUE_BYTES, values, count);
+      write_values<F::VALUE>(output, span.values + channel * F::VALUE_BYTES, values, count);
     });
   });
 }
 
+${configure("Config", conversion)}
 KERNEL int dequantize(const Args& args, const Pool& pool, int threads) {
-  return for_tasks(args, pool, threads, [&](int64 first, int64 end, Output to) { decode_spans(args, first, end, to); });
+  return for_tasks<Config>(args, pool, threads,
+                           [&](int64 first, int64 end, Output to) { decode_spans<Config>(args, first, end, to); });
 }
 
 }  // namespace qgen

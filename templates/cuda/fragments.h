@@ -1,28 +1,34 @@
 /*# Needs common/spans.h and cuda/ptx.h. #*/
 // ---- A thread's fragment of a span, and how its bytes move (cuda/fragments.h)
 
-// LANES neighbouring threads share a span. Each takes VECTORS vectors of VECTOR consecutive channels.
 constexpr int THREADS = ${block_threads};
-constexpr int LANES = ${threads.lanes}, VECTORS = ${threads.pieces}, VECTOR = ${threads.piece};
-constexpr int CODE_BYTES = F::HEADER_BYTES + VECTOR * F::BITS / 8;  // A record is one vector.
 
+template <class F> constexpr int CODE_BYTES = F::HEADER_BYTES + F::VECTOR * F::BITS / 8;  // A record is one vector.
+
+// F::LANES neighbouring threads share a span. Each takes F::VECTORS vectors of F::VECTOR consecutive channels.
+template <class F>
 struct Fragment {
-  Span span;
+  Span<F> span;
   int lane, channels;  // The span has no channels for a thread with nothing to do.
 
-  INLINE explicit Fragment(const Args& args) : lane(threadIdx.x % LANES) {
-    int64 row = (uint64(blockIdx.x) * THREADS + threadIdx.x) / LANES;
-    const int64 at = peel(row, uint64(args.width + F::WIDTH - 1) / F::WIDTH);
-    span = first_span(args, row) + at;
-    channels = span.tokens == 0 ? 0 : RAGGED ? min<int64>(F::WIDTH, args.width - at * F::WIDTH) : F::WIDTH;
-  }
+  // It is of span number `at` in a row of `width` channels.
+  INLINE Fragment(const Span<F>& row, int64 width, int64 at)
+      : span(row + at), lane(threadIdx.x % F::LANES), channels(row.tokens == 0 ? 0 : span_channels<F>(width, at)) {}
 
-  INLINE int first_channel(int v) const { return (v * LANES + lane) * VECTOR; }
-  INLINE int count(int v) const { return clamp(channels - first_channel(v), 0, VECTOR); }
-  INLINE char* values(int v) const { return span.values + int64(first_channel(v)) * VALUE_BYTES; }
+  INLINE int first_channel(int v) const { return (v * F::LANES + lane) * F::VECTOR; }
+  INLINE int count(int v) const { return clamp(channels - first_channel(v), 0, F::VECTOR); }
+  INLINE char* values(int v) const { return span.values + int64(first_channel(v)) * F::VALUE_BYTES; }
   INLINE char* codes(int v) const { return span.codes + first_channel(v) / 8 * F::BITS; }
-  INLINE int code_bytes(int v) const { return count(v) == VECTOR ? CODE_BYTES : count(v) * F::BITS / 8; }
+  INLINE int code_bytes(int v) const { return count(v) == F::VECTOR ? CODE_BYTES<F> : count(v) * F::BITS / 8; }
 };
+
+// This thread's fragment, where `block` and those before it take the spans of `first_span(row)` in their order.
+template <class F, class FirstSpan>
+INLINE Fragment<F> fragment_in_rows(uint32 block, int64 width, FirstSpan first_span) {
+  int64 row = (uint64(block) * THREADS + threadIdx.x) / F::LANES;
+  const int64 at = peel(row, uint64(width + F::WIDTH - 1) / F::WIDTH);
+  return {first_span(row), width, at};
+}
 
 // SIZE bytes in registers. Every position must be known at compile time.
 template <int SIZE>
@@ -97,7 +103,6 @@ INLINE void write_alone(char* address, int count, const Bytes<SIZE>& bytes) {
 // only consecutive 16-byte accesses.
 template <int SIZE>
 struct Relay {
-  static constexpr bool HELPS = VECTORS == 1 && SIZE != 16;
   static constexpr int QUADS = WARP_SIZE * SIZE / 16;
   const int lane = threadIdx.x % WARP_SIZE;
 
@@ -121,12 +126,15 @@ struct Relay {
   }
 };
 
+template <class F, int SIZE> constexpr bool RELAY_HELPS = F::VECTORS == 1 && SIZE != 16;
+
 // These two are called by whole warps.
-template <int SIZE, int WIDTH>
+template <class F, int SIZE, int WIDTH>
 INLINE Bytes<SIZE> read_together(const char* address, int count) {
-  if constexpr (Relay<SIZE>::HELPS) {
+  if constexpr (RELAY_HELPS<F, SIZE>) {
     const Relay<SIZE> relay;
     if (const uint4* run = relay.run(address, count)) {
+      __syncwarp();  // The warp's last span may have used the buffer.
       relay.copy(relay.buffer(), run);
       __syncwarp();
       Bytes<SIZE> bytes;
@@ -137,9 +145,9 @@ INLINE Bytes<SIZE> read_together(const char* address, int count) {
   return read_alone<SIZE, WIDTH>(address, count);
 }
 
-template <int WIDTH, int SIZE>
+template <class F, int WIDTH, int SIZE>
 INLINE void write_together(char* address, int count, const Bytes<SIZE>& bytes) {
-  if constexpr (Relay<SIZE>::HELPS) {
+  if constexpr (RELAY_HELPS<F, SIZE>) {
     const Relay<SIZE> relay;
     if (uint4* run = relay.run(address, count)) {
       __syncwarp();  // Values and codes of one size share a buffer.

@@ -1,0 +1,83 @@
+"""How kernels convert between values and one format. common/conversion.h prints it as a config.
+
+A kernel is made for one *span* of a row: a block, or a fixed number of channels where blocks do not run along the row.
+How many spans a row has can then be a run-time argument.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from qgen.codegen.encoder import Statement, print_encoder, table_steps
+from qgen.ir.layout import RowLayout
+from qgen.ir.target import Target
+
+CUDA_THREADS = 128
+_CPU_SPAN = 256
+_CPU_TOKEN_SPAN = 16  # one fragment of cpu/spans.h
+
+
+@dataclass(frozen=True)
+class Threads:
+    """How CUDA threads share a span: each of `lanes` takes `vectors` runs of `vector` consecutive channels."""
+
+    vector: int
+    lanes: int = 1
+    vectors: int = 1
+
+
+@dataclass(frozen=True)
+class Conversion:
+    span: RowLayout
+    dtype: str  # of the values
+    encodes: bool
+    threads: Threads | None  # on CUDA
+
+    @property
+    def is_ragged(self) -> bool:
+        return self.span.format.ragged or not has_channel_blocks(self.span)
+
+    @property
+    def row_tokens(self) -> int:
+        return self.span.token_block if self.encodes else 1
+
+    @property
+    def statements(self) -> list[Statement]:
+        return print_encoder(self.span.format.encoder, self.dtype)
+
+    @cached_property
+    def table_steps(self) -> list[tuple[float, int]]:
+        return table_steps(self.span.format.element)
+
+    def cuda_blocks(self, rows: int, width: int) -> int:
+        """Enough for each span to have its own threads."""
+        assert self.threads
+        return -(-rows * -(-width // self.span.width) * self.threads.lanes // CUDA_THREADS)
+
+
+def has_channel_blocks(layout: RowLayout) -> bool:
+    return layout.format.block is not None and layout.format.axis == "channel"
+
+
+def conversion_of(layout: RowLayout, dtype: str, target: Target, encodes: bool) -> Conversion:
+    threads = _cuda_threads(layout, encodes) if target.is_cuda else None
+    if has_channel_blocks(layout):
+        span = layout.channel_block
+    elif threads:
+        span = threads.vector
+    else:
+        span = _CPU_TOKEN_SPAN if encodes and layout.token_block > 1 else _CPU_SPAN
+    return Conversion(RowLayout(layout.format, span, layout.scale_type), dtype, encodes, threads)
+
+
+def _cuda_threads(layout: RowLayout, encodes: bool) -> Threads:
+    if layout.record_bytes:
+        return Threads(layout.channel_block)
+    if encodes and layout.token_block > 1:  # The vectors lie under each other, one for each token.
+        vectors = min(8, layout.token_block // 4)
+        return Threads(8, layout.token_block // vectors, vectors)
+    if not has_channel_blocks(layout):
+        return Threads(16)
+    needed = -(-layout.channel_block // 16)
+    options = [Threads(16, lanes, -(-needed // lanes)) for lanes in (32, 16, 8, 4, 2, 1)]
+    in_registers = [option for option in options if option.vectors <= 4] or options[:1]
+    return min(in_registers, key=lambda option: option.lanes * option.vectors)

@@ -1,0 +1,46 @@
+/*# Turns a Conversion into the config `F` of spans and encoders. It follows common/encoder.h if it encodes. #*/
+//% from "common/layout.h" import describe
+//% macro configure(name, conversion)
+//% set format, threads = conversion.span.format, conversion.threads
+${describe(name ~ "Layout", conversion.span)}
+struct ${name} : ${name}Layout {
+  static constexpr Type VALUE = ${conversion.dtype | type};
+  static constexpr int VALUE_BYTES = size_of(VALUE);
+  static constexpr bool RAGGED = ${conversion.is_ragged};  // A row's last span may be short.
+  static constexpr int ROW_TOKENS = ${conversion.row_tokens};  // These are handled together.
+//% if threads
+  static constexpr int LANES = ${threads.lanes}, VECTORS = ${threads.vectors}, VECTOR = ${threads.vector};
+//% endif
+//% if conversion.encodes
+  static constexpr bool TIES_AWAY = ${format.rounding == "away"}, SATURATES = ${format.saturate};
+//% if conversion.table_steps
+
+  static INLINE Int nearest_level(Real x) {
+    Int code = integer(${conversion.table_steps[0][1]});
+//% for midpoint, code in conversion.table_steps[1:]
+    code = x > real(${midpoint | literal}) ? integer(${code}) : code;
+//% endfor
+    return code;
+  }
+//% endif
+${""}
+  template <class Blocks>
+  static INLINE void encode(Blocks& blocks) {
+//% for statement in conversion.statements
+//% if not statement.result
+    ${statement.head}
+//% elif statement.body or statement.head | length + statement.result | length > 73
+    ${statement.head}, [&](Real x, auto own) {
+//% for line in statement.body
+      ${line}
+//% endfor
+      return ${statement.result};
+    });
+//% else
+    ${statement.head}, [&](Real x, auto own) { return ${statement.result}; });
+//% endif
+//% endfor
+  }
+//% endif
+};
+//% endmacro

@@ -1,0 +1,149 @@
+/*# Needs common/prelude.h. It brings all else that encoding takes. #*/
+//% include "common/spans.h"
+//% include "cpu/vector.h"
+//% include "cpu/exact.h"
+//% include "common/exact.h"
+//% include "common/encoder.h"
+//% include "cpu/spans.h"
+//% include "cpu/packing.h"
+
+// ---- Encoding spans, wherever they lie (cpu/encoder.h)
+
+// Reads fragments of values, over the tensor's scale.
+template <class F>
+struct Reader {
+  float tensor_scale;
+  bool divides = tensor_scale != 1;
+
+  INLINE void operator()(Real (&x)[VECTORS], const char* address, int count) const {
+    Padded<FRAGMENT * F::VALUE_BYTES> padded;
+    address = padded(address, count * F::VALUE_BYTES);
+    UNROLL for (int v = 0; v < VECTORS; v++) x[v] = load_floats<F::VALUE>(address + v * LANES * F::VALUE_BYTES);
+    if (__builtin_expect(divides, false))
+      UNROLL for (int v = 0; v < VECTORS; v++) x[v] = unscaled(x[v], tensor_scale);
+  }
+};
+
+// Up to LANES blocks along rows. What a block shares lies in its lane, so one vector operation serves them all.
+template <class F>
+struct ChannelBlocks {
+  const Output output;
+  int count = 0, channels[LANES];
+  Span<F> spans[LANES];
+
+  INLINE explicit ChannelBlocks(Output output = {}) : output(output) {}
+
+  // The span's values may be read, and its codes written, as late as the next `flush`.
+  INLINE void add(const Span<F>& span, int span_channels) {
+    spans[count] = span;
+    channels[count] = span_channels;
+    if (++count == LANES) flush();
+  }
+
+  NOINLINE FLATTEN void flush() {
+    if (count > 0) F::encode(*this);
+    count = 0;
+  }
+
+  struct Own {
+    int block;
+    template <class V> INLINE V operator()(const V& shared) const { return shared[block] - V{}; }
+  };
+
+  template <class Key>
+  INLINE Int highest(Key key) const {
+    Real maxima[LANES];
+    for (int block = 0; block < count; block++) {
+      const char* const values = spans[block].values;
+      const Reader<F> read{spans[block].tensor_scale};
+      Int best = integer(exact::SIGN);
+      for_fragments<F>(channels[block], [&](int channel, int present) INLINE_LAMBDA {
+        Real x[VECTORS];
+        read(x, values + channel * F::VALUE_BYTES, present);
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+          const Int at = lane_index() + v * LANES, better = higher(best, key(x[v], Own{block}, at + channel));
+          best = present == FRAGMENT ? better : at < present ? better : best;
+        }
+      });
+      maxima[block] = from_bits(best);
+    }
+    for (int block = count; block < LANES; block++) maxima[block] = maxima[0];
+    return bits_of(reduce_each(maxima, [](Real a, Real b) { return from_bits(higher(bits_of(a), bits_of(b))); }));
+  }
+
+  template <class Element>
+  INLINE void finish(Real scale, Real bias, Element element) const {
+    int scales[LANES], biases[LANES];
+    if constexpr (F::HAS_SCALE) store(scales, stored_scale<F::SCALE>(scale));
+    if constexpr (F::HAS_BIAS) store(biases, stored_scale<F::SCALE>(bias));
+    const Output to{output.streams && F::RECORD_BYTES == 0};
+    for (int block = 0, end = count; block < end; block++) {
+      const Span<F>& span = spans[block];
+      const Reader<F> read{span.tensor_scale};
+      char *const values = span.values, *const row = span.codes;
+      if constexpr (F::HAS_SCALE) __builtin_memcpy(scale_address<false>(span), scales + block, F::SCALE_BYTES);
+      if constexpr (F::HAS_BIAS) __builtin_memcpy(scale_address<true>(span), biases + block, F::SCALE_BYTES);
+      Codes nibbles = {};
+      for_fragments<F>(channels[block], [&](int channel, int present) INLINE_LAMBDA {
+        __builtin_prefetch(values + channel * F::VALUE_BYTES + PREFETCH_BYTES);
+        Real x[VECTORS];
+        read(x, values + channel * F::VALUE_BYTES, present);
+        Codes codes;
+        UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = nearest_code<F>(element(x[v], Own{block}));
+        if constexpr (!HAS_SPLIT_NIBBLES<F>) {
+          write_stream<F::BITS>(to, row + code_byte<F>(channel), codes, present);
+        } else {  // The record's two fragments go into the same bytes.
+          UNROLL for (int v = 0; v < VECTORS; v++) nibbles[v] |= (codes[v] & 15) << code_bit<F>(channel) % 8;
+          if (channel > 0) store(row + code_byte<F>(channel), low_bytes(nibbles));
+        }
+      });
+    }
+  }
+};
+
+// A fragment's blocks along the tokens, one in each lane. They are encoded a vector at a time.
+template <class F>
+struct TokenBlocks {
+  int tokens, vector;
+  Real x[F::TOKEN_BLOCK][VECTORS];
+  Codes codes[F::TOKEN_BLOCK], scales, biases;
+
+  struct Own {
+    template <class V> INLINE V operator()(V shared) const { return shared; }
+  };
+
+  template <class Key>
+  INLINE Int highest(Key key) const {
+    Int best = integer(exact::SIGN);
+    for (int token = 0; token < tokens; token++) best = higher(best, key(x[token][vector], Own{}, integer(token)));
+    return best;
+  }
+
+  template <class Element>
+  INLINE void finish(Real scale, Real bias, Element element) {
+    scales[vector] = stored_scale<F::SCALE>(scale);
+    biases[vector] = stored_scale<F::SCALE>(bias);
+    for (int token = 0, end = tokens, v = vector; token < end; token++)
+      codes[token][v] = nearest_code<F>(element(x[token][v], Own{}));
+  }
+};
+
+// `values(token)` is where the span begins in that token's row.
+template <class F, class Values>
+FLATTEN void encode_token_blocks(const Span<F>& span, int channels, int64 code_stride, Values values) {
+  const Reader<F> read{span.tensor_scale};
+  constexpr Output CACHED{false};  // A fragment fills only part of each line.
+  TokenBlocks<F> blocks;
+  blocks.tokens = span.tokens;
+  for_fragments<F>(channels, [&](int, int count) INLINE_LAMBDA {
+    for (int token = 0; token < blocks.tokens; token++) read(blocks.x[token], values(token), count);
+  });
+  for (blocks.vector = 0; blocks.vector < VECTORS; blocks.vector++) F::encode(blocks);
+  for_fragments<F>(channels, [&](int, int count) INLINE_LAMBDA {
+    char* const codes = span.codes;
+    for (int token = 0, end = blocks.tokens; token < end; token++)
+      write_stream<F::BITS>(CACHED, codes + token * code_stride, blocks.codes[token], count);
+    write_stream<8 * F::SCALE_BYTES>(CACHED, span.scales, blocks.scales, count);
+    if constexpr (F::HAS_BIAS) write_stream<8 * F::SCALE_BYTES>(CACHED, span.biases, blocks.biases, count);
+  });
+}
