@@ -13,6 +13,14 @@ class ArgumentTypeError(QgenError, TypeError):
     """An argument has a bad type or dtype."""
 
 
+class CacheFullError(QgenError, MemoryError):
+    """A KVCache has no room: under `max_bytes`, on its device, or in what was reserved for a prepared step."""
+
+
+class FileError(QgenError, OSError):
+    """A file cannot be read or written."""
+
+
 class TraceError(QgenError, TypeError):
     """A user's function does something that cannot become kernel code."""
 

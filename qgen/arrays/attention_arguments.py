@@ -13,6 +13,7 @@ from qgen.arrays.shapes import bound
 from qgen.arrays.view import View
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.ir import validate
+from qgen.ir.cache_layout import CacheLayout
 from qgen.ir.mods import trace_mod
 from qgen.ir.options import ARRAYS, OPTIONS, SCORES
 from qgen.ir.spec import describe_params
@@ -35,12 +36,16 @@ class AttentionArguments:
     arrays: dict[str, View]  # These and the scalars go by their fields of Args.
     scalars: dict[str, Any]
     settings: dict[str, Any]  # These go by the options' names.
+    cache: CacheLayout | None = None  # With one, k and v have no arrays of their own.
 
 
 def split_attention(q: Any, k: Any, v: Any, options: Mapping[str, Any]) -> AttentionArguments:
-    """Checks only what the shape leaves out, which is the scalars' values."""
     query = view_of("q", q)
-    keys, values = packed_of("k", k, query), packed_of("v", v, query)
+    return split_options(query, packed_of("k", k, query), packed_of("v", v, query), options)
+
+
+def split_options(query: View, keys: Packed, values: Packed, options: Mapping[str, Any]) -> AttentionArguments:
+    """Checks only what the shape leaves out, which is the scalars' values."""
     kv_len = keys.tokens
     scalars: dict[str, Any] = {"kv_len": kv_len, "k_tensor_scale": keys.factor, "v_tensor_scale": values.factor}
     arrays: dict[str, View] = {}

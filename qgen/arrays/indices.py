@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qgen.errors import ArgumentError
-from qgen.ir.options import ARRAYS, MAX_POSITION
+from qgen.ir.options import ARRAYS, MAX_LENGTH, MAX_POSITION
 
 _PAGING = ("page_table", "seq_lens", "kv_start")
 
@@ -17,7 +17,7 @@ def check_contents(values: Mapping[str, Any]) -> None:
     lists: dict[str, list[int]] = {}
     for field, least, most in (
         ("seq_lens", 0, values["kv_len"]),
-        ("kv_start", 0, values["kv_len"]),
+        ("kv_start", 0, MAX_LENGTH if "cache" in values else values["kv_len"]),
         ("cu_seqlens_q", 0, values["q_len"]),
         ("q_offsets", -MAX_POSITION, MAX_POSITION),
         ("kv_offsets", -MAX_POSITION, MAX_POSITION),

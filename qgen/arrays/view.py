@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -141,6 +141,13 @@ class Snapshot(View):
     @classmethod
     def of(cls, view: View) -> "Snapshot":
         return cls(view.array, view.library, view.address, view.shape, view.strides, view.dtype, view.device)
+
+
+class Indirect(View):
+    """A view of memory that holds the addresses of `targets`. The simulator lets a kernel reach those too."""
+
+    __slots__ = ("targets",)
+    targets: Sequence[View]
 
 
 @lru_cache(maxsize=1024)

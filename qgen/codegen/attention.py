@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from qgen.codegen.append import plan_append
 from qgen.codegen.cpu import attention as cpu
 from qgen.codegen.cuda import attention as cuda
 from qgen.codegen.plan import Plan
@@ -21,9 +22,13 @@ def candidates(variant: Variant, problem: Problem, target: Target) -> tuple[Sche
 
 def plan_attention(variant: Variant, problem: Problem, target: Target, preferred: Sequence[Schedule] = ()) -> Plan:
     """Each launch takes the first `preferred` schedule that is legal for it, or else its default."""
-    return (cuda.plan if target.is_cuda else cpu.plan)(
-        variant, problem, target, () if variant.spec.batch_invariant else preferred
-    )
+    plan = Plan(())
+    if problem.q_len or (problem.weights in ("last", "sum") and problem.kv_len):
+        planner = cuda.plan if target.is_cuda else cpu.plan
+        plan = planner(variant, problem, target, () if variant.spec.batch_invariant else preferred)
+    if problem.new_len:  # It comes last, so that a call that fails has changed nothing.
+        plan = Plan((*plan.launches, plan_append(variant, problem, target)), plan.workspace_bytes)
+    return plan
 
 
 def typical_problem(variant: Variant, phase: str, processors: int = 132) -> Problem:

@@ -149,6 +149,7 @@ class Problem:
     alignment: Mapping[str, int] = field(default_factory=dict)
     max_query_len: int | None = None  # With `ragged`, the caller may promise that no request has more queries.
     new_len: int = 0  # A KVCache appends this many rows of k_new and v_new, which `alignment` also names.
+    padded: bool = False  # With a KVCache, seq_lens may say that only some of a request's rows of q are real.
 
     @property
     def most_queries(self) -> int:

@@ -1,61 +1,101 @@
-"""Which of a request's tokens lie where. This is arithmetic alone, and touches no array.
+"""Which of a request's tokens lie where. This is arithmetic alone; templates/common/cache.h has the picture."""
 
-A token's position counts the real tokens before it. The first and the newest lie unquantized in the plain pool, at the
-slot of their position. Those between are sealed, in runs. There is one run, unless a crop has cut into a block of
-tokens: its survivors keep their bytes and its scales, so later tokens need a new block.
-"""
+from typing import Any, NamedTuple
 
-from typing import NamedTuple
+import numpy as np
 
-from qgen.kvcache.policy import KVPolicy
+from qgen.arrays.view import View
+from qgen.errors import ArgumentError
+from qgen.kvcache.geometry import Geometry
 
+Table = np.ndarray[Any, Any]
+PAGE = np.dtype([("address", "<i8"), ("first", "<i4"), ("count", "<i4")])  # This is CachePage.
 
-class Run(NamedTuple):
-    """The positions from `begin` up to `end` lie in the slots from `begin + shift` on."""
-
-    begin: int
-    end: int
-    shift: int = 0
-
-
-class Growth(NamedTuple):
-    """An append seals the positions from `begin` up to `end`. From `direct` on they are all new."""
-
-    begin: int
-    direct: int
-    end: int
-    shift: int
-    after: "Request"
+_NO_PAGES = np.empty(0, PAGE)
 
 
 class Request(NamedTuple):
-    length: int = 0
-    sealed: tuple[Run, ...] = ()
-    dropped: int = 0  # tokens before this are gone
+    """Neither it nor its table is ever changed."""
 
-    def tail_start(self, policy: KVPolicy) -> int:
-        return self.sealed[-1].end if self.sealed else policy.keep_first
+    length: int
+    quantized_end: int
+    hidden_begin: int = 0
+    hidden_end: int = 0
+    limit: int = 0  # The allocator makes room for this length.
+    shared_end: int = 0  # Other requests may have the pages that begin before this position.
+    table: Table = _NO_PAGES
+    residual: View | None = None  # [KV head, slot, byte]
 
-    def grown(self, count: int, policy: KVPolicy, block: int) -> Growth:
-        length, begin = self.length + count, self.tail_start(policy)
-        end = begin + max(length - policy.keep_recent - begin, 0) // block * block
-        if end == begin:
-            return Growth(begin, begin, begin, 0, Request(length, self.sealed, self.dropped))
-        *runs, last = self.sealed or (Run(begin, begin, -begin),)
-        if gap := -(last.end + last.shift) % block:
-            runs, last = [*runs, last], Run(begin, begin, last.shift + gap)
-        direct = min(begin + -(-max(self.length - begin, 0) // block) * block, end)
-        return Growth(begin, direct, end, last.shift, Request(length, (*runs, last._replace(end=end)), self.dropped))
+    @property
+    def slots(self) -> int:
+        return self.residual.shape[1] if self.residual else 0
 
-    def cropped(self, length: int) -> "Request":
-        sealed = tuple(run._replace(end=min(run.end, length)) for run in self.sealed if run.begin < length)
-        return Request(length, sealed, min(self.dropped, length))
+    @property
+    def filled(self) -> Table:
+        """The entries that have tokens, with the number that each has."""
+        table = self.table[: np.searchsorted(self.table["first"], self.quantized_end)].copy()
+        table["count"] = np.minimum(table["count"], self.quantized_end - table["first"])
+        return table
 
-    def slot_of(self, position: int) -> int:
-        """How many slots of the sealed pool the tokens before `position` take."""
-        return next((min(position, run.end) + run.shift for run in reversed(self.sealed) if run.begin < position), 0)
+    @property
+    def table_end(self) -> int:
+        """The position at which a further page would begin."""
+        _, first, count = self.table[-1].item() if len(self.table) else (0, 0, 0)
+        return max(int(first + count), self.quantized_end)
 
-    def plain_runs(self, policy: KVPolicy) -> tuple[Run, ...]:
-        if not self.sealed:
-            return (Run(0, self.length),)
-        return Run(self.sealed[-1].end, self.length), Run(0, policy.keep_first)
+    def quantized_end_at(self, length: int, geometry: Geometry) -> int:
+        block = geometry.layout.block
+        return self.quantized_end + max(length - geometry.keep_recent - self.quantized_end, 0) // block * block
+
+    def grown(self, length: int, geometry: Geometry) -> "Request":
+        """As the append kernel leaves it, in however many steps."""
+        if length == self.length:
+            return self
+        return self._replace(length=length, quantized_end=self.quantized_end_at(length, geometry))
+
+    def cropped(self, length: int, geometry: Geometry) -> "Request":
+        end = max(min(self.quantized_end, length), geometry.keep_first)
+        hidden = (self.hidden_begin, min(self.hidden_end, length)) if self.hidden_begin < length else (0, 0)
+        after = Request(length, end, *hidden, self.limit, min(self.shared_end, end), self.table, self.residual)
+        if end == self.quantized_end or self._can_write_from(end, geometry):
+            return after
+        # The survivors keep their bytes and their block's scales, so later tokens need a new page.
+        return after._replace(table=after.filled)
+
+    def _can_write_from(self, position: int, geometry: Geometry) -> bool:
+        """Whether the pages from there on are the request's own, whole, consecutive and in step with its blocks."""
+        at, size = int(np.searchsorted(self.table["first"], position, "right")) - 1, geometry.layout.page_tokens
+        if at < 0:
+            return False
+        firsts = self.table["first"][at:].tolist()
+        return (
+            firsts[0] >= self.shared_end
+            and (position - firsts[0]) % geometry.layout.block == 0
+            and firsts[-1] - firsts[0] == (len(firsts) - 1) * size
+            and bool((self.table["count"][at:] == size).all())
+        )
+
+    def shared(self) -> "Request":
+        """Once other requests have its pages, but for the one that it is still writing."""
+        _, first, count = self.table[len(self.filled) - 1].item() if len(self.filled) else (0, 0, 0)
+        return self._replace(shared_end=first if first + count > self.quantized_end else self.quantized_end)
+
+    def hiding(self, begin: int, end: int) -> "Request":
+        if end <= begin:
+            return self
+        if self.hidden_end:
+            if begin > self.hidden_end or end < self.hidden_begin:
+                raise ArgumentError(
+                    f"keep_last would hide positions {begin} to {end - 1} of a request that already hides "
+                    f"{self.hidden_begin} to {self.hidden_end - 1}; the hidden tokens must be one stretch"
+                )
+            begin, end = min(begin, self.hidden_begin), max(end, self.hidden_end)
+        table = self.table
+        is_gone = (table["first"] >= begin) & (table["first"] + table["count"] <= min(end, self.quantized_end))
+        return self._replace(hidden_begin=begin, hidden_end=end, table=table[~is_gone] if is_gone.any() else table)
+
+    def spare(self, geometry: Geometry) -> int:
+        """The room that it gets beyond what it needs. It is little, since memory is why caches are quantized."""
+        if self.length < geometry.keep_first + geometry.ring:  # A residual is copied when it grows, unlike pages.
+            return max(self.length // 4, 64)
+        return max((self.length - (self.hidden_end - self.hidden_begin)) // 64, 64)

@@ -13,7 +13,7 @@ from qgen.arrays.view import View
 from qgen.codegen.attention import plan_attention
 from qgen.codegen.plan import Plan
 from qgen.codegen.signature import Axis
-from qgen.codegen.variant import Problem, variant_of
+from qgen.codegen.variant import Problem, over_cache, variant_of
 from qgen.ir.options import ARRAYS, INDICES, OPTIONS, SCORES
 from qgen.ir.schedule import Schedule
 from qgen.runtime import tunings
@@ -103,7 +103,10 @@ def _program(
             alignment[f"{name}_{part}"] = operands.rows(f"{name}_{part}", view, _ROWS, need)
     has_host_indices = False
     for field, view in arguments.arrays.items():
-        has_host_indices |= _take_array(operands, field, view)
+        if field in ("k_new", "v_new"):
+            alignment[field] = operands.rows(field, view, rows)
+        else:
+            has_host_indices |= _take_array(operands, field, view)
     if out_form is None:
         operands.result("out", len(out.shape), out.dtype, rows)
         alignment["out"] = out.row_alignment()
@@ -115,13 +118,15 @@ def _program(
         is_whole = shape.return_weights == "all"
         operands.result("weights", 3 + is_whole, "float32", _ROWS if is_whole else (Axis(0), Axis(1), 0))
 
-    plan, kv_len = Plan(()), bound(arguments.scalars["kv_len"])
-    if (shape.batch or is_ragged) and (shape.q_len or (shape.return_weights in ("last", "sum") and kv_len)):
-        variant, constants = variant_of(shape.spec), shape.constants
+    plan, scalars, variant = Plan(()), arguments.scalars, variant_of(shape.spec)
+    if arguments.cache:
+        variant = over_cache(variant, arguments.cache)
+    if shape.batch or is_ragged:
         problem = Problem(
-            shape.batch, shape.kv_heads, shape.q_len, kv_len, processors, is_ragged, constants.get("page_size", 0),
-            bound(arguments.scalars.get("window", 0)), shape.return_weights, alignment,
-            arguments.scalars.get("max_query_len"),
+            shape.batch, shape.kv_heads, shape.q_len, bound(scalars["kv_len"]), processors, is_ragged,
+            shape.constants.get("page_size", 0), bound(scalars.get("window", 0)), shape.return_weights, alignment,
+            scalars.get("max_query_len"), new_len=scalars.get("new_len", 0),
+            padded=arguments.cache is not None and "seq_lens" in arguments.arrays,
         )  # fmt: skip
         plan = plan_attention(variant, problem, backend.target, preferred or tunings.preferred(variant, backend))
     check = indices.check_contents if has_host_indices else None

@@ -46,14 +46,15 @@ class PreparedCall:
         backend: Backend,
         out: Any,
         preferred: Sequence[Schedule] = (),
+        own_names: Mapping[str, str] | None = None,
     ) -> None:
+        """`own_names` are what the caller calls some arrays, by their fields of Args."""
         executable, self._results = bind_attention(arguments, shape, backend, out, preferred)
-        self._tensors = {"k": arguments.k, "v": arguments.v}
-        self._arrays = {"q": "q", "out": "out"} | {
-            ARRAYS[field][0]: field for field in arguments.arrays if field in ARRAYS
-        }
+        self._tensors = {name: each for name, each in (("k", arguments.k), ("v", arguments.v)) if each.parts}
+        names = {"q": "q", "out": "out"} | {field: ARRAYS[field][0] for field in arguments.arrays if field in ARRAYS}
+        names |= own_names or {}
+        self._arrays = {name: field for field, name in names.items()}
         self._params = {param.name: f"param{slot}" for slot, param in enumerate(shape.spec.params) if param.ndim}
-        names = {field: name for name, field in self._arrays.items()}
         names |= {field: f"params[{name!r}]" for name, field in self._params.items()}
         for name, packed in self._tensors.items():
             names |= {
@@ -66,6 +67,9 @@ class PreparedCall:
             self._call.run({})
             return self._results
         self._call.run(views := self._views_of(replacements))
+        return self._results_with(views)
+
+    def _results_with(self, views: Mapping[str, View]) -> Any:
         if "out" not in views:
             return self._results
         return (views["out"].array, *self._results[1:]) if isinstance(self._results, tuple) else views["out"].array
@@ -79,7 +83,7 @@ class PreparedCall:
         for name, given in replacements.items():
             if name in self._arrays:
                 if given is not None or name != "out":
-                    view = view_of if name in ("q", "out") else view_of_values
+                    view = view_of if name in ("q", "out", "k_new", "v_new") else view_of_values
                     views[self._arrays[name]] = view(name, given, like)
             elif name in self._tensors:
                 packed = _same_format(name, packed_of(name, given, like), self._tensors[name])

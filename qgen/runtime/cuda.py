@@ -181,8 +181,7 @@ class CudaBackend(Backend):
             as_cupy(to)[...] = as_cupy(source)
 
     def _upload(self, to: View, source: View, like: View) -> None:
-        stream = self._stream(like)
-        if stream.ptr and stream.is_capturing():
+        if self.is_capturing(like):
             raise ArgumentError(
                 "a list, a number or a host array cannot be sent to the GPU while a CUDA graph is captured; give lists "
                 "to qgen.prepare beforehand, and put arrays whose contents will change on the GPU"
@@ -191,11 +190,15 @@ class CudaBackend(Backend):
         host = np.array(source.numpy(), NUMPY[to.dtype], order="C")
         cuda = self.cupy.cuda
         pointer = cuda.MemoryPointer(cuda.UnownedMemory(to.address, host.nbytes, to.array, self.device), 0)
-        pointer.copy_from_host_async(host.ctypes.data, host.nbytes, stream)
+        pointer.copy_from_host_async(host.ctypes.data, host.nbytes, self._stream(like))
+
+    def is_capturing(self, like: View) -> bool:
+        stream = self._stream(like)
+        return bool(stream.ptr and stream.is_capturing())
 
     def synchronize(self, like: View) -> None:
-        with self.on_stream(like) as stream:
-            if not (stream.ptr and stream.is_capturing()):
+        if not self.is_capturing(like):
+            with self.on_stream(like) as stream:
                 stream.synchronize()
 
 

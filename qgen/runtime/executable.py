@@ -10,7 +10,7 @@ from qgen.codegen.plan import Plan
 from qgen.codegen.signature import Operand, Packer, Value
 from qgen.errors import ArgumentError
 from qgen.ir.dtypes import ITEMSIZE
-from qgen.runtime.backend import CAPTURED, REFUSED
+from qgen.runtime.backend import CAPTURED, REFUSED, Outcome
 from qgen.runtime.operands import Operands, Staging
 
 # A CuPy graph holds no memory, and does not say when it is destroyed. So what a captured call allocated stays here.
@@ -87,7 +87,7 @@ class Executable:
     checks_first: bool
     sent: Mapping[str, View] | None = None  # These lists are on the GPU by now, and are kept here for the check.
 
-    def run(self, is_kept: bool = False) -> None:
+    def run(self, is_kept: bool = False) -> Outcome:
         """Unless it `is_kept`, it may then be dropped: pools reuse memory in stream order, so only a graph minds."""
         if self.checks_first:
             self.check_indices()
@@ -105,6 +105,7 @@ class Executable:
             _captured.extend(copy.temporary for copy in self.copies)
         if self.copies:
             self._copy(outputs=True)
+        return outcome
 
     def _copy(self, outputs: bool) -> None:
         for _, given, temporary, is_output in self.copies:

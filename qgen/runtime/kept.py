@@ -7,6 +7,7 @@ from qgen.arrays.outputs import check_writable
 from qgen.arrays.view import View
 from qgen.errors import ArgumentError
 from qgen.ir.dtypes import ITEMSIZE
+from qgen.runtime.backend import Outcome
 from qgen.runtime.executable import Executable
 
 _set_address = struct.Struct("<Q").pack_into
@@ -49,12 +50,12 @@ class KeptExecutable:
             executable.copies = [copy for copy in executable.copies if copy not in lists]
             executable.checks_first &= any(copy.given.device is None for copy in executable.copies)
 
-    def run(self, replacements: Mapping[str, View]) -> None:
+    def run(self, replacements: Mapping[str, View]) -> Outcome:
         for field, address_now, address in self._movable:
             if address_now() != address and field not in replacements:
                 name = self._names.get(field, field)
                 raise ArgumentError(f"{name} has been resized or given new storage since the call was prepared")
-        (self._replacing(replacements) if replacements else self.executable).run(is_kept=True)
+        return (self._replacing(replacements) if replacements else self.executable).run(is_kept=True)
 
     def _replacing(self, replacements: Mapping[str, View]) -> Executable:
         self._check(replacements)

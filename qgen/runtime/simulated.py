@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qgen import sim
-from qgen.arrays.view import View
+from qgen.arrays.view import Indirect, View
 from qgen.codegen.plan import Launch, Module, Plan
 from qgen.ir.cards import CARDS
 from qgen.ir.target import Target
@@ -64,6 +64,7 @@ class SimulatedBackend(Backend):
                 views[-1].numpy().fill(0xFF)
             for each, ptx, signature in loaded:
                 memory = [_reachable(view, name in signature.written) for name, view in zip(fields, views, strict=True)]
+                memory += [each.numpy() for view in views if isinstance(view, Indirect) for each in view.targets]
                 counters = sim.launch(
                     ptx, each.entry, each.grid, each.block, [args + signature.pack_launch(each.scalars)],
                     each.shared_bytes, memory=memory, count=counted is not None,

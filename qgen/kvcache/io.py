@@ -1,0 +1,131 @@
+"""A saved cache: one safetensors file, which docs/models.md specifies. A pickle holds the same settings and tensors."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from qgen import store
+from qgen.arrays.libraries import view_of
+from qgen.errors import ArgumentError, FileError
+from qgen.ir import spec_json
+from qgen.ir.dtypes import ITEMSIZE
+from qgen.ir.format import Format
+from qgen.kvcache.contents import Array, Contents, contents_of
+from qgen.kvcache.geometry import Geometry
+from qgen.kvcache.keeper import MAX_TOKENS
+from qgen.kvcache.place import Place
+from qgen.kvcache.policy import KVPolicy
+from qgen.kvcache.state import State
+
+FORMAT, VERSION = "qgen.KVCache", "1"
+_SIZES = ("kv_heads", "head_dim", "v_head_dim", "dtype", "page_size", "max_bytes")
+
+
+def metadata_of(settings: Mapping[str, Any]) -> dict[str, str]:
+    """`settings` are the arguments of KVCache, but for the batch and the device."""
+    data = {name: settings[name] for name in _SIZES} | {"policy": vars(settings["policy"])}
+    return {"format": FORMAT, "version": VERSION, "settings": json.dumps(data, default=Format._to_data)}
+
+
+def settings_of(metadata: Mapping[str, str]) -> dict[str, Any]:
+    if metadata.get("format") != FORMAT:
+        raise ArgumentError("its metadata does not say that it is a qgen.KVCache")
+    if metadata.get("version") != VERSION:
+        raise ArgumentError(f"it has version {metadata.get('version')}; this qgen reads {VERSION}, so upgrade qgen")
+    try:
+        data = spec_json.parse(metadata["settings"], "its settings")
+        policy = dict(data["policy"])
+        formats = {key: spec_json.format_from_text(json.dumps(policy[key])) for key in "kv" if type(policy[key]) is dict}
+        return {name: data[name] for name in _SIZES} | {"policy": KVPolicy(**policy | formats)}
+    except (LookupError, TypeError, ValueError) as error:
+        raise ArgumentError(f"its settings are damaged: {error!r}") from None
+
+
+def tensors_of(state: State) -> dict[str, Array]:
+    contents = contents_of(state, Place.named("cpu", None))
+    _clear_unused(contents, state.geometry)
+    return contents._asdict() | {"pages": contents.pages.numpy()}
+
+
+def _clear_unused(contents: Contents, geometry: Geometry) -> None:
+    """Slots that no token has, and padding, may hold what a released request left there."""
+    layout, pages = geometry.layout, contents.pages.numpy()
+    counts = np.zeros(len(pages), np.int64)
+    np.maximum.at(counts, contents.entries[:, 0], contents.entries[:, 2])
+    for count in np.unique(counts).tolist():
+        is_used = np.zeros(layout.head_bytes, bool)
+        for each, start in ((layout.k, 0), (layout.v, layout.page_v_offset)):
+            offsets = each.buffer_offsets((layout.page_tokens,))
+            for name, (shape, dtype) in each.parts((count,)).items():
+                is_used[start + offsets[name] :][: int(np.prod(shape)) * ITEMSIZE[dtype]] = True
+        if not is_used.all():
+            pages[np.ix_(counts == count, range(geometry.heads), ~is_used)] = 0
+
+
+def write(path: Any, metadata: dict[str, str], tensors: dict[str, Array]) -> None:
+    try:
+        with store.replacing(_path(path)) as temporary:
+            safetensors.numpy.save_file(tensors, temporary, metadata)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise FileError(f"the cache cannot be saved as {path}: {error}") from None
+
+
+def read(path: Any) -> tuple[dict[str, str], dict[str, Array]]:
+    try:
+        with safetensors.safe_open(_path(path), "np") as file:
+            metadata = file.metadata() or {}
+            settings_of(metadata)  # A foreign file may be huge.
+            return metadata, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except OSError as error:
+        raise FileError(f"{path} cannot be read: {error}") from None
+    except (safetensors.SafetensorError, TypeError) as error:
+        raise ArgumentError(f"it is cut short, or is no safetensors file ({error})") from None
+
+
+def _path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"path is {path!r}; it must be a string or a Path")
+    return Path(path)
+
+
+def check_contents(tensors: Mapping[str, Array], geometry: Geometry) -> Contents:
+    """Kernels trust a cache's tables, so nothing may pass that the cache's own methods could not have made."""
+    layout = geometry.layout
+    forms = {
+        "requests": ("int64", (5,)),
+        "entries": ("int64", (3,)),
+        "unquantized": ("uint8", (geometry.heads, layout.plain_k.row_bytes + layout.plain_v.row_bytes)),
+        "pages": ("uint8", (geometry.heads, layout.head_bytes)),
+    }
+    found = {name: (str(tensor.dtype), tensor.shape[1:]) for name, tensor in tensors.items()}
+    if found != forms:
+        raise ArgumentError(f"its tensors have rows of {found}; its settings need {forms}")
+    pages = view_of("pages", np.require(tensors["pages"], requirements="CW"))
+    contents = Contents(tensors["requests"], tensors["entries"], tensors["unquantized"], pages)
+    sizes, (numbers, firsts, counts) = contents.requests[:, 4], contents.entries.T
+    if (sizes < 0).any() or sum(sizes.tolist()) != len(numbers):
+        raise ArgumentError("its requests do not add up to its entries")
+    fits = (numbers >= 0) & (numbers < pages.shape[0]) & (counts > 0) & (counts <= layout.page_tokens)
+    if not (fits & (firsts >= geometry.keep_first) & (firsts < MAX_TOKENS)).all():
+        raise ArgumentError("an entry lies outside its pages")
+    unquantized, tables = 0, np.split(contents.entries, np.cumsum(sizes))
+    for b, (length, quantized_end, hidden_begin, hidden_end, _) in enumerate(contents.requests.tolist()):
+        _, firsts, counts = tables[b].T
+        begins, ends = np.r_[geometry.keep_first, firsts + counts], np.r_[firsts, quantized_end]  # These are its holes.
+        if not (
+            geometry.keep_first <= quantized_end <= max(length, geometry.keep_first)
+            and length <= min(quantized_end + geometry.ring, MAX_TOKENS)
+            and (0 <= hidden_begin < hidden_end <= length or hidden_begin == hidden_end == 0 <= length)
+            and ((begins == ends) | ((hidden_begin <= begins) & (begins < ends) & (ends <= hidden_end))).all()
+        ):
+            raise ArgumentError(f"request {b}'s lengths and entries do not agree")
+        unquantized += sum(count for _, _, count in geometry.unquantized(quantized_end, length))
+    if unquantized != len(contents.unquantized):
+        raise ArgumentError(f"it has {len(contents.unquantized)} unquantized tokens; its lengths need {unquantized}")
+    return contents

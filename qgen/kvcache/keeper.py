@@ -1,0 +1,150 @@
+"""Holds a cache's current State, and keeps the device in step with it."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+
+from qgen.arrays.view import Library, View
+from qgen.errors import ArgumentError, CacheFullError
+from qgen.ir.options import MAX_LENGTH
+from qgen.kvcache import contents
+from qgen.kvcache.allocator import Allocator, shrunk
+from qgen.kvcache.place import Place
+from qgen.kvcache.request import Request
+from qgen.kvcache.state import Lengths, State
+from qgen.kvcache.step import Step
+from qgen.runtime.backend import CAPTURED, Outcome
+
+MAX_TOKENS = MAX_LENGTH // 2  # Kernels may then look a page ahead in 32 bits.
+
+
+class Keeper:
+    def __init__(self, state: State, max_bytes: int | None) -> None:
+        self.state, self.max_bytes = state, max_bytes
+        self.library: Library | None = None  # This is the last caller's.
+
+    def exact(self, raises: bool = True) -> State:
+        """The state, with the device's true lengths. It `raises` if the device has refused a step, but only once."""
+        state = self.state
+        if not state.is_sent:
+            self.refuse_capture()
+            state.send()
+        if state.is_known:
+            return state
+        self.refuse_capture()
+        lengths, has_failed = state.read_back()
+        state = state.at(lengths)
+        if has_failed:
+            state.is_exact, state.room = False, -1
+        self.state = state
+        if has_failed and raises:
+            state.clear_header()
+            raise CacheFullError(
+                "an earlier step went past the reserve, or had bad lengths on the GPU; it and all later ones gave NaN "
+                "and appended nothing"
+            )
+        return state
+
+    def refuse_capture(self) -> None:
+        if self.state.place.is_capturing():
+            raise ArgumentError(
+                "the cache cannot grow, change or be read while a CUDA graph is captured; call reserve() beforehand, "
+                "and capture only attend, append and prepared steps"
+            )
+
+    def requests(self) -> list[Request]:
+        """For a method that will change them or read their tokens."""
+        self.refuse_capture()
+        return self.exact().current_requests()
+
+    def allocator(self, requests: Sequence[Request]) -> Allocator:
+        return Allocator(self.state, requests, self.max_bytes)
+
+    def commit(self, state: State) -> None:
+        before, self.state = self.state, state
+        state.send(before)
+
+    def commit_shorter(self, requests: Sequence[Request]) -> None:
+        """Requests that have lost tokens keep their reserve, and let go of the rest. This never lacks room."""
+        geometry, reserved = self.state.geometry, self.state.reserved
+        limits = [min(each.limit, each.length + max(reserved, each.spare(geometry))) for each in requests]
+        try:
+            state = self.allocator(_limited(requests, limits)).finish()
+        except CacheFullError:
+            state = self.allocator(_limited(requests, [each.length for each in requests])).finish()
+        self.commit(state)
+        self.shrink()
+
+    def shrink(self) -> None:
+        with contextlib.suppress(CacheFullError):  # It can wait.
+            if smaller := shrunk(self.state):
+                self.commit(smaller)
+
+    def meet(self, caller: View) -> None:
+        """Follows a new library's stream. The first caller on a GPU also decides whose allocator the cache uses."""
+        place, stand_in = self.state.place, caller.empty((1,), "uint8")
+        if self.library is None and place.device is not None and caller.library is not place.owner.library:
+            self.requests()
+            place.wait_for_every_stream()
+            place.caller = stand_in
+            self.commit(contents.copied(self.state, Place(stand_in, place.backend), self.max_bytes))
+        self.state.place.caller, self.library = stand_in, caller.library
+
+    def with_room(self, step: Step) -> tuple[State, Lengths | None]:
+        """A state that `step` fits, which is not yet committed if it has grown, and the lengths after the step."""
+        state, batch = self.state, len(self.state.requests)
+        is_blind = not state.is_known or step.counts(batch, {}) is None
+        if is_blind and state.is_sent and not step.goes_by_position and state.place.is_capturing():
+            return state, None  # The kernels will check at each replay.
+        if is_blind:
+            self.refuse_capture()
+        state, counts = self.exact(), step.counts(batch, {}, reads_back=True)
+        assert counts is not None
+        ends = state.lengths + state.advanced + counts
+        if (ends <= state.limits).all():
+            return state, ends
+        if ends.max() > MAX_TOKENS:
+            raise ArgumentError("the append would make a request longer than 2**29 tokens")
+
+        # All requests get spare room at once, so that the next growth is far off.
+        requests, geometry = self.requests(), state.geometry
+        needed = [max(each.limit, end) for each, end in zip(requests, ends.tolist(), strict=True)]
+        wanted = [
+            max(limit, min(end + each._replace(length=end).spare(geometry), MAX_TOKENS))
+            for each, end, limit in zip(requests, ends.tolist(), needed, strict=True)
+        ]
+        with contextlib.suppress(CacheFullError):
+            return self.allocator(_limited(requests, wanted)).finish(), ends
+        # Where memory is short, only what was reserved on purpose is kept from the requests that need it.
+        return self.allocator(_limited(requests, needed if state.reserved else ends.tolist())).finish(), ends
+
+    def advance(self, step: Step, counts: Lengths | None, run: Callable[..., Outcome], *arguments: object) -> None:
+        """Runs a step that fits. `counts` matter only if they can differ, and are None if the host lacks them."""
+        if not step.most:
+            run(*arguments)
+            return
+        state = self.state
+        was_exact, state.is_exact = state.is_exact, False  # After an interrupt, the device is asked.
+        state.advanced += step.most
+        if run(*arguments) is CAPTURED:
+            state.header.is_captured = True
+        elif not step.counted_by:
+            state.is_exact = was_exact
+        elif was_exact and counts is not None:
+            self.state = state.at(state.lengths + (state.advanced - step.most) + counts)
+
+    def check_reserved(self, step: Step, replacements: Mapping[str, View], kv_len: int) -> None:
+        """That a prepared step fits, which the quick test could not show."""
+        state, batch = self.state, len(self.state.requests)
+        if state.is_sent and state.place.is_capturing():
+            if not state.is_known or step.counts(batch, replacements) is None:
+                return
+        state, counts = self.exact(), step.counts(batch, replacements, reads_back=True)
+        ends = state.lengths + state.advanced + counts  # type: ignore[operator]
+        if (ends > state.limits).any():
+            raise CacheFullError("the step goes past the cache's reserve; call reserve(), and prepare it again")
+        if ends.max(initial=0) > kv_len:
+            raise CacheFullError(f"the step was prepared for requests of up to {kv_len} tokens; prepare it again")
+
+
+def _limited(requests: Sequence[Request], limits: Sequence[int]) -> list[Request]:
+    return [each._replace(limit=limit) for each, limit in zip(requests, limits, strict=True)]
