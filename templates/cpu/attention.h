@@ -8,6 +8,12 @@ ${elements()}
 //% include "cpu/vector.h"
 //% include "cpu/pool.h"
 //% include "cpu/rows.h"
+//% include "cpu/runs.h"
+//% if cache
+//% include "common/pieces.h"
+//% include "cpu/cache_keys.h"
+//% include "cpu/cache_pieces.h"
+//% endif
 //% include "cpu/tokens.h"
 //% include "cpu/dequantizer.h"
 //% include "cpu/math.h"

@@ -1,6 +1,9 @@
 //% include "cpu/attention.h"
 //% include "cpu/decode_products.h"
 //% include "cpu/partial.h"
+//% if cache
+//% include "cpu/cache_attention.h"
+//% endif
 //% include "cpu/batch.h"
 //% include "cpu/scheduler.h"
 
@@ -53,7 +56,7 @@ struct Decode {
 //% include "cpu/decode_config.h"
 
 KERNEL int decode(const Args& args, const Pool& pool, int threads) {
-  return run_tiles<Decode<Config>>(args, pool, threads);
+  return run_tiles<${"OverCache<Decode, Config, RowsConfig>" if cache else "Decode<Config>"}>(args, pool, threads);
 }
 
 }  // namespace qgen

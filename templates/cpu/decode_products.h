@@ -1,7 +1,9 @@
 /*# The headers of the templates that cpu/decode_config.h names. #*/
-//% if "Word" in products.values()
+//% if "Word" in configs[0].products.values()
 //% include "cpu/words.h"
 //% endif
-//% for role, method in products.items()
+//% for role in configs[0].products
+//% for method in configs | map(attribute="products") | map(attribute=role) | unique
 //% include "cpu/" ~ role | lower ~ ("_words.h" if method == "Word" else "_float.h")
+//% endfor
 //% endfor

@@ -1,6 +1,9 @@
 //% include "cpu/attention.h"
 //% include "cpu/gemm.h"
 //% include "cpu/partial.h"
+//% if cache
+//% include "cpu/cache_attention.h"
+//% endif
 //% include "cpu/batch.h"
 //% include "cpu/scheduler.h"
 
@@ -44,7 +47,7 @@ struct Prefill {
       for (int first = 0; first < vectors; first += FRAGMENT_VECTORS) {
         const int count = min(FRAGMENT_VECTORS, vectors - first), last = first + count - 1;
         const Span seen = {max(seen_begin[first][0] - keys.first_key, 0),
-                           min(seen_end[last][LANES - 1] - keys.first_key, KEYS)};
+                           min(seen_end[last][LANES - 1] - keys.first_key, keys.present().end)};
         if (seen.begin >= seen.end) continue;
         if (Spec::MASKS_KEYS && !is_any_kept(keys, first * LANES, (last + 1) * LANES)) continue;
         const Span tokens = {seen.begin / COLUMNS * COLUMNS, round_up(seen.end, COLUMNS)};
@@ -123,7 +126,8 @@ struct Prefill {
     if constexpr (Spec::ADJUSTS_SCORES || Spec::MASKS_KEYS)
       for (int lane = 0; lane < min(LANES, keys.tile.rows - n * LANES); lane++)
         adjust_row<LANES>(floats_of(x) + lane, keys, n * LANES + lane);
-    const Ints begin = seen_begin[n] - keys.first_key, end = seen_end[n] - keys.first_key;
+    const Ints begin = seen_begin[n] - keys.first_key;
+    const Ints end = minimum(seen_end[n] - keys.first_key, keys.present().end + Ints{});
     for (int token = tokens.begin; token < min(begin[LANES - 1], tokens.end); token++)
       x[token] = begin > token ? splat(-INF) : x[token];
     for (int token = max(end[0], tokens.begin); token < tokens.end; token++)
@@ -186,19 +190,21 @@ struct Prefill {
       partials[lane].row_max = row_max[n][lane], partials[lane].row_sum = true_sum[lane];
   }
 };
-//% include "common/source.h"
+//% include "cpu/cache_source.h" if cache else "common/source.h"
 // ---- The schedule (cpu/prefill.cpp)
+//% for prefix in (["", "Rows"] if cache else [""])
 
-struct Config : Source {
+struct ${prefix}Config : ${prefix}Source {
   static constexpr int ROWS = ${schedule.rows};
   static constexpr int KEYS = ${schedule.keys};
-  static constexpr int ALIGN = key_alignment<Source>(KEYS);
+  static constexpr int ALIGN = key_alignment<${prefix}Source>(KEYS);
   static constexpr bool PREFETCHES = ${schedule.stages > 0};
   using Dot = ${"BFloat16Dot" if schedule.method == "bfloat16" else "Float32Dot"};
 };
+//% endfor
 
 KERNEL int prefill(const Args& args, const Pool& pool, int threads) {
-  return run_tiles<Prefill<Config>>(args, pool, threads);
+  return run_tiles<${"OverCache<Prefill, Config, RowsConfig>" if cache else "Prefill<Config>"}>(args, pool, threads);
 }
 
 }  // namespace qgen

@@ -105,6 +105,7 @@ class TileScheduler {
       work += extent.tiles * extent.tile_work();
     };
     if (!check_requests<C>(args, add_work)) return BAD_INDICES;
+    const int all_threads = threads;
     threads = int(clamp<double>(work / MIN_THREAD_WORK, 1, threads));
 
     const RequestTasks needed = threads > 1 ? assign_tasks() : RequestTasks{};  // One thread has nothing to exchange.
@@ -117,8 +118,7 @@ class TileScheduler {
 
     const auto task = [this](int64 index, void* scratch) { run_task(index, *static_cast<Scratch*>(scratch)); };
     const Status status = parallel_for(pool, threads, assign_tasks().first_task, sizeof(Scratch), true, task);
-    if (status == DONE) clear_padding(args);
-    return status;
+    return status == DONE ? clear_padding(args, pool, all_threads) : status;
   }
 };
 

@@ -1,4 +1,4 @@
-/*# Needs common/keys.h and cpu/rows.h. #*/
+/*# Needs cpu/runs.h and cpu/rows.h. #*/
 // ---- The addresses of a key tile's rows of K or V (cpu/tokens.h)
 
 constexpr int CACHE_LINE = 64;
@@ -17,11 +17,12 @@ struct Tokens {
   struct Page {
     int token, count;
     const char* rows[2];
-  } pages[C::PAGED ? C::KEYS : 1];
+  } pages[C::PAGED || C::STORAGE == Storage::CACHE_PAGES ? C::KEYS : 1];
   int page_count;
   int64 strides[2];
 
-  NOINLINE void locate(const KeyTile<C>& keys, const Tensor& tensor) {
+  template <class AnyTensor>
+  NOINLINE void locate(const KeyTile<C>& keys, const AnyTensor& tensor) {
     static const char ZEROS[F::ROW_BYTES] = {};
     using Addresses = Vec<int64>;
     constexpr int STEP = LENGTH<Addresses>;
@@ -29,12 +30,11 @@ struct Tokens {
     has_gaps = present.end - present.begin < C::KEYS;
     if (has_gaps)
       for (int token = 0; token < C::KEYS; token += STEP) store(codes + token, int64(ZEROS) + Addresses{});
-    page_count = 0, strides[0] = tensor.scales.stride[2], strides[1] = tensor.biases.stride[2];
+    page_count = 0;
 
-    keys.for_pages([&](int token, int count, Place place) INLINE_LAMBDA {
-      place.page = max(place.page, 0);  // The table was checked, but another thread may have changed it since.
-      const int head = keys.tile.kv_head;
-      const int64 stride = tensor.codes.stride[2], row = int64(tensor.codes.at(place.page, head, place.slot));
+    for_runs<F>(keys, tensor, [&](const Run& run) INLINE_LAMBDA {
+      const int token = run.token, count = run.count;
+      const int64 row = int64(run.codes.first), stride = run.codes.stride;
       Addresses rows = row + by_lane<Addresses>([](int i) { return i; }) * stride;
       int i = 0;
       for (; i + STEP <= count; i += STEP, rows += STEP * stride) store(codes + token + i, rows);
@@ -42,8 +42,8 @@ struct Tokens {
       if constexpr (F::HAS_SCALE && !F::RECORD_BYTES) {
         Page& page = pages[page_count++];
         page.token = token, page.count = count;
-        page.rows[0] = prefetch_scales(tensor.scales, place, head, count);
-        if constexpr (F::HAS_BIAS) page.rows[1] = prefetch_scales(tensor.biases, place, head, count);
+        page.rows[0] = prefetch_scales(run.scales, count), strides[0] = run.scales.stride;
+        if constexpr (F::HAS_BIAS) page.rows[1] = prefetch_scales(run.biases, count), strides[1] = run.biases.stride;
       }
     });
   }
@@ -62,14 +62,14 @@ struct Tokens {
 
  private:
   // Returns the first row.
-  static INLINE const char* prefetch_scales(const Array<3>& array, Place place, int head, int count) {
+  static INLINE const char* prefetch_scales(Rows scales, int count) {
     constexpr int BYTES = F::SCALES_PER_ROW * F::SCALE_BYTES;
-    const char* row = array.at(place.page, head, unsigned(place.slot) / F::TOKEN_BLOCK);
+    const auto [row, stride] = scales;
     const int rows = ceil_div<unsigned>(count, F::TOKEN_BLOCK);
-    const int64 step = array.stride[2] == BYTES ? CACHE_LINE : array.stride[2];
-    const int steps = array.stride[2] == BYTES ? ceil_div<unsigned>(rows * BYTES, CACHE_LINE) : rows;
+    const int64 step = stride == BYTES ? CACHE_LINE : stride;
+    const int steps = stride == BYTES ? ceil_div<unsigned>(rows * BYTES, CACHE_LINE) : rows;
     for (int i = 0; i < steps; i++) __builtin_prefetch(row + i * step);
-    __builtin_prefetch(row + (rows - 1) * array.stride[2] + BYTES - 1);
+    __builtin_prefetch(row + (rows - 1) * stride + BYTES - 1);
     return row;
   }
 };

@@ -223,6 +223,7 @@ INLINE V reduce(V x, Combine combine) {
 // Magnitudes order as their bits do, with NaN above all others.
 INLINE Ints magnitude(Floats x) { return Ints(absolute(x)); }
 INLINE Ints maximum(Ints a, Ints b) { return a > b ? a : b; }
+INLINE Ints minimum(Ints a, Ints b) { return a < b ? a : b; }
 
 template <class V> INLINE V sum_of_lanes(V x) { return reduce(x, [](V a, V b) INLINE_LAMBDA { return a + b; }); }
 template <class V>

@@ -6,39 +6,50 @@
 // They come from scores and a softmax of their own, so they sum to 1 whatever the main kernel has rounded.
 
 template <class C>
-struct Weights {
+struct Scorer {
   typename C::QK qk;
   Tokens<C, typename C::K> k[2];
   Scores<C> scores[C::ROWS];
-  OnlineSoftmax softmax[C::ROWS];
 
-  // Calls visit(keys, row) once `scores[row]` holds that key tile's.
+  // Calls visit(keys, row, scores) with each key tile's scores for each row.
   template <class Visit>
   INLINE void for_scores(const Args& args, const RowTile& tile, Visit visit) {
     auto keys = KeyTile<C>::first(args, tile);
     k[0].locate(keys, C::k(args, tile));
+    qk.start(args, tile);
     for (int now = 0; keys; ++keys, now ^= 1) {
       k[now ^ 1].locate(keys.ahead(1), C::k(args, tile));
       qk.multiply(scores, tile.rows, k[now], score_vectors(keys), k[now ^ 1]);
       for (int row = 0; row < tile.rows; row++) {
         finish_scores(scores[row], score_vectors(keys), keys, row);
-        visit(keys, row);
+        visit(keys, row, scores[row]);
       }
     }
   }
+
+  // Outside a KVCache, all of a tile's keys are one piece.
+  template <class Visit>
+  INLINE void for_pieces(const Args& args, const RowTile& tile, Visit visit) { visit(*this, tile); }
+};
+
+template <class C, class Scorers>
+struct Weights {
+  Scorers scorers;
+  OnlineSoftmax softmax[C::ROWS];
 
   // Unless they are summed, scores wait in the output for their denominator. Otherwise they are computed again.
   void write(const Args& args, const RowTile& tile) {
     const auto output = [&](int row, int key) {
       return reinterpret_cast<float*>(args.weights.at(tile.request.index, tile.head(row), tile.query(row))) + key;
     };
-    qk.start(args, tile);
     for (int row = 0; row < tile.rows; row++) softmax[row].start();
-    for_scores(args, tile, [&](const KeyTile<C>& keys, int row) {
-      const auto [begin, end] = keys.present();
-      if (!args.is_summed)
-        __builtin_memcpy(output(row, keys.first_key + begin), floats_of(scores[row]) + begin, 4 * (end - begin));
-      softmax[row].update(scores[row], score_vectors(keys), 0);
+    scorers.for_pieces(args, tile, [&](auto& scorer, const RowTile& piece) {
+      scorer.for_scores(args, piece, [&](const auto& keys, int row, Floats* scores) {
+        const auto [begin, end] = keys.present();
+        if (!args.is_summed)
+          __builtin_memcpy(output(row, keys.first_key + begin), floats_of(scores) + begin, 4 * (end - begin));
+        softmax[row].update(scores, score_vectors(keys), 0);
+      });
     });
 
     float row_max[C::ROWS], inverse[C::ROWS];
@@ -58,38 +69,47 @@ struct Weights {
       for (int first = 0; first + LANES <= count; first += LANES) normalise_vector(first, VECTOR_BYTES);
       normalise_vector(count / LANES * LANES, count % LANES * 4);
     };
-    if (args.is_summed) {
-      for_scores(args, tile, [&](const KeyTile<C>& keys, int row) {
-        const auto [begin, end] = keys.present();
-        normalise(row, floats_of(scores[row]) + begin, output(row, keys.first_key + begin), end - begin);
-      });
-    } else {
-      for (int row = 0; row < tile.rows; row++)
-        normalise(row, output(row, tile.keys.begin), output(row, tile.keys.begin), tile.keys.end - tile.keys.begin);
-    }
+    scorers.for_pieces(args, tile, [&](auto& scorer, const RowTile& piece) {
+      if (args.is_summed) {
+        scorer.for_scores(args, piece, [&](const auto& keys, int row, Floats* scores) {
+          const auto [begin, end] = keys.present();
+          normalise(row, floats_of(scores) + begin, output(row, keys.first_key + begin), end - begin);
+        });
+      } else {
+        const auto [begin, end] = piece.keys;
+        for (int row = 0; row < tile.rows; row++) normalise(row, output(row, begin), output(row, begin), end - begin);
+      }
+    });
   }
 };
 
 // A task has one KV head, and `task_queries` of the queries from `first_query` on. It owns their rows of the output.
-template <class C>
+template <class C, class Scorers>
 inline Status run_weights(const Args& args, const Pool& pool, int threads) {
+  using Kernel = Weights<C, Scorers>;
   constexpr int GQA = Spec::GQA;
   const int queries = args.q_len - args.first_query, per_head = max(ceil_div(queries, args.task_queries), 1);
   const int64 tasks = int64(args.batch) * args.kv_heads * per_head;
   if (double(args.batch) * args.kv_heads * queries * GQA * args.kv_len * Spec::HEAD_DIM < 1 << 19) threads = 1;
-  return parallel_for(pool, threads, tasks, sizeof(Weights<C>), true, [&](int64 task, void* scratch) {
+  return parallel_for(pool, threads, tasks, sizeof(Kernel), true, [&](int64 task, void* scratch) {
     Request request = load_request(args, int(task / per_head / args.kv_heads));
-    const int kv_head = task / per_head % args.kv_heads, first = args.first_query + task % per_head * args.task_queries;
-    request.queries = min(first + args.task_queries, args.q_len);
+    const int kv_head = task / per_head % args.kv_heads;
+    const int padding = args.q_len - request.queries;  // A request's last query comes before these.
+    const int first = max(args.first_query - padding, 0) + task % per_head * args.task_queries;
+    const int end = min(first + args.task_queries, args.q_len);
     for (int head = kv_head * GQA; head < (kv_head + 1) * GQA; head++)
-      for (int query = first; query < (args.weights.stride[2] ? request.queries : first + 1); query++)
+      for (int query = first; query < (args.weights.stride[2] ? end : first + 1); query++)
         __builtin_memset(args.weights.at(request.index, head, query), 0, 4 * int64(args.kv_len));
+    request.queries = min(request.queries, end);
     for (int row = first * GQA; row < request.queries * GQA; row += C::ROWS)
-      static_cast<Weights<C>*>(scratch)->write(args, row_tile<C>(args, request, kv_head, row));
+      static_cast<Kernel*>(scratch)->write(args, row_tile<C>(args, request, kv_head, row));
   });
 }
 //% include "cpu/decode_config.h"
 
-KERNEL int weights(const Args& args, const Pool& pool, int threads) { return run_weights<Config>(args, pool, threads); }
+KERNEL int weights(const Args& args, const Pool& pool, int threads) {
+  using Scorers = ${"CachePieces<Scorer, Config, RowsConfig>" if cache else "Scorer<Config>"};
+  return run_weights<Config, Scorers>(args, pool, threads);
+}
 
 }  // namespace qgen

@@ -16,6 +16,8 @@ def candidates(variant: Variant, problem: Problem, target: Target) -> tuple[Sche
         return prefill.schedules(variant, target)
     # A packed batch with no more queries than requests most likely has one in each.
     is_single = problem.most_queries <= 1 or (problem.ragged and problem.q_len <= problem.batch)
+    # So do the short requests of a cache's step that also has a prompt.
+    is_single |= variant.cache is not None and problem.most_queries > _most_decode_queries(variant)
     return decode.schedules(variant, target, is_single or variant.spec.batch_invariant)
 
 
@@ -46,7 +48,7 @@ def _most_decode_queries(variant: Variant) -> int:
 def _has_decode(variant: Variant, problem: Problem) -> bool:
     """Whether some request may be short enough for the decode kernel."""
     short = _most_decode_queries(variant)
-    return short > 0 and (problem.ragged or problem.q_len <= short)
+    return short > 0 and (problem.ragged or problem.padded or problem.q_len <= short)
 
 
 def _weights(variant: Variant, problem: Problem, target: Target) -> Launch:

@@ -1,6 +1,7 @@
 """The kernel for a few rows over many keys, and the weights kernel that is built on its scores."""
 
 from functools import lru_cache
+from typing import NamedTuple
 
 from qgen.codegen.plan import Module
 from qgen.codegen.signature import scalar
@@ -19,6 +20,14 @@ _WEIGHT_FIELDS = (
 )
 
 
+class _Config(NamedTuple):
+    """What cpu/decode_config.h says of one source of keys."""
+
+    prefix: str  # of the names of its structs
+    key_count: int
+    products: dict[str, str]  # how each matrix product is computed
+
+
 def _fits_words(layout: RowLayout) -> bool:
     """Whether cpu/words.h can read the codes: small integers, in a multiple of 16 bytes."""
     element = layout.format.element
@@ -32,41 +41,48 @@ def _in_words(variant: Variant, target: Target) -> tuple[bool, bool]:
     return is_allowed and _fits_words(variant.k), is_allowed and _fits_words(variant.v) and variant.v.token_block == 1
 
 
+def _tile_lengths(k: RowLayout, v: RowLayout) -> list[int]:
+    """The numbers of keys that a tile may have, the best first."""
+    row_bytes = max(k.row_bytes, v.row_bytes)
+    return sorted((32, 64, 128, 256), key=lambda keys: abs(max(keys, 64) * row_bytes - _KEY_TILE_BYTES) - keys)
+
+
 @lru_cache(maxsize=1024)
 def schedules(variant: Variant, target: Target, is_single: bool) -> tuple[Schedule, ...]:
     """`is_single` says that requests have one query. Here `rows` are those of a fragment."""
     rows = variant.spec.gqa if is_single else TILE_ROWS
     # A group pays for decoding about as much as for two of its rows.
     groups = sorted(range(1, target.vector_registers // 4 + 1), key=lambda n: -(-rows // n) * (n + 2))[:3]
-    row_bytes = max(variant.k.row_bytes, variant.v.row_bytes)
-    lengths = sorted((32, 64, 128, 256), key=lambda keys: abs(max(keys, 64) * row_bytes - _KEY_TILE_BYTES) - keys)
     return tuple(
         Schedule(kernel="decode", rows=group, keys=keys, stages=stages, method=method)
         for method in (("words", "float32") if any(_in_words(variant, target)) else ("float32",))
         for stages in (1, 0)
         for group in groups
-        for keys in lengths
+        for keys in _tile_lengths(variant.k, variant.v)
     )
 
 
-def _products(variant: Variant, target: Target, schedule: Schedule) -> dict[str, str]:
-    """How each of the two matrix products is computed."""
+def _configs(variant: Variant, target: Target, schedule: Schedule, *roles: str) -> list[_Config]:
+    """The schedule is that of a KVCache's pages. Its few unquantized tokens take their own default."""
     methods = ("Word" if fits and schedule.method == "words" else "Float" for fits in _in_words(variant, target))
-    return dict(zip(("QK", "PV"), methods, strict=True))
+    configs = [_Config("", schedule.keys, dict(zip(roles, methods, strict=False)))]
+    if cache := variant.cache:
+        configs.append(_Config("Rows", _tile_lengths(cache.plain_k, cache.plain_v)[0], dict.fromkeys(roles, "Float")))
+    return configs
 
 
 @lru_cache(maxsize=1024)
 def module(variant: Variant, target: Target, schedule: Schedule) -> Module:
-    products = _products(variant, target, schedule)
+    configs = _configs(variant, target, schedule, "QK", "PV")
     return variant.module(
-        "decode", "cpu/decode.cpp", target, *SERVED_QUERIES, schedule=schedule, products=products, tile_rows=TILE_ROWS
+        "decode", "cpu/decode.cpp", target, *SERVED_QUERIES, schedule=schedule, configs=configs, tile_rows=TILE_ROWS
     )
 
 
 @lru_cache(maxsize=1024)
 def weights_module(variant: Variant, target: Target) -> Module:
     schedule = schedules(variant, target, False)[0]
-    products = {"QK": _products(variant, target, schedule)["QK"]}
+    configs = _configs(variant, target, schedule, "QK")
     return variant.module(
-        "weights", "cpu/weights.cpp", target, *_WEIGHT_FIELDS, schedule=schedule, products=products, tile_rows=TILE_ROWS
+        "weights", "cpu/weights.cpp", target, *_WEIGHT_FIELDS, schedule=schedule, configs=configs, tile_rows=TILE_ROWS
     )

@@ -1,0 +1,29 @@
+/*# Needs cpu/cache_keys.h and the `elements()` of common/layout.h. It goes last, so that no kernel can name it. #*/
+//% from "common/layout.h" import describe
+// ---- A KVCache's keys and values (cpu/cache_source.h)
+
+${describe("KFormat", k)}
+${describe("VFormat", v)}
+struct Source {
+  using K = KFormat;
+  using V = VFormat;
+  static constexpr Storage STORAGE = Storage::CACHE_PAGES;
+  static constexpr bool PAGED = false;
+//% for name in "kv"
+  static INLINE PageTensor ${name}(const Args& args, const RowTile& tile) {
+    const Array<1>& each = args.${name}_head_scales;
+    return {${name | upper}_OFFSETS, each.data ? load<float>(each.at(tile.kv_head)) : args.${name}_tensor_scale};
+  }
+//% endfor
+};
+
+${describe("PlainKFormat", cache.plain_k)}
+${describe("PlainVFormat", cache.plain_v)}
+struct RowsSource {
+  using K = PlainKFormat;
+  using V = PlainVFormat;
+  static constexpr Storage STORAGE = Storage::CACHE_ROWS;
+  static constexpr bool PAGED = false;
+  static INLINE RowsTensor k(const Args& args, const RowTile&) { return {0, args.k_new}; }
+  static INLINE RowsTensor v(const Args& args, const RowTile&) { return {SLOT_V_OFFSET, args.v_new}; }
+};
