@@ -163,3 +163,13 @@ def view_of_values(argument: str, values: Any, like: View | None = None) -> View
     except ValueError as error:
         raise ArgumentError(f"{argument} is not a rectangular array: {error}") from None
     return Snapshot.of(NUMPY_LIBRARY.view(argument, array if array.size else array.astype(np.int64)))
+
+
+def host_copy(view: View) -> np.ndarray[Any, Any]:
+    """What the array holds now. On a GPU this waits for the stream of the array's library."""
+    if view.device is None:
+        return view.numpy().copy()
+    if view.library is TORCH_LIBRARY:
+        return view_of("the array", view.array.cpu()).numpy()
+    with gpu.on_device(view.device):
+        return np.asarray(view.array.get())

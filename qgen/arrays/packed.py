@@ -2,8 +2,10 @@
 
 from collections.abc import Hashable
 from functools import cached_property
+from typing import Any
 
 from qgen.arrays.shapes import by_shape
+from qgen.arrays.tensor_scale import head_scales_for
 from qgen.arrays.view import View
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.formats.catalogue import row_layout
@@ -13,30 +15,41 @@ from qgen.ir.layout import RowLayout
 
 
 class Packed:
-    """A tensor's parts: its codes, then scales and biases where the format has them. `dtype` is that of the values."""
+    """A tensor's parts: its codes, then scales and biases where the format has them. `dtype` is that of the values.
+
+    `head_scales` is float32 [heads] on the codes' device. It takes the place of `tensor_scale`, and is not a part.
+    """
 
     def __init__(
-        self, layout: RowLayout, shape: tuple[int, ...], parts: dict[str, View], tensor_scale: float | None, dtype: str
+        self,
+        layout: RowLayout,
+        shape: tuple[int, ...],
+        parts: dict[str, View],
+        tensor_scale: float | None,
+        dtype: str,
+        head_scales: View | None = None,
     ) -> None:
+        self.head_scales = head_scales
         self.layout, self.shape, self.tensor_scale, self.dtype = layout, shape, tensor_scale, dtype
         self.parts, self.views, self.codes = parts, tuple(parts.values()), parts["codes"]
         self.factor, self.tokens = tensor_scale or 1.0, shape[2] if len(shape) > 2 else 0
         # This is its part of an attention call's shape. The format's text is quicker to hash than the format.
         self.form: Hashable = (
-            layout.format._text, layout.scale_type, shape[:2], shape[3:], self.codes.device,
+            layout.format._text, layout.scale_type, shape[:2], shape[3:], self.codes.device, head_scales is None,
             *[(view.dtype, view.row_alignment()) for view in self.views],
         )  # fmt: skip
 
     @cached_property
     def whole_form(self) -> Hashable:
         """Its part of the shape of a call whose plan depends on every size and stride."""
-        return self.layout.format._text, self.tensor_scale, self.dtype, *map(View.whole_form, self.views)
+        factors = self.tensor_scale if self.head_scales is None else self.head_scales.whole_form()
+        return self.layout.format._text, factors, self.dtype, *map(View.whole_form, self.views)
 
 
 class Plain(Packed):
     """An array, as a tensor in the format of its dtype. Each call makes one, so it puts off what few calls need."""
 
-    factor, tensor_scale = 1.0, None
+    factor, tensor_scale, head_scales = 1.0, None, None
 
     def __init__(self, argument: str, view: View) -> None:
         if view.dtype not in FLOATS:
@@ -58,7 +71,7 @@ class Plain(Packed):
         return {"codes": self.codes}
 
 
-def check_parts(format: Format, parts: dict[str, View], tensor_scale: float | None, dtype: str | None) -> Packed:
+def check_parts(format: Format, parts: dict[str, View], tensor_scale: Any, dtype: str | None) -> Packed:
     codes = parts["codes"]
     rows = [(name, part.dtype, part.device) for name, part in parts.items()]
     layout, source_dtype = _layout_of((format._text, len(codes.shape), codes.shape[-1:], *rows), format, parts)
@@ -67,7 +80,9 @@ def check_parts(format: Format, parts: dict[str, View], tensor_scale: float | No
             raise ArgumentError(
                 f"{name} has shape {parts[name].shape}; {format.name} codes of shape {codes.shape} need {shape}"
             )
-    return Packed(layout, (*codes.shape[:-1], layout.width), parts, tensor_scale, dtype or source_dtype)
+    shape = (*codes.shape[:-1], layout.width)
+    factor, head_scales = head_scales_for(tensor_scale, shape, codes)
+    return Packed(layout, shape, parts, factor, dtype or source_dtype, head_scales)
 
 
 @by_shape

@@ -1,37 +1,27 @@
 """A quantized tensor: a format and the arrays that hold its bytes."""
 
-import math
-import operator
 from typing import Any
 
-import numpy as np
-
+from qgen.arrays.indexing import Index
 from qgen.arrays.libraries import view_of
 from qgen.arrays.packed import Packed, Plain, check_parts
+from qgen.arrays.tensor_scale import check_tensor_scale as check_tensor_scale
 from qgen.arrays.view import View
-from qgen.errors import ArgumentError, ArgumentTypeError
+from qgen.errors import ArgumentError
 from qgen.formats.catalogue import get
 from qgen.ir import validate
-from qgen.ir.dtypes import ITEMSIZE, float_dtype
+from qgen.ir.dtypes import float_dtype
 from qgen.ir.format import Format
-
-
-def check_tensor_scale(tensor_scale: Any) -> float | None:
-    if tensor_scale is None:
-        return None
-    value = float(np.float32(validate.real("tensor_scale", tensor_scale)))
-    if value < 2.0**-126:
-        raise ArgumentError(f"tensor_scale is {tensor_scale}; it must be a positive, normal float32")
-    return value
 
 
 class QTensor:
     """Packed codes with their scales and biases. The arrays are wrapped, not copied.
 
-    `tensor_scale` multiplies every value. `dtype` is that of the values, and `dequantize`'s default.
+    `tensor_scale` multiplies every value: it is a number, or one for each head, which is axis -3. `dtype` is that of
+    the values, and `dequantize`'s default.
     """
 
-    __slots__ = ("_arrays", "_dtype", "_format", "_packed", "_stamps", "_tensor_scale")
+    __slots__ = ("_arrays", "_dtype", "_format", "_is_copy", "_packed", "_stamps")
 
     def __init__(
         self,
@@ -43,28 +33,25 @@ class QTensor:
         dtype: Any = None,
     ) -> None:
         self._format = get(format)
-        self._tensor_scale = check_tensor_scale(tensor_scale)
+        self._is_copy = False  # An index array made it, so a write would not reach the tensor that was indexed.
         self._dtype = None if dtype is None else float_dtype("dtype", dtype)
         given = {"codes": codes, "scales": scales, "biases": biases}
-        self._check(
-            {name: view_of(name, array) for name, array in given.items() if array is not None or name == "codes"}
-        )
+        parts = {name: view_of(name, array) for name, array in given.items() if array is not None or name == "codes"}
+        self._hold(check_parts(self._format, parts, tensor_scale, self._dtype))
 
     @classmethod
     def _of(cls, packed: Packed) -> "QTensor":
         """Around parts that are known to fit."""
         tensor = cls.__new__(cls)
-        tensor._format, tensor._tensor_scale, tensor._dtype = packed.layout.format, packed.tensor_scale, packed.dtype
+        tensor._format, tensor._dtype, tensor._is_copy = packed.layout.format, packed.dtype, False
         tensor._hold(packed)
         return tensor
-
-    def _check(self, parts: dict[str, View]) -> None:
-        self._hold(check_parts(self._format, parts, self._tensor_scale, self._dtype))
 
     def _hold(self, packed: Packed) -> None:
         self._packed, parts = packed, packed.parts
         self._arrays = {name: part.array for name, part in parts.items()}
-        self._stamps = [(part.library.stamp, part.array, part.library.stamp(part.array)) for part in parts.values()]
+        views = packed.views if packed.head_scales is None else (*packed.views, packed.head_scales)
+        self._stamps = [(view.library.stamp, view.array, view.library.stamp(view.array)) for view in views]
 
     def packed(self, argument: str) -> Packed:
         """The arrays as they are now: a tensor can be resized or given new storage after it was wrapped.
@@ -73,7 +60,8 @@ class QTensor:
         """
         for stamp_of, array, stamp in self._stamps:
             if stamp_of(array) != stamp:
-                self._check({name: view_of(f"{argument}.{name}", array) for name, array in self._arrays.items()})
+                parts = {name: view_of(f"{argument}.{name}", array) for name, array in self._arrays.items()}
+                self._hold(check_parts(self._format, parts, self.tensor_scale, self._dtype))
                 break
         return self._packed
 
@@ -94,8 +82,10 @@ class QTensor:
         return self._arrays.get("biases")
 
     @property
-    def tensor_scale(self) -> float | None:
-        return self._tensor_scale
+    def tensor_scale(self) -> Any:
+        """None, a number, or a float32 array with one for each head."""
+        packed = self._packed
+        return packed.tensor_scale if packed.head_scales is None else packed.head_scales.array
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -112,6 +102,7 @@ class QTensor:
 
     @property
     def nbytes(self) -> int:
+        """The size of the codes, scales and biases."""
         return sum(part.nbytes for part in self._packed.parts.values())
 
     def __len__(self) -> int:
@@ -121,16 +112,20 @@ class QTensor:
         return f"QTensor({self._format.name}, shape={self.shape}, dtype={self._packed.dtype})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return QTensor, (self._format, self.codes, self.scales, self.biases, self._tensor_scale, self._packed.dtype)
+        return QTensor, (self._format, self.codes, self.scales, self.biases, self.tensor_scale, self._packed.dtype)
 
-    def _with(self, arrays: dict[str, Any]) -> "QTensor":
+    def _with(self, arrays: dict[str, Any], factor: float | None, head_scales: View | None) -> "QTensor":
         """`arrays` are this tensor's, indexed or permuted alike."""
         old, parts = self._packed, {name: view_of(name, array) for name, array in arrays.items()}
         *leading, row = parts["codes"].shape
         # Libraries differ in where they put the axis of a list of indices.
         if row != old.codes.shape[-1] or any(part.library is not old.codes.library for part in parts.values()):
-            return QTensor(self._format, **arrays, tensor_scale=self._tensor_scale, dtype=old.dtype)
-        return QTensor._of(Packed(old.layout, (*leading, old.layout.width), parts, old.tensor_scale, old.dtype))
+            new = check_parts(self._format, parts, factor if head_scales is None else head_scales.array, old.dtype)
+        else:
+            new = Packed(old.layout, (*leading, old.layout.width), parts, factor, old.dtype, head_scales)
+        tensor = QTensor._of(new)
+        tensor._is_copy = self._is_copy
+        return tensor
 
     def transpose(self, *axes: Any) -> "QTensor":
         """A view with the leading axes permuted, as in NumPy. Given just two axes, it swaps them, as in PyTorch."""
@@ -146,76 +141,20 @@ class QTensor:
                 f"axes are {given}; they must permute {self.ndim} axes and, for {self._format.name}, "
                 f"leave the last {fixed} in place"
             )
-        parts = self._packed.parts
-        return self._with({name: part.library.permute(part.array, tuple(order)) for name, part in parts.items()})
+        old = self._packed
+        if old.head_scales is not None and order[-3] != self.ndim - 3:
+            raise ArgumentError(f"axes are {given}; they must leave axis -3 in place, as tensor_scale lies along it")
+        arrays = {name: part.library.permute(part.array, tuple(order)) for name, part in old.parts.items()}
+        return self._with(arrays, old.tensor_scale, old.head_scales)
 
     def __getitem__(self, key: Any) -> "QTensor":
-        self.packed("the QTensor")
-        *leading, channels = _one_index_per_axis(key, self.ndim)
-        layout, is_whole = self._packed.layout, isinstance(channels, slice) and channels == slice(None)
-        code_channels, scale_channels = (channels, channels) if is_whole else self._channels(channels)
-        code_key = (*leading, code_channels)
-        if layout.token_block > 1:
-            first, end = self._block_slice("token", leading[-1], self.shape[-2], layout.token_block, whole_blocks=False)
-            leading[-1] = _covering(first, end, layout.token_block)
-        scale_key = (*leading, scale_channels)
-        try:
-            arrays = {name: array[code_key if name == "codes" else scale_key] for name, array in self._arrays.items()}
-        except IndexError as error:
-            raise _IndexError(f"the index does not fit a QTensor of shape {self.shape}: {error}") from None
-        return self._with(arrays)
-
-    def _channels(self, channels: Any) -> tuple[slice, slice]:
-        """Where those lie in a row of codes, and in a row of scales."""
-        layout, codes = self._packed.layout, self._packed.codes
-        word_bits = 8 * max(ITEMSIZE[layout.code_dtype], ITEMSIZE[codes.dtype])
-        block = layout.channel_block if isinstance(self._format.block, int) else 1  # any part of a row keeps its scale
-        unit = math.lcm(block, word_bits // math.gcd(word_bits, layout.bits))
-        start, stop = self._block_slice("last", channels, layout.width, unit, whole_blocks=True)
-
-        def code_index(channel: int) -> int:
-            headers = channel // layout.channel_block * layout.header_bytes
-            return (channel * layout.bits // 8 + headers) // ITEMSIZE[codes.dtype]
-
-        return slice(code_index(start), code_index(stop)), _covering(start, stop, layout.channel_block)
-
-    def _block_slice(self, axis: str, index: Any, size: int, unit: int, whole_blocks: bool) -> tuple[int, int]:
-        if isinstance(index, slice):
-            start, stop, step = index.indices(size)
-            if step == 1 and start >= stop:
-                return 0, 0
-            if step == 1 and start % unit == 0 and (stop % unit == 0 or stop == size or not whole_blocks):
-                return start, stop
-        ends = "starts and ends" if whole_blocks else "starts"
-        raise ArgumentError(
-            f"the index into the {axis} axis is {index!r}; for {self._format.name} it must be a slice of step 1 that "
-            f"{ends} at a multiple of {unit}"
-        )
-
-
-class _IndexError(ArgumentError, IndexError):
-    """Also an IndexError, which is what ends iteration over the first axis."""
-
-
-def _covering(start: int, stop: int, block: int) -> slice:
-    return slice(start // block, -(-stop // block))
-
-
-def _one_index_per_axis(key: Any, ndim: int) -> list[Any]:
-    """`key` with its Ellipsis, written or implied, spelt out as slices."""
-    indices = list(key) if isinstance(key, tuple) else [key]
-    for position, index in enumerate(indices):
-        if isinstance(index, bool) or (getattr(index, "ndim", 0) > 1 and "bool" in str(index.dtype)):
-            raise ArgumentTypeError("a QTensor cannot be indexed by a bool or by a mask over several axes")
-        if isinstance(index, np.integer):
-            indices[position] = operator.index(index)
-    if not any(index is Ellipsis for index in indices):
-        indices.append(Ellipsis)
-    missing = ndim - sum(index is not None and index is not Ellipsis for index in indices)
-    if missing < 0 or sum(index is Ellipsis for index in indices) > 1:
-        raise _IndexError(f"the index {key!r} has too many parts for a QTensor of {ndim} axes")
-    at = next(position for position, index in enumerate(indices) if index is Ellipsis)
-    return indices[:at] + [slice(None)] * missing + indices[at + 1 :]
+        """A view, or a copy if the index holds a list or an array."""
+        packed = self.packed("the QTensor")
+        index = Index(packed, key)
+        tensor = self._with({name: index.take(name) for name in packed.parts}, *index.tensor_scale())
+        # PyTorch takes an array of no axes for an integer, and gives a view.
+        tensor._is_copy |= index.is_advanced and not tensor._packed.codes.overlaps([packed.codes])
+        return tensor
 
 
 def packed_of(argument: str, tensor: Any, like: View | None = None) -> Packed:

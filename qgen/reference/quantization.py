@@ -6,7 +6,8 @@ import numpy as np
 
 from qgen.arrays.libraries import view_of
 from qgen.arrays.packed import Packed
-from qgen.arrays.qtensor import QTensor, check_tensor_scale
+from qgen.arrays.qtensor import QTensor
+from qgen.arrays.tensor_scale import factors_on_host, head_scales_for
 from qgen.arrays.view import View
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.formats.catalogue import get, row_layout
@@ -33,14 +34,15 @@ def _saturate(result: Array, source: Array, dtype: str) -> Array:
 @np.errstate(all="ignore")
 def quantize(x: Any, format: str | Format, tensor_scale: Any = None) -> QTensor:
     """As `qgen.quantize`. float64 input is taken as float32."""
-    view, format, tensor_scale = view_of("x", x), get(format), check_tensor_scale(tensor_scale)
+    view, format = view_of("x", x), get(format)
     dtype = "float32" if view.dtype == "float64" else float_dtype("x's dtype", view.dtype)
     if len(view.shape) < 1 + (format.axis == "token"):
         raise ArgumentError(f"x has shape {view.shape}, which is too few axes for {format.name}")
     layout = row_layout(format, view.shape[-1], dtype)
     values = host_array("x", view).astype(np.float32)
     if tensor_scale is not None:
-        values = _saturate(values / np.float32(tensor_scale), values, "float32")
+        factors = factors_on_host(*head_scales_for(tensor_scale, view.shape, view))
+        values = _saturate(values / factors, values, "float32")
 
     if format.is_plain:
         arrays = [_saturate(values, values, layout.code_dtype).astype(NUMPY[layout.code_dtype], order="C")]
@@ -107,7 +109,7 @@ def dequantize(tensor: QTensor, dtype: Any = None) -> Array:
 def decode(argument: str, packed: Packed, dtype: str) -> Array:
     layout, format = packed.layout, packed.layout.format
     arrays = [host_array(argument, part) for part in packed.parts.values()]
-    factor = np.float32(1 if packed.tensor_scale is None else packed.tensor_scale)
+    factor = factors_on_host(packed.tensor_scale, packed.head_scales)
     sides: list[Array] = []
     if format.is_plain:
         element = arrays[0].astype(np.float32)
