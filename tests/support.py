@@ -52,7 +52,7 @@ def map_parts(value, move):
     """`value` with `move` applied to each array in it, those of QTensors included."""
     if isinstance(value, qgen.QTensor):
         parts = (map_parts(part, move) for part in (value.codes, value.scales, value.biases))
-        return qgen.QTensor(value.format, *parts, tensor_scale=value.tensor_scale, dtype=value.dtype)
+        return qgen.QTensor(value.format, *parts, tensor_scale=map_parts(value.tensor_scale, move), dtype=value.dtype)
     if isinstance(value, dict):
         return {name: map_parts(item, move) for name, item in value.items()}
     if isinstance(value, tuple | list):
@@ -110,6 +110,8 @@ def to_pages(k, v, page_size, seed=0):
         codes = getattr(tensor, "codes", tensor)
 
         def pool(part):
+            if part is getattr(tensor, "tensor_scale", None):
+                return part
             rows = page_size if part is codes else page_size // block
             pool = np.full((table.size + 2, heads, rows, part.shape[-1] * part.itemsize), 0xFF, "u1").view(part.dtype)
             pool[table] = part.reshape(batch, heads, pages, rows, part.shape[-1]).swapaxes(1, 2)

@@ -1,12 +1,14 @@
 """What an index into a tensor's values selects in its codes, its scales and biases, and its heads' scales."""
 
+import contextlib
 import math
 import operator
 from typing import Any
 
 import numpy as np
 
-from qgen.arrays.libraries import TORCH_LIBRARY, host_copy, view_of, view_of_values
+from qgen.arrays import gpu
+from qgen.arrays.libraries import CUPY_LIBRARY, TORCH_LIBRARY, host_copy, view_of, view_of_values
 from qgen.arrays.packed import Packed
 from qgen.arrays.view import View
 from qgen.errors import ArgumentError, ArgumentTypeError
@@ -36,34 +38,68 @@ class Index:
         if layout.token_block > 1:
             self.tokens = self._aligned("token", self.rows[-1], packed.shape[-2], layout.token_block, False)
 
-    def key(self, part: str) -> tuple[Any, ...]:
+    def key(self, part: str, rows: list[Any]) -> tuple[Any, ...]:
         """The index into the array of that name."""
         if part == "codes":
-            return (*self.rows, self._code_channels)
+            return (*rows, self._code_channels)
         if (block := self.packed.layout.token_block) > 1:
-            return (*self.rows[:-1], _covering(self.tokens, block), self._scale_channels)
-        return (*self.rows, self._scale_channels)
+            return (*rows[:-1], _covering(self.tokens, block), self._scale_channels)
+        return (*rows, self._scale_channels)
 
-    def take(self, part: str) -> Any:
+    def take(self) -> dict[str, Any]:
+        """Each part's selection."""
+        parts = self.packed.parts
+        if self.is_advanced and self.packed.codes.device is not None:
+            # CuPy wraps an index that is out of range. Those on the host can be checked without a wait.
+            for index, size in self._with_sizes():
+                if isinstance(index, list | tuple | np.ndarray):
+                    self._on_host(index, size)
         try:
-            return self.packed.parts[part].array[self.key(part)]
+            if not self.is_advanced:
+                return {name: part.array[self.key(name, self.rows)] for name, part in parts.items()}
+            with selected_device(self.packed.codes):
+                return {
+                    name: as_integers(part)[self.key(name, self.rows)].view(part.array.dtype)
+                    for name, part in parts.items()
+                }
         except (IndexError, ValueError, TypeError) as error:
             raise self._misfit(error) from None
 
+    def shared_scales(self, inherited: frozenset[str]) -> frozenset[str]:
+        """Which of "tokens" and "channels" outside the selection have scales in common with it.
+
+        `inherited` is the same of the tensor, which may itself be a view that ends within a block.
+        """
+        layout, shape, shared = self.packed.layout, self.packed.shape, set()
+        if self.tokens.stop % layout.token_block and (self.tokens.stop < shape[-2] or "tokens" in inherited):
+            shared.add("tokens")
+        if (
+            layout.format.block == "row"
+            and self.channels
+            and (len(self.channels) < shape[-1] or "channels" in inherited)
+        ):
+            shared.add("channels")
+        return frozenset(shared)
+
     def rows_on_host(self) -> list[Any]:
         """`rows` with NumPy's integers in place of lists, masks and arrays. Those on a GPU are read back."""
-        sizes = iter(self.packed.shape)
-        return [index if index is None else self._on_host(index, next(sizes)) for index in self.rows]
+        return [self._on_host(index, size) for index, size in self._with_sizes()]
+
+    def steps(self, rows: list[Any]) -> tuple[tuple[Any, ...], list[Any]]:
+        """`rows_on_host` as two indices, which NumPy applies in turn to the effect that the tensor's library gives.
+
+        PyTorch applies integers before arrays, where NumPy and CuPy broadcast them together.
+        """
+        if self.packed.codes.library is not TORCH_LIBRARY:
+            return (...,), rows
+        first = [index if isinstance(index, int) else slice(None) for index in rows if index is not None]
+        return (*first, ...), [index for index in rows if not isinstance(index, int)]
 
     def select(self, by_row: Array, rows: list[Any]) -> Array:
-        """`by_row[rows]` for `rows_on_host`, with the axes in the order that the tensor's library gives."""
+        """The entries of `by_row`, which broadcasts against the leading axes, that `rows_on_host` selects."""
+        first, second = self.steps(rows)
         try:
-            by_row = np.broadcast_to(by_row, self.packed.shape[:-1])
-            if self.packed.codes.library is TORCH_LIBRARY:
-                # PyTorch applies integers before arrays, where NumPy broadcasts them together.
-                by_row = by_row[(*[i if isinstance(i, int) else slice(None) for i in rows if i is not None], ...)]
-                rows = [index for index in rows if not isinstance(index, int)]
-            return by_row[(*rows, ...)]
+            return np.broadcast_to(by_row, self.packed.shape[:-1])[first][(*second, ...)]
         except (IndexError, ValueError, TypeError) as error:
             raise self._misfit(error) from None
 
@@ -89,9 +125,17 @@ class Index:
             heads = heads[along_heads]
         # A view follows the owner's changes to the scales, and a copy has scales of its own.
         chosen = scales.library.upload(heads.copy(), scales) if self.is_advanced else along_heads
-        return None, view_of("tensor_scale", scales.array[chosen])
+        with selected_device(scales):
+            return None, view_of("tensor_scale", scales.array[chosen])
+
+    def _with_sizes(self) -> list[tuple[Any, int]]:
+        sizes = iter(self.packed.shape)
+        return [(index, 1 if index is None else next(sizes)) for index in self.rows]
 
     def _on_host(self, index: Any, size: int) -> Any:
+        is_torch = self.packed.codes.library is TORCH_LIBRARY
+        if is_torch and isinstance(index, slice) and (index.step or 1) < 0:
+            raise self._misfit("PyTorch takes no negative step")
         if _is_basic(index):
             return index
         values = host_copy(view_of_values("the index", index))
@@ -101,7 +145,7 @@ class Index:
             return np.flatnonzero(values)
         if values.dtype.kind not in "iu":
             raise self._misfit(f"it holds {values.dtype}, not integers")
-        if values.dtype == np.uint8 and self.packed.codes.library is TORCH_LIBRARY:
+        if is_torch and values.dtype == np.uint8:
             raise self._misfit("PyTorch takes uint8 for a mask; use int64 or bool")
         if values.size and not -size <= int(values.min()) <= int(values.max()) < size:
             raise self._misfit(f"it goes from {values.min()} to {values.max()} on an axis of {size}")
@@ -135,8 +179,18 @@ class Index:
         )
 
 
+def as_integers(view: View) -> Any:
+    """The same bits as signed integers. CuPy cannot move float8, nor PyTorch uint32."""
+    return view.array.view(view.library.dtype(f"int{8 * ITEMSIZE[view.dtype]}"))
+
+
+def selected_device(view: View) -> contextlib.AbstractContextManager[None]:
+    """CuPy works on the current GPU, where PyTorch follows its tensors."""
+    return gpu.on_device(view.device or 0) if view.library is CUPY_LIBRARY else contextlib.nullcontext()
+
+
 def _is_basic(index: Any) -> bool:
-    return index is None or isinstance(index, int | slice)
+    return index is None or isinstance(index, (int, slice))
 
 
 def _covering(span: range, block: int) -> slice:
@@ -149,7 +203,7 @@ def _one_index_per_axis(key: Any, ndim: int) -> list[Any]:
     for position, index in enumerate(indices):
         if isinstance(index, bool) or (getattr(index, "ndim", 1) != 1 and "bool" in str(index.dtype)):
             raise ArgumentTypeError("a QTensor cannot be indexed by a bool or by a mask over several axes")
-        if isinstance(index, np.integer):
+        if isinstance(index, np.integer) or (hasattr(index, "__index__") and not hasattr(index, "ndim")):
             indices[position] = operator.index(index)
     if not any(index is Ellipsis for index in indices):
         indices.append(Ellipsis)

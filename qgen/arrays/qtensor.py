@@ -1,14 +1,19 @@
 """A quantized tensor: a format and the arrays that hold its bytes."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from qgen.arrays.assignment import assign
+from qgen.arrays.buffers import carved_parts, zeroed_parts
 from qgen.arrays.indexing import Index
 from qgen.arrays.libraries import view_of
 from qgen.arrays.packed import Packed, Plain, check_parts
 from qgen.arrays.tensor_scale import check_tensor_scale as check_tensor_scale
 from qgen.arrays.view import View
 from qgen.errors import ArgumentError
-from qgen.formats.catalogue import get
+from qgen.formats.catalogue import get, tensor_layout
 from qgen.ir import validate
 from qgen.ir.dtypes import float_dtype
 from qgen.ir.format import Format
@@ -21,7 +26,7 @@ class QTensor:
     the values, and `dequantize`'s default.
     """
 
-    __slots__ = ("_arrays", "_dtype", "_format", "_is_copy", "_packed", "_stamps")
+    __slots__ = ("_arrays", "_dtype", "_format", "_is_copy", "_packed", "_shared_scales", "_stamps")
 
     def __init__(
         self,
@@ -34,6 +39,7 @@ class QTensor:
     ) -> None:
         self._format = get(format)
         self._is_copy = False  # An index array made it, so a write would not reach the tensor that was indexed.
+        self._shared_scales: frozenset[str] = frozenset()  # "tokens" or "channels" outside this view use its scales.
         self._dtype = None if dtype is None else float_dtype("dtype", dtype)
         given = {"codes": codes, "scales": scales, "biases": biases}
         parts = {name: view_of(name, array) for name, array in given.items() if array is not None or name == "codes"}
@@ -44,8 +50,42 @@ class QTensor:
         """Around parts that are known to fit."""
         tensor = cls.__new__(cls)
         tensor._format, tensor._dtype, tensor._is_copy = packed.layout.format, packed.dtype, False
+        tensor._shared_scales = frozenset()
         tensor._hold(packed)
         return tensor
+
+    @classmethod
+    def zeros(
+        cls,
+        format: str | Format,
+        shape: Sequence[int],
+        dtype: Any = "float16",
+        like: Any = None,
+        *,
+        tensor_scale: Any = None,
+    ) -> "QTensor":
+        """A tensor whose bytes are all zero, in the library and on the device of the array `like`, or in NumPy."""
+        layout, sizes = tensor_layout(format, shape, dtype)
+        like = np.empty(0) if like is None else like.codes if isinstance(like, QTensor) else like
+        parts = zeroed_parts(layout, sizes, view_of("like", like))
+        return cls(format, **parts, tensor_scale=tensor_scale, dtype=dtype)
+
+    @classmethod
+    def from_buffer(
+        cls,
+        format: str | Format,
+        buffer: Any,
+        shape: Sequence[int],
+        dtype: Any = "float16",
+        *,
+        tensor_scale: Any = None,
+    ) -> "QTensor":
+        """The bytes [..., n] seen as values [..., *shape], without a copy. docs/formats.md gives the layout.
+
+        n must be at least `qgen.formats.nbytes(format, shape, dtype)`.
+        """
+        parts = carved_parts(*tensor_layout(format, shape, dtype), view_of("buffer", buffer))
+        return cls(format, **parts, tensor_scale=tensor_scale, dtype=dtype)
 
     def _hold(self, packed: Packed) -> None:
         self._packed, parts = packed, packed.parts
@@ -124,7 +164,7 @@ class QTensor:
         else:
             new = Packed(old.layout, (*leading, old.layout.width), parts, factor, old.dtype, head_scales)
         tensor = QTensor._of(new)
-        tensor._is_copy = self._is_copy
+        tensor._is_copy, tensor._shared_scales = self._is_copy, self._shared_scales
         return tensor
 
     def transpose(self, *axes: Any) -> "QTensor":
@@ -142,19 +182,41 @@ class QTensor:
                 f"leave the last {fixed} in place"
             )
         old = self._packed
-        if old.head_scales is not None and order[-3] != self.ndim - 3:
-            raise ArgumentError(f"axes are {given}; they must leave axis -3 in place, as tensor_scale lies along it")
+        factor, head_scales = old.tensor_scale, old.head_scales
+        if head_scales is not None and order[-3] != self.ndim - 3:
+            if head_scales.shape != (1,):
+                raise ArgumentError(
+                    f"axes are {given}; they must leave axis -3 in place, as tensor_scale lies along it"
+                )
+            factor, head_scales = check_tensor_scale(head_scales.array), None
         arrays = {name: part.library.permute(part.array, tuple(order)) for name, part in old.parts.items()}
-        return self._with(arrays, old.tensor_scale, old.head_scales)
+        return self._with(arrays, factor, head_scales)
 
     def __getitem__(self, key: Any) -> "QTensor":
         """A view, or a copy if the index holds a list or an array."""
         packed = self.packed("the QTensor")
         index = Index(packed, key)
-        tensor = self._with({name: index.take(name) for name in packed.parts}, *index.tensor_scale())
+        tensor = self._with(index.take(), *index.tensor_scale())
         # PyTorch takes an array of no axes for an integer, and gives a view.
         tensor._is_copy |= index.is_advanced and not tensor._packed.codes.overlaps([packed.codes])
+        tensor._shared_scales = index.shared_scales(self._shared_scales)
         return tensor
+
+    def __setitem__(self, key: Any, value: "QTensor") -> None:
+        """Moves packed rows of the same format. If it raises, nothing was written."""
+        if self._is_copy:
+            raise ArgumentError(
+                "this QTensor is a copy, as a list or an array was its index, so the write would not reach the "
+                "original; use one index, as in pool[index] = ..."
+            )
+        index = Index(self.packed("the QTensor"), key)
+        if shared := index.shared_scales(self._shared_scales):
+            whole = f"blocks of {self._format.block} tokens" if "tokens" in shared else "rows"
+            raise ArgumentError(
+                f"{min(shared)} outside the index share its scales, and would change; {self._format.name} takes only "
+                f"whole {whole}"
+            )
+        assign(index, packed_of("the value", value))
 
 
 def packed_of(argument: str, tensor: Any, like: View | None = None) -> Packed:

@@ -1,5 +1,6 @@
 """A tensor's `tensor_scale`: one factor on every value, or one for each head, which is axis -3."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -29,9 +30,14 @@ def head_scales_for(tensor_scale: Any, shape: tuple[int, ...], like: View) -> tu
     """
     if tensor_scale is None:
         return None, None
-    if not isinstance(tensor_scale, list | tuple | range) and not getattr(tensor_scale, "ndim", 0):
+    is_list = isinstance(tensor_scale, list | tuple | range)
+    if not is_list and not getattr(tensor_scale, "ndim", 0):
         return check_tensor_scale(tensor_scale), None
     given = view_of_values("tensor_scale", tensor_scale, like)
+    is_wrappable = given.dtype == "float32" and given.device == like.device and not given.is_snapshot
+    # An array of one element is a number, unless it can stand as it is for a tensor's only head.
+    if not is_list and math.prod(given.shape) == 1 and not (is_wrappable and given.shape == shape[-3:-2]):
+        return check_tensor_scale(tensor_scale), None
     if len(shape) < 3:
         raise ArgumentError(f"tensor_scale has shape {given.shape}, but a tensor of shape {shape} has no axis of heads")
     if given.shape != (shape[-3],):
@@ -41,12 +47,14 @@ def head_scales_for(tensor_scale: Any, shape: tuple[int, ...], like: View) -> tu
         )
     if given.device is None:
         values = _checked(given)
-        if like.device is not None or given.dtype != "float32" or given.is_snapshot or not given.is_aligned():
+        if not (is_wrappable and given.is_aligned()):
             return None, view_of("tensor_scale", like.library.upload(values, like))
     elif given.device != like.device:
         raise ArgumentError(f"tensor_scale is on {given.place} but the tensor is on {like.place}")
     elif given.dtype != "float32":
         raise ArgumentTypeError(f"tensor_scale has dtype {given.dtype}; on a GPU it must be float32")
+    elif not given.is_aligned():
+        raise ArgumentError("tensor_scale is misaligned: on a GPU, each element must lie at a multiple of 4 bytes")
     return None, given
 
 

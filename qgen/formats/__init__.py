@@ -1,7 +1,7 @@
 """The built-in formats, and the helpers for writing new ones."""
 
 from qgen.formats.builtin import codebook
-from qgen.formats.catalogue import get, names
+from qgen.formats.catalogue import get, names, nbytes
 from qgen.ir.encoder import amax, first_largest, round_to
 
-__all__ = ["amax", "codebook", "first_largest", "get", "names", "round_to"]
+__all__ = ["amax", "codebook", "first_largest", "get", "names", "nbytes", "round_to"]

@@ -1,11 +1,14 @@
 """Formats by name, and their layout for a given row."""
 
 import re
+from collections.abc import Sequence
 from functools import cache, lru_cache
+from typing import Any
 
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.formats.builtin import BUILTIN
 from qgen.ir import validate
+from qgen.ir.dtypes import float_dtype
 from qgen.ir.format import Format
 from qgen.ir.layout import RowLayout, misfit
 
@@ -32,6 +35,23 @@ def get(format: str | Format) -> Format:
 @cache
 def _build(name: str) -> Format:
     return BUILTIN[name](name=name)
+
+
+def nbytes(format: str | Format, shape: Sequence[int], dtype: Any = "float16") -> int:
+    """The bytes that `QTensor.from_buffer` needs for values of that shape and dtype."""
+    layout, sizes = tensor_layout(format, shape, dtype)
+    return layout.buffer_bytes(sizes[:-1])
+
+
+def tensor_layout(format: str | Format, shape: Sequence[int], dtype: Any) -> tuple[RowLayout, tuple[int, ...]]:
+    """The layout of the rows of a tensor that a caller describes, and its shape, checked."""
+    format = get(format)
+    if not isinstance(shape, tuple | list):
+        raise ArgumentTypeError(f"shape is {shape!r}; it must be a tuple of integers")
+    sizes = tuple(validate.integer(f"shape[{axis}]", size, 0, 2**63 - 1) for axis, size in enumerate(shape))
+    if len(sizes) < 1 + (format.axis == "token"):
+        raise ArgumentError(f"shape is {sizes}, which is too few axes for {format.name}")
+    return row_layout(format, sizes[-1], float_dtype("dtype", dtype)), sizes
 
 
 def row_layout(format: str | Format, width: int, dtype: str) -> RowLayout:

@@ -22,7 +22,8 @@ _ARRAYS = (
 _SCHEMA = """(
     Tensor q, Tensor[] k, str k_format, float? k_scale, Tensor[] v, str v_format, float? v_scale, SymInt v_head_dim,
     Tensor?[] arrays, float? scale, bool causal, SymInt? window, float? softcap, SymInt? q_offset, SymInt kv_offset,
-    str? return_weights, bool batch_invariant, ScalarType out_dtype, str? backend, SymInt? max_query_len=None
+    str? return_weights, bool batch_invariant, ScalarType out_dtype, str? backend, SymInt? max_query_len=None,
+    Tensor? k_head_scales=None, Tensor? v_head_scales=None
 ) -> Tensor[]"""
 _format_from = lru_cache(maxsize=256)(spec_json.format_from_text)
 
@@ -32,7 +33,12 @@ def _run(
     *values: Any,
 ) -> list[Any]:  # fmt: skip
     names = "scale", "causal", "window", "softcap", "q_offset", "kv_offset", "return_weights", "batch_invariant"
-    options = dict(zip((*names, "out_dtype", "backend", "max_query_len"), values, strict=False))
+    added = "max_query_len", "k_head_scales", "v_head_scales"  # The dispatcher leaves out trailing defaults.
+    options = dict(zip((*names, "out_dtype", "backend", *added), values, strict=False))
+    k_scale, v_scale = (
+        scale if (each := options.pop(name, None)) is None else each
+        for name, scale in (("k_head_scales", k_scale), ("v_head_scales", v_scale))
+    )
     options |= {name: array for name, array in zip(_ARRAYS, arrays, strict=True) if array is not None}
     k, v = (
         QTensor(
@@ -69,7 +75,15 @@ def _taken_apart(tensor: Any) -> tuple[list[Any], str, float | None]:
     if not isinstance(tensor, QTensor):
         return [tensor], "", None
     parts = [part for part in (tensor.codes, tensor.scales, tensor.biases) if part is not None]
-    return parts, tensor.format._text, tensor.tensor_scale
+    return parts, tensor.format._text, tensor._packed.tensor_scale
+
+
+def _head_scales(argument: str, tensor: Any) -> Any:
+    if not isinstance(tensor, QTensor) or tensor._packed.head_scales is None:
+        return None
+    if not isinstance(tensor.tensor_scale, torch.Tensor):
+        raise ArgumentTypeError(f"{argument}.tensor_scale is another library's array; give a tensor or a list")
+    return tensor.tensor_scale
 
 
 def attention(
@@ -109,6 +123,7 @@ def attention(
     out, lse, *weights = torch.ops.qgen.attention(
         q, *_taken_apart(k), *_taken_apart(v), v.shape[-1], [arrays.get(name) for name in _ARRAYS], scale, causal,
         window, softcap, q_offset, kv_offset, return_weights, batch_invariant, out_dtype, backend, max_query_len,
+        _head_scales("k", k), _head_scales("v", v),
     )  # fmt: skip
     extras = ([lse] if return_lse else []) + weights
     return (out, *extras) if extras else out
