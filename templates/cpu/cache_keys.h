@@ -55,7 +55,7 @@ struct KeyTile<C, COUNT, Storage::CACHE_PAGES> {
 // K or V within the pages.
 struct PageTensor {
   PageOffsets offsets;
-  float scale;
+  static constexpr float scale = 1;
 };
 
 template <class F, class C, class Visit>

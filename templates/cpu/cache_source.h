@@ -9,12 +9,8 @@ struct Source {
   using V = VFormat;
   static constexpr Storage STORAGE = Storage::CACHE_PAGES;
   static constexpr bool PAGED = false;
-//% for name in "kv"
-  static INLINE PageTensor ${name}(const Args& args, const RowTile& tile) {
-    const Array<1>& each = args.${name}_head_scales;
-    return {${name | upper}_OFFSETS, each.data ? load<float>(each.at(tile.kv_head)) : args.${name}_tensor_scale};
-  }
-//% endfor
+  static INLINE PageTensor k(const Args&, const RowTile&) { return {K_OFFSETS}; }
+  static INLINE PageTensor v(const Args&, const RowTile&) { return {V_OFFSETS}; }
 };
 
 ${describe("PlainKFormat", cache.plain_k)}
