@@ -17,9 +17,11 @@ struct Dequantizer {
   NOINLINE void load(const Tokens<C, F>& tokens) {
     if constexpr (F::HAS_SCALE) gather<false>(scales, tokens);
     if constexpr (F::HAS_BIAS) gather<true>(biases, tokens);
+    const int blocks = ALONG_TOKENS ? ceil_div(tokens.vectors() * LANES, F::TOKEN_BLOCK) : BLOCKS;
+    const int vectors = ALONG_TOKENS ? VECTORS : tokens.vectors();
     if constexpr (F::HAS_SCALE && (F::GAIN != 1 || SHIFT != 0 || (F::HAS_BIAS && ELEMENT_FACTOR<F> != 1)))
-      for (int block = 0; block < BLOCKS; block++)
-        for (int v = 0; v < VECTORS; v++) {
+      for (int block = 0; block < blocks; block++)
+        for (int v = 0; v < vectors; v++) {
           scales[block][v] *= F::GAIN;
           if constexpr (F::HAS_BIAS) biases[block][v] = biases[block][v] / ELEMENT_FACTOR<F> + scales[block][v] * SHIFT;
         }
@@ -40,6 +42,16 @@ struct Dequantizer {
     else return splat(floats_of(table[BLOCKS > 1 ? channel / F::CHANNEL_BLOCK : 0])[token]);
   }
 
+  // There is a row for each block of tokens. This clears those that no present token fills.
+  template <class Row>
+  static INLINE void clear_gaps(Row* rows, const Tokens<C, F>& tokens) {
+    if (!tokens.has_gaps()) return;
+    const int begin = tokens.present.begin / F::TOKEN_BLOCK, end = ceil_div(tokens.present.end, F::TOKEN_BLOCK);
+    const int all = ceil_div(tokens.vectors() * LANES, F::TOKEN_BLOCK);
+    if (begin > 0) __builtin_memset(rows, 0, begin * sizeof(Row));
+    if (end < all) __builtin_memset(rows + end, 0, (all - end) * sizeof(Row));
+  }
+
   template <bool IS_BIAS>
   static INLINE void gather(Floats (&table)[BLOCKS][VECTORS], const Tokens<C, F>& tokens) {
     constexpr int BYTES = F::SCALE_BYTES;
@@ -49,7 +61,7 @@ struct Dequantizer {
         visit(tokens.pages[i].token, tokens.pages[i].count, tokens.pages[i].rows[IS_BIAS]);
     };
     if constexpr (ALONG_TOKENS) {
-      if (tokens.has_gaps) __builtin_memset(table, 0, sizeof table);
+      clear_gaps(table, tokens);
       for_pages([&](int token, int count, const char* row) INLINE_LAMBDA {
         for (int block = token / F::TOKEN_BLOCK; block * F::TOKEN_BLOCK < token + count; block++, row += stride)
           for_steps<F::WIDTH>([&](int channel, auto width) INLINE_LAMBDA {
@@ -67,7 +79,7 @@ struct Dequantizer {
       if constexpr (F::RECORD_BYTES != 0) {
         for (int token = 0; token < C::KEYS; token++) copy(token, tokens.codes[token]);
       } else {
-        if (tokens.has_gaps) __builtin_memset(copies, 0, sizeof copies);
+        for (auto& plane : copies) clear_gaps(plane, tokens);
         for_pages([&](int token, int count, const char* row) INLINE_LAMBDA {
           int i = 0;
           if (PLANES == 1 && stride == BLOCKS * BYTES)
@@ -77,7 +89,7 @@ struct Dequantizer {
         });
       }
       NO_UNROLL for (int plane = 0; plane < PLANES; plane++)
-        for (int v = 0; v < VECTORS; v++) {
+        for (int v = 0, vectors = tokens.vectors(); v < vectors; v++) {
           Floats x[TOGETHER];
           UNROLL for (int i = 0; i < TOGETHER; i++)
             x[i] = load_scales<F::SCALE>(copies[plane][v * LANES] + i * LANES * BYTES);

@@ -32,7 +32,7 @@ struct WordPV {
     dequantizer.load(tokens);
     if constexpr (OWN_CENTRES)
       for (int block = 0; block < SCALES; block++)
-        for (int v = 0; v < KEYS / LANES; v += 2) {
+        for (int v = 0, vectors = tokens.vectors(); v < vectors; v += 2) {
           constexpr float ZERO = W::CENTRE - W::SHIFT;
           Floats rounded[2];
           UNROLL for (int i = 0; i < 2; i++) {

@@ -10,14 +10,16 @@ constexpr int key_alignment(int keys) { return min(keys, max(S::K::TOKEN_BLOCK, 
 // Tokens outside the row tile's keys may hold anything, so a row of zeros stands for each of them.
 template <class C, class F>
 struct Tokens {
+  static constexpr bool IN_CACHE_PAGES = C::STORAGE == Storage::CACHE_PAGES;
+
   const char* codes[C::KEYS];
-  bool has_gaps;
+  Span present;
 
   // Each page that the tile touches has its scales ([0]) and biases ([1]) at an address of its own.
   struct Page {
     int token, count;
     const char* rows[2];
-  } pages[C::PAGED || C::STORAGE == Storage::CACHE_PAGES ? C::KEYS : 1];
+  } pages[C::PAGED || IN_CACHE_PAGES ? C::KEYS : 1];
   int page_count;
   int64 strides[2];
 
@@ -26,9 +28,8 @@ struct Tokens {
     static const char ZEROS[F::ROW_BYTES] = {};
     using Addresses = Vec<int64>;
     constexpr int STEP = LENGTH<Addresses>;
-    const Span present = keys.present();
-    has_gaps = present.end - present.begin < C::KEYS;
-    if (has_gaps)
+    present = keys.present();
+    if (has_gaps())
       for (int token = 0; token < C::KEYS; token += STEP) store(codes + token, int64(ZEROS) + Addresses{});
     page_count = 0;
 
@@ -48,15 +49,21 @@ struct Tokens {
     });
   }
 
+  INLINE bool has_gaps() const { return present.end - present.begin < C::KEYS; }
+
+  // The vectors of tokens that need scales. They go in twos. Only a KVCache's pages give many short tiles.
+  INLINE int vectors() const { return (IN_CACHE_PAGES ? round_up(present.end, 2 * LANES) : C::KEYS) / LANES; }
+
   // A loop over the other tensor calls this at each of its STEPS, so that memory is busy all the time.
   template <int STEPS>
   INLINE void prefetch(int step) const {
     constexpr int KEYS = C::KEYS, PER_STEP = ceil_div(KEYS, STEPS);
     if (!C::PREFETCHES || (PER_STEP * STEPS > KEYS && step * PER_STEP >= KEYS)) return;
-    UNROLL for (int i = 0; i < PER_STEP; i++) {
+    constexpr int PER_LINE = IN_CACHE_PAGES ? max(CACHE_LINE / F::ROW_BYTES, 1) : 1;  // There, rows lie end to end.
+    UNROLL for (int i = 0; i < PER_STEP; i += PER_LINE) {
       const char* row = codes[KEYS % PER_STEP ? min(step * PER_STEP + i, KEYS - 1) : step * PER_STEP + i];
       UNROLL for (int byte = 0; byte < F::ROW_BYTES - 1; byte += CACHE_LINE) __builtin_prefetch(row + byte);
-      __builtin_prefetch(row + F::ROW_BYTES - 1);  // Rows need not be aligned, nor follow each other.
+      if (!IN_CACHE_PAGES) __builtin_prefetch(row + F::ROW_BYTES - 1);  // Elsewhere they may lie anyhow.
     }
   }
 

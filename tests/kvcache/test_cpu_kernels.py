@@ -36,7 +36,7 @@ def worn_cache(policy=POLICY, dtype="float16", kept=None):
 
 
 def check_step(cache, lengths, q_dtype=None, **options):
-    """Compares a step with the reference, one request at a time. Callable options take the shape of the scores."""
+    """Compares a step with the reference, one request at a time. A mask or bias is a function of its shape."""
     rows, stored, dtype = max(lengths), cache.seq_lens, q_dtype or cache.dtype
     q, new = tokens(20, rows, dtype, HEADS * GQA), [tokens(seed, rows, cache.dtype) for seed in (21, 22)]
     for b, count in enumerate(lengths):
@@ -70,6 +70,17 @@ def check_step(cache, lengths, q_dtype=None, **options):
 @pytest.mark.parametrize("lengths", [[1, 1, 1], [3, 0, 5], [1, 90, 0], [100, 2, 7]], ids=str)
 def test_a_step_sees_every_token_at_its_position(lengths, weights, kept):
     check_step(worn_cache(kept=kept), lengths, causal=True, return_weights=weights)
+
+
+def test_a_packed_step_gives_what_a_padded_one_does():
+    lengths = [1, 90, 2]
+    padded = [tokens(seed, 90, "float16", heads) for seed, heads in enumerate((HEADS * GQA, HEADS, HEADS))]
+
+    def pack(x):
+        return np.concatenate([x[b, :, :count].swapaxes(0, 1) for b, count in enumerate(lengths)])
+
+    out = worn_cache().attend(*map(pack, padded), cu_seqlens_q=np.cumsum([0, *lengths]), causal=True)
+    np.testing.assert_array_equal(out, pack(worn_cache().attend(*padded, lengths=lengths, causal=True)))
 
 
 @pytest.mark.slow
