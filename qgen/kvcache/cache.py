@@ -127,9 +127,10 @@ class KVCache:
         if step.q.library is not keeper.library:
             keeper.meet(step.q)
         state = keeper.state
-        if step.counted_by:
-            reads_back = "seq_lens" in step.counted_by and not state.place.is_capturing()
-            counts = step.counts(self.batch, {}, reads_back)
+        # Bad `lengths` raise even from a GPU, unless a capture forbids reading them.
+        is_read = "seq_lens" in step.counted_by and not state.place.is_capturing()
+        if step.counted_by and (is_read or step.is_counted_on_host):
+            counts = step.counts(self.batch, {})
         kv_len = state.longest_limit
         if step.goes_by_position or not state.has_room(step.most):
             state, ends = keeper.with_room(step)

@@ -52,7 +52,7 @@ def state_of(
     contents: Contents, geometry: Geometry, place: Place, max_bytes: int | None, limits: Sequence[int] | None = None
 ) -> State:
     """It takes `contents.pages` over, if those lie on its device."""
-    requests = [Request(*row[:4], limit=row[0]) for row in contents.requests.tolist()]
+    requests = [Request(*row[:4]) for row in contents.requests.tolist()]
     allocator = Allocator(State(geometry, place, Header.at(place)), requests, max_bytes)
     pages = contents.pages
     if pages.shape[0] and (pages.device != place.device or pages.address % 16):
@@ -68,9 +68,9 @@ def state_of(
         table = np.empty(len(numbers), PAGE)
         table["address"], table["first"], table["count"] = pages.address + numbers * geometry.page_bytes, firsts, counts
         shared_end = int((firsts + counts)[users[numbers] > 1].max(initial=0))
-        if len(table) and shared_end < firsts[-1] + counts[-1] == request.quantized_end:
-            if counts[-1] % geometry.layout.block == 0:  # No crop has cut into a block, so the page goes on.
-                table["count"][-1] = geometry.layout.page_tokens
+        is_open = len(table) and shared_end < firsts[-1] + counts[-1] == request.quantized_end
+        if is_open and counts[-1] % geometry.layout.block == 0:  # No crop has cut into a block, so the page goes on.
+            table["count"][-1] = geometry.layout.page_tokens
         limit = limits[b] if limits else request.length
         allocator.requests[b] = request._replace(limit=limit, shared_end=shared_end, table=table)
         allocator.resize_residual(b, geometry.slots(limit))
@@ -93,4 +93,4 @@ def copied(state: State, to: Place, max_bytes: int | None) -> State:
 def _value_bytes(geometry: Geometry) -> Array:
     """Those of a slot that are not padding."""
     layout = geometry.layout
-    return np.r_[: layout.plain_k.row_bytes, layout.slot_v_offset : layout.slot_v_offset + layout.plain_v.row_bytes]
+    return np.append(np.arange(layout.plain_k.row_bytes), layout.slot_v_offset + np.arange(layout.plain_v.row_bytes))

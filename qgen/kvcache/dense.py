@@ -33,7 +33,7 @@ def dequantized(state: State, requests: list[Request]) -> tuple[Any, Any]:
 
 
 def _stretches(state: State, request: Request) -> Iterator[tuple[int, list[QTensor]]]:
-    """The first position of each page and of each stretch of the residual, and its K and V [KV head, token, channel]."""
+    """The first position, and K and V [KV head, token, channel], of each page and each stretch of the residual."""
     layout, table = state.geometry.layout, request.filled
     for number, run in runs_of(state, table["address"]):
         for i, (_, first, count) in enumerate(table[number : number + run.shape[0]].tolist()):

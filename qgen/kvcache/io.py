@@ -40,8 +40,10 @@ def settings_of(metadata: Mapping[str, str]) -> dict[str, Any]:
         raise ArgumentError(f"it has version {metadata.get('version')}; this qgen reads {VERSION}, so upgrade qgen")
     try:
         data = spec_json.parse(metadata["settings"], "its settings")
-        policy = dict(data["policy"])
-        formats = {key: spec_json.format_from_text(json.dumps(policy[key])) for key in "kv" if type(policy[key]) is dict}
+        policy: Any = dict(data["policy"])
+        formats = {
+            key: spec_json.format_from_text(json.dumps(policy[key])) for key in "kv" if type(policy[key]) is dict
+        }
         return {name: data[name] for name in _SIZES} | {"policy": KVPolicy(**policy | formats)}
     except (LookupError, TypeError, ValueError) as error:
         raise ArgumentError(f"its settings are damaged: {error!r}") from None
@@ -65,7 +67,7 @@ def _clear_unused(contents: Contents, geometry: Geometry) -> None:
             for name, (shape, dtype) in each.parts((count,)).items():
                 is_used[start + offsets[name] :][: int(np.prod(shape)) * ITEMSIZE[dtype]] = True
         if not is_used.all():
-            pages[np.ix_(counts == count, range(geometry.heads), ~is_used)] = 0
+            pages[np.ix_(counts == count, np.arange(geometry.heads), ~is_used)] = 0
 
 
 def write(path: Any, metadata: dict[str, str], tensors: dict[str, Array]) -> None:
@@ -106,7 +108,7 @@ def check_contents(tensors: Mapping[str, Array], geometry: Geometry) -> Contents
     found = {name: (str(tensor.dtype), tensor.shape[1:]) for name, tensor in tensors.items()}
     if found != forms:
         raise ArgumentError(f"its tensors have rows of {found}; its settings need {forms}")
-    pages = view_of("pages", np.require(tensors["pages"], requirements="CW"))
+    pages = view_of("pages", np.ascontiguousarray(tensors["pages"]))
     contents = Contents(tensors["requests"], tensors["entries"], tensors["unquantized"], pages)
     sizes, (numbers, firsts, counts) = contents.requests[:, 4], contents.entries.T
     if (sizes < 0).any() or sum(sizes.tolist()) != len(numbers):

@@ -89,18 +89,20 @@ class Keeper:
             self.commit(contents.copied(self.state, Place(stand_in, place.backend), self.max_bytes))
         self.state.place.caller, self.library = stand_in, caller.library
 
+    def _ends(self, step: Step, replacements: Mapping[str, View]) -> Lengths | None:
+        """The lengths after `step`. It is None if a capture keeps the host from asking; the kernels then check."""
+        state, batch = self.state, len(self.state.requests)
+        if state.is_sent and state.place.is_capturing() and not (state.is_known and step.is_counted_on_host):
+            return None
+        state = self.exact()
+        return state.lengths + state.advanced + step.counts(batch, replacements)
+
     def with_room(self, step: Step) -> tuple[State, Lengths | None]:
         """A state that `step` fits, which is not yet committed if it has grown, and the lengths after the step."""
-        state, batch = self.state, len(self.state.requests)
-        is_blind = not state.is_known or step.counts(batch, {}) is None
-        if is_blind and state.is_sent and not step.goes_by_position and state.place.is_capturing():
-            return state, None  # The kernels will check at each replay.
-        if is_blind:
+        ends, state = self._ends(step, {}), self.state
+        if ends is None and step.goes_by_position:
             self.refuse_capture()
-        state, counts = self.exact(), step.counts(batch, {}, reads_back=True)
-        assert counts is not None
-        ends = state.lengths + state.advanced + counts
-        if (ends <= state.limits).all():
+        if ends is None or (ends <= state.limits).all():
             return state, ends
         if ends.max() > MAX_TOKENS:
             raise ArgumentError("the append would make a request longer than 2**29 tokens")
@@ -134,13 +136,9 @@ class Keeper:
 
     def check_reserved(self, step: Step, replacements: Mapping[str, View], kv_len: int) -> None:
         """That a prepared step fits, which the quick test could not show."""
-        state, batch = self.state, len(self.state.requests)
-        if state.is_sent and state.place.is_capturing():
-            if not state.is_known or step.counts(batch, replacements) is None:
-                return
-        state, counts = self.exact(), step.counts(batch, replacements, reads_back=True)
-        ends = state.lengths + state.advanced + counts  # type: ignore[operator]
-        if (ends > state.limits).any():
+        if (ends := self._ends(step, replacements)) is None:
+            return
+        if (ends > self.state.limits).any():
             raise CacheFullError("the step goes past the cache's reserve; call reserve(), and prepare it again")
         if ends.max(initial=0) > kv_len:
             raise CacheFullError(f"the step was prepared for requests of up to {kv_len} tokens; prepare it again")

@@ -96,9 +96,7 @@ class Place:
         return host
 
 
-def part(
-    whole: View, offset: int, shape: tuple[int, ...], strides: tuple[int, ...] = (), dtype: str = "uint8"
-) -> View:
+def part(whole: View, offset: int, shape: tuple[int, ...], strides: tuple[int, ...] = (), dtype: str = "uint8") -> View:
     """Some of the memory of `whole`, from its byte `offset` on."""
     strides = strides or dense_strides(shape, dtype)
     return View(whole.array, whole.library, whole.address + offset, shape, strides, dtype, whole.device)

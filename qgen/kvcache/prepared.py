@@ -39,5 +39,6 @@ class PreparedStep(PreparedCall):
             raise ArgumentError(f"the step was prepared for {self._batch} requests, not {len(state.requests)}")
         if not state.has_room(step.most) or state.longest + state.advanced + step.most > self._kv_len:
             keeper.check_reserved(step, views, self._kv_len)
-        keeper.advance(step, step.counts(self._batch, views) if step.counted_by else None, self._call.run, views)
+        counts = step.counts(self._batch, views) if step.counted_by and step.is_counted_on_host else None
+        keeper.advance(step, counts, self._call.run, views)
         return self._results_with(views)

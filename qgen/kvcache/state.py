@@ -41,7 +41,7 @@ class Header(Indirect):
 
 
 class State:
-    """`requests` are as they were last sent. Each is now `lengths + advanced` long, or at most that unless `is_exact`."""
+    """`requests` are as they were sent. Each is now `lengths + advanced` long, or at most that unless `is_exact`."""
 
     def __init__(
         self,

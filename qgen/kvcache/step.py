@@ -12,6 +12,7 @@ from qgen.arrays.libraries import view_of, view_of_values
 from qgen.arrays.packed import Packed
 from qgen.arrays.view import View
 from qgen.errors import ArgumentError, ArgumentTypeError
+from qgen.ir import validate
 from qgen.ir.layout import RowLayout
 from qgen.ir.options import MAX_LENGTH, OPTIONS
 from qgen.kvcache.state import Lengths, State
@@ -40,7 +41,7 @@ def per_request(argument: str, given: Any, batch: int | None, least: int, most: 
 class _Cached(Packed):
     """K or V as attention's checks see it. It has no arrays, since the kernels find those through the header."""
 
-    factor, tensor_scale, views, form = 1.0, None, (), None
+    factor, tensor_scale, head_scales, views, form = 1.0, None, None, (), None
 
     def __init__(self, layout: RowLayout, leading: tuple[int, int, int], q: View) -> None:
         self.layout, self.shape, self.tokens, self.codes = layout, (*leading, layout.width), leading[2], q
@@ -62,14 +63,16 @@ class Step:
         """Whether it has an array with an entry for each key."""
         return not _BY_POSITION.isdisjoint(self.options)
 
-    def counts(self, batch: int, replacements: Mapping[str, View], reads_back: bool = False) -> Lengths | None:
-        """Each request's number of new tokens, or None if only a GPU has them and it may not be asked."""
+    @property
+    def is_counted_on_host(self) -> bool:
+        return all(view.device is None for view in self.counted_by.values())
+
+    def counts(self, batch: int, replacements: Mapping[str, View]) -> Lengths:
+        """Each request's number of new tokens. Reading them from a GPU waits for it."""
         if not self.counted_by:
             return np.full(batch, self.most)
         ((field, bound),) = self.counted_by.items()
         view = replacements.get(field, bound)
-        if view.device is not None and not reads_back:
-            return None
         if field == "seq_lens":
             return np.array(per_request("lengths", view.array, batch, 0, self.rows), np.int64)
         return np.diff(per_request(field, view.array, batch + 1, 0, self.rows)).clip(0, self.most)
@@ -111,8 +114,7 @@ def check_step(state: State, q: View, k: Any, v: Any, lengths: Any, options: Map
 
     new, rows = _check_new(state, k, v, q, is_packed)
     if is_packed:
-        most = options.get("max_query_len", rows)
-        most = min(OPTIONS["max_query_len"].check("max_query_len", most), rows)  # type: ignore[misc]
+        most = min(validate.integer("max_query_len", options.get("max_query_len", rows), 0, 2**63), rows)
         return Step(q, new, rows, most, {"cu_seqlens_q": starts}, options, out)
     if lengths is None:
         return Step(q, new, rows, rows, {}, options, out)
