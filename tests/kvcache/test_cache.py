@@ -1,4 +1,6 @@
 import copy
+import pickle
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -7,7 +9,7 @@ import torch
 
 import qgen
 from qgen import KVCache, KVPolicy, reference
-from qgen.kvcache.pool import Pool
+from qgen.kvcache.place import Place
 from qgen.reference.accuracy import relative_error
 from tests.support import normal
 
@@ -98,36 +100,119 @@ def test_releasing_returns_the_memory(cache):
     cache.append(tokens(0, 2000), tokens(1, 2000))
     for t in range(4):
         cache.attend(tokens(t, 1), tokens(t + 4, 1), tokens(t + 8, 1))
-    codes = weakref.ref(cache._sealed.tensors[0].codes)
+    codes = weakref.ref(cache._keeper.state.chunks[-1].array)
     cache.release(0), cache.release(1)
     assert codes() is None and cache.nbytes < 50_000
 
 
-def test_a_copy_goes_its_own_way(cache):
+@pytest.mark.parametrize("make", [KVCache.copy, copy.copy, copy.deepcopy, lambda c: pickle.loads(pickle.dumps(c))])
+def test_a_copy_goes_its_own_way(cache, make):
     cache.append(tokens(8, 1), tokens(8, 1))
-    before, twin = cache.dequantize(), copy.deepcopy(cache)
+    before, twin = cache.dequantize(), make(cache)
     twin.crop(1)
     twin.append(tokens(9, 1), tokens(9, 1))
     np.testing.assert_array_equal(cache.dequantize(), before)
     np.testing.assert_array_equal(twin.dequantize()[0][0, :, -1], tokens(9, 1)[0, :, 0])
 
 
-@pytest.mark.parametrize("failing_call", [1, 2])
+@pytest.mark.parametrize("failing_call", [1, 2, 3])
 def test_running_out_of_memory_leaves_the_cache_as_it_was(monkeypatch, failing_call):
     cache = KVCache(POLICY, 2, 2, 32)
+    cache.reserve(10)
     cache.append(tokens(0, 10), tokens(1, 10))
-    before, allocate, calls = cache.dequantize(), Pool._allocate, []
+    before, allocate, calls = (cache.dequantize(), cache.nbytes), Place.allocate, []
 
-    def scarce(pool, pages):
-        calls.append(pages)
-        if len(calls) == failing_call:
-            raise MemoryError
-        return allocate(pool, pages)
+    def scarce(place, *shape):
+        calls.append(shape)
+        return allocate(place, *shape if len(calls) < failing_call else [2**60])
 
-    with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(Pool, "_allocate", scarce)
+    with monkeypatch.context() as patch, pytest.raises(qgen.QgenError, match="the host has no room") as error:
+        patch.setattr(Place, "allocate", scarce)
         cache.append(tokens(5, 500), tokens(6, 500))
-    np.testing.assert_array_equal(cache.dequantize(), before)
+    assert isinstance(error.value, MemoryError)
+    np.testing.assert_equal((cache.dequantize(), cache.nbytes), before)
+
+
+def test_max_bytes_can_be_used_up_but_not_passed():
+    cache = KVCache(POLICY, 2, 2, 32, max_bytes=100_000)
+    with pytest.raises(MemoryError, match="max_bytes is 100,000"):
+        for step in range(999):
+            before = cache.dequantize(), cache.nbytes
+            cache.append(tokens(step, 7), tokens(step, 7))
+    assert 90_000 < cache.nbytes <= 100_000
+    for call in (lambda: cache.reserve(2**28), lambda: cache.reorder([0, 1] * 9)):
+        with pytest.raises(qgen.QgenError, match="max_bytes"):
+            call()
+    np.testing.assert_equal((cache.dequantize(), cache.nbytes), before)
+    cache.crop(9), cache.release(0), cache.append(tokens(0, 7), tokens(1, 7))
+    assert cache.nbytes <= 100_000
+
+
+def test_a_step_that_fails_takes_no_memory(cache):
+    before, new = cache.nbytes, tokens(0, 900)
+    for bad in ({"softcap": -1}, {"q_offset": [0, 2**61]}):
+        with pytest.raises(qgen.QgenError, match=next(iter(bad))):
+            cache.attend(new, new, new, **bad)
+    assert cache.nbytes == before
+
+
+@pytest.mark.parametrize("policy", ["4bit", "8bit", KVPolicy("affine4_t16", "affine4_g64")])
+@pytest.mark.parametrize(("first", "crops"), [(0, 0), (4, 0), (4, 3)])
+def test_a_window_keeps_its_tables_and_its_memory_flat(policy, first, crops):
+    cache, new, sizes = KVCache(policy, 1, 1, 64), tokens(0, 50, 1, 1, 64), []
+    for _ in range(400):
+        cache.append(new, new)
+        cache.crop(crops)
+        cache.keep_last(300, first)
+        sizes.append((cache.nbytes, len(cache._keeper.state.requests[0].table)))
+    assert (np.max(sizes[100:], axis=0) <= np.max(sizes[:100], axis=0)).all()
+
+
+@pytest.mark.parametrize("option", ["last", "sum", "mask"])
+def test_weights_and_masks_take_no_more_memory_than_their_own(option):
+    cache, new = KVCache(POLICY, 2, 2, 32), tokens(1, 256)
+    cache.append(tokens(0, 4000), tokens(0, 4000))
+    cache.reserve(512)
+
+    def step():
+        keys = cache.seq_lens.max() + 256
+        options = {"mask": np.ones((1, 1, 1, keys), bool)} if option == "mask" else {"return_weights": option}
+        cache.attend(new, new, new, lengths=[256, 100], **options)
+
+    step()
+    tracemalloc.start()
+    step()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 400_000  # Every query's weights would take 18 MB.
+
+
+def test_out_may_share_memory_with_the_new_tokens(cache):
+    q, k, twin = tokens(0, 1), tokens(1, 1), cache.copy()
+    expected = twin.attend(q, k, k)
+    np.testing.assert_array_equal(cache.attend(q, k, k, out=k), expected)
+    np.testing.assert_array_equal(cache.dequantize(), twin.dequantize())
+
+
+def test_a_prepared_step_serves_within_its_reserve(cache):
+    cache.reserve(100)
+    twin, (q, k), lengths = cache.copy(), (tokens(0, 1), tokens(1, 1)), np.array([1, 1])
+    step, start = cache.prepare(q, k, k, lengths=lengths, causal=True), cache.seq_lens
+    for t in range(100):
+        q[...], k[...], lengths[1] = tokens(t, 1), tokens(t + 500, 1), t % 2
+        np.testing.assert_array_equal(step(), twin.attend(q, k, k, lengths=lengths, causal=True))
+    with pytest.raises(qgen.QgenError, match="past the cache's reserve"):
+        step()
+    assert (cache.seq_lens - start).tolist() == [100, 50]
+    cache.crop(30)
+    np.testing.assert_array_equal(cache.dequantize(), (twin.crop(30), twin.dequantize())[1])
+    assert relative_error(step(), twin.attend(q, k, k, causal=True)) < 1e-3
+    cache.append(tokens(0, 99), tokens(0, 99))
+    with pytest.raises(qgen.QgenError, match="prepare it again"):
+        step()
+    cache.reorder([0])
+    with pytest.raises(qgen.QgenError, match="prepared for 2 requests"):
+        step()
 
 
 @pytest.mark.parametrize(
@@ -139,6 +224,13 @@ def test_running_out_of_memory_leaves_the_cache_as_it_was(monkeypatch, failing_c
         (lambda c: c.attend(tokens(0, 1), tokens(0, 1)), "v is a NoneType"),
         (lambda c: c.attend(tokens(0, 1), seq_lens=[1, 1]), "no argument 'seq_lens'"),
         (lambda c: c.attend(tokens(0, 1), mask=np.ones(5, bool)), "mask has shape"),
+        (lambda c: c.attend(tokens(0, 1)[0], cu_seqlens_q=[0, 1]), r"cu_seqlens_q has shape \(2,\)"),
+        (lambda c: c.attend(*[tokens(0, 2)[0]] * 3, cu_seqlens_q=[0, 2, 1]), "never fall"),
+        (lambda c: c.attend(*[tokens(0, 2)[0]] * 3, cu_seqlens_q=[0, 2, 2], max_query_len=1), "max_query_len is 1"),
+        (lambda c: c.prepare(tokens(0, 1), return_weights="last"), "cannot return weights"),
+        (lambda c: c.reserve(-1), "tokens is -1"),
+        (lambda c: c.keep_last(5, keep_first=0.5), "keep_first is 0.5"),
+        (lambda c: KVCache("4bit", 1, 1, 64, max_bytes=8), "max_bytes is 8"),
         (lambda c: c.crop(-1), "n_removed"),
         (lambda c: c.reorder([0, 2]), "indices has the entry 2"),
         (lambda c: c.release(2), "b is 2"),

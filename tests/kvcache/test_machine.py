@@ -1,5 +1,10 @@
 """Drives KVCache beside a plain model of it, which keeps one list of tokens for each request."""
 
+import pickle
+import tempfile
+from copy import copy
+from pathlib import Path
+
 import numpy as np
 import pytest
 from hypothesis import settings
@@ -8,6 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 
 import qgen
 from qgen import KVPolicy, reference
+from qgen.kvcache.allocator import addresses_in
 from qgen.reference.accuracy import BOUNDS, relative_error
 from tests.support import BACKENDS, download, map_parts, normal, upload
 
@@ -22,18 +28,20 @@ class Model:
     """One request. `kv` is what attention must see, and the tokens before `sealed_end` never change again."""
 
     def __init__(self, policy):
-        self.policy, self.kv, self.sealed_end, self.dropped = policy, np.zeros((2, HEADS, 0, DIM), "f4"), 0, 0
+        self.policy, self.kv, self.sealed_end = policy, np.zeros((2, HEADS, 0, DIM), "f4"), 0
+        self.is_seen = np.zeros(0, bool)
 
     def __len__(self):
         return self.kv.shape[2]
 
     def copy(self):
         twin = Model(self.policy)
-        twin.kv, twin.sealed_end, twin.dropped = self.kv.copy(), self.sealed_end, self.dropped
+        twin.kv, twin.sealed_end, twin.is_seen = self.kv.copy(), self.sealed_end, self.is_seen.copy()
         return twin
 
     def extend(self, kv):
         self.kv = np.concatenate([self.kv, kv], axis=2)
+        self.is_seen = np.append(self.is_seen, np.ones(kv.shape[2], bool))
 
     def seal(self):
         block = BLOCK if "_t" in self.policy.k else 1
@@ -46,16 +54,16 @@ class Model:
 
     def crop(self, count):
         self.kv = self.kv[:, :, : max(len(self) - count, 0)]
-        self.sealed_end, self.dropped = min(self.sealed_end, len(self)), min(self.dropped, len(self))
+        self.sealed_end, self.is_seen = min(self.sealed_end, len(self)), self.is_seen[: len(self)]
 
 
 class CacheMachine(RuleBasedStateMachine):
     backend = None
 
-    @initialize(policy=POLICIES, batch=st.integers(1, 3), page_size=st.sampled_from([16, 48]))
+    @initialize(policy=POLICIES, batch=st.integers(1, 3), page_size=st.sampled_from([16, 128]))
     def start(self, policy, batch, page_size):
         self.cache = qgen.KVCache(policy, batch, HEADS, DIM, DTYPE, page_size=page_size, backend=self.backend)
-        self.models, self.seed = [Model(policy) for _ in range(batch)], 0
+        self.models, self.seed, self.left_behind = [Model(policy) for _ in range(batch)], 0, None
 
     def draw(self, heads, rows):
         self.seed += 1
@@ -78,15 +86,23 @@ class CacheMachine(RuleBasedStateMachine):
     def dense(self):
         kv = np.zeros((2, len(self.models), HEADS, max(map(len, self.models)), DIM), "f4")
         for b, model in enumerate(self.models):
-            kv[:, b, :, model.dropped : len(model)] = model.kv[:, :, model.dropped :]
+            kv[:, b, :, : len(model)] = np.where(model.is_seen[:, None], model.kv, 0)
         return kv
 
-    @rule(data=st.data(), rows=st.sampled_from([1, 40, 3, 17, 70, 0]))
+    def expected(self, q, **options):
+        ends = [len(model) for model in self.models]
+        mask = np.array([np.pad(model.is_seen, (0, max(ends) - len(model))) for model in self.models])
+        return reference.attention(q, *self.dense(), seq_lens=ends, mask=mask[:, None, None], **options)
+
+    def seal(self):
+        for model in self.models:
+            model.seal()
+
+    @rule(data=st.data(), rows=st.sampled_from([1, 40, 3, 17, 150, 0]))
     def append(self, data, rows):
         k, v, lengths = self.new_tokens(data, rows)
         self.call(self.cache.append, k, v, lengths=lengths)
-        for model in self.models:
-            model.seal()
+        self.seal()
 
     @rule(data=st.data(), rows=st.sampled_from([1, 4, 36]), appends=st.booleans(), window=st.sampled_from([999, 7]))
     def attend(self, data, rows, appends, window):
@@ -96,29 +112,61 @@ class CacheMachine(RuleBasedStateMachine):
         out, lse = self.call(self.cache.attend, q, *new, lengths=lengths, **options)
 
         ends, real = np.array([len(model) for model in self.models]), np.array(lengths or [rows] * len(self.models))
-        starts = [model.dropped for model in self.models]
-        true, true_lse = reference.attention(
-            q, *self.dense(), seq_lens=ends, kv_start=starts, q_offset=ends - real, **options
-        )
+        true, true_lse = self.expected(q, q_offset=ends - real, **options)
         for b, count in enumerate(real):
             true[b, :, count:], true_lse[b, :, count:] = 0, -np.inf
         assert relative_error(out, true) <= BOUNDS[DTYPE]
         np.testing.assert_allclose(lse, true_lse, atol=5e-3)
-        for model in self.models if appends else ():
-            model.seal()
+        self.seal()
 
-    @rule(steps=st.sampled_from([4, 20]), rows=st.sampled_from([1, 1, 2]))
-    def decode(self, steps, rows):
-        for _ in range(steps if self.backend == "cpu" else 1):
+    @rule(steps=st.sampled_from([4, 20]), rows=st.sampled_from([1, 1, 2]), is_prepared=st.booleans())
+    def decode(self, steps, rows, is_prepared):
+        options, step = {"causal": True, "window": 25, "sinks": normal(self.seed, HEADS * GQA), "return_lse": True}, None
+        for _ in range(steps if self.backend == "cpu" else 1 + is_prepared):
             q, k, v = self.draw(HEADS * GQA, rows), self.draw(HEADS, rows), self.draw(HEADS, rows)
-            options = {"causal": True, "window": 25, "sinks": normal(self.seed, HEADS * GQA)}
-            out = self.call(self.cache.attend, q, k, v, **options)
+            if is_prepared and not step:
+                self.cache.reserve(steps * rows)
+                step = self.cache.prepare(*map_parts((q, k, v), upload if self.backend == "cuda" else copy), **options)
+            if step:
+                out, _ = self.call(lambda q, k, v, step=step: step(q=q, k_new=k, v_new=v), q, k, v)
+            else:
+                out, _ = self.call(self.cache.attend, q, k, v, **options)
             for b, model in enumerate(self.models):
                 model.extend(np.stack([k[b], v[b]]))
-            options |= {"seq_lens": list(map(len, self.models)), "kv_start": [model.dropped for model in self.models]}
-            assert relative_error(out, reference.attention(q, *self.dense(), **options)) <= BOUNDS[DTYPE]
-            for model in self.models:
-                model.seal()
+            assert relative_error(out, self.expected(q, **options)[0]) <= BOUNDS[DTYPE]
+            self.seal()
+
+    @rule(data=st.data(), spare=st.sampled_from([0, 2]))
+    def packed_step(self, data, spare):
+        counts = [data.draw(st.sampled_from([1, 0, 3, 36])) for _ in self.models]
+        padded = [self.draw(heads, 36) for heads in (HEADS * GQA, HEADS, HEADS)]
+        packed = [
+            np.concatenate([*(x[b, :, :n] for b, n in enumerate(counts)), np.full_like(x[0, :, :spare], np.nan)], 1)
+            for x in padded
+        ]
+        options, starts = {"causal": True, "window": 999, "return_lse": True}, np.cumsum([0, *counts])
+        out, _ = self.call(self.cache.attend, *(x.swapaxes(0, 1) for x in packed), cu_seqlens_q=starts, **options)
+        offsets = [len(model) for model in self.models]
+        for b, model in enumerate(self.models):
+            model.extend(np.stack([x[b, :, : counts[b]] for x in padded[1:]]))
+        true, _ = self.expected(padded[0], q_offset=offsets, **options)
+        true = np.concatenate([*(true[b, :, :n] for b, n in enumerate(counts)), 0 * true[0, :, :spare]], 1)
+        assert relative_error(out, true.swapaxes(0, 1)) <= BOUNDS[DTYPE]
+        self.seal()
+
+    @rule(tokens=st.sampled_from([0, 5, 300]))
+    def reserve(self, tokens):
+        self.cache.reserve(tokens)
+
+    @rule(way=st.sampled_from(["copy", "save", "pickle"]))
+    def go_on_with_a_twin(self, way):
+        self.left_behind = self.cache, self.dense()
+        if way == "save":
+            with tempfile.TemporaryDirectory() as folder:
+                self.cache.save(path := Path(folder, "cache"))
+                self.cache = qgen.KVCache.load(path, backend=self.backend)
+        else:
+            self.cache = self.cache.copy() if way == "copy" else pickle.loads(pickle.dumps(self.cache))
 
     @rule(count=st.sampled_from([1, 6, 25, 0, 500]))
     def crop(self, count):
@@ -138,14 +186,21 @@ class CacheMachine(RuleBasedStateMachine):
         self.cache.release(b)
         self.models[b] = Model(self.cache.policy)
 
-    @rule(kept=st.sampled_from([30, 2]))
-    def keep_last(self, kept):
-        self.cache.keep_last(kept)
-        for model in self.models:
-            model.dropped = max(model.dropped, len(model) - kept)
+    @rule(kept=st.sampled_from([30, 2]), first=st.sampled_from([0, 4, 25]))
+    def keep_last(self, kept, first):
+        after = [model.is_seen.copy() for model in self.models]
+        for is_seen in after:
+            is_seen[first : max(len(is_seen) - kept, 0)] = False
+        if all((np.diff(np.flatnonzero(~is_seen)) == 1).all() for is_seen in after):
+            self.cache.keep_last(kept, first)
+            for model, is_seen in zip(self.models, after, strict=True):
+                model.is_seen = is_seen
+        else:
+            with pytest.raises(qgen.QgenError, match="one stretch"):
+                self.cache.keep_last(kept, first)
 
     @rule(rows=st.sampled_from([2, 50]))
-    def fail_after_writing(self, rows):
+    def fail(self, rows):
         with pytest.raises(qgen.QgenError, match="softcap"):
             self.call(
                 self.cache.attend, self.draw(HEADS, rows), self.draw(HEADS, rows), self.draw(HEADS, rows), softcap=-1
@@ -156,11 +211,17 @@ class CacheMachine(RuleBasedStateMachine):
         assert self.cache.seq_lens.tolist() == [len(model) for model in self.models]
         np.testing.assert_array_equal(self.call(self.cache.dequantize), self.dense())
 
+    @invariant()
+    def writes_only_to_pages_of_its_own(self):
+        state = self.cache._keeper.state
+        pages = [(page, each.quantized_end) for each in state.current_requests() for page in each.table.tolist()]
+        addresses = [address for (address, _, _), _ in pages]
+        assert set(addresses) <= set(addresses_in(state.chunks).tolist())
+        assert all(addresses.count(address) == 1 for (address, first, count), end in pages if first + count > end)
+
     def teardown(self):
-        if hasattr(self, "cache"):
-            self.cache.crop(10**6)
-            for pool in (self.cache._plain, self.cache._sealed):
-                assert sorted(pool._free) == list(range(len(pool._users))), "a page has leaked"
+        if getattr(self, "left_behind", None):
+            np.testing.assert_array_equal(self.call(self.left_behind[0].dequantize), self.left_behind[1])
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
