@@ -6,12 +6,16 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import qgen
+from qgen.ir.schedule import Schedule
+from qgen.runtime import tunings
 from tests.support import make_qkv
 
 ROOT = Path(__file__).parents[1]
 STORED = ROOT / "tests/stored"
+CODEBOOK = qgen.formats.codebook([-1, -0.3, 0.3, 1], block=32)
 
 
 def upgrade(old, new):
@@ -33,3 +37,57 @@ def test_a_failed_upgrade_says_why_and_writes_nothing(tmp_path):
         result = upgrade(tmp_path / "cut", new)
         assert result.returncode == 2 and message in result.stderr
     assert [(path.name, path.stat().st_size) for path in tmp_path.iterdir()] == [("cut", 99)]
+
+
+def stored_arrays(name):
+    with np.load(STORED / "values_v1.npz") as file:
+        return {key.removeprefix(f"{name}."): file[key] for key in file if key.startswith(f"{name}.")}
+
+
+@pytest.mark.parametrize("name", ["affine4_t32", "affine2_t16", "affine3_g16", "q4_1", "codebook"])
+def test_stored_bytes_keep_their_values(name):
+    parts = stored_arrays(name)
+    values = parts.pop("values")
+    tensor = qgen.QTensor(CODEBOOK if name == "codebook" else name, **parts, dtype="float16")
+    for dequantize in (qgen.dequantize, qgen.reference.dequantize):
+        np.testing.assert_array_equal(dequantize(tensor), values, strict=True)
+
+
+def test_pickled_objects_load_unchanged():
+    tensor, policy, spec = pickle.loads((STORED / "objects_v1.pickle").read_bytes())
+    assert (tensor.format.name, tensor.tensor_scale) == ("affine4_t32", None)
+    np.testing.assert_array_equal(qgen.dequantize(tensor), stored_arrays("affine4_t32")["values"], strict=True)
+    assert policy == qgen.KVPolicy(k="q8_0", v="q8_0", keep_first=0, keep_recent=5)
+    assert spec == qgen.AttentionSpec(head_dim=64, gqa=2, softcap=True)
+
+
+def test_a_spec_with_a_users_format_opens():
+    assert qgen.AttentionSpec.from_json((STORED / "spec_codebook_v1.json").read_text()) == qgen.AttentionSpec(
+        head_dim=64, gqa=3, k_format=CODEBOOK, v_format="affine4_t32", causal=True, window=True
+    )
+
+
+def test_tunings_open(monkeypatch):
+    monkeypatch.setattr(tunings, "path_for", lambda device: STORED / "tunings_v1.json")
+    (tuning,) = tunings.load("NVIDIA H100, sm_90")
+    assert (tuning.spec.head_dim, tuning.spec.gqa, tuning.spec.v_format.name) == (128, 4, "affine4_g64")
+    assert (tuning.schedule, tuning.seconds) == (Schedule(kernel="decode", rows=8, keys=128, warps=4, stages=4), 1.0)
+
+
+@pytest.mark.parametrize(
+    ("format", "text", "values"),
+    [
+        # Two rows of codes, then their scales (1 and 2), then their biases (0.5 and -1).
+        ("affine2_g16", "e4e4e4e4 1b1b1b1b 003c 0040 0038 00bc", [[0.5, 1.5, 2.5, 3.5] * 4, [5, 3, 1, -1] * 4]),
+        # The scale (2) is followed by padding to a whole word of codes.
+        ("nvfp4", "21212121 21212121 40 ffffff", [[1, 2] * 8]),
+        # The scale (2) follows padding to its own size.
+        ("fp8_block128", "38 40 c4 ff 00000040", [[2, 4, -6]]),
+        # A record holds its own scale (0.5).
+        ("q4_0", "0038" + "a9" * 16, [[0.5] * 16 + [1] * 16]),
+    ],
+)
+def test_version_1_of_the_buffer_layout(format, text, values):
+    buffer, shape = np.frombuffer(bytes.fromhex(text), np.uint8).copy(), np.shape(values)
+    assert qgen.formats.nbytes(format, shape) == len(buffer)
+    assert qgen.reference.dequantize(qgen.QTensor.from_buffer(format, buffer, shape)).tolist() == values
