@@ -49,6 +49,10 @@ def split_options(query: View, keys: Packed, values: Packed, options: Mapping[st
     kv_len = keys.tokens
     scalars: dict[str, Any] = {"kv_len": kv_len, "k_tensor_scale": keys.factor, "v_tensor_scale": values.factor}
     arrays: dict[str, View] = {}
+    if keys.head_scales is not None:
+        arrays["k_head_scales"] = keys.head_scales
+    if values.head_scales is not None:
+        arrays["v_head_scales"] = values.head_scales
     settings: dict[str, Any] = {}
     for name, value in options.items():
         if (option := OPTIONS.get(name)) is None:

@@ -60,6 +60,8 @@ class PreparedCall:
             names |= {
                 f"{name}_{part}": name if packed.layout.format.is_plain else f"{name}.{part}" for part in packed.parts
             }
+            if packed.head_scales is not None:
+                names[f"{name}_head_scales"] = f"{name}.tensor_scale"
         self._call = KeptExecutable(executable, names)
 
     def __call__(self, **replacements: Any) -> Any:
@@ -88,6 +90,8 @@ class PreparedCall:
             elif name in self._tensors:
                 packed = _same_format(name, packed_of(name, given, like), self._tensors[name])
                 views |= {f"{name}_{part}": view for part, view in packed.parts.items()}
+                if packed.head_scales is not None:
+                    views[f"{name}_head_scales"] = packed.head_scales
             elif name == "params" and self._params and isinstance(given, Mapping):
                 for key, value in given.items():
                     if key not in self._params:
@@ -102,7 +106,10 @@ class PreparedCall:
 
 
 def _same_format(argument: str, given: Packed, bound: Packed) -> Packed:
-    ours, theirs = ((each.layout.format, each.factor) for each in (given, bound))
+    ours, theirs = (
+        (each.layout.format, each.factor if each.head_scales is None else "a factor for each head")
+        for each in (given, bound)
+    )
     if ours != theirs:
         raise ArgumentError(
             f"{argument} is {ours[0].name} under a tensor_scale of {ours[1]}; the call was prepared for "
