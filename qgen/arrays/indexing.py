@@ -99,7 +99,7 @@ class Index:
         """The entries of `by_row`, which broadcasts against the leading axes, that `rows_on_host` selects."""
         first, second = self.steps(rows)
         try:
-            return np.broadcast_to(by_row, self.packed.shape[:-1])[first][(*second, ...)]
+            return np.asarray(np.broadcast_to(by_row, self.packed.shape[:-1])[first][(*second, ...)])
         except (IndexError, ValueError, TypeError) as error:
             raise self._misfit(error) from None
 

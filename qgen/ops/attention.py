@@ -134,7 +134,7 @@ def _program(
 
 
 def _take_array(operands: Operands, field: str, view: View) -> bool:
-    """Takes an option's array, a param or the heads' scales. Returns whether it holds indices that the host can check."""
+    """Takes an option's array, a param or head scales. Returns whether it holds indices that the host can check."""
     strides: tuple[int, ...] = tuple(map(Axis, range(len(view.shape))))
     if field not in ARRAYS:
         operands.elements(field, view, strides, view.dtype)
