@@ -8,7 +8,7 @@ import numpy as np
 from qgen.arrays.assignment import assign
 from qgen.arrays.buffers import carved_parts, zeroed_parts
 from qgen.arrays.indexing import Index
-from qgen.arrays.libraries import view_of
+from qgen.arrays.libraries import TORCH_LIBRARY, view_of
 from qgen.arrays.packed import Packed, Plain, check_parts
 from qgen.arrays.tensor_scale import check_tensor_scale as check_tensor_scale
 from qgen.arrays.view import View
@@ -152,7 +152,8 @@ class QTensor:
         return f"QTensor({self._format.name}, shape={self.shape}, dtype={self._packed.dtype})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return QTensor, (self._format, self.codes, self.scales, self.biases, self.tensor_scale, self._packed.dtype)
+        codes, scales, biases = (_picklable(self._packed.parts.get(name)) for name in ("codes", "scales", "biases"))
+        return QTensor, (self._format, codes, scales, biases, self.tensor_scale, self._packed.dtype)
 
     def _with(self, arrays: dict[str, Any], factor: float | None, head_scales: View | None) -> "QTensor":
         """`arrays` are this tensor's, indexed or permuted alike."""
@@ -217,6 +218,13 @@ class QTensor:
                 f"whole {whole}"
             )
         assign(index, packed_of("the value", value))
+
+
+def _picklable(part: View | None) -> Any:
+    """PyTorch pickles uint32 and float8, but cannot load them again."""
+    if part and part.library is TORCH_LIBRARY and (part.dtype == "uint32" or part.dtype.startswith("float8")):
+        return part.array.view(part.library.dtype("int32" if part.dtype == "uint32" else "uint8"))
+    return part and part.array
 
 
 def packed_of(argument: str, tensor: Any, like: View | None = None) -> Packed:

@@ -35,6 +35,15 @@ def test_a_pickle_keeps_a_users_format():
     np.testing.assert_array_equal(reference.dequantize(copy), reference.dequantize(packed))
 
 
+def test_pytorchs_uint32_and_float8_parts_survive_a_pickle():
+    packed = reference.quantize(X, "nvfp4")
+    scales = torch.from_numpy(packed.scales).view(torch.float8_e4m3fn)
+    tensor = QTensor("nvfp4", torch.from_numpy(packed.codes), scales, tensor_scale=[1, 2, 3])
+    np.testing.assert_array_equal(
+        reference.dequantize(pickle.loads(pickle.dumps(tensor))), reference.dequantize(tensor)
+    )
+
+
 def test_other_dlpack_producers_are_answered_in_numpy():
     class Foreign:
         tensor = torch.full((2, 64), 3, dtype=torch.bfloat16)
