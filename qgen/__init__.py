@@ -15,6 +15,7 @@ from qgen.ops.kernel import Kernel, compile
 from qgen.ops.merge import merge
 from qgen.ops.prepared import prepare
 from qgen.ops.quantize import dequantize, quantize
+from qgen.ops.write_kv import write_kv
 
 if TYPE_CHECKING:
     from qgen import sim
@@ -39,6 +40,7 @@ __all__ = [
     "quantize",
     "reference",
     "sim",
+    "write_kv",
 ]
 
 _LAZY_MODULES = ("sim",)  # Slow to import, and most programs never use them.

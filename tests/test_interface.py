@@ -19,6 +19,7 @@ SIGNATURES = {
     qgen.Kernel.prepare: "self q k v * out=None **options",
     qgen.quantize: "x format tensor_scale=None out=None backend=None",
     qgen.dequantize: "tensor dtype=None out=None backend=None",
+    qgen.write_kv: "k v k_pool v_pool slots backend=None",
     qgen.merge: "outs lses * out_dtype=None backend=None",
     qgen.compile: "spec target='cpu'",
     qgen.QTensor: "format codes scales=None biases=None tensor_scale=None dtype=None",
@@ -56,7 +57,7 @@ SIGNATURES = {
 def test_names():
     assert set(qgen.__all__) == {
         "AttentionSpec", "Format", "KVCache", "KVPolicy", "Kernel", "QTensor", "QgenError", "attention", "compat",
-        "compile", "dequantize", "formats", "merge", "prepare", "quantize", "reference", "sim",
+        "compile", "dequantize", "formats", "merge", "prepare", "quantize", "reference", "sim", "write_kv",
     }  # fmt: skip
     assert all(hasattr(qgen, name) for name in qgen.__all__)
 

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
+from qgen.arrays.view import View
 from qgen.codegen.conversion import has_channel_blocks
 from qgen.ir.dtypes import ITEMSIZE
 from qgen.ir.layout import RowLayout
 
-# These are the shape, strides and dtype of the values, then of each part.
+# These are the shape, strides and dtype of the values, then of each part, then of any scales of the heads.
 Geometry = list[tuple[tuple[int, ...], tuple[int, ...], str]]
 
 
@@ -18,6 +19,12 @@ class _Axis(NamedTuple):
 class Folded(NamedTuple):
     shape: tuple[int, ...]  # of the values: [request, head, token, channel]
     strides: list[tuple[int, ...]]  # Each array has these along the three leading axes.
+
+
+def along_heads(head_scales: View, rank: int) -> View:
+    """They broadcast against values of that rank. Their rows are empty, so a row can join those of the same head."""
+    before = rank - 3
+    return head_scales.reshaped((*[1] * before, *head_scales.shape, 1, 0), (*[0] * before, *head_scales.strides, 0, 0))
 
 
 def fold(layout: RowLayout, arrays: Geometry) -> Folded | None:

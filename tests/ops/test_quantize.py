@@ -110,3 +110,32 @@ def test_tensors_stay_tensors():
     packed = qgen.quantize(torch.ones(4, 64, dtype=torch.bfloat16), "affine4_g64")
     assert isinstance(packed.codes, torch.Tensor) and packed.dtype is torch.bfloat16
     assert torch.equal(qgen.dequantize(packed), torch.ones(4, 64, dtype=torch.bfloat16))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("format", ["fp8_e4m3", "affine4_t32"])
+def test_each_head_has_its_own_tensor_scale(format, backend):
+    """Dense rows must not join across heads, even where a head has only one."""
+    scales = np.array([0.37, 0, 1, 0, 5], np.float32)[::2]
+    for x in (normal(0, (2, 3, 40, 32)), normal(1, (3, 1, 32)), normal(2, (2, 5, 3, 2, 32)).transpose(3, 0, 2, 1, 4)):
+        theirs, ours = reference.quantize(x, format, scales), run_on(backend, qgen.quantize, x, format, scales)
+        assert_same_bytes(ours.codes, theirs.codes)
+        assert_same_bytes(run_on(backend, qgen.dequantize, ours), reference.dequantize(theirs))
+
+
+def test_out_keeps_the_scales_of_its_heads():
+    x, scales = normal(0, (2, 3, 4, 32)), [0.5, 2.0, 3.0]
+    for given in (None, scales):
+        out = qgen.QTensor.zeros("fp8_e4m3", x.shape, tensor_scale=scales)
+        assert_same_bytes(
+            qgen.quantize(x, "fp8_e4m3", given, out).codes, reference.quantize(x, "fp8_e4m3", scales).codes
+        )
+    for other in (0.5, [0.5, 2.0, 4.0]):
+        with pytest.raises(qgen.QgenError, match="but out's is"):
+            qgen.quantize(x, "fp8_e4m3", other, out)
+
+
+def test_out_must_not_be_a_copy():
+    pool = qgen.QTensor.zeros("fp8_e4m3", (4, 32))
+    with pytest.raises(qgen.QgenError, match=r"pool\[index\] = qgen.quantize"):
+        qgen.quantize(normal(0, (2, 32)), "fp8_e4m3", out=pool[np.array([0, 2])])
