@@ -46,19 +46,22 @@ class PreparedCall:
         backend: Backend,
         out: Any,
         preferred: Sequence[Schedule] = (),
+        own_names: Mapping[str, str] | None = None,
     ) -> None:
+        """`own_names` are what the caller calls some arrays, by their fields of Args."""
         executable, self._results = bind_attention(arguments, shape, backend, out, preferred)
-        self._tensors = {"k": arguments.k, "v": arguments.v}
-        self._arrays = {"q": "q", "out": "out"} | {
-            ARRAYS[field][0]: field for field in arguments.arrays if field in ARRAYS
-        }
+        self._tensors = {name: each for name, each in (("k", arguments.k), ("v", arguments.v)) if each.parts}
+        names = {"q": "q", "out": "out"} | {field: ARRAYS[field][0] for field in arguments.arrays if field in ARRAYS}
+        names |= own_names or {}
+        self._arrays = {name: field for field, name in names.items()}
         self._params = {param.name: f"param{slot}" for slot, param in enumerate(shape.spec.params) if param.ndim}
-        names = {field: name for name, field in self._arrays.items()}
         names |= {field: f"params[{name!r}]" for name, field in self._params.items()}
         for name, packed in self._tensors.items():
             names |= {
                 f"{name}_{part}": name if packed.layout.format.is_plain else f"{name}.{part}" for part in packed.parts
             }
+            if packed.head_scales is not None:
+                names[f"{name}_head_scales"] = f"{name}.tensor_scale"
         self._call = KeptExecutable(executable, names)
 
     def __call__(self, **replacements: Any) -> Any:
@@ -66,6 +69,9 @@ class PreparedCall:
             self._call.run({})
             return self._results
         self._call.run(views := self._views_of(replacements))
+        return self._results_with(views)
+
+    def _results_with(self, views: Mapping[str, View]) -> Any:
         if "out" not in views:
             return self._results
         return (views["out"].array, *self._results[1:]) if isinstance(self._results, tuple) else views["out"].array
@@ -79,11 +85,13 @@ class PreparedCall:
         for name, given in replacements.items():
             if name in self._arrays:
                 if given is not None or name != "out":
-                    view = view_of if name in ("q", "out") else view_of_values
+                    view = view_of if name in ("q", "out", "k_new", "v_new") else view_of_values
                     views[self._arrays[name]] = view(name, given, like)
             elif name in self._tensors:
                 packed = _same_format(name, packed_of(name, given, like), self._tensors[name])
                 views |= {f"{name}_{part}": view for part, view in packed.parts.items()}
+                if packed.head_scales is not None:
+                    views[f"{name}_head_scales"] = packed.head_scales
             elif name == "params" and self._params and isinstance(given, Mapping):
                 for key, value in given.items():
                     if key not in self._params:
@@ -98,7 +106,10 @@ class PreparedCall:
 
 
 def _same_format(argument: str, given: Packed, bound: Packed) -> Packed:
-    ours, theirs = ((each.layout.format, each.factor) for each in (given, bound))
+    ours, theirs = (
+        (each.layout.format, each.factor if each.head_scales is None else "a factor for each head")
+        for each in (given, bound)
+    )
     if ours != theirs:
         raise ArgumentError(
             f"{argument} is {ours[0].name} under a tensor_scale of {ours[1]}; the call was prepared for "
