@@ -42,7 +42,7 @@ class Packed:
     @cached_property
     def whole_form(self) -> Hashable:
         """Its part of the shape of a call whose plan depends on every size and stride."""
-        factors = self.tensor_scale if self.head_scales is None else self.head_scales.whole_form()
+        factors = self.head_scales and self.head_scales.whole_form()
         return self.layout.format._text, factors, self.dtype, *map(View.whole_form, self.views)
 
 
