@@ -8,6 +8,7 @@ ${elements()}
 //% include "cuda/ptx.h"
 //% include "cuda/convert.h"
 //% include "cuda/rows.h"
+//% include "cuda/pieces.h"
 // ---- What all attention kernels use (cuda/attention.h)
 
 constexpr int SCHEDULER_BYTES = ${limits.SCHEDULER_BYTES};
@@ -41,10 +42,13 @@ struct RowMask {
   int head, query;
   Span seen;
 
-  INLINE RowMask(const Args& args, const RowTile& tile, int row)
-      : args(args), tile(tile), head(tile.head(row)), query(tile.query(row)) {
+  template <class C, int COUNT>
+  INLINE RowMask(const KeyTile<C, COUNT>& keys, int row)
+      : args(keys.args), tile(keys.tile), head(tile.head(row)), query(tile.query(row)) {
     seen = keys_seen(args, tile.request, query);
     seen = {max(seen.begin, tile.keys.begin), min(seen.end, tile.keys.end)};
+    // After a short page's keys come slots whose positions belong to the next page.
+    if constexpr (C::STORAGE == Storage::CACHE_PAGES) seen.end = min(seen.end, keys.first_key + keys.present().end);
   }
 
   INLINE float operator()(int key, float score) const {

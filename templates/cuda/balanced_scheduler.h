@@ -22,11 +22,12 @@ struct RequestWork {
     tiles = row_tiles * args.kv_heads;
     const int begin = keys_scheduled(args, request, 0).begin;
     const int end = keys_scheduled(args, request, request.queries - 1).end;
-    const int keys = tiles > 0 && begin < end ? end - (begin - begin % C::ALIGN) : 0;
+    const int keys = tiles > 0 && begin < end ? end - origin_of<C>(args, request, begin) : 0;
     step_keys = Spec::BATCH_INVARIANT ? fixed_split_keys<C>(keys) : C::KEYS;
     step_cost = step_keys / C::KEYS * ITERATION_COST + Spec::BATCH_INVARIANT * SPLIT_COST;
     steps = max(ceil_div<uint32>(keys, step_keys), 1u);
-    const int splits = Spec::BATCH_INVARIANT ? steps : 1;
+    // A cache's unquantized tokens fill a pipeline of their own.
+    const int splits = (Spec::BATCH_INVARIANT ? steps : 1) + IS_CACHE<C>;
     tile_cost = keys ? ceil_div<uint32>(keys, C::KEYS) * ITERATION_COST + splits * SPLIT_COST : EMPTY_TILE_COST;
   }
 
@@ -90,6 +91,8 @@ INLINE void for_splits(const Args& args, Attend attend) {
   if (args.cu_seqlens_q.data) {
     requests = fill_unowned_rows<C>(args);
     if (blockIdx.x == 0 && threadIdx.x == 0) Workspace::of(args).requests = requests;
+  } else if (IS_CACHE<C> && args.seq_lens.data) {
+    fill_padding<C>(args);
   }
 
   // The kernels need all their registers, so this waits in shared memory while they run.
@@ -120,6 +123,8 @@ INLINE void for_splits(const Args& args, Attend attend) {
 
     const int kv_head = uint32(number) / work.row_tiles, first_row = (number - kv_head * work.row_tiles) * C::ROWS;
     Split split = {row_tile<C>(args, work.request, kv_head, first_row)};
+    if (IS_CACHE<C> && split.tile.keys.begin < split.tile.keys.end)
+      split.tile.origin = origin_of<C>(args, work.request, split.tile.keys.begin);
     split.tile = split.tile.slice(first * work.step_keys, last * work.step_keys);
     if constexpr (Spec::BATCH_INVARIANT) {
       const int64 row = (int64(work.request.index) * args.kv_heads + kv_head) * args.max_rows + first_row;

@@ -13,11 +13,17 @@
 //% endfor
 //% endmacro
 
-/*# The whole config of a kernel that is built on cuda/scores.h. #*/
+/*# The whole config of a kernel that is built on cuda/scores.h. `widths` has a pair for each source. #*/
 //% macro float_config(schedule, merge_loads, channels, widths, shared_bytes)
-struct Config : Source {
+struct Config : ${"PageSource" if widths[1:] else "Source"} {
 ${tiling(schedule, merge_loads)}  static constexpr int ALIGN = 1, CHANNELS = ${channels};
   static constexpr int WARP_ROWS = ROWS / WARPS, LANE_KEYS = KEYS / WARP_SIZE;
-${readers(widths)}};
+${readers(widths[0])}};
+//% if widths[1:]
+${""}
+template <>
+struct Unquantized<Config> : RowSource<Config> {
+${readers(widths[1])}};
+//% endif
 static_assert(SCHEDULER_BYTES + sizeof(FloatShared<Config>) == ${shared_bytes}, "Python sizes the launch");
 //% endmacro

@@ -2,13 +2,9 @@
 //% include "cuda/splits.h"
 //% include "cuda/balanced_scheduler.h"
 //% include "cuda/decode.h"
-//% include "common/source.h"
+//% include "cuda/source.h"
 //% from "cuda/config.h" import tiling
-// ---- The schedule, and the kernel (cuda/decode.cu)
-
-struct Config : Source {
-${tiling(schedule, 16)}  static constexpr int STAGES = ${schedule.stages}, WARP_KEYS = KEYS / WARPS;
-  static constexpr int ALIGN = min(WARP_KEYS, max(K::TOKEN_BLOCK, V::TOKEN_BLOCK));
+//% macro stages(staging)
   static constexpr int STAGE_BYTES = ${staging.bytes};
   static constexpr bool READS_PADDING = ${staging.reads_padding};
 //% for name, staged in [("K", staging.k), ("V", staging.v)]
@@ -33,7 +29,21 @@ ${""}
 //% endif
   };
 //% endfor
-};
+//% endmacro
+// ---- The schedule, and the kernel (cuda/decode.cu)
+
+struct Config : ${"PageSource" if cache else "Source"} {
+${tiling(schedule, 16)}  static constexpr int STAGES = ${schedule.stages}, WARP_KEYS = KEYS / WARPS;
+  static constexpr int ALIGN = ${"WARP_KEYS" if cache else "min(WARP_KEYS, max(K::TOKEN_BLOCK, V::TOKEN_BLOCK))"};
+  static constexpr int WARP_BYTES = ${pipelines | map(attribute="bytes") | max};  // These hold a warp's stages.
+${stages(pipelines[0].staging)}};
+//% if cache
+${""}
+template <>
+struct Unquantized<Config> : RowSource<Config> {
+  static constexpr int STAGES = ${pipelines[1].stages}, WARP_KEYS = ${pipelines[1].keys}, KEYS = WARP_KEYS * WARPS;
+${stages(pipelines[1].staging)}};
+//% endif
 static_assert(SCHEDULER_BYTES + sizeof(DecodeShared<Config>) == ${shared_bytes}, "Python sizes the launch");
 
 KERNEL(Config::THREADS, ${resident}) decode(const Args args) {

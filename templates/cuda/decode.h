@@ -11,7 +11,7 @@
 template <class C>
 struct DecodeShared {
   union {
-    alignas(16) char stages[C::WARPS][C::STAGES][C::STAGE_BYTES];
+    alignas(16) char stages[C::WARPS][C::WARP_BYTES];
     struct {
       float row_max, sum, values[16 * C::StagedV::STEPS + 2];
     } results[C::WARPS][C::ROWS];
@@ -19,7 +19,8 @@ struct DecodeShared {
   uint16 q[C::ROWS][16 * C::StagedK::STEPS + 8];  // It is zero past the head size.
 };
 
-template <class C>
+// A warp's rows, in the order of channels that source C's formats have.
+template <class C, class Shared>
 struct DecodeWarp {
   using K = typename C::StagedK;
   using V = typename C::StagedV;
@@ -35,7 +36,7 @@ struct DecodeWarp {
   INLINE float& score(int n, int i, int j) { return scores[n][j / 2][j % 2 * 2 + i]; }
 
   // It goes by way of shared memory, so that the block reads q once.
-  INLINE void load_q(DecodeShared<C>& shared, const Args& args, const RowTile& tile) {
+  INLINE void load_q(Shared& shared, const Args& args, const RowTile& tile) {
     for (int row = warp_index(); row < tile.rows; row += C::WARPS)
       for (int channel = lane_index(); channel < 16 * K::STEPS; channel += WARP_SIZE)
         shared.q[row][channel] = channel < K::WIDTH ? load<uint16>(tile.q_row(args, row) + 2 * channel) : 0;
@@ -64,7 +65,7 @@ struct DecodeWarp {
   INLINE void mask(const WarpKeys<C>& keys) {
     UNROLL for (int n = 0; n < ROW_TILES; ++n)
       UNROLL for (int i = 0; i < 2; ++i) {
-        const RowMask masked(keys.args, keys.tile, row_of(n, i));
+        const RowMask masked(keys, row_of(n, i));
         UNROLL for (int j = 0; j < 2 * KEY_TILES; ++j)
           score(n, i, j) = masked(keys.first_key + 8 * j + lane_index() / 4, score(n, i, j));
       }
@@ -100,7 +101,7 @@ struct DecodeWarp {
     }
   }
 
-  INLINE void store_results(DecodeShared<C>& shared, float shift) const {
+  INLINE void store_results(Shared& shared, float shift) const {
     UNROLL for (int n = 0; n < ROW_TILES; ++n)
       UNROLL for (int i = 0; i < 2; ++i) {
         auto& result = shared.results[warp_index()][row_of(n, i)];
@@ -109,6 +110,55 @@ struct DecodeWarp {
         UNROLL for (int field = 0; field < 2 * V::STEPS; ++field)
           result.values[channel_of<V>(field, lane_index() / 4)] = out[n][field / 2][field % 2 * 2 + i];
       }
+  }
+
+  // Goes on from what this warp stored for another source, whose values still lack `factor`.
+  INLINE void load_results(const Shared& shared, float shift, float factor) {
+    UNROLL for (int n = 0; n < ROW_TILES; ++n)
+      UNROLL for (int i = 0; i < 2; ++i) {
+        const auto& result = shared.results[warp_index()][row_of(n, i)];
+        softmax[n][i] = {result.row_max, lane_index() < 4 ? result.sum * ex2(shift) : 0};
+        UNROLL for (int field = 0; field < 2 * V::STEPS; ++field)
+          out[n][field / 2][field % 2 * 2 + i] = result.values[channel_of<V>(field, lane_index() / 4)] * factor;
+      }
+  }
+
+  // What the output still lacks after a pass over this source.
+  static INLINE float output_factor(const Args& args, const RowTile& tile) {
+    return Factors<V>(C::v(args, tile).scale).outer;
+  }
+
+  // Adds a piece's keys, and returns whether the block met a bad page. The tile is a copy, to stay in registers.
+  INLINE bool attend(Shared& shared, const Args& args, const RowTile tile, float shift) {
+    auto& stages = reinterpret_cast<char(&)[C::STAGES][C::STAGE_BYTES]>(shared.stages[warp_index()]);
+    static_assert(sizeof stages <= C::WARP_BYTES);
+    const Factors<K> k_factors(C::k(args, tile).scale);
+    const Factors<V> v_factors(C::v(args, tile).scale);
+    const Scaler scaled(args, k_factors.outer);
+
+    auto keys = WarpKeys<C>::first(args, tile, warp_index());
+    Loader<C> loader(keys);
+    if constexpr (C::READS_PADDING) {  // No copy writes it.
+      for (int at = 16 * lane_index(); at < sizeof stages; at += 16 * WARP_SIZE) store<uint4>(stages[0] + at, {});
+      __syncwarp();
+    }
+    NO_UNROLL for (int stage = 0; stage < C::STAGES - 1; ++stage) loader.start(stages[stage]).finish();
+    load_q(shared, args, tile);
+
+    for (int stage = 0, spare = C::STAGES - 1; keys; ++keys) {
+      __syncwarp();  // The spare stage has been read.
+      const StageCopy<C> copy = loader.start(stages[spare]);
+      cp_async_wait<C::STAGES - 1>();
+      __syncwarp();
+      multiply_keys(stages[stage], k_factors.inner, scaled);
+      if (keys.needs_mask()) mask(keys);
+      update_row_max();
+      multiply_values(stages[stage], v_factors.inner, shift);
+      copy.finish();
+      spare = stage, stage = stage + 1 < C::STAGES ? stage + 1 : 0;
+    }
+    cp_async_wait<0>();
+    return __syncthreads_or(loader.has_bad_page);
   }
 };
 
@@ -136,45 +186,28 @@ INLINE void join_warps(const Args& args, const Split& split, const DecodeShared<
 template <class C>
 INLINE void attend_decode(const Args& args, const Split& split) {
   auto& shared = shared_memory<DecodeShared<C>>();
-  auto& stages = shared.stages[warp_index()];
-  const RowTile tile = split.tile;  // A copy stays in registers.
-  const Factors<typename C::StagedK> k_factors(C::k(args, tile).scale);
-  const Factors<typename C::StagedV> v_factors(C::v(args, tile).scale);
-  const Scaler scaled(args, k_factors.outer);
+  const RowTile& tile = split.tile;
   const float shift = shift_of(tile);
   Merger<C> merger(split);
-  DecodeWarp<C> warp;
+  DecodeWarp<C, DecodeShared<C>> warp;
   bool has_bad_page = false;
 
-  if (tile.keys.begin < tile.keys.end) {
-    auto keys = WarpKeys<C>::first(args, tile, warp_index());
-    Loader<C> loader(keys);
-    if constexpr (C::READS_PADDING) {  // No copy writes it.
-      for (int at = 16 * lane_index(); at < sizeof stages; at += 16 * WARP_SIZE) store<uint4>(stages[0] + at, {});
-      __syncwarp();
-    }
-    NO_UNROLL for (int stage = 0; stage < C::STAGES - 1; ++stage)
-      loader.start(keys.ahead(stage), stages[stage]).finish();
-    warp.load_q(shared, args, tile);
-
-    for (int stage = 0, spare = C::STAGES - 1; keys; ++keys) {
-      __syncwarp();  // The spare stage has been read.
-      const StageCopy<C> copy = loader.start(keys.ahead(C::STAGES - 1), stages[spare]);
-      cp_async_wait<C::STAGES - 1>();
-      __syncwarp();
-      warp.multiply_keys(stages[stage], k_factors.inner, scaled);
-      if (keys.needs_mask()) warp.mask(keys);
-      warp.update_row_max();
-      warp.multiply_values(stages[stage], v_factors.inner, shift);
-      copy.finish();
-      spare = stage, stage = stage + 1 < C::STAGES ? stage + 1 : 0;
-    }
-    cp_async_wait<0>();
-    has_bad_page = __syncthreads_or(loader.has_bad_page);
-  }
-
+  for_pieces<C>(args, tile, [&](const RowTile& piece) { has_bad_page = warp.attend(shared, args, piece, shift); });
   warp.store_results(shared, shift);
   __syncthreads();
-  join_warps(args, split, shared, ex2(-shift) * v_factors.outer, has_bad_page);
+  float factor = warp.output_factor(args, tile);
+
+  // Unquantized rows put the channels in another order, so the output changes hands in shared memory.
+  if constexpr (IS_CACHE<C>)
+    for_pieces<Unquantized<C>>(args, tile, [&](const RowTile& piece) {
+      DecodeWarp<Unquantized<C>, DecodeShared<C>> rest;
+      rest.load_results(shared, shift, factor / rest.output_factor(args, tile));
+      __syncthreads();  // The stages overwrite the results.
+      rest.attend(shared, args, piece, shift);
+      rest.store_results(shared, shift);
+      __syncthreads();
+      factor = rest.output_factor(args, tile);
+    });
+  join_warps(args, split, shared, ex2(-shift) * factor, has_bad_page);
   merger.finish(args);
 }

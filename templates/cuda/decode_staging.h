@@ -71,9 +71,10 @@ struct ArrayCopy {
   }
 
   // Absent keys become zeros, codes and scales alike, since the cache may hold anything there.
-  INLINE void start(char* stage, const HeadRows<C, A>& rows, const WarpKeys<C>& keys, Place place) {
+  template <class RowOf>
+  INLINE void start(char* stage, const WarpKeys<C>& keys, RowOf row_of) {
     UNROLL for (int pass = 0; pass < PASSES; ++pass) {
-      const char* row = rows.row(keys, place, token_of(pass));
+      const char* row = row_of(token_of(pass));
       const bool wanted = keys.has_any(token_of(pass), A::TOKENS);
       for_vectors(stage, pass, [&](int index, int byte, char* to) {
         if constexpr (IS_ASYNC) cp_async<A::VECTOR>(shared_address(to), row + byte, wanted);
@@ -99,9 +100,16 @@ struct TensorCopy {
   ArrayCopy<C, typename F::Biases> biases;
 
   INLINE void start(char* stage, const HeadTensor<C, F>& tensor, const WarpKeys<C>& keys, Place place) {
-    codes.start(stage, tensor.codes, keys, place);
-    scales.start(stage, tensor.scales, keys, place);
-    biases.start(stage, tensor.biases, keys, place);
+    codes.start(stage, keys, [&](int token) { return tensor.codes.row(keys, place, token); });
+    scales.start(stage, keys, [&](int token) { return tensor.scales.row(keys, place, token); });
+    biases.start(stage, keys, [&](int token) { return tensor.biases.row(keys, place, token); });
+  }
+
+  // A KVCache's tiles have addresses of their own.
+  INLINE void start(char* stage, const WarpKeys<C>& keys) {
+    codes.start(stage, keys, [&](int token) { return F::row(keys.unchecked_place(token)).codes; });
+    scales.start(stage, keys, [&](int token) { return F::row(keys.unchecked_place(token)).scales; });
+    biases.start(stage, keys, [&](int token) { return F::row(keys.unchecked_place(token)).biases; });
   }
 
   INLINE void finish(char* stage) const { codes.finish(stage), scales.finish(stage), biases.finish(stage); }
@@ -117,20 +125,21 @@ struct StageCopy {
   INLINE void finish() const { k.finish(stage), v.finish(stage); }
 };
 
-// Starts the copies of a warp's tiles, which must come in order. It looks up each tile's pages while the tile before is
-// copied, so that no copy waits for the page table.
-template <class C>
+// Starts the copies of a warp's tiles, in order. It looks up each tile's pages while the tile before is copied, so that
+// no copy waits for the page table.
+template <class C, bool = IS_CACHE<C>>
 struct Loader {
   const HeadTensor<C, typename C::StagedK> k;
   const HeadTensor<C, typename C::StagedV> v;
+  WarpKeys<C> keys;
   PageEntry entry;
   bool has_bad_page = false;
 
   INLINE explicit Loader(const WarpKeys<C>& first)
-      : k(C::k(first.args, first.tile), first.tile), v(C::v(first.args, first.tile), first.tile),
+      : k(C::k(first.args, first.tile), first.tile), v(C::v(first.args, first.tile), first.tile), keys(first),
         entry(first.look_up(lane_index() % C::WARP_KEYS)) {}
 
-  INLINE StageCopy<C> start(const WarpKeys<C>& keys, char* stage) {
+  INLINE StageCopy<C> start(char* stage) {
     Place place = keys.place(entry);
     if (C::PAGED && place.page < 0) has_bad_page = true, place.page = 0;
     entry = keys.ahead(1).look_up(lane_index() % C::WARP_KEYS);
@@ -139,6 +148,28 @@ struct Loader {
     copy.k.start(stage, k, keys, place);
     copy.v.start(stage, v, keys, place);
     cp_async_commit();
+    ++keys;
     return copy;
   }
 };
+//% if cache
+${""}
+// A KVCache's iterators look ahead by themselves, and only qgen writes its tables.
+template <class C>
+struct Loader<C, true> {
+  static constexpr bool has_bad_page = false;
+  WarpKeys<C> keys;
+
+  INLINE explicit Loader(const WarpKeys<C>& first) : keys(first) {}
+
+  INLINE StageCopy<C> start(char* stage) {
+    StageCopy<C> copy;
+    copy.stage = stage;
+    copy.k.start(stage, keys);
+    copy.v.start(stage, keys);
+    cp_async_commit();
+    ++keys;
+    return copy;
+  }
+};
+//% endif

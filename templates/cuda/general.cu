@@ -2,7 +2,7 @@
 //% include "cuda/splits.h"
 //% include "cuda/" ~ scheduler ~ "_scheduler.h"
 //% include "cuda/general.h"
-//% include "common/source.h"
+//% include "cuda/source.h"
 //% from "cuda/config.h" import float_config
 // ---- The schedule, and the kernel (cuda/general.cu)
 

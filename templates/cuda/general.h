@@ -32,8 +32,8 @@ INLINE void attend_general(const Args& args, const Split& split) {
   FloatSoftmax softmax[C::WARP_ROWS];
   float out[V_TILES][C::WARP_ROWS][LANE_CHANNELS] = {};
   bool has_bad_page = false;
-  for (auto keys = KeyTile<C>::first(args, tile); keys; ++keys) {
-    const FloatLoader<C> loader(keys, has_bad_page);
+  for_key_tiles<C>(args, tile, [&](const auto& keys) {
+    const FloatLoader loader(keys, has_bad_page);
     float scores[C::WARP_ROWS][C::LANE_KEYS];
     compute_scores(keys, loader, scores);
     UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
@@ -44,10 +44,10 @@ INLINE void attend_general(const Args& args, const Split& split) {
         UNROLL for (float& sum : out[n][r]) sum *= rescale;
     }
     UNROLL for (int n = 0; n < V_TILES; ++n) {
-      loader.load(typename C::VReader{C::v(args, tile), tile.kv_head}, n * C::CHANNELS);
+      loader.load_v(keys, n * C::CHANNELS);
       if (row_of_warp<C>(0) < tile.rows) accumulate<C>(out[n]);
     }
-  }
+  });
 
   if constexpr (C::PAGED) has_bad_page = __syncthreads_or(has_bad_page);
   UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {

@@ -25,6 +25,16 @@ INLINE int find_request(const Args& args, uint32 number) {
   return low;
 }
 
+// Of the requests before `end`, this launch serves this many. The whole warp must call this.
+INLINE int count_served(const Args& args, int end) {
+  int count = 0;
+  for (int first = 0; first < end; first += WARP_SIZE) {
+    const int index = first + lane_index();
+    count += __popc(__ballot_sync(ALL_LANES, index < end && load_request(args, index).queries >= args.min_queries));
+  }
+  return count;
+}
+
 // Calls attend(split) for this block's split, if it has one.
 template <class C, class Attend>
 INLINE void for_splits(const Args& args, Attend attend) {
@@ -35,14 +45,21 @@ INLINE void for_splits(const Args& args, Attend attend) {
   const int64 first_row = int64(number - first_tile_number<C>(args, index)) * C::ROWS;
   if (request.queries < args.min_queries || first_row >= request.queries * Spec::GQA) return;
 
-  const int64 earlier_queries = args.cu_seqlens_q.data ? request.first_query : int64(index) * args.q_len;
+  // A padded batch is planned as if it had one long request. If it has more, they share that one's splits.
+  int splits = args.splits, earlier_requests = index;
+  if (IS_CACHE<C> && !args.cu_seqlens_q.data && args.min_queries > 0 && splits > 1) {
+    splits = max(splits / count_served(args, args.batch), 1), earlier_requests = count_served(args, index);
+    if (blockIdx.y >= splits) return;
+  }
+
+  const int64 earlier_queries = args.cu_seqlens_q.data ? request.first_query : int64(earlier_requests) * args.q_len;
   const int64 row = (earlier_queries * args.kv_heads + kv_head * request.queries) * Spec::GQA + first_row;
-  const RowTile tile = split_of<C>(row_tile<C>(args, request, kv_head, first_row), blockIdx.y, args.splits);
+  const RowTile tile = split_of<C>(row_tile<C>(args, request, kv_head, first_row), blockIdx.y, splits);
 
   // The kernels need all their registers, so the split lies in shared memory.
   static_assert(sizeof(Split) <= SCHEDULER_BYTES);
   Split& split = shared_memory<Split, 0>();
-  if (threadIdx.x == 0) split = {tile, int(blockIdx.y), args.splits, Workspace::of(args).partials(row * args.splits)};
+  if (threadIdx.x == 0) split = {tile, int(blockIdx.y), splits, Workspace::of(args).partials(row * splits)};
   __syncthreads();
   attend(split);
 }

@@ -2,15 +2,22 @@
 //% include "cuda/splits.h"
 //% include "cuda/" ~ scheduler ~ "_scheduler.h"
 //% include "cuda/prefill.h"
-//% include "common/source.h"
+//% include "cuda/source.h"
 //% from "cuda/config.h" import readers, tiling
 // ---- The schedule, and the kernel (cuda/prefill.cu)
 
-struct Config : Source {
+struct Config : ${"PageSource" if cache else "Source"} {
 ${tiling(schedule, 16)}  static constexpr int ALIGN = 1;
   static constexpr int V_PARTS = ${v_parts};  // This many warps have the same rows, and divide V's channels.
-  static constexpr bool COPIES_K = ${copied[0]}, COPIES_V = ${copied[1]}, WRITES_PAIRS = ${writes_pairs};
-${readers(widths)}};
+  static constexpr bool COPIES_K = ${copied[0][0]}, COPIES_V = ${copied[0][1]}, WRITES_PAIRS = ${writes_pairs};
+${readers(widths[0])}};
+//% if cache
+${""}
+template <>
+struct Unquantized<Config> : RowSource<Config> {
+  static constexpr bool COPIES_K = ${copied[1][0]}, COPIES_V = ${copied[1][1]};
+${readers(widths[1])}};
+//% endif
 static_assert(SCHEDULER_BYTES + sizeof(PrefillShared<Config>) == ${shared_bytes}, "Python sizes the launch");
 
 KERNEL(Config::THREADS, 1) prefill(const Args args) {

@@ -56,10 +56,11 @@ struct PrefillWarp {
         UNROLL for (float& dot : dots) dot = scaled(dot);
   }
 
-  INLINE void mask(const KeyTile<C>& keys) {
+  template <class Keys>
+  INLINE void mask(const Keys& keys) {
     UNROLL for (int m = 0; m < ROW_TILES; ++m)
       UNROLL for (int i = 0; i < 2; ++i) {
-        const RowMask masked(keys.args, keys.tile, row_of(m, i));
+        const RowMask masked(keys, row_of(m, i));
         UNROLL for (int j = 0; j < LANE_KEYS; ++j) score(m, i, j) = masked(keys.first_key + key_of(j), score(m, i, j));
       }
   }
@@ -102,6 +103,12 @@ struct PrefillWarp {
     }
   }
 
+  INLINE void scale_output(float factor) {
+    UNROLL for (int m = 0; m < ROW_TILES; ++m)
+      UNROLL for (auto& sums : out[m])
+        UNROLL for (float& sum : sums) sum *= factor;
+  }
+
   INLINE void finish_rows(const Args& args, const Split& split, float shift, float v_factor, bool has_bad_page) const {
     const int first_channel = warp_index() % C::V_PARTS * 16 * V_STEPS + lane_index() % 4 * 2;
     UNROLL for (int m = 0; m < ROW_TILES; ++m)
@@ -124,26 +131,25 @@ struct PrefillWarp {
   }
 };
 
-template <class C>
-INLINE void attend_prefill(const Args& args, const Split& split) {
-  using KLoad = typename PrefillShared<C>::KLoad;
-  using VLoad = typename PrefillShared<C>::VLoad;
-  auto& shared = shared_memory<PrefillShared<C>>();
-  const RowTile tile = split.tile;  // A copy stays in registers.
-  const typename C::KReader k = {C::k(args, tile), tile.kv_head};
-  const typename C::VReader v = {C::v(args, tile), tile.kv_head};
-  const Scaler scaled(args, KLoad::outer(k));
-  const float shift = shift_of(tile);
-  Merger<C> merger(split);
-  PrefillWarp<C> warp;
-  const bool has_rows = warp.first_row() < tile.rows;  // A warp with none only helps to load.
-  bool has_bad_page = false;
+// What the output still lacks after a pass over source S.
+template <class S>
+INLINE float output_factor(const Args& args, const RowTile& tile) {
+  return PrefillShared<S>::VLoad::outer({S::v(args, tile), tile.kv_head});
+}
 
-  auto keys = KeyTile<C>::first(args, tile);
-  if (keys) {
-    load_q<C>(shared.q, args, tile);
-    KLoad(shared.k, k, keys, has_bad_page).finish(shared.k, k);
-  }
+// Adds a piece of source S to the warp's rows. The tile is a copy, so that it stays in registers.
+template <class S, class C>
+INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile tile, float shift, bool& has_bad_page) {
+  using KLoad = typename PrefillShared<S>::KLoad;
+  using VLoad = typename PrefillShared<S>::VLoad;
+  auto& shared = shared_memory<PrefillShared<C>>();
+  const typename S::KReader k = {S::k(args, tile), tile.kv_head};
+  const typename S::VReader v = {S::v(args, tile), tile.kv_head};
+  const Scaler scaled(args, KLoad::outer(k));
+  const bool has_rows = warp.first_row() < tile.rows;  // A warp with none only helps to load.
+
+  auto keys = KeyTile<S>::first(args, tile);
+  KLoad(shared.k, k, keys, has_bad_page).finish(shared.k, k);
   for (; keys; ++keys) {
     __syncthreads();
     const VLoad values(shared.v, v, keys, has_bad_page);
@@ -158,7 +164,26 @@ INLINE void attend_prefill(const Args& args, const Split& split) {
     if (has_rows) warp.multiply_values(shared, shift);
     next_keys.finish(shared.k, k);
   }
+}
+
+template <class C>
+INLINE void attend_prefill(const Args& args, const Split& split) {
+  const RowTile& tile = split.tile;
+  const float shift = shift_of(tile);
+  Merger<C> merger(split);
+  PrefillWarp<C> warp;
+  bool has_bad_page = false;
+
+  if (tile.keys.begin < tile.keys.end) load_q<C>(shared_memory<PrefillShared<C>>().q, args, tile);
+  for_pieces<C>(args, tile, [&](const RowTile& piece) { attend_piece<C>(warp, args, piece, shift, has_bad_page); });
+  float factor = output_factor<C>(args, tile);
+  if constexpr (IS_CACHE<C>) {
+    using S = Unquantized<C>;
+    warp.scale_output(factor / output_factor<S>(args, tile));
+    for_pieces<S>(args, tile, [&](const RowTile& piece) { attend_piece<S>(warp, args, piece, shift, has_bad_page); });
+    factor = output_factor<S>(args, tile);
+  }
   if constexpr (C::PAGED) has_bad_page = __syncthreads_or(has_bad_page);
-  warp.finish_rows(args, split, shift, VLoad::outer(v), has_bad_page);
+  warp.finish_rows(args, split, shift, factor, has_bad_page);
   merger.finish(args);
 }

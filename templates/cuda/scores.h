@@ -30,7 +30,7 @@ INLINE void load_float_q(const Args& args, const RowTile& tile) {
 template <class C>
 struct FloatLoader {
   static constexpr int KEY_THREADS = C::CHANNELS / VECTOR, THREAD_KEYS = C::KEYS * KEY_THREADS / C::THREADS;
-  Place places[THREAD_KEYS];
+  decltype(static_cast<KeyTile<C>*>(nullptr)->place(0)) places[THREAD_KEYS];
 
   INLINE static int key(int i) { return threadIdx.x / KEY_THREADS + i * (C::THREADS / KEY_THREADS); }
 
@@ -38,6 +38,15 @@ struct FloatLoader {
     UNROLL for (int i = 0; i < THREAD_KEYS; ++i) places[i] = readable_place(keys, key(i), has_bad_page);
   }
 
+  INLINE void load_k(const KeyTile<C>& keys, int first_channel) const {
+    load(typename C::KReader{C::k(keys.args, keys.tile), keys.tile.kv_head}, first_channel);
+  }
+
+  INLINE void load_v(const KeyTile<C>& keys, int first_channel) const {
+    load(typename C::VReader{C::v(keys.args, keys.tile), keys.tile.kv_head}, first_channel);
+  }
+
+ private:
   // The loads start before the barrier that frees the tile in shared memory.
   template <class Reader>
   INLINE void load(const Reader& reader, int first_channel) const {
@@ -71,7 +80,7 @@ INLINE void compute_scores(const KeyTile<C>& keys, const FloatLoader<C>& loader,
   const RowTile& tile = keys.tile;
   float dots[C::WARP_ROWS][C::LANE_KEYS] = {};
   NO_UNROLL for (int first = 0; first < Spec::HEAD_DIM; first += C::CHANNELS) {
-    loader.load(typename C::KReader{C::k(args, tile), tile.kv_head}, first);
+    loader.load_k(keys, first);
     if (row_of_warp<C>(0) >= tile.rows) continue;
     _Pragma("unroll 4") for (int c = 0; c < C::CHANNELS; c += 4)
       UNROLL for (int j = 0; j < C::LANE_KEYS; ++j) {
@@ -84,7 +93,7 @@ INLINE void compute_scores(const KeyTile<C>& keys, const FloatLoader<C>& loader,
   }
 
   UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
-    const RowMask masked(args, tile, row_of_warp<C>(r));
+    const RowMask masked(keys, row_of_warp<C>(r));
     UNROLL for (int j = 0; j < C::LANE_KEYS; ++j) {
       float score = __fmul_rn(dots[r][j], args.scale);
       if constexpr (Spec::SOFTCAP) score = __fmul_rn(args.softcap, tanhf(score / args.softcap));

@@ -5,9 +5,10 @@ constexpr int VECTOR = 8;  // Eight codes of any size fill whole bytes, and lie 
 
 // A place that may be read, and has finite values unless its page is bad. The first page stands in for a bad one.
 template <class C>
-INLINE Place readable_place(const KeyTile<C>& keys, int i, bool& has_bad_page) {
-  Place place = keys.place(i);
-  if (C::PAGED && place.page < 0) has_bad_page = true, place.page = 0;
+INLINE auto readable_place(const KeyTile<C>& keys, int i, bool& has_bad_page) {
+  auto place = keys.place(i);
+  if constexpr (C::PAGED)
+    if (place.page < 0) has_bad_page = true, place.page = 0;
   return place;
 }
 
@@ -65,6 +66,10 @@ struct Reader {
     return {tensor.codes.at(place.page, kv_head, place.slot), tensor.scales.at(place.page, kv_head, block),
             tensor.biases.at(place.page, kv_head, block)};
   }
+
+  // In a cache, a place has addresses of its own.
+  template <class CachePlace>
+  INLINE PackedRow row(CachePlace place) const { return F::row(place); }
 
   INLINE static Vector fetch(const PackedRow& row, uint32 index) {
     Vector vector;

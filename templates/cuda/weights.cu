@@ -1,6 +1,6 @@
 //% include "cuda/attention.h"
 //% include "cuda/weights.h"
-//% include "common/source.h"
+//% include "cuda/source.h"
 //% from "cuda/config.h" import float_config
 // ---- The schedule, and the kernels (cuda/weights.cu)
 

@@ -1,6 +1,6 @@
 /*# Needs cuda/attention.h. #*/
 //% include "cuda/scores.h"
-// ---- Attention weights, for the queries from args.first_query on (cuda/weights.h)
+// ---- Attention weights, for the last q_len - args.first_query queries (cuda/weights.h)
 //
 // They come from scores and a softmax of their own, so they sum to 1 whatever the main kernel has rounded.
 
@@ -9,9 +9,15 @@ struct Totals {
 };
 static_assert(sizeof(Totals) == 8, "Python sizes the workspace");
 
+// A padded request has fewer queries than q has rows, and so its last ones begin earlier.
+INLINE int first_wanted(const Args& args, const Request& request) {
+  return max(request.queries - (args.q_len - args.first_query), 0);
+}
+
 // A row has totals for each split.
 INLINE Totals* totals_of(const Args& args, const RowTile& tile, int row) {
-  const int64 query = int64(tile.request.index) * (args.q_len - args.first_query) + tile.query(row) - args.first_query;
+  const int wanted = tile.query(row) - first_wanted(args, tile.request);
+  const int64 query = int64(tile.request.index) * (args.q_len - args.first_query) + wanted;
   const int64 number = query * args.kv_heads * Spec::GQA + tile.head(row);
   return reinterpret_cast<Totals*>(args.workspace.data) + number * args.splits;
 }
@@ -29,14 +35,16 @@ INLINE Denominator denominator_of(const Args& args, int head, const Totals* spli
 // blockIdx.x names a request, a KV head, and one of that head's `blocks`.
 template <class C>
 INLINE RowTile wanted_rows(const Args& args, int blocks, int number) {
-  const int head = blockIdx.x / blocks, first_row = args.first_query * Spec::GQA + number * C::ROWS;
-  return row_tile<C>(args, checked_request<C>(args, head / args.kv_heads), head % args.kv_heads, first_row);
+  const int head = blockIdx.x / blocks;
+  const Request request = checked_request<C>(args, head / args.kv_heads);
+  return row_tile<C>(args, request, head % args.kv_heads, first_wanted(args, request) * Spec::GQA + number * C::ROWS);
 }
 
 // There is a block for each tile of rows and split of keys.
 template <class C>
 INLINE void sum_split(const Args& args) {
   const RowTile whole = wanted_rows<C>(args, args.row_tiles, blockIdx.x % args.row_tiles);
+  if (whole.rows == 0) return;
   const int fixed = fixed_split_keys<C>(whole.keys.end - whole.origin), split = blockIdx.y;
   const bool is_fixed = Spec::BATCH_INVARIANT && args.splits > 1;
   const RowTile tile =
@@ -44,11 +52,11 @@ INLINE void sum_split(const Args& args) {
   load_float_q<C>(args, tile);
   FloatSoftmax softmax[C::WARP_ROWS];
   bool has_bad_page = false;
-  for (auto keys = KeyTile<C>::first(args, tile); keys; ++keys) {
+  for_key_tiles<C>(args, tile, [&](const auto& keys) {
     float scores[C::WARP_ROWS][C::LANE_KEYS];
-    compute_scores(keys, FloatLoader<C>(keys, has_bad_page), scores);
+    compute_scores(keys, FloatLoader(keys, has_bad_page), scores);
     UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) softmax[r].add(scores[r]);
-  }
+  });
   const bool is_invalid = __syncthreads_or(has_bad_page) || !tile.request.valid;
   UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
     const Totals totals = {softmax[r].row_max, is_invalid ? NOT_A_NUMBER : warp_sum(softmax[r].sum)};
@@ -73,26 +81,32 @@ INLINE void write_key_tile(const Args& args) {
   };
   const bool is_summed = args.weights.stride[2] == 0;
   if (is_summed) for_owned([&](int head, int key) { weight(head, 0, key) = 0; });
+  else
+    for (int query = first.request.queries; query < args.q_len; ++query)
+      for_owned([&](int head, int key) { weight(head, query, key) = 0; });
 
   for (int number = 0; number < args.row_tiles; ++number) {
-    const RowTile tile = wanted_rows<C>(args, args.key_tiles, number);
-    const KeyTile<C> keys = {args, tile, first_key};
-    const bool is_seen = keys.present().begin < keys.present().end;
-    float scores[C::WARP_ROWS][C::LANE_KEYS];
-    if (is_seen) {
+    const RowTile whole = wanted_rows<C>(args, args.key_tiles, number);
+    if (whole.rows == 0) break;
+    const auto offset = [&](int position) { return scheduled_number(whole.request, position) - whole.origin; };
+    const RowTile tile = whole.slice(offset(first_key), offset(first_key + count));
+    if (tile.keys.begin < tile.keys.end) load_float_q<C>(args, tile);
+    UNROLL for (int r = 0; r < C::WARP_ROWS; ++r)
+      UNROLL for (int j = 0; j < C::LANE_KEYS; ++j)
+        shared.p[row_of_warp<C>(r)][key_of_lane(j)] = tile.request.valid ? 0.0f : NOT_A_NUMBER;
+    // In a cache these positions may lie in several places, each with tiles of its own.
+    for_key_tiles<C>(args, tile, [&](const auto& keys) {
       bool has_bad_page = false;  // The totals already show it.
-      load_float_q<C>(args, tile);
-      compute_scores(keys, FloatLoader<C>(keys, has_bad_page), scores);
-    }
-    UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
-      const int row = row_of_warp<C>(r);
-      const Denominator whole = denominator_of(args, tile.head(row), totals_of(args, tile, row));
-      UNROLL for (int j = 0; j < C::LANE_KEYS; ++j) {
-        const bool is_hidden = !is_seen || scores[r][j] == -INF;
-        const float p = is_hidden ? 0.0f : exp_below(scores[r][j], whole.row_max) * whole.inverse;
-        shared.p[row][key_of_lane(j)] = tile.request.valid ? p : NOT_A_NUMBER;
+      float scores[C::WARP_ROWS][C::LANE_KEYS];
+      compute_scores(keys, FloatLoader(keys, has_bad_page), scores);
+      UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
+        const int row = row_of_warp<C>(r);
+        const Denominator all = denominator_of(args, tile.head(row), totals_of(args, tile, row));
+        UNROLL for (int j = 0; j < C::LANE_KEYS; ++j)
+          if (const int key = keys.first_key - first_key + key_of_lane(j); scores[r][j] != -INF)
+            shared.p[row][key] = exp_below(scores[r][j], all.row_max) * all.inverse;
       }
-    }
+    });
     __syncthreads();
     for_owned([&](int head, int key) {
       constexpr int GQA = Spec::GQA;

@@ -42,15 +42,15 @@ def plan(variant: Variant, problem: Problem, target: Target, preferred: Sequence
 
 
 def _divide(variant: Variant, problem: Problem) -> tuple[Work, ...]:
-    """With cu_seqlens_q the host cannot see which requests are short, so each of two launches may pick out its own."""
+    """The host cannot see which packed or padded requests are short, so each of two launches may pick out its own."""
     most, short = problem.most_queries, short_queries(variant)
     is_invariant, is_known = variant.spec.batch_invariant, not problem.ragged or problem.max_query_len is not None
     few = max(_FEW_QUERIES, decode.MAX_ROWS // variant.spec.gqa) if is_known and not is_invariant else short
     if most <= few:
         return (Work("balanced", most, 0, problem.q_len),)
-    if not problem.ragged:
+    if not problem.ragged and not problem.padded:
         return (Work("grid", most, 0, problem.q_len),)
-    if problem.q_len <= problem.batch and not is_invariant:  # Most requests then have one query.
+    if problem.ragged and problem.q_len <= problem.batch and not is_invariant:  # Most requests then have one query.
         short = 1
     return Work("balanced", short, 0, short), Work("grid", most, short + 1, problem.q_len)
 

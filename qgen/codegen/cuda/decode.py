@@ -1,6 +1,7 @@
 """The tensor-core kernel for a few rows over many keys."""
 
 from functools import lru_cache
+from typing import NamedTuple
 
 from qgen.codegen.cuda import limits
 from qgen.codegen.cuda.scheduler import FIELDS, Kernel, Scheduler
@@ -13,6 +14,19 @@ MAX_ROWS = 32  # beyond which the prefill kernel does better
 _MAX_HELD_REGISTERS = 150  # for q and the output
 _WARP_BYTES = 5000  # in a warp's tile of keys: enough to hide the loop's own instructions
 _IN_FLIGHT_BYTES = 32 << 10  # on an SM, to cover the memory's latency
+_UNQUANTIZED_KEYS = 16  # in a warp's tile of a cache's unquantized tokens, whose rows are long
+
+
+class Pipeline(NamedTuple):
+    """How a warp copies one source of keys."""
+
+    staging: Staging
+    keys: int
+    stages: int
+
+    @property
+    def bytes(self) -> int:
+        return self.stages * self.staging.bytes
 
 
 def schedules(variant: Variant, problem: Problem, target: Target, rows: int) -> tuple[Schedule, ...]:
@@ -26,8 +40,8 @@ def _schedules(variant: Variant, target: Target, has_many_rows: bool, sizes: Vec
     token_bytes = variant.k.bytes_per_token + variant.v.bytes_per_token
     legal = []
     for warp_keys in (32, 16) if 32 * token_bytes <= _WARP_BYTES else (16, 32):
-        if staging := stage(variant, warp_keys, sizes):
-            registers = 2 * staging.k.steps + 4 * staging.v.steps
+        if stagings := _stagings(variant, warp_keys, sizes):
+            registers = 2 * stagings[0].k.steps + 4 * stagings[0].v.steps
             rows = 16 if has_many_rows and 2 * registers <= _MAX_HELD_REGISTERS else 8
             candidates = (
                 Schedule(kernel="decode", rows=rows, keys=warp_keys * warps, warps=warps, stages=stages)
@@ -35,38 +49,50 @@ def _schedules(variant: Variant, target: Target, has_many_rows: bool, sizes: Vec
                 for stages in (3, 4, 2, 5)
                 if registers <= _MAX_HELD_REGISTERS
             )
-            legal += [s for s in candidates if _shared_bytes(staging, s) <= target.shared_bytes_per_block]
+            room = target.shared_bytes_per_block
+            legal += [each for each in candidates if _shared_bytes(_pipelines(variant, each, sizes), each) <= room]
 
     def falls_short(schedule: Schedule) -> bool:
-        resident = _resident(target, _staging(variant, schedule, sizes), schedule)
+        resident = _resident(target, _pipelines(variant, schedule, sizes), schedule)
         return resident * (schedule.stages - 1) * schedule.keys * token_bytes < _IN_FLIGHT_BYTES
 
     return tuple(sorted(legal, key=falls_short))
 
 
-def _staging(variant: Variant, schedule: Schedule, sizes: VectorBytes) -> Staging:
-    staging = stage(variant, schedule.keys // schedule.warps, sizes)
-    assert staging is not None
-    return staging
+def _stagings(variant: Variant, warp_keys: int, sizes: VectorBytes) -> list[Staging]:
+    """One for each source of keys, or none if the kernel cannot read them all."""
+    stagings = [stage((variant.k, variant.v), variant.spec.dtype, warp_keys, sizes[:2])]
+    if cache := variant.cache:
+        stagings.append(stage((cache.plain_k, cache.plain_v), variant.spec.dtype, _UNQUANTIZED_KEYS, sizes[2:]))
+    return [each for each in stagings if each] if all(stagings) else []
 
 
-def _shared_bytes(staging: Staging, schedule: Schedule) -> int:
-    each_warps = max(schedule.stages * staging.bytes, schedule.rows * (64 * staging.v.steps + 16))
+def _pipelines(variant: Variant, schedule: Schedule, sizes: VectorBytes) -> list[Pipeline]:
+    """A cache's unquantized tokens get the stages that fit where its pages' lay, and at least two."""
+    warp_keys = schedule.keys // schedule.warps
+    first, *others = _stagings(variant, warp_keys, sizes)
+    main = Pipeline(first, warp_keys, schedule.stages)
+    return [main, *(Pipeline(each, _UNQUANTIZED_KEYS, max(main.bytes // each.bytes, 2)) for each in others)]
+
+
+def _shared_bytes(pipelines: list[Pipeline], schedule: Schedule) -> int:
+    staging = pipelines[0].staging  # No format has fewer steps than an unquantized one.
+    each_warps = max(*(each.bytes for each in pipelines), schedule.rows * (64 * staging.v.steps + 16))
     return limits.SCHEDULER_BYTES + schedule.warps * each_warps + schedule.rows * (32 * staging.k.steps + 16)
 
 
-def _resident(target: Target, staging: Staging, schedule: Schedule) -> int:
+def _resident(target: Target, pipelines: list[Pipeline], schedule: Schedule) -> int:
     """Blocks on an SM. Eight warps leave each thread all the registers that it can have."""
-    return min(target.resident_blocks(_shared_bytes(staging, schedule)), max(8 // schedule.warps, 1))
+    return min(target.resident_blocks(_shared_bytes(pipelines, schedule)), max(8 // schedule.warps, 1))
 
 
 @lru_cache(maxsize=1024)
 def _kernel(variant: Variant, target: Target, schedule: Schedule, sizes: VectorBytes) -> Kernel:
-    staging = _staging(variant, schedule, sizes)
-    shared_bytes, resident = _shared_bytes(staging, schedule), _resident(target, staging, schedule)
+    pipelines = _pipelines(variant, schedule, sizes)
+    shared_bytes, resident = _shared_bytes(pipelines, schedule), _resident(target, pipelines, schedule)
     module = variant.module(
-        "decode", "cuda/decode.cu", target, *FIELDS["balanced"], limits=limits, schedule=schedule, staging=staging,
-        shared_bytes=shared_bytes, resident=resident,
+        "decode", "cuda/decode.cu", target, *FIELDS["balanced"], limits=limits, schedule=schedule,
+        pipelines=pipelines, shared_bytes=shared_bytes, resident=resident,
     )  # fmt: skip
     return Kernel(module, schedule, shared_bytes, resident, min_keys=max(256, 2 * schedule.keys))
 

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from qgen.codegen.cuda import limits, vectors
 from qgen.codegen.cuda.limits import WARP_SIZE, ceil_div
-from qgen.codegen.cuda.scheduler import FIELDS, Kernel, Scheduler
+from qgen.codegen.cuda.scheduler import FIELDS, Kernel, Scheduler, divides_pages
 from qgen.codegen.variant import Problem, Variant
 from qgen.ir.schedule import Schedule
 from qgen.ir.target import Target
@@ -40,7 +40,8 @@ def _schedules(variant: Variant, target: Target, most_rows: int) -> tuple[Schedu
         for keys in (64, 32, 128)
         if warps <= rows <= min(8 * warps, most_rows) and rows // warps * lane_channels <= _MAX_ACCUMULATORS
     )
-    return tuple(s for s in candidates if shared_bytes(variant, s) <= target.shared_bytes_per_block)
+    fitting = (each for each in candidates if shared_bytes(variant, each) <= target.shared_bytes_per_block)
+    return tuple(each for each in fitting if divides_pages(variant, each.keys))
 
 
 def context(variant: Variant, schedule: Schedule, aligned: bool) -> dict[str, object]:
@@ -49,7 +50,7 @@ def context(variant: Variant, schedule: Schedule, aligned: bool) -> dict[str, ob
         "schedule": schedule,
         "channels": _channels(variant),
         "shared_bytes": shared_bytes(variant, schedule),
-        "widths": [vectors.widths(layout, aligned) for layout in (variant.k, variant.v)],
+        "widths": vectors.source_widths(variant, aligned),
     }
 
 

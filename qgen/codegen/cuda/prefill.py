@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from qgen.codegen.cuda import limits, vectors
 from qgen.codegen.cuda.limits import ceil_div
-from qgen.codegen.cuda.scheduler import FIELDS, Kernel, Scheduler
+from qgen.codegen.cuda.scheduler import FIELDS, Kernel, Scheduler, divides_pages
 from qgen.codegen.variant import Problem, Variant
 from qgen.ir.dtypes import ITEMSIZE
 from qgen.ir.layout import RowLayout
@@ -38,7 +38,8 @@ def _held_registers(variant: Variant, schedule: Schedule) -> int:
     row_tiles = schedule.rows * _v_parts(variant) // (16 * schedule.warps)
     waiting = max(
         ceil_div(schedule.keys, 4 * schedule.warps) * ceil_div(layout.width, 64) * vectors.registers(layout)
-        for layout in (variant.k, variant.v)
+        for layouts, _ in vectors.sources(variant, aligned=True)
+        for layout in layouts
     )
     spare = 0 if _is_lean(variant) else waiting + 16
     return row_tiles * (_v_channels(variant) // _v_parts(variant) + schedule.keys) // 2 + spare
@@ -48,7 +49,8 @@ def _is_lean(variant: Variant) -> bool:
     """Whether the main loop does nothing but copy, multiply and take exponentials."""
     spec = variant.spec
     has_extras = spec.bias or spec.mask or spec.alibi or spec.paged or spec.score_program or spec.mask_program
-    return _is_copied(variant, variant.k, True) and _is_copied(variant, variant.v, True) and not has_extras
+    is_copied = _is_copied(variant, variant.k, True) and _is_copied(variant, variant.v, True)
+    return is_copied and not has_extras and not variant.cache
 
 
 def schedules(variant: Variant, problem: Problem, target: Target, rows: int) -> tuple[Schedule, ...]:
@@ -61,6 +63,7 @@ def _schedules(variant: Variant, target: Target, has_many_rows: bool) -> tuple[S
         Schedule(kernel="prefill", rows=rows, keys=keys, warps=warps)
         for rows in ((128, 64, 256) if has_many_rows else (64,)) + (32, 16)
         for keys in (64, 32, 128, 16)
+        if divides_pages(variant, keys)
         for row_tiles in ((2, 1) if _is_lean(variant) else (1, 2))  # two halve the reads of shared memory
         if (warps := rows * _v_parts(variant) // (16 * row_tiles)) in (4, 8) and rows >= 16 * row_tiles
     )
@@ -72,12 +75,12 @@ def _schedules(variant: Variant, target: Target, has_many_rows: bool) -> tuple[S
 def _kernel(
     variant: Variant, target: Target, schedule: Schedule, scheduler: Scheduler, aligned: bool, writes_pairs: bool
 ) -> Kernel:
-    shared_bytes, layouts = _shared_bytes(variant, schedule), (variant.k, variant.v)
+    shared_bytes, sources = _shared_bytes(variant, schedule), vectors.sources(variant, aligned)
     module = variant.module(
         "prefill", "cuda/prefill.cu", target, *FIELDS[scheduler], limits=limits, scheduler=scheduler,
         schedule=schedule, v_parts=_v_parts(variant), shared_bytes=shared_bytes, writes_pairs=writes_pairs,
-        copied=[_is_copied(variant, layout, aligned) for layout in layouts],
-        widths=[vectors.widths(layout, aligned) for layout in layouts],
+        copied=[[_is_copied(variant, layout, is_wide) for layout in layouts] for layouts, is_wide in sources],
+        widths=vectors.source_widths(variant, aligned),
     )  # fmt: skip
     resident = min(target.resident_blocks(shared_bytes), 8 // schedule.warps)
     return Kernel(module, schedule, shared_bytes, resident, min_keys=256)

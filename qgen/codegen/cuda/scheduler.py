@@ -54,6 +54,11 @@ def short_queries(variant: Variant) -> int:
     return max(1, _SHORT_ROWS // variant.spec.gqa)
 
 
+def divides_pages(variant: Variant, keys: int) -> bool:
+    """A tile of keys must lie in one of a cache's pages."""
+    return not variant.cache or variant.cache.page_tokens % keys == 0
+
+
 def plan(variant: Variant, problem: Problem, work: Work, kernel: Kernel) -> Plan:
     grid, scalars, partials = (_balanced if work.scheduler == "balanced" else _grid)(variant, problem, work, kernel)
     module, block = kernel.module, kernel.schedule.warps * WARP_SIZE
@@ -69,9 +74,12 @@ def _balanced(variant: Variant, problem: Problem, work: Work, kernel: Kernel) ->
     schedule, rows = kernel.schedule, work.queries * variant.spec.gqa
     heads = problem.batch * problem.kv_heads
     iterations = ceil_div(_usual_keys(variant, problem, work.queries), schedule.keys)
-    cost = heads * ceil_div(rows, schedule.rows) * (iterations * limits.ITERATION_COST + limits.SPLIT_COST)
+    passes = 2 if variant.cache else 1
+    cost = heads * ceil_div(rows, schedule.rows) * (iterations * limits.ITERATION_COST + passes * limits.SPLIT_COST)
     if problem.ragged:
         cost += problem.q_len  # Blocks also fill the rows that no request owns.
+    elif problem.padded:
+        cost += problem.batch * problem.q_len
     min_run = ceil_div(kernel.min_keys, schedule.keys) * limits.ITERATION_COST + limits.SPLIT_COST
     blocks = max(1, min(ceil_div(cost, min_run), problem.processors * kernel.resident))
 
@@ -89,6 +97,8 @@ def _grid(variant: Variant, problem: Problem, work: Work, kernel: Kernel) -> _La
     row_tiles = ceil_div(rows, tile_rows)
     if problem.ragged:
         busy, numbers = row_tiles, rows // tile_rows + problem.batch
+    elif problem.padded:  # Only one request need be long. The kernel divides its splits among all that are.
+        busy, numbers = row_tiles, row_tiles * problem.batch
     else:
         busy = numbers = row_tiles * problem.batch
         rows *= problem.batch
@@ -107,7 +117,7 @@ def _usual_keys(variant: Variant, problem: Problem, queries: int) -> int:
 
 def fixed_splits(variant: Variant, problem: Problem, queries: int) -> int:
     """The most splits that batch_invariant can give a tile."""
-    keys = problem.kv_len
+    keys = problem.kv_len + (WARP_SIZE if variant.cache else 0)  # In a cache, a tile's origin may lie before key 0.
     if variant.spec.window and variant.spec.causal:
         keys = min(keys, problem.window + queries + WARP_SIZE)  # A tile's origin is at most a warp's keys early.
     return min(max(1, ceil_div(keys, limits.FIXED_SPLIT_KEYS)), limits.MAX_SPLITS)

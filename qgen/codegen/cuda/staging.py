@@ -15,7 +15,7 @@ from qgen.ir.layout import RowLayout
 _ROLES = ("codes", "scales", "biases")
 _MAX_HELD = 8  # vectors of an array that a lane keeps in registers, where cp.async cannot move them
 
-VectorBytes = tuple[tuple[int, ...], ...]  # the bytes that one copy moves, for each array of K and of V
+VectorBytes = tuple[tuple[int, ...], ...]  # the bytes that one copy moves, for each array of K and of V, source by source
 
 
 class StagedArray(NamedTuple):
@@ -52,13 +52,18 @@ def _row_bytes(layout: RowLayout) -> list[int]:
 
 
 def vector_bytes(variant: Variant, problem: Problem) -> VectorBytes:
-    return tuple(
+    """A cache's pages are as aligned as their rows allow, and only its new tokens are the caller's."""
+    sizes = tuple(
         tuple(
             math.gcd(size, problem.alignment.get(f"{name}_{role}", 16))
             for role, size in zip(_ROLES, _row_bytes(layout), strict=False)
         )
         for name, layout in (("k", variant.k), ("v", variant.v))
     )
+    if not (cache := variant.cache):
+        return sizes
+    new = {"k_new": cache.plain_k, "v_new": cache.plain_v}
+    return sizes + tuple((math.gcd(layout.row_bytes, problem.alignment.get(name, 16)),) for name, layout in new.items())
 
 
 def _route(layout: RowLayout, dtype: str) -> str:
@@ -99,10 +104,10 @@ def _array(offset: int, size: int, reach: int, vector: int, tokens: int, keys: i
 
 
 @lru_cache(maxsize=1024)
-def stage(variant: Variant, keys: int, sizes: VectorBytes) -> Staging | None:
-    """The layout of one warp's `keys`, or None if the decode kernel cannot read the variant."""
-    staged, end, reads_padding, dtype = [], 0, False, variant.spec.dtype
-    for layout, its_sizes in zip((variant.k, variant.v), sizes, strict=True):
+def stage(layouts: tuple[RowLayout, RowLayout], dtype: str, keys: int, sizes: VectorBytes) -> Staging | None:
+    """The layout of one warp's `keys` of K and V, or None if the decode kernel cannot read them."""
+    staged, end, reads_padding = [], 0, False
+    for layout, its_sizes in zip(layouts, sizes, strict=True):
         if layout.bits > 16:
             return None
         fields = min(1 << (16 // layout.bits).bit_length() - 1, 8)

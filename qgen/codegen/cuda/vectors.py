@@ -37,8 +37,21 @@ def registers(layout: RowLayout) -> int:
     return code_bytes // min(width.codes, 4) + scale_bytes // min(width.scales, 4) * (1 + layout.format.bias)
 
 
+def sources(variant: Variant, aligned: bool) -> list[tuple[tuple[RowLayout, RowLayout], bool]]:
+    """K and V of each source of keys, and whether they allow the wide loads. A cache's pages always do."""
+    if cache := variant.cache:
+        return [((cache.k, cache.v), True), ((cache.plain_k, cache.plain_v), aligned)]
+    return [((variant.k, variant.v), aligned)]
+
+
+def source_widths(variant: Variant, aligned: bool) -> list[list[Widths]]:
+    return [[widths(layout, is_wide) for layout in layouts] for layouts, is_wide in sources(variant, aligned)]
+
+
 @lru_cache(maxsize=1024)
 def _wanted_alignment(variant: Variant) -> dict[str, int]:
+    if cache := variant.cache:
+        return {"k_new": widths(cache.plain_k, aligned=True).codes, "v_new": widths(cache.plain_v, aligned=True).codes}
     wanted: dict[str, int] = {}
     for name, layout in (("k", variant.k), ("v", variant.v)):
         codes, scales = widths(layout, aligned=True)
@@ -47,5 +60,5 @@ def _wanted_alignment(variant: Variant) -> dict[str, int]:
 
 
 def is_aligned(variant: Variant, problem: Problem) -> bool:
-    """Whether K and V allow the wide loads."""
+    """Whether the caller's K and V allow the wide loads."""
     return all(problem.alignment.get(name, 16) >= width for name, width in _wanted_alignment(variant).items())

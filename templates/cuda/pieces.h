@@ -1,0 +1,56 @@
+/*# Needs common/keys.h and cuda/ptx.h. #*/
+//% if cache
+//% include "cuda/cache_keys.h"
+//% endif
+// ---- The passes that a kernel makes over a split's keys (cuda/pieces.h)
+//
+// Arrays are one source of keys, in one piece. A KVCache is two: the kernel's config C reads its pages, and
+// Unquantized<C> the rest. Each has a piece for every run of positions in which it holds keys.
+
+template <class C> constexpr bool IS_CACHE = C::STORAGE != Storage::ARRAYS;
+template <class C> struct Unquantized;
+
+// Calls visit(piece) for each piece that has keys. A scheduler numbered those of `tile`; a piece goes by position.
+template <class C, class Visit>
+INLINE void for_pieces(const Args& args, const RowTile& tile, Visit visit) {
+  if (tile.keys.begin >= tile.keys.end) return;
+//% if cache
+  constexpr bool IS_PAGES = C::STORAGE == Storage::CACHE_PAGES;
+  NO_UNROLL for (int i = 0; i < (IS_PAGES ? 2 : 4); ++i) {
+    const Span quantized = {args.keep_first, max(stored_request(args, tile).quantized_end, args.keep_first)};
+    const Span positions = IS_PAGES ? quantized : i < 2 ? Span{0, quantized.begin} : Span{quantized.end, args.kv_len};
+    const RowTile piece = piece_of(tile, positions, i % 2);
+    if (piece.keys.begin < piece.keys.end) visit(piece);
+  }
+//% else
+  visit(tile);
+//% endif
+}
+
+// Calls visit(keys) for each tile of keys of every source. The whole block must call this.
+template <class C, class Visit>
+INLINE void for_key_tiles(const Args& args, const RowTile& tile, Visit visit) {
+  for_pieces<C>(args, tile, [&](const RowTile& piece) {
+    for (auto keys = KeyTile<C>::first(args, piece); keys; ++keys) visit(keys);
+  });
+  if constexpr (C::STORAGE == Storage::CACHE_PAGES) for_key_tiles<Unquantized<C>>(args, tile, visit);
+}
+
+// The number that keys_scheduled gives a position.
+INLINE int scheduled_number(const Request& request, int position) {
+//% if cache
+  return position - (clamp(position, request.hidden.begin, request.hidden.end) - request.hidden.begin);
+//% else
+  return position;
+//% endif
+}
+
+// Where a tile's steps begin if its keys do at `begin`. In a cache, they keep in step with pages that no crop has moved.
+template <class C>
+INLINE int origin_of(const Args& args, const Request& request, int begin) {
+//% if cache
+  return begin - uint32(begin + (request.hidden.end - request.hidden.begin) - args.keep_first) % C::ALIGN;
+//% else
+  return begin - begin % C::ALIGN;
+//% endif
+}

@@ -1,0 +1,27 @@
+/*# Needs cuda/pieces.h. It goes last, so that no kernel can name it. #*/
+//% include "common/source.h"
+//% if cache
+//% from "common/layout.h" import describe
+// ---- A KVCache's two sources (cuda/source.h)
+
+${describe("PlainKFormat", cache.plain_k)}
+${describe("PlainVFormat", cache.plain_v)}
+struct PageSource : Source {
+  using K = InPages<KFormat, false>;
+  using V = InPages<VFormat, true>;
+  static constexpr Storage STORAGE = Storage::CACHE_PAGES;
+};
+
+// It keeps C's schedule. The tensors' scales apply only to what is quantized.
+template <class C>
+struct RowSource : C {
+  using K = InRows<PlainKFormat, false>;
+  using V = InRows<PlainVFormat, true>;
+  static constexpr Storage STORAGE = Storage::CACHE_ROWS;
+//% for name in "kv"
+  static INLINE Tensor ${name}(const Args& args, const RowTile&) {
+    return {args.${name}_new, args.${name}_scales, args.${name}_biases, 1};
+  }
+//% endfor
+};
+//% endif
