@@ -15,7 +15,9 @@ from qgen.ir.layout import RowLayout
 _ROLES = ("codes", "scales", "biases")
 _MAX_HELD = 8  # vectors of an array that a lane keeps in registers, where cp.async cannot move them
 
-VectorBytes = tuple[tuple[int, ...], ...]  # the bytes that one copy moves, for each array of K and of V, source by source
+VectorBytes = tuple[
+    tuple[int, ...], ...
+]  # the bytes that one copy moves, for each array of K and of V, source by source
 
 
 class StagedArray(NamedTuple):
