@@ -25,6 +25,7 @@ from tests.support import make_qkv, map_parts, to_pages, upload
 
 BARE = 'struct Args { float* out; long rest[99]; }; extern "C" __global__ void mark(Args args) { *args.out = 1; }'
 FIRST, KEYS = 40, 2048  # Only the first call of a series is simulated, so that one has few keys.
+STEPS = 2**17  # A cache has room for all that are timed.
 Arguments = dict[str, Any]
 
 
@@ -87,6 +88,18 @@ def enter_all(race: HostRace, library: str, place: Callable[[Any], Any], attend:
     race.enter(f"{library}: prepared, with another q", [partial(call, q=other)], expected)
 
 
+def enter_steps(race: HostRace, library: str, place: Callable[[Any], Any]) -> None:
+    q, k, v = make_qkv(k="float16", heads=(32, 8), lengths=(1, FIRST), dims=(128, 128))
+    with race.simulating():
+        cache = qgen.KVCache("4bit", 1, 8, 128, device="cuda")
+        cache.append(place(k[:, :, :-1].copy()), place(v[:, :, :-1].copy()))
+        cache.reserve(STEPS)
+        arrays = [place(each.copy()) for each in (q, k[:, :, -1:], v[:, :, -1:])]
+        steps = partial(cache.attend, *arrays, causal=True), cache.copy().prepare(*arrays, causal=True)
+    for name, step in zip(("a KVCache step", "a prepared KVCache step"), steps, strict=True):
+        race.enter(f"{library}: {name}", [step], qgen.reference.attention(q, k, v))
+
+
 def as_tensor(array: np.ndarray) -> Any:
     return torch.from_numpy(array.view("i4") if array.dtype == "u4" else array).cuda()
 
@@ -114,6 +127,8 @@ if __name__ == "__main__":
         race.enter("a bare CuPy launch", [bare_launch()], np.ones(1), "peer")
         enter_all(race, "CuPy", upload, qgen.attention)
         enter_all(race, "PyTorch", as_tensor, qgen.attention)
+        enter_steps(race, "CuPy", upload)
+        enter_steps(race, "PyTorch", as_tensor)
         enter_all(race, "the operator", as_tensor, operator)
         with allocate_as_the_cpu_does():
             outcome = race.run(report.rounds)

@@ -75,7 +75,9 @@ class KVCache(Record):
     def _page(self, geometry: Geometry, b: int, slot: int, count: int) -> np.ndarray:
         layout = geometry.layout
         page = np.zeros((self.kv_heads, layout.head_bytes), np.uint8)
-        for tensor, each, start in zip(self._sealed.tensors, (layout.k, layout.v), (0, layout.page_v_offset), strict=True):
+        for tensor, each, start in zip(
+            self._sealed.tensors, (layout.k, layout.v), (0, layout.page_v_offset), strict=True
+        ):
             for name in each.parts((count,)):
                 rows = self._sealed.rows(b, slot, slot + count, getattr(tensor, name)).reshape(self.kv_heads, -1)
                 page[:, start + each.buffer_offsets((layout.page_tokens,))[name] :][:, : rows.shape[1]] = rows

@@ -77,6 +77,12 @@ def standin(standin_gpu, request):
         yield gpu
 
 
+@pytest.fixture(params=["standin", pytest.param("real", marks=pytest.mark.gpu)])
+def any_gpu(request):
+    if request.param == "standin":
+        request.getfixturevalue("standin")
+
+
 @pytest.fixture
 def standin_torch(standin):
     """PyTorch, with CUDA tensors and streams on the GPU of `standin`."""

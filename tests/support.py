@@ -77,6 +77,26 @@ def download(array):
     return array.view(f"u{array.itemsize}").get().view(array.dtype)
 
 
+def captured(call):
+    """A function that replays `call`, and what `call` returned."""
+    import cupy
+
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        try:
+            result = call()
+        finally:
+            graph = stream.end_capture()
+
+    def replay():
+        cupy.cuda.Device().synchronize()
+        graph.launch(stream)
+        stream.synchronize()
+
+    return replay, result, stream
+
+
 def run_on(backend, function, *args, **options):
     """`function(*args, backend=backend, **options)` from NumPy arrays to NumPy arrays, by way of the GPU for "cuda"."""
     if backend == "reference":

@@ -23,6 +23,9 @@ SIGNATURES = {
     qgen.merge: "outs lses * out_dtype=None backend=None",
     qgen.compile: "spec target='cpu'",
     qgen.QTensor: "format codes scales=None biases=None tensor_scale=None dtype=None",
+    qgen.QTensor.zeros: "format shape dtype='float16' like=None * tensor_scale=None",
+    qgen.QTensor.from_buffer: "format buffer shape dtype='float16' * tensor_scale=None",
+    qgen.formats.nbytes: "format shape dtype='float16'",
     qgen.Format: "* element name=None block=None axis='channel' ragged=False scale=None bias=False zero=0 gain=1.0 "
     "layout='stream' storage='uint8' encode=None rounding='even' saturate=True",
     qgen.AttentionSpec: "* head_dim v_head_dim=None gqa=1 dtype='float16' k_format=None v_format=None k_dtype=None "

@@ -91,3 +91,12 @@ def test_version_1_of_the_buffer_layout(format, text, values):
     buffer, shape = np.frombuffer(bytes.fromhex(text), np.uint8).copy(), np.shape(values)
     assert qgen.formats.nbytes(format, shape) == len(buffer)
     assert qgen.reference.dequantize(qgen.QTensor.from_buffer(format, buffer, shape)).tolist() == values
+
+
+def test_a_pickled_cache_is_upgraded(tmp_path):
+    assert upgrade(STORED / "kvcache_v1.pickle", tmp_path / "new").returncode == 0
+    cache, values = pickle.loads((tmp_path / "new").read_bytes()), np.load(STORED / "values_v1.npz")
+    assert cache.seq_lens.tolist() == [73, 63]
+    np.testing.assert_array_equal(cache.dequantize(), (values["kvcache.k"], values["kvcache.v"]))
+    cache.append(*np.ones((2, 2, 1, 40, 32), "f2"))
+    np.testing.assert_array_equal(cache.dequantize()[0][:, :, :50], values["kvcache.k"][:, :, :50])

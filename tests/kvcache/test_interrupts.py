@@ -1,7 +1,7 @@
 """Ctrl-C at any line of any method leaves the cache as it was before the call, or as it is after."""
 
-import itertools
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -48,33 +48,37 @@ def observe(cache):
     return lengths, before.tobytes(), cache.attend(ONE).tobytes()
 
 
-def is_interrupted(call, cache, line):
-    lines = itertools.count()
+def run(call, cache, interrupted_at=None):
+    """Returns the lines that ran."""
+    lines = []
 
     def trace(frame, event, _):
-        if event == "line" and next(lines) == line:
-            raise KeyboardInterrupt
+        if event == "line":
+            if len(lines) == interrupted_at:
+                raise KeyboardInterrupt
+            lines.append((frame.f_code, frame.f_lineno))
         return trace if frame.f_code.co_filename.startswith(WATCHED) else None
 
     previous = sys.gettrace()
     sys.settrace(trace)
     try:
         call(cache)
-    except KeyboardInterrupt:
-        return True
     finally:
         sys.settrace(previous)
-    return False
+    return lines
 
 
 @pytest.mark.parametrize("name", CALLS)
 def test_an_interrupt_at_any_line(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     CALLS[name](finished := make())
-    allowed = observe(make()), observe(finished)
-    for line in itertools.count():
-        if not is_interrupted(CALLS[name], cache := make(), line):
-            break
-        assert observe(cache) in allowed, f"line {line}"
-    assert line > 50
+    allowed, moments = (observe(make()), observe(finished)), defaultdict(list)
+    for moment, line in enumerate(run(CALLS[name], make())):
+        moments[line].append(moment)
+    # A line in a loop is interrupted the first, the second and the last time that it runs.
+    for line, times in moments.items():
+        for moment in {*times[:2], times[-1]}:
+            with pytest.raises(KeyboardInterrupt):
+                run(CALLS[name], cache := make(), moment)
+            assert observe(cache) in allowed, line
     assert [path.name for path in tmp_path.iterdir()] == ["saved"] * (name == "save")

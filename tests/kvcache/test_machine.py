@@ -121,7 +121,8 @@ class CacheMachine(RuleBasedStateMachine):
 
     @rule(steps=st.sampled_from([4, 20]), rows=st.sampled_from([1, 1, 2]), is_prepared=st.booleans())
     def decode(self, steps, rows, is_prepared):
-        options, step = {"causal": True, "window": 25, "sinks": normal(self.seed, HEADS * GQA), "return_lse": True}, None
+        options = {"causal": True, "window": 25, "sinks": normal(self.seed, HEADS * GQA), "return_lse": True}
+        step = None
         for _ in range(steps if self.backend == "cpu" else 1 + is_prepared):
             q, k, v = self.draw(HEADS * GQA, rows), self.draw(HEADS, rows), self.draw(HEADS, rows)
             if is_prepared and not step:

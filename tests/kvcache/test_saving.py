@@ -118,6 +118,6 @@ def test_a_save_that_fails_leaves_what_was_there(tmp_path, monkeypatch):
             call()
     (tmp_path / "cache").write_text("before")
     monkeypatch.setattr(safetensors.numpy, "save_file", run_out)
-    with pytest.raises(OSError, match="cannot be saved as .* No space left"):
+    with pytest.raises(OSError, match=r"cannot be saved as .* No space left"):
         make().save(tmp_path / "cache")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["before"]

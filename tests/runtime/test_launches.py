@@ -10,15 +10,9 @@ import pytest
 import qgen
 from qgen import reference
 from qgen.reference.accuracy import relative_error
-from tests.support import download, make_qkv, map_parts, normal, to_pages, upload
+from tests.support import captured, download, make_qkv, map_parts, normal, to_pages, upload
 
 cupy = pytest.importorskip("cupy")
-
-
-@pytest.fixture(params=["standin", pytest.param("real", marks=pytest.mark.gpu)])
-def any_gpu(request):
-    if request.param == "standin":
-        request.getfixturevalue("standin")
 
 
 def on_gpu(value):
@@ -39,24 +33,6 @@ def decode_arguments(dtype="float16", *, paged=False, ragged=False, packed=False
     if packed:
         arguments |= {"q": q[:, :, 0], "cu_seqlens_q": np.array([0, 1, 1, 2], "i4"), "max_query_len": 1}
     return on_gpu(arguments)
-
-
-def captured(call):
-    """A function that replays `call`, and what `call` returned."""
-    cupy.cuda.Device().synchronize()
-    with cupy.cuda.Stream(non_blocking=True) as stream:
-        stream.begin_capture()
-        try:
-            result = call()
-        finally:
-            graph = stream.end_capture()
-
-    def replay():
-        cupy.cuda.Device().synchronize()
-        graph.launch(stream)
-        stream.synchronize()
-
-    return replay, result, stream
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
