@@ -35,10 +35,12 @@ INLINE bool check_requests(const Args& args, Visit visit) {
 
 // Gives one head's queries from `first` on the result of a row that sees no key.
 inline void clear_rows(const Args& args, int index, int head, int64 first) {
-  for (int64 query = first; query < args.q_len; query++) {
-    __builtin_memset(args.out.at(index, head, query), 0, Spec::V_HEAD_DIM * size_of(Spec::OUT_TYPE));
-    if (args.lse.data) store<float>(args.lse.at(index, head, query), -INF);
-  }
+  constexpr int ROW_BYTES = Spec::V_HEAD_DIM * size_of(Spec::OUT_TYPE);
+  const int64 together = args.out.stride[2] == ROW_BYTES ? args.q_len - first : 1;
+  for (int64 query = first; query < args.q_len; query += together)
+    __builtin_memset(args.out.at(index, head, query), 0, together * ROW_BYTES);
+  if (args.lse.data)
+    for (int64 query = first; query < args.q_len; query++) store<float>(args.lse.at(index, head, query), -INF);
 }
 
 // Queries past the end of cu_seqlens_q belong to no request. The launch that serves requests of no queries takes them.
@@ -46,7 +48,7 @@ inline Status clear_padding(const Args& args, const Pool& pool, int threads) {
   if (args.min_queries > 0) return DONE;
   const int heads = args.kv_heads * Spec::GQA;
 //% if cache
-  // So it does those past a request's own length, which may be most of `out`.
+  // It also takes those past a request's own length, which may be most of `out`.
   if (args.seq_lens.data) {
     const int64 tasks = int64(args.batch) * heads;
     if (tasks * args.q_len * Spec::V_HEAD_DIM < 1 << 18) threads = 1;
