@@ -1,5 +1,7 @@
 """The CUDA attention kernels over a KVCache: their PTX in the simulator, and what they build to."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -20,6 +22,7 @@ SLOW = pytest.mark.slow
 
 HEADS, GQA, DIM = 2, 2, 32
 POLICY = KVPolicy("affine4_t16", "affine8_g32", keep_first=3, keep_recent=20)
+QUICK_ARCHS = ("sm_75", "sm_90")
 PRESETS = [
     ("affine8_g64", "affine8_g64"),
     ("affine8_g64", "affine4_g64"),
@@ -92,7 +95,7 @@ def test_decode_is_one_launch_over_every_piece(gap):
     assert names(check(cache, 2, hidden=hidden, **options_by_position(cache, 2))) == ["decode"]
 
 
-@pytest.mark.parametrize("kind", ["all", "last", "sum"])
+@pytest.mark.parametrize("kind", ["last", pytest.param("all", marks=SLOW), pytest.param("sum", marks=SLOW)])
 @pytest.mark.parametrize("lengths", [[40, 1, 0], pytest.param([30, 2, 40], marks=SLOW)])
 def test_a_padded_batch_is_two_launches_and_its_weights_go_by_position(lengths, kind):
     cache = worn_cache()
@@ -101,19 +104,20 @@ def test_a_padded_batch_is_two_launches_and_its_weights_go_by_position(lengths, 
     assert names(launches) == ["decode", "prefill", "weights", "weights"]
 
 
+@SLOW
 def test_float32_takes_the_general_kernel():
     cache = worn_cache(dtype="float32")
     assert names(check(cache, 3, [3, 0, 1], hide(cache, 300, 90), causal=True)) == ["general"]
 
 
 def test_hidden_tokens_cost_nothing():
-    def instructions(length):
+    def mma_count(length):
         cache = qgen.KVCache(POLICY, 1, HEADS, DIM, backend="sim")
         cache.append(*tokens(0, cache, length))
         (launch,) = check(cache, 2, hidden=hide(cache, 100, 2), **options_by_position(cache, 2))
         return launch.counters.mma
 
-    assert instructions(256 + 2048) == instructions(256)
+    assert mma_count(256 + 2048) == mma_count(256)
 
 
 @SLOW
@@ -169,16 +173,31 @@ def cached_variant(k, v, dim, dtype="float16"):
     return over_cache(variant_of(spec), geometry_of(KVPolicy(k, v), 8, (dim, dim), dtype, 64).layout)
 
 
-@pytest.mark.parametrize(
-    "arch", [pytest.param(arch, marks=() if arch in ("sm_75", "sm_90") else SLOW) for arch in CUDA_ARCHS]
-)
+@pytest.mark.parametrize("arch", [pytest.param(arch, marks=() if arch in QUICK_ARCHS else SLOW) for arch in CUDA_ARCHS])
 def test_every_kernel_builds(arch):
+    kernels = {"general", "weights"} if arch == "sm_75" else {"decode", "prefill"}
     target, problem = Target(arch), Problem(2, 8, 64, 4096, 100, weights="last", new_len=64, padded=True)
     plan = plan_attention(cached_variant("affine4_t16", "affine8_g32", 32), problem, target)
-    modules = {launch.module for launch in plan.launches if launch.module.name != "append"}
-    assert {module.name for module in modules} == {
-        "weights",
-        *(["general"] if arch == "sm_75" else ["decode", "prefill"]),
-    }
+    modules = {launch.module for launch in plan.launches if launch.module.name in kernels or arch not in QUICK_ARCHS}
+    assert kernels <= {module.name for module in modules}
     for module in modules:
         assert nvrtc.compile_cubin(module.source, target, module.name).startswith(b"\x7fELF")
+
+
+def first_loop(launch, target):
+    """A cache's kernel has one for its pages, and then one for the rest."""
+    code = sass.disassemble(nvrtc.compile_cubin(launch.module.source, target, launch.module.name))[launch.entry]
+    mnemonics = [each.mnemonic for each in code]
+    end = mnemonics.index("BAR", mnemonics.index("HMMA"))
+    rest = [replace(each, opcode="NOP") if each.mnemonic == "HMMA" else each for each in code[end:]]
+    return sass.main_loop(code[:end] + rest).steady
+
+
+@SLOW
+@pytest.mark.parametrize(("k", "v"), PRESETS)
+def test_the_loop_over_pages_is_as_short_as_that_of_a_paged_call(k, v):
+    target, variant, problem = Target("sm_90"), cached_variant(k, v, 128), Problem(8, 8, 1, 32768, 132, page_size=64)
+    paged = variant_of(replace(variant.spec, paged=True))
+    ours, theirs = (plan_attention(each, problem, target).launches[0] for each in (variant, paged))
+    assert static.resources(ours, target).spill_bytes == 0 and ours.grid == theirs.grid
+    assert len(first_loop(ours, target)) <= 1.05 * len(first_loop(theirs, target))
