@@ -45,7 +45,7 @@ INLINE int scheduled_number(const Request& request, int position) {
 //% endif
 }
 
-// Where a tile's steps begin if its keys do at `begin`. In a cache, they keep in step with pages that no crop has moved.
+// A tile whose keys begin at `begin` has its steps begin here. In a cache, that suits pages that no crop has moved.
 template <class C>
 INLINE int origin_of(const Args& args, const Request& request, int begin) {
 //% if cache
