@@ -38,7 +38,9 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not config.getoption("--standin") and not has_gpu():
             item.add_marker(pytest.mark.skip("needs an NVIDIA GPU"))
-        if item.get_closest_marker("native") and config.getoption("--emulate"):
+        # An emulator moves a call's arrays, and cannot follow the addresses in a cache's tables.
+        is_native = item.get_closest_marker("native") or item.path.parent.name == "kvcache"
+        if is_native and config.getoption("--emulate"):
             item.add_marker(pytest.mark.skip("cannot run in an emulator"))
 
 
