@@ -31,7 +31,8 @@ INLINE Span<F> first_span(const Args& args, const Destination& to, int64 row) {
 //% for name, conversion in [("k", k), ("v", v)]
 ${configure(name | upper, conversion)}
 INLINE Destination ${name}_destination(const Args& args) {
-  return {args.${name}, args.${name}_codes, args.${name}_scales, args.${name}_biases, args.${name}_head_scales, args.${name}_tensor_scale, args.${name}_width};
+  return {args.${name}, args.${name}_codes, args.${name}_scales, args.${name}_biases, args.${name}_head_scales,
+          args.${name}_tensor_scale, args.${name}_width};
 }
 ${""}
 //% endfor

@@ -16,9 +16,7 @@ void quantize_tokens(const Task& task) {
   };
   if constexpr (F::TOKEN_BLOCK == 1) {
     ChannelBlocks<F> blocks;
-    for_rows([&](int, int, const Span<F>& row) {
-      for (int at = 0; at < C::SPANS; at++) blocks.add(row + at, span_channels<F>(C::WIDTH, at));
-    });
+    for_rows([&](int, int, const Span<F>& row) { blocks.add(row, C::WIDTH, 0, C::SPANS); });
     blocks.flush();
   } else {
     for_rows([&](int head, int position, const Span<F>& row) {

@@ -28,16 +28,23 @@ struct Reader {
 template <class F>
 struct ChannelBlocks {
   const Output output;
+  Reader<F> reader{1};  // The blocks have one tensor scale.
   int count = 0, channels[LANES];
   Span<F> spans[LANES];
 
   INLINE explicit ChannelBlocks(Output output = {}) : output(output) {}
 
-  // The span's values may be read, and its codes written, as late as the next `flush`.
-  INLINE void add(const Span<F>& span, int span_channels) {
-    spans[count] = span;
-    channels[count] = span_channels;
-    if (++count == LANES) flush();
+  // Takes those spans of a row of `width`. Their values may be read, and their codes written, until the next `flush`.
+  INLINE void add(const Span<F>& row, int64 width, int64 first, int64 end) {
+    if (row.tensor_scale != reader.tensor_scale) {
+      flush();
+      reader = {row.tensor_scale};
+    }
+    for (Span<F> span = row + first; first < end; first++, span = span + 1) {
+      spans[count] = span;
+      channels[count] = span_channels<F>(width, first);
+      if (++count == LANES) flush();
+    }
   }
 
   NOINLINE FLATTEN void flush() {
@@ -52,10 +59,10 @@ struct ChannelBlocks {
 
   template <class Key>
   INLINE Int highest(Key key) const {
+    const Reader<F> read = reader;  // No store can alias a copy, so it stays in registers.
     Real maxima[LANES];
     for (int block = 0; block < count; block++) {
       const char* const values = spans[block].values;
-      const Reader<F> read{spans[block].tensor_scale};
       Int best = integer(exact::SIGN);
       for_fragments<F>(channels[block], [&](int channel, int present) INLINE_LAMBDA {
         Real x[VECTORS];
@@ -76,10 +83,10 @@ struct ChannelBlocks {
     int scales[LANES], biases[LANES];
     if constexpr (F::HAS_SCALE) store(scales, stored_scale<F::SCALE>(scale));
     if constexpr (F::HAS_BIAS) store(biases, stored_scale<F::SCALE>(bias));
+    const Reader<F> read = reader;
     const Output to{output.streams && F::RECORD_BYTES == 0};
     for (int block = 0, end = count; block < end; block++) {
       const Span<F>& span = spans[block];
-      const Reader<F> read{span.tensor_scale};
       char *const values = span.values, *const row = span.codes;
       if constexpr (F::HAS_SCALE) __builtin_memcpy(scale_address<false>(span), scales + block, F::SCALE_BYTES);
       if constexpr (F::HAS_BIAS) __builtin_memcpy(scale_address<true>(span), biases + block, F::SCALE_BYTES);

@@ -11,7 +11,9 @@ template <class F>
 void encode_spans(const Args& args, int64 first, int64 end, Output output) {
   if constexpr (F::TOKEN_BLOCK == 1) {
     ChannelBlocks<F> blocks(output);
-    for_spans<F>(args, first, end, [&](const auto& span, int channels) INLINE_LAMBDA { blocks.add(span, channels); });
+    for_rows<F>(args, first, end, [&](const Span<F>& row, int64 at, int64 stop) INLINE_LAMBDA {
+      blocks.add(row, args.width, at, stop);
+    });
     blocks.flush();
   } else {
     const int64 value_stride = args.values.stride[2], code_stride = args.codes.stride[2];

@@ -17,15 +17,23 @@ inline Status for_tasks(const Args& args, const Pool& pool, int threads, Work wo
   });
 }
 
-// Calls visit(span, channels) for the spans from `first` up to `end`.
+// Calls visit(row, first, end) with each row's share of the spans from `first` up to `end`.
 template <class F, class Visit>
-INLINE void for_spans(const Args& args, int64 first, int64 end, Visit visit) {
-  const int64 width = args.width, per_row = ceil_div<int64>(width, F::WIDTH);
+INLINE void for_rows(const Args& args, int64 first, int64 end, Visit visit) {
+  const int64 per_row = ceil_div<int64>(args.width, F::WIDTH);
   int64 row = first;
   for (int64 at = peel(row, per_row), left = end - first; left > 0; at = 0, row++) {
     const int64 stop = min(per_row, at + left);
     left -= stop - at;
-    for (Span<F> span = first_span<F>(args, row) + at; at < stop; at++, span = span + 1)
-      visit(span, span_channels<F>(width, at));
+    visit(first_span<F>(args, row), at, stop);
   }
+}
+
+// Calls visit(span, channels) for each of those spans.
+template <class F, class Visit>
+INLINE void for_spans(const Args& args, int64 first, int64 end, Visit visit) {
+  const int64 width = args.width;
+  for_rows<F>(args, first, end, [&](const Span<F>& row, int64 at, int64 stop) INLINE_LAMBDA {
+    for (Span<F> span = row + at; at < stop; at++, span = span + 1) visit(span, span_channels<F>(width, at));
+  });
 }

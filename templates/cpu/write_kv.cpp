@@ -11,7 +11,7 @@ void write_rows(const Args& args, const Destination& to, int64 first, int64 end)
   ChannelBlocks<F> blocks;
   for (int64 row = first; row < end; row++) {
     const Span<F> span = first_span<F>(args, to, row);
-    for (int64 at = 0; span.tokens > 0 && at < spans; at++) blocks.add(span + at, span_channels<F>(width, at));
+    if (span.tokens > 0) blocks.add(span, width, 0, spans);
   }
   blocks.flush();
 }

@@ -1,4 +1,4 @@
-"""The append kernel. These steps have no queries, so no attention kernel runs."""
+"""The append kernel. No attention kernel runs in these steps."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,9 @@ import pytest
 import qgen
 from qgen import KVCache, KVPolicy, reference
 from qgen.arrays.libraries import view_of
+from qgen.arrays.shapes import forget_shapes
 from qgen.codegen.append import plan_append
+from qgen.codegen.plan import Plan
 from qgen.codegen.variant import Problem, over_cache, variant_of
 from qgen.ir.target import CUDA_ARCHS, Target
 from qgen.kvcache.step import check_step
@@ -17,7 +19,7 @@ from qgen.runtime.simulated import SimulatedBackend
 from tests.golden_cases import assert_same_bytes
 from tests.support import HOST_BACKENDS, needs_nvrtc, normal
 
-MIXED = KVPolicy("affine4_t32", "affine4_g32", 4, 9)
+MIXED = KVPolicy("affine4_t16", "affine4_g32", 4, 9)
 # Blocks lie in the ring, across its end and the new rows, and in later tiles of those. Some steps cross a page.
 COUNTS = [(1, 2, 0), (42, 1, 3), (1, 150, 1), (1, 0, 64), (130, 20, 65), (1, 1, 1)]
 
@@ -49,7 +51,7 @@ def slow(*values):
     ("policy", "dtype", "widths"),
     [
         (MIXED, "float16", (32, 32)),
-        (KVPolicy("int8", "fp8_e4m3"), "bfloat16", (21, 9)),
+        slow(KVPolicy("int8", "fp8_e4m3"), "bfloat16", (21, 9)),
         slow(KVPolicy("q4_1", "affine2_t16", 0, 70), "float16", (64, 48)),
         slow(KVPolicy("affine8_t16", "affine3_t128", 70, 0), "float32", (20, 32)),
         slow(KVPolicy("float16", "nvfp4", 1, 1), "float32", (7, 48)),
@@ -67,15 +69,22 @@ def test_appends_give_the_references_values(backend, policy, dtype, widths):
 
 
 def launcher(cache, k, v, **options):
-    """Launches the append alone, as a graph would: the host neither checks nor counts."""
+    """Launches a step as a graph would: the host neither checks nor counts."""
     state = cache._keeper.state
     q = k if options else np.empty((cache.batch, cache.kv_heads, 0, cache.head_dim), cache.dtype)
     step = check_step(state, view_of("q", q), k, v, None, options)
     bound, _ = bind_attention(*step.split(state, state.longest_limit), state.place.backend, None)
-    program = bound.program
-    plan = type(program.plan)(program.plan.launches[-1:])
-    launch = program.backend.launcher(plan, program.fields, program.operands.processors)
-    return lambda: launch(bound.args, bound.views, bound.like)
+    return lambda: bound.program.launch(bound.args, bound.views, bound.like)
+
+
+@pytest.fixture
+def without_attention(monkeypatch):
+    """A packed step must have queries, but need not wait for their kernels to compile."""
+    for planner in ("cpu", "cuda"):
+        monkeypatch.setattr(f"qgen.codegen.{planner}.attention.plan", lambda *arguments: Plan(()))
+    forget_shapes()
+    yield
+    forget_shapes()
 
 
 def adopt_the_devices_lengths(cache):
@@ -84,7 +93,7 @@ def adopt_the_devices_lengths(cache):
 
 
 @pytest.mark.parametrize("backend", HOST_BACKENDS)
-def test_packed_rows_with_fewer_blocks_than_tasks(backend, monkeypatch):
+def test_packed_rows_with_fewer_blocks_than_tasks(backend, monkeypatch, without_attention):
     monkeypatch.setattr(SimulatedBackend, "processors", 1)
     cache = KVCache(MIXED, 3, 3, 32, backend=backend)
     cache.reserve(200)
@@ -123,9 +132,10 @@ def test_one_launch_replays_until_a_request_is_full_and_then_writes_nothing(back
 
 @needs_nvrtc
 @pytest.mark.parametrize("arch", CUDA_ARCHS)
-def test_it_builds(arch):
-    policy, target = KVPolicy("affine4_t16", "fp8_e4m3"), Target(arch)
-    layout = KVCache(policy, 0, 1, 64)._keeper.state.geometry.layout
-    variant = over_cache(variant_of(qgen.AttentionSpec(head_dim=64, k_format=policy.k, v_format=policy.v)), layout)
+@pytest.mark.parametrize("policy", ["fp8_e5m2", slow("4bit")])
+def test_it_builds(policy, arch):
+    layout, target = KVCache(policy, 0, 1, 64)._keeper.state.geometry.layout, Target(arch)
+    spec = qgen.AttentionSpec(head_dim=64, k_format=layout.k.format, v_format=layout.v.format)
+    variant = over_cache(variant_of(spec), layout)
     module = plan_append(variant, Problem(1, 1, 1, 64, 100, new_len=1), target).module
     assert nvrtc.compile_cubin(module.source, target, module.name).startswith(b"\x7fELF")

@@ -113,7 +113,7 @@ def test_tensors_stay_tensors():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("format", ["fp8_e4m3", "affine4_t32"])
+@pytest.mark.parametrize("format", ["nvfp4", pytest.param("affine4_t32", marks=pytest.mark.slow)])
 def test_each_head_has_its_own_tensor_scale(format, backend):
     """Dense rows must not join across heads, even where a head has only one."""
     scales = np.array([0.37, 0, 1, 0, 5], np.float32)[::2]
@@ -125,11 +125,10 @@ def test_each_head_has_its_own_tensor_scale(format, backend):
 
 def test_out_keeps_the_scales_of_its_heads():
     x, scales = normal(0, (2, 3, 4, 32)), [0.5, 2.0, 3.0]
-    for given in (None, scales):
+    expected = reference.quantize(x, "fp8_e4m3", scales)
+    for tensor_scale in (None, scales):
         out = qgen.QTensor.zeros("fp8_e4m3", x.shape, tensor_scale=scales)
-        assert_same_bytes(
-            qgen.quantize(x, "fp8_e4m3", given, out).codes, reference.quantize(x, "fp8_e4m3", scales).codes
-        )
+        assert_same_bytes(qgen.quantize(x, "fp8_e4m3", tensor_scale, out).codes, expected.codes)
     for other in (0.5, [0.5, 2.0, 4.0]):
         with pytest.raises(qgen.QgenError, match="but out's is"):
             qgen.quantize(x, "fp8_e4m3", other, out)

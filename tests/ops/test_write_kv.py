@@ -128,6 +128,6 @@ def test_bad_arguments(change, message):
 @needs_nvrtc
 @pytest.mark.parametrize("arch", CUDA_ARCHS)
 def test_it_builds(arch):
-    layouts, target = [row_layout(format, 64, "bfloat16") for format in ("nvfp4", "q8_0")], Target(arch)
+    layouts, target = [row_layout(format, 64, "bfloat16") for format in ("fp8_e5m2", "bfloat16")], Target(arch)
     module = plan_write_kv(layouts, ["bfloat16"] * 2, target, 1, 1).main.module
     assert nvrtc.compile_cubin(module.source, target, module.name).startswith(b"\x7fELF")
