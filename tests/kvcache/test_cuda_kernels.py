@@ -105,6 +105,21 @@ def test_a_padded_batch_is_two_launches_and_its_weights_go_by_position(lengths, 
 
 
 @SLOW
+def test_long_padded_requests_share_the_splits():
+    cache, lengths = worn_cache(), [1, 30, 40]
+    cache.append(*tokens(3, cache, 2300), lengths=[2300, 2300, 700])  # Their tables take two rounds to search.
+    _, prefill = check(cache, 40, lengths, **options_by_position(cache, 40, lengths))
+    assert prefill.launch.grid[1] >= 4
+
+
+@SLOW
+def test_new_tokens_may_be_misaligned():
+    cache, q = worn_cache(), normal(4, (3, HEADS * GQA, 2, DIM), "float16")
+    k, v = (normal(seed, (3, HEADS, 2, DIM + 1), "float16")[..., 1:] for seed in range(2))
+    assert relative_error(cache.copy().attend(q, k, v), cache.attend(q, k.copy(), v.copy())) <= BOUNDS["float16"]
+
+
+@SLOW
 def test_float32_takes_the_general_kernel():
     cache = worn_cache(dtype="float32")
     assert names(check(cache, 3, [3, 0, 1], hide(cache, 300, 90), causal=True)) == ["general"]
