@@ -19,9 +19,13 @@ SIGNATURES = {
     qgen.Kernel.prepare: "self q k v * out=None **options",
     qgen.quantize: "x format tensor_scale=None out=None backend=None",
     qgen.dequantize: "tensor dtype=None out=None backend=None",
+    qgen.write_kv: "k v k_pool v_pool slots backend=None",
     qgen.merge: "outs lses * out_dtype=None backend=None",
     qgen.compile: "spec target='cpu'",
     qgen.QTensor: "format codes scales=None biases=None tensor_scale=None dtype=None",
+    qgen.QTensor.zeros: "format shape dtype='float16' like=None * tensor_scale=None",
+    qgen.QTensor.from_buffer: "format buffer shape dtype='float16' * tensor_scale=None",
+    qgen.formats.nbytes: "format shape dtype='float16'",
     qgen.Format: "* element name=None block=None axis='channel' ragged=False scale=None bias=False zero=0 gain=1.0 "
     "layout='stream' storage='uint8' encode=None rounding='even' saturate=True",
     qgen.AttentionSpec: "* head_dim v_head_dim=None gqa=1 dtype='float16' k_format=None v_format=None k_dtype=None "
@@ -31,13 +35,18 @@ SIGNATURES = {
     qgen.sim.launch: "ptx name grid block args shared_mem=0 * memory=() count=False",
     qgen.KVPolicy: "k v=None keep_first=0 keep_recent=0",
     qgen.KVCache: "policy batch kv_heads head_dim dtype='float16' * v_head_dim=None page_size=None device=None "
-    "backend=None",
+    "backend=None max_bytes=None",
+    qgen.KVCache.reserve: "self tokens",
+    qgen.KVCache.prepare: "self q k_new=None v_new=None * lengths=None **options",
+    qgen.KVCache.copy: "self",
+    qgen.KVCache.save: "self path",
+    qgen.KVCache.load: "path device=None backend=None",
     qgen.KVCache.append: "self k v lengths=None",
     qgen.KVCache.attend: "self q k_new=None v_new=None * lengths=None **options",
     qgen.KVCache.crop: "self n_removed",
     qgen.KVCache.reorder: "self indices",
     qgen.KVCache.release: "self b",
-    qgen.KVCache.keep_last: "self n_kept",
+    qgen.KVCache.keep_last: "self n_kept keep_first=0",
     qgen.compat.quantized_scaled_dot_product_attention: "q k k_scales k_biases v v_scales v_biases * scale mask=None "
     "group_size=64 bits=4 backend=None",
     qgen.compat.gqa_attention: "q k v num_q head_dim reps scale seq_len backend=None",
@@ -56,7 +65,7 @@ SIGNATURES = {
 def test_names():
     assert set(qgen.__all__) == {
         "AttentionSpec", "Format", "KVCache", "KVPolicy", "Kernel", "QTensor", "QgenError", "attention", "compat",
-        "compile", "dequantize", "formats", "merge", "prepare", "quantize", "reference", "sim",
+        "compile", "dequantize", "formats", "merge", "prepare", "quantize", "reference", "sim", "write_kv",
     }  # fmt: skip
     assert all(hasattr(qgen, name) for name in qgen.__all__)
 
