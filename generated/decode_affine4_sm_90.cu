@@ -66,6 +66,8 @@ struct Args {
   Array<3> v_codes;
   Array<3> v_scales;
   Array<3> v_biases;
+  Array<1> k_head_scales;  // float32, in place of k_tensor_scale
+  Array<1> v_head_scales;
   Array<1> seq_lens;  // batch
   Array<1> kv_start;  // batch
   Array<1> q_offsets;  // batch
@@ -96,7 +98,7 @@ struct Args {
   int min_run;  // A block takes at least this much cost.
   int splits;  // With batch_invariant, no tile has more.
 };
-static_assert(sizeof(Args) == 816, "Python packs this struct");
+static_assert(sizeof(Args) == 864, "Python packs this struct");
 
 template <class T> INLINE T load(const void* address) { return *static_cast<const T*>(address); }
 template <class T> INLINE void store(void* address, T value) { *static_cast<T*>(address) = value; }
@@ -110,6 +112,10 @@ INLINE float half_to_float(uint16 bits) {
 // One element of an array whose type is known only at run time, or, given a constant type, of any array.
 INLINE int64 load_integer(const char* address, Type type) {
   return type == Type::INT32 ? load<int32>(address) : load<int64>(address);
+}
+
+INLINE int64 integer_or(const Array<1>& array, int index, int64 absent) {
+  return array.data ? load_integer(array.at(index), array.type) : absent;
 }
 
 INLINE float load_float(const char* address, Type type) {
@@ -178,10 +184,6 @@ struct Request {
   bool valid;                 // Lengths come unchecked. If they are wrong, `keys` is empty.
 };
 
-INLINE int64 integer_or(const Array<1>& array, int index, int64 absent) {
-  return array.data ? load_integer(array.at(index), array.type) : absent;
-}
-
 INLINE Request load_request(const Args& args, int index) {
   constexpr int64 MAX_POSITION = 1ll << 60;
   const int64 q_begin = integer_or(args.cu_seqlens_q, index, 0);
@@ -212,6 +214,12 @@ INLINE Span keys_seen(const Args& args, const Request& request, int query) {
   Span seen = request.keys;
   if constexpr (Spec::CAUSAL) seen.end = int(clamp<int64>(own_key + 1, seen.begin, seen.end));
   if constexpr (Spec::WINDOW) seen.begin = int(clamp<int64>(own_key + 1 - args.window, seen.begin, seen.end));
+  return seen;
+}
+
+// The same, numbered as schedulers divide them: without a cache's hidden keys.
+INLINE Span keys_scheduled(const Args& args, const Request& request, int query) {
+  const Span seen = keys_seen(args, request, query);
   return seen;
 }
 
@@ -274,7 +282,8 @@ struct RowTile {
 template <class C>
 INLINE RowTile row_tile(const Args& args, const Request& request, int kv_head, int first_row) {
   RowTile tile = {request, kv_head, first_row, clamp(request.queries * Spec::GQA - first_row, 0, C::ROWS)};
-  const Span first = keys_seen(args, request, tile.query(0)), last = keys_seen(args, request, tile.query(C::ROWS));
+  const Span first = keys_scheduled(args, request, tile.query(0));
+  const Span last = keys_scheduled(args, request, tile.query(C::ROWS));
   tile.keys = {first.begin, last.end};
   tile.seen_by_all = {last.begin, max(last.begin, first.end)};
   tile.origin = first.begin < last.end ? first.begin - first.begin % C::ALIGN : last.end;
@@ -291,12 +300,16 @@ INLINE RowTile split_of(const RowTile& tile, int split, int splits) {
 // ---- Tiles of keys, wherever they lie (common/keys.h)
 //
 // A kernel is a template over a config C, which is a source of keys and a schedule. The source has the formats K and V,
-// PAGED, and k(args) and v(args), which give their arrays. The schedule has at least ROWS, KEYS and ALIGN.
+// its STORAGE, PAGED, and k(args, tile) and v(args, tile), which give their arrays. The schedule has at least ROWS,
+// KEYS and ALIGN.
+
+// Each back end has a KeyTile of its own for the two that a KVCache has.
+enum class Storage { ARRAYS, CACHE_PAGES, CACHE_ROWS };
 
 // The arrays of K or of V, each indexed [page, KV head, slot]. Without pages, that is [request, KV head, key].
 struct Tensor {
   const Array<3>&codes, &scales, &biases;
-  float scale;
+  float scale;  // This is the tile's KV head's.
 };
 
 struct Place {
@@ -310,7 +323,7 @@ struct PageEntry {
 };
 
 // The iterator over a row tile's keys, COUNT at a time. Only this knows which keys come next and where they lie.
-template <class C, int COUNT = C::KEYS>
+template <class C, int COUNT = C::KEYS, Storage = C::STORAGE>
 struct KeyTile {
   const Args& args;
   const RowTile& tile;
@@ -720,6 +733,41 @@ INLINE RowWriter finish_row(const Args& args, const RowTile& tile, Partial* part
   return {args.out.at(index, head, query), exp_below(row_max, whole.row_max) * whole.inverse, false};
 }
 
+// ---- The passes that a kernel makes over a split's keys (cuda/pieces.h)
+//
+// Arrays are one source of keys, in one piece. A KVCache is two: the kernel's config C reads its pages, and
+// Unquantized<C> the rest. Each has a piece for every run of positions in which it holds keys.
+
+template <class C> constexpr bool IS_CACHE = C::STORAGE != Storage::ARRAYS;
+template <class C> struct Unquantized;
+
+// Calls visit(piece) for each piece that has keys. A scheduler numbered those of `tile`; a piece goes by position.
+template <class C, class Visit>
+INLINE void for_pieces(const Args& args, const RowTile& tile, Visit visit) {
+  if (tile.keys.begin >= tile.keys.end) return;
+  visit(tile);
+}
+
+// Calls visit(keys) for each tile of keys of every source. The whole block must call this.
+template <class C, class Visit>
+INLINE void for_key_tiles(const Args& args, const RowTile& tile, Visit visit) {
+  for_pieces<C>(args, tile, [&](const RowTile& piece) {
+    for (auto keys = KeyTile<C>::first(args, piece); keys; ++keys) visit(keys);
+  });
+  if constexpr (C::STORAGE == Storage::CACHE_PAGES) for_key_tiles<Unquantized<C>>(args, tile, visit);
+}
+
+// The number that keys_scheduled gives a position.
+INLINE int scheduled_number(const Request& request, int position) {
+  return position;
+}
+
+// A tile whose keys begin at `begin` has its steps begin here. In a cache, that suits pages that no crop has moved.
+template <class C>
+INLINE int origin_of(const Args& args, const Request& request, int begin) {
+  return begin - begin % C::ALIGN;
+}
+
 // ---- What all attention kernels use (cuda/attention.h)
 
 constexpr int SCHEDULER_BYTES = 144;
@@ -753,10 +801,13 @@ struct RowMask {
   int head, query;
   Span seen;
 
-  INLINE RowMask(const Args& args, const RowTile& tile, int row)
-      : args(args), tile(tile), head(tile.head(row)), query(tile.query(row)) {
+  template <class C, int COUNT>
+  INLINE RowMask(const KeyTile<C, COUNT>& keys, int row)
+      : args(keys.args), tile(keys.tile), head(tile.head(row)), query(tile.query(row)) {
     seen = keys_seen(args, tile.request, query);
     seen = {max(seen.begin, tile.keys.begin), min(seen.end, tile.keys.end)};
+    // After a short page's keys come slots whose positions belong to the next page.
+    if constexpr (C::STORAGE == Storage::CACHE_PAGES) seen.end = min(seen.end, keys.first_key + keys.present().end);
   }
 
   INLINE float operator()(int key, float score) const {
@@ -947,7 +998,7 @@ class Merger {
   }
 };
 
-// ---- Packed queries (cuda/packing.h)
+// ---- Packed and padded queries (cuda/packing.h)
 //
 // cu_seqlens_q comes unchecked. Requests are well formed for as long as it rises from 0 and stays within q. Each of
 // those owns its rows. The rows that are left over are zeros if all requests are well formed, and NaN if not.
@@ -969,21 +1020,34 @@ INLINE int count_right_entries(const Args& args) {
   return count;
 }
 
+// The whole warp writes a row that has seen no key, or with `is_wrong` a row of NaN.
+INLINE void fill_row(const Args& args, int index, int head, int query, bool is_wrong) {
+  char* out = args.out.at(index, head, query);
+  NO_UNROLL for (int channel = lane_index(); channel < Spec::V_HEAD_DIM; channel += WARP_SIZE)
+    store_float<Spec::OUT_TYPE>(out + size_of(Spec::OUT_TYPE) * channel, is_wrong ? NOT_A_NUMBER : 0.0f);
+  if (lane_index() == 0 && args.lse.data) store<float>(args.lse.at(index, head, query), is_wrong ? NOT_A_NUMBER : -INF);
+}
+
 // Returns the number of well-formed requests, and fills this block's part of the rows that none of them owns.
 template <class C>
 INLINE int fill_unowned_rows(const Args& args) {
   const int entries = count_right_entries<C>(args), requests = max(entries - 1, 0);
-  const bool is_padding = entries > args.batch;
   const uint32 heads = args.kv_heads * Spec::GQA, owned = entries ? integer_or(args.cu_seqlens_q, requests, 0) : 0;
   const uint32 warps = gridDim.x * C::WARPS;
-  for (uint32 row = owned * heads + blockIdx.x * C::WARPS + warp_index(); row < args.q_len * heads; row += warps) {
-    const int query = row / heads, head = row % heads;
-    char* out = args.out.at(0, head, query);
-    NO_UNROLL for (int channel = lane_index(); channel < Spec::V_HEAD_DIM; channel += WARP_SIZE)
-      store_float<Spec::OUT_TYPE>(out + size_of(Spec::OUT_TYPE) * channel, is_padding ? 0.0f : NOT_A_NUMBER);
-    if (lane_index() == 0 && args.lse.data) store<float>(args.lse.at(0, head, query), is_padding ? -INF : NOT_A_NUMBER);
-  }
+  for (uint32 row = owned * heads + blockIdx.x * C::WARPS + warp_index(); row < args.q_len * heads; row += warps)
+    fill_row(args, 0, row % heads, row / heads, entries <= args.batch);
   return requests;
+}
+
+// With a KVCache, seq_lens may leave a request fewer queries than q has rows. This fills the block's part of the rest.
+template <class C>
+INLINE void fill_padding(const Args& args) {
+  const uint32 q_len = args.q_len, warps = gridDim.x * C::WARPS;
+  for (uint32 token = blockIdx.x * C::WARPS + warp_index(); token < args.batch * q_len; token += warps) {
+    const int index = token / q_len, query = token % q_len;
+    if (query < load_request(args, index).queries) continue;
+    NO_UNROLL for (int head = 0; head < args.kv_heads * Spec::GQA; ++head) fill_row(args, index, head, query, false);
+  }
 }
 
 // ---- An equal run of work for each block (cuda/balanced_scheduler.h)
@@ -1006,12 +1070,14 @@ struct RequestWork {
   INLINE RequestWork(const Args& args, int index) : request(checked_request<C>(args, index)) {
     row_tiles = request.queries <= args.max_queries ? ceil_div<uint32>(request.queries * Spec::GQA, C::ROWS) : 0;
     tiles = row_tiles * args.kv_heads;
-    const int begin = keys_seen(args, request, 0).begin, end = keys_seen(args, request, request.queries - 1).end;
-    const int keys = tiles > 0 && begin < end ? end - (begin - begin % C::ALIGN) : 0;
+    const int begin = keys_scheduled(args, request, 0).begin;
+    const int end = keys_scheduled(args, request, request.queries - 1).end;
+    const int keys = tiles > 0 && begin < end ? end - origin_of<C>(args, request, begin) : 0;
     step_keys = Spec::BATCH_INVARIANT ? fixed_split_keys<C>(keys) : C::KEYS;
     step_cost = step_keys / C::KEYS * ITERATION_COST + Spec::BATCH_INVARIANT * SPLIT_COST;
     steps = max(ceil_div<uint32>(keys, step_keys), 1u);
-    const int splits = Spec::BATCH_INVARIANT ? steps : 1;
+    // A cache's unquantized tokens fill a pipeline of their own.
+    const int splits = (Spec::BATCH_INVARIANT ? steps : 1) + IS_CACHE<C>;
     tile_cost = keys ? ceil_div<uint32>(keys, C::KEYS) * ITERATION_COST + splits * SPLIT_COST : EMPTY_TILE_COST;
   }
 
@@ -1075,6 +1141,8 @@ INLINE void for_splits(const Args& args, Attend attend) {
   if (args.cu_seqlens_q.data) {
     requests = fill_unowned_rows<C>(args);
     if (blockIdx.x == 0 && threadIdx.x == 0) Workspace::of(args).requests = requests;
+  } else if (IS_CACHE<C> && args.seq_lens.data) {
+    fill_padding<C>(args);
   }
 
   // The kernels need all their registers, so this waits in shared memory while they run.
@@ -1105,6 +1173,8 @@ INLINE void for_splits(const Args& args, Attend attend) {
 
     const int kv_head = uint32(number) / work.row_tiles, first_row = (number - kv_head * work.row_tiles) * C::ROWS;
     Split split = {row_tile<C>(args, work.request, kv_head, first_row)};
+    if (IS_CACHE<C> && split.tile.keys.begin < split.tile.keys.end)
+      split.tile.origin = origin_of<C>(args, work.request, split.tile.keys.begin);
     split.tile = split.tile.slice(first * work.step_keys, last * work.step_keys);
     if constexpr (Spec::BATCH_INVARIANT) {
       const int64 row = (int64(work.request.index) * args.kv_heads + kv_head) * args.max_rows + first_row;
@@ -1387,9 +1457,10 @@ struct ArrayCopy {
   }
 
   // Absent keys become zeros, codes and scales alike, since the cache may hold anything there.
-  INLINE void start(char* stage, const HeadRows<C, A>& rows, const WarpKeys<C>& keys, Place place) {
+  template <class RowOf>
+  INLINE void start(char* stage, const WarpKeys<C>& keys, RowOf row_of) {
     UNROLL for (int pass = 0; pass < PASSES; ++pass) {
-      const char* row = rows.row(keys, place, token_of(pass));
+      const char* row = row_of(token_of(pass));
       const bool wanted = keys.has_any(token_of(pass), A::TOKENS);
       for_vectors(stage, pass, [&](int index, int byte, char* to) {
         if constexpr (IS_ASYNC) cp_async<A::VECTOR>(shared_address(to), row + byte, wanted);
@@ -1415,9 +1486,16 @@ struct TensorCopy {
   ArrayCopy<C, typename F::Biases> biases;
 
   INLINE void start(char* stage, const HeadTensor<C, F>& tensor, const WarpKeys<C>& keys, Place place) {
-    codes.start(stage, tensor.codes, keys, place);
-    scales.start(stage, tensor.scales, keys, place);
-    biases.start(stage, tensor.biases, keys, place);
+    codes.start(stage, keys, [&](int token) { return tensor.codes.row(keys, place, token); });
+    scales.start(stage, keys, [&](int token) { return tensor.scales.row(keys, place, token); });
+    biases.start(stage, keys, [&](int token) { return tensor.biases.row(keys, place, token); });
+  }
+
+  // A KVCache's tiles have addresses of their own.
+  INLINE void start(char* stage, const WarpKeys<C>& keys) {
+    codes.start(stage, keys, [&](int token) { return F::row(keys.unchecked_place(token)).codes; });
+    scales.start(stage, keys, [&](int token) { return F::row(keys.unchecked_place(token)).scales; });
+    biases.start(stage, keys, [&](int token) { return F::row(keys.unchecked_place(token)).biases; });
   }
 
   INLINE void finish(char* stage) const { codes.finish(stage), scales.finish(stage), biases.finish(stage); }
@@ -1433,20 +1511,21 @@ struct StageCopy {
   INLINE void finish() const { k.finish(stage), v.finish(stage); }
 };
 
-// Starts the copies of a warp's tiles, which must come in order. It looks up each tile's pages while the tile before is
-// copied, so that no copy waits for the page table.
-template <class C>
+// Starts the copies of a warp's tiles, in order. It looks up each tile's pages while the tile before is copied, so that
+// no copy waits for the page table.
+template <class C, bool = IS_CACHE<C>>
 struct Loader {
   const HeadTensor<C, typename C::StagedK> k;
   const HeadTensor<C, typename C::StagedV> v;
+  WarpKeys<C> keys;
   PageEntry entry;
   bool has_bad_page = false;
 
   INLINE explicit Loader(const WarpKeys<C>& first)
-      : k(C::k(first.args), first.tile), v(C::v(first.args), first.tile),
+      : k(C::k(first.args, first.tile), first.tile), v(C::v(first.args, first.tile), first.tile), keys(first),
         entry(first.look_up(lane_index() % C::WARP_KEYS)) {}
 
-  INLINE StageCopy<C> start(const WarpKeys<C>& keys, char* stage) {
+  INLINE StageCopy<C> start(char* stage) {
     Place place = keys.place(entry);
     if (C::PAGED && place.page < 0) has_bad_page = true, place.page = 0;
     entry = keys.ahead(1).look_up(lane_index() % C::WARP_KEYS);
@@ -1455,6 +1534,7 @@ struct Loader {
     copy.k.start(stage, k, keys, place);
     copy.v.start(stage, v, keys, place);
     cp_async_commit();
+    ++keys;
     return copy;
   }
 };
@@ -1656,7 +1736,7 @@ INLINE void for_operands(const char* stage, int first_token, float inner, Visit 
 template <class C>
 struct DecodeShared {
   union {
-    alignas(16) char stages[C::WARPS][C::STAGES][C::STAGE_BYTES];
+    alignas(16) char stages[C::WARPS][C::WARP_BYTES];
     struct {
       float row_max, sum, values[16 * C::StagedV::STEPS + 2];
     } results[C::WARPS][C::ROWS];
@@ -1664,7 +1744,8 @@ struct DecodeShared {
   uint16 q[C::ROWS][16 * C::StagedK::STEPS + 8];  // It is zero past the head size.
 };
 
-template <class C>
+// A warp's rows, in the order of channels that source C's formats have.
+template <class C, class Shared>
 struct DecodeWarp {
   using K = typename C::StagedK;
   using V = typename C::StagedV;
@@ -1680,7 +1761,7 @@ struct DecodeWarp {
   INLINE float& score(int n, int i, int j) { return scores[n][j / 2][j % 2 * 2 + i]; }
 
   // It goes by way of shared memory, so that the block reads q once.
-  INLINE void load_q(DecodeShared<C>& shared, const Args& args, const RowTile& tile) {
+  INLINE void load_q(Shared& shared, const Args& args, const RowTile& tile) {
     for (int row = warp_index(); row < tile.rows; row += C::WARPS)
       for (int channel = lane_index(); channel < 16 * K::STEPS; channel += WARP_SIZE)
         shared.q[row][channel] = channel < K::WIDTH ? load<uint16>(tile.q_row(args, row) + 2 * channel) : 0;
@@ -1709,7 +1790,7 @@ struct DecodeWarp {
   INLINE void mask(const WarpKeys<C>& keys) {
     UNROLL for (int n = 0; n < ROW_TILES; ++n)
       UNROLL for (int i = 0; i < 2; ++i) {
-        const RowMask masked(keys.args, keys.tile, row_of(n, i));
+        const RowMask masked(keys, row_of(n, i));
         UNROLL for (int j = 0; j < 2 * KEY_TILES; ++j)
           score(n, i, j) = masked(keys.first_key + 8 * j + lane_index() / 4, score(n, i, j));
       }
@@ -1745,7 +1826,7 @@ struct DecodeWarp {
     }
   }
 
-  INLINE void store_results(DecodeShared<C>& shared, float shift) const {
+  INLINE void store_results(Shared& shared, float shift) const {
     UNROLL for (int n = 0; n < ROW_TILES; ++n)
       UNROLL for (int i = 0; i < 2; ++i) {
         auto& result = shared.results[warp_index()][row_of(n, i)];
@@ -1754,6 +1835,55 @@ struct DecodeWarp {
         UNROLL for (int field = 0; field < 2 * V::STEPS; ++field)
           result.values[channel_of<V>(field, lane_index() / 4)] = out[n][field / 2][field % 2 * 2 + i];
       }
+  }
+
+  // Goes on from what this warp stored for another source, whose values still lack `factor`.
+  INLINE void load_results(const Shared& shared, float shift, float factor) {
+    UNROLL for (int n = 0; n < ROW_TILES; ++n)
+      UNROLL for (int i = 0; i < 2; ++i) {
+        const auto& result = shared.results[warp_index()][row_of(n, i)];
+        softmax[n][i] = {result.row_max, lane_index() < 4 ? result.sum * ex2(shift) : 0};
+        UNROLL for (int field = 0; field < 2 * V::STEPS; ++field)
+          out[n][field / 2][field % 2 * 2 + i] = result.values[channel_of<V>(field, lane_index() / 4)] * factor;
+      }
+  }
+
+  // What the output still lacks after a pass over this source.
+  static INLINE float output_factor(const Args& args, const RowTile& tile) {
+    return Factors<V>(C::v(args, tile).scale).outer;
+  }
+
+  // Adds a piece's keys, and returns whether the block met a bad page. The tile is a copy, to stay in registers.
+  INLINE bool attend(Shared& shared, const Args& args, const RowTile tile, float shift) {
+    auto& stages = reinterpret_cast<char(&)[C::STAGES][C::STAGE_BYTES]>(shared.stages[warp_index()]);
+    static_assert(sizeof stages <= C::WARP_BYTES);
+    const Factors<K> k_factors(C::k(args, tile).scale);
+    const Factors<V> v_factors(C::v(args, tile).scale);
+    const Scaler scaled(args, k_factors.outer);
+
+    auto keys = WarpKeys<C>::first(args, tile, warp_index());
+    Loader<C> loader(keys);
+    if constexpr (C::READS_PADDING) {  // No copy writes it.
+      for (int at = 16 * lane_index(); at < sizeof stages; at += 16 * WARP_SIZE) store<uint4>(stages[0] + at, {});
+      __syncwarp();
+    }
+    NO_UNROLL for (int stage = 0; stage < C::STAGES - 1; ++stage) loader.start(stages[stage]).finish();
+    load_q(shared, args, tile);
+
+    for (int stage = 0, spare = C::STAGES - 1; keys; ++keys) {
+      __syncwarp();  // The spare stage has been read.
+      const StageCopy<C> copy = loader.start(stages[spare]);
+      cp_async_wait<C::STAGES - 1>();
+      __syncwarp();
+      multiply_keys(stages[stage], k_factors.inner, scaled);
+      if (keys.needs_mask()) mask(keys);
+      update_row_max();
+      multiply_values(stages[stage], v_factors.inner, shift);
+      copy.finish();
+      spare = stage, stage = stage + 1 < C::STAGES ? stage + 1 : 0;
+    }
+    cp_async_wait<0>();
+    return __syncthreads_or(loader.has_bad_page);
   }
 };
 
@@ -1781,46 +1911,29 @@ INLINE void join_warps(const Args& args, const Split& split, const DecodeShared<
 template <class C>
 INLINE void attend_decode(const Args& args, const Split& split) {
   auto& shared = shared_memory<DecodeShared<C>>();
-  auto& stages = shared.stages[warp_index()];
-  const RowTile tile = split.tile;  // A copy stays in registers.
-  const Factors<typename C::StagedK> k_factors(C::k(args).scale);
-  const Factors<typename C::StagedV> v_factors(C::v(args).scale);
-  const Scaler scaled(args, k_factors.outer);
+  const RowTile& tile = split.tile;
   const float shift = shift_of(tile);
   Merger<C> merger(split);
-  DecodeWarp<C> warp;
+  DecodeWarp<C, DecodeShared<C>> warp;
   bool has_bad_page = false;
 
-  if (tile.keys.begin < tile.keys.end) {
-    auto keys = WarpKeys<C>::first(args, tile, warp_index());
-    Loader<C> loader(keys);
-    if constexpr (C::READS_PADDING) {  // No copy writes it.
-      for (int at = 16 * lane_index(); at < sizeof stages; at += 16 * WARP_SIZE) store<uint4>(stages[0] + at, {});
-      __syncwarp();
-    }
-    NO_UNROLL for (int stage = 0; stage < C::STAGES - 1; ++stage)
-      loader.start(keys.ahead(stage), stages[stage]).finish();
-    warp.load_q(shared, args, tile);
-
-    for (int stage = 0, spare = C::STAGES - 1; keys; ++keys) {
-      __syncwarp();  // The spare stage has been read.
-      const StageCopy<C> copy = loader.start(keys.ahead(C::STAGES - 1), stages[spare]);
-      cp_async_wait<C::STAGES - 1>();
-      __syncwarp();
-      warp.multiply_keys(stages[stage], k_factors.inner, scaled);
-      if (keys.needs_mask()) warp.mask(keys);
-      warp.update_row_max();
-      warp.multiply_values(stages[stage], v_factors.inner, shift);
-      copy.finish();
-      spare = stage, stage = stage + 1 < C::STAGES ? stage + 1 : 0;
-    }
-    cp_async_wait<0>();
-    has_bad_page = __syncthreads_or(loader.has_bad_page);
-  }
-
+  for_pieces<C>(args, tile, [&](const RowTile& piece) { has_bad_page = warp.attend(shared, args, piece, shift); });
   warp.store_results(shared, shift);
   __syncthreads();
-  join_warps(args, split, shared, ex2(-shift) * v_factors.outer, has_bad_page);
+  float factor = warp.output_factor(args, tile);
+
+  // Unquantized rows put the channels in another order, so the output changes hands in shared memory.
+  if constexpr (IS_CACHE<C>)
+    for_pieces<Unquantized<C>>(args, tile, [&](const RowTile& piece) {
+      DecodeWarp<Unquantized<C>, DecodeShared<C>> rest;
+      rest.load_results(shared, shift, factor / rest.output_factor(args, tile));
+      __syncthreads();  // The stages overwrite the results.
+      rest.attend(shared, args, piece, shift);
+      rest.store_results(shared, shift);
+      __syncthreads();
+      factor = rest.output_factor(args, tile);
+    });
+  join_warps(args, split, shared, ex2(-shift) * factor, has_bad_page);
   merger.finish(args);
 }
 
@@ -1853,12 +1966,17 @@ struct VFormat {
 struct Source {
   using K = KFormat;
   using V = VFormat;
+  static constexpr Storage STORAGE = Storage::ARRAYS;
   static constexpr bool PAGED = false;
-  static INLINE Tensor k(const Args& args) {
-    return {args.k_codes, args.k_scales, args.k_biases, args.k_tensor_scale};
+  static INLINE Tensor k(const Args& args, const RowTile& tile) {
+    const Array<1>& each = args.k_head_scales;
+    const float scale = each.data ? load<float>(each.at(tile.kv_head)) : args.k_tensor_scale;
+    return {args.k_codes, args.k_scales, args.k_biases, scale};
   }
-  static INLINE Tensor v(const Args& args) {
-    return {args.v_codes, args.v_scales, args.v_biases, args.v_tensor_scale};
+  static INLINE Tensor v(const Args& args, const RowTile& tile) {
+    const Array<1>& each = args.v_head_scales;
+    const float scale = each.data ? load<float>(each.at(tile.kv_head)) : args.v_tensor_scale;
+    return {args.v_codes, args.v_scales, args.v_biases, scale};
   }
 };
 
@@ -1870,6 +1988,7 @@ struct Config : Source {
   static constexpr int MERGE_LOADS = 16;  // A merging thread has this many vectors in flight.
   static constexpr int STAGES = 3, WARP_KEYS = KEYS / WARPS;
   static constexpr int ALIGN = min(WARP_KEYS, max(K::TOKEN_BLOCK, V::TOKEN_BLOCK));
+  static constexpr int WARP_BYTES = 16896;  // These hold a warp's stages.
   static constexpr int STAGE_BYTES = 5632;
   static constexpr bool READS_PADDING = false;
 

@@ -56,22 +56,17 @@ struct Array {
 
 struct Args {
   Array<3> values;  // request, head, token
-  Array<3> codes;  // request or page, head, token
-  Array<3> scales;  // request or page, head, token / TOKEN_BLOCK
+  Array<3> codes;
+  Array<3> scales;  // request, head, token / TOKEN_BLOCK
   Array<3> biases;
-  Array<2> page_table;  // This and the next two are int32, and come together.
-  Array<1> starts;  // Each request's first token goes to this logical slot.
-  Array<1> counts;  // This many of its tokens are real.
-  int64 pages;
-  int64 page_size;
-  int64 max_pages;
+  Array<3> head_scales;  // float32, in place of tensor_scale; only one stride is not 0
   float tensor_scale;
   int64 rows;  // The tokens that are encoded together count as one.
   int64 heads;
   int64 tokens;
   int64 width;
 };
-static_assert(sizeof(Args) == 304, "Python packs this struct");
+static_assert(sizeof(Args) == 240, "Python packs this struct");
 
 template <class T> INLINE T load(const void* address) { return *static_cast<const T*>(address); }
 template <class T> INLINE void store(void* address, T value) { *static_cast<T*>(address) = value; }
@@ -85,6 +80,10 @@ INLINE float half_to_float(uint16 bits) {
 // One element of an array whose type is known only at run time, or, given a constant type, of any array.
 INLINE int64 load_integer(const char* address, Type type) {
   return type == Type::INT32 ? load<int32>(address) : load<int64>(address);
+}
+
+INLINE int64 integer_or(const Array<1>& array, int index, int64 absent) {
+  return array.data ? load_integer(array.at(index), array.type) : absent;
 }
 
 INLINE float load_float(const char* address, Type type) {
@@ -126,54 +125,37 @@ CONSTEXPR uint32 scale_byte(uint32 block) {
   return F::RECORD_BYTES > 0 ? block * F::RECORD_BYTES + IS_BIAS * F::SCALE_BYTES : block * F::SCALE_BYTES;
 }
 
-// One span of a row: a block, or just some channels where blocks do not run along the row.
-struct F {
-  static constexpr Element ELEMENT = Element::E2M1;
-  static constexpr int BITS = 4, WIDTH = 32, ROW_BYTES = 16;
-  static constexpr int HEADER_BYTES = 0, RECORD_BYTES = 0;  // 0 in a stream
-  static constexpr Type SCALE = Type::FLOAT8_E8M0FNU;
-  static constexpr bool HAS_SCALE = true, HAS_BIAS = false;
-  static constexpr int CHANNEL_BLOCK = 32, TOKEN_BLOCK = 1;  // share a scale
-  static constexpr int SCALES_PER_ROW = 1, SCALE_BYTES = 1;
-  static constexpr int ZERO = 0;
-  static constexpr float GAIN = 1.0f;
-};
-
 // ---- Rows of values and their packed parts (common/spans.h)
+//
+// A config `F` describes one span of a row: a block, or just some channels where blocks do not run along the row.
 
-constexpr Type VALUE = Type::FLOAT16;
-constexpr int VALUE_BYTES = size_of(VALUE);
-constexpr bool RAGGED = false;  // A row's last span may be short.
-constexpr bool HAS_SCALE_ARRAY = F::HAS_SCALE && F::RECORD_BYTES == 0;
-constexpr int ROW_TOKENS = 1;  // These are handled together.
+template <class F> constexpr bool HAS_SCALE_ARRAY = F::HAS_SCALE && F::RECORD_BYTES == 0;
 
 // Where a span begins in each array, and with it the rest of its row.
+template <class F>
 struct Span {
   char *values, *codes, *scales, *biases;
-  int tokens;  // This many of ROW_TOKENS exist and have a place to go.
+  int tokens;  // This many of F::ROW_TOKENS exist and have a place to go.
+  float tensor_scale;
 
   INLINE Span operator+(int64 spans) const {
-    const int64 scale_bytes = HAS_SCALE_ARRAY ? spans * (F::SCALES_PER_ROW * F::SCALE_BYTES) : 0;
-    return {values + spans * F::WIDTH * VALUE_BYTES, codes + spans * F::ROW_BYTES, scales + scale_bytes,
-            F::HAS_BIAS ? biases + scale_bytes : nullptr, tokens};
+    const int64 scale_bytes = HAS_SCALE_ARRAY<F> ? spans * (F::SCALES_PER_ROW * F::SCALE_BYTES) : 0;
+    return {values + spans * F::WIDTH * F::VALUE_BYTES, codes + spans * F::ROW_BYTES, scales + scale_bytes,
+            F::HAS_BIAS ? biases + scale_bytes : nullptr, tokens, tensor_scale};
   }
 };
+
+// The channels of span number `at` in a row of `width`.
+template <class F>
+INLINE int span_channels(int64 width, int64 at) {
+  return F::RAGGED ? int(min<int64>(F::WIDTH, width - at * F::WIDTH)) : F::WIDTH;
+}
 
 // Takes the last digit, in base `size`, off `index`. Most arrays fold into few axes, and then need no division.
 INLINE int64 peel(int64& index, int64 size) {
   const int64 whole = index;
   index = whole < size ? 0 : size == 1 ? whole : uint64(whole) / uint64(size);
   return whole - index * size;
-}
-
-INLINE Span first_span(const Args& args, int64 row) {
-  if (row >= args.rows) return {};
-  const int64 token = peel(row, ceil_div<int64>(args.tokens, ROW_TOKENS)) * ROW_TOKENS;
-  const int64 head = peel(row, args.heads), request = row;
-  int64 tokens = args.tokens, page = request, slot = token;
-  const int64 block = uint64(slot) / F::TOKEN_BLOCK;
-  return {args.values.at(request, head, token), args.codes.at(page, head, slot), args.scales.at(page, head, block),
-          args.biases.at(page, head, block), int(min<int64>(tokens - token, ROW_TOKENS))};
 }
 
 // ---- PTX instructions (cuda/ptx.h)
@@ -623,39 +605,46 @@ INLINE Real round_to(Real unbounded) {
 INLINE Real scaled(Real x, float tensor_scale) { return exact::saturate<Type::FLOAT32>(x * real(tensor_scale)); }
 
 // Saturates, so that only an infinite element gives an infinite value.
+template <class F>
 INLINE Real value_of(Real element, Real scale, Real bias) {
   constexpr bool MAY_BE_INFINITE = F::BITS > 8 || F::ELEMENT == Element::E5M2;
   Real value = element * scale;
   if constexpr (F::GAIN != 1) value = value * real(F::GAIN);
   if constexpr (F::HAS_BIAS) value = value + bias;
-  if constexpr (MAY_BE_INFINITE) return exact::isinf(element) ? value : exact::saturate<VALUE>(value);
-  else return exact::saturate<VALUE>(value);
+  if constexpr (MAY_BE_INFINITE) return exact::isinf(element) ? value : exact::saturate<F::VALUE>(value);
+  else return exact::saturate<F::VALUE>(value);
 }
 
 // ---- A thread's fragment of a span, and how its bytes move (cuda/fragments.h)
 
-// LANES neighbouring threads share a span. Each takes VECTORS vectors of VECTOR consecutive channels.
 constexpr int THREADS = 128;
-constexpr int LANES = 2, VECTORS = 1, VECTOR = 16;
-constexpr int CODE_BYTES = F::HEADER_BYTES + VECTOR * F::BITS / 8;  // A record is one vector.
 
+template <class F> constexpr int CODE_BYTES = F::HEADER_BYTES + F::VECTOR * F::BITS / 8;  // A record is one vector.
+
+// F::LANES neighbouring threads share a span. Each takes F::VECTORS vectors of F::VECTOR consecutive channels.
+template <class F>
 struct Fragment {
-  Span span;
+  Span<F> span;
   int lane, channels;  // The span has no channels for a thread with nothing to do.
 
-  INLINE explicit Fragment(const Args& args) : lane(threadIdx.x % LANES) {
-    int64 row = (uint64(blockIdx.x) * THREADS + threadIdx.x) / LANES;
-    const int64 at = peel(row, uint64(args.width + F::WIDTH - 1) / F::WIDTH);
-    span = first_span(args, row) + at;
-    channels = span.tokens == 0 ? 0 : RAGGED ? min<int64>(F::WIDTH, args.width - at * F::WIDTH) : F::WIDTH;
-  }
+  // It is of span number `at` in a row of `width` channels.
+  INLINE Fragment(const Span<F>& row, int64 width, int64 at)
+      : span(row + at), lane(threadIdx.x % F::LANES), channels(row.tokens == 0 ? 0 : span_channels<F>(width, at)) {}
 
-  INLINE int first_channel(int v) const { return (v * LANES + lane) * VECTOR; }
-  INLINE int count(int v) const { return clamp(channels - first_channel(v), 0, VECTOR); }
-  INLINE char* values(int v) const { return span.values + int64(first_channel(v)) * VALUE_BYTES; }
+  INLINE int first_channel(int v) const { return (v * F::LANES + lane) * F::VECTOR; }
+  INLINE int count(int v) const { return clamp(channels - first_channel(v), 0, F::VECTOR); }
+  INLINE char* values(int v) const { return span.values + int64(first_channel(v)) * F::VALUE_BYTES; }
   INLINE char* codes(int v) const { return span.codes + first_channel(v) / 8 * F::BITS; }
-  INLINE int code_bytes(int v) const { return count(v) == VECTOR ? CODE_BYTES : count(v) * F::BITS / 8; }
+  INLINE int code_bytes(int v) const { return count(v) == F::VECTOR ? CODE_BYTES<F> : count(v) * F::BITS / 8; }
 };
+
+// This thread's fragment, where `block` and those before it take the spans of `first_span(row)` in their order.
+template <class F, class FirstSpan>
+INLINE Fragment<F> fragment_in_rows(uint32 block, int64 width, FirstSpan first_span) {
+  int64 row = (uint64(block) * THREADS + threadIdx.x) / F::LANES;
+  const int64 at = peel(row, uint64(width + F::WIDTH - 1) / F::WIDTH);
+  return {first_span(row), width, at};
+}
 
 // SIZE bytes in registers. Every position must be known at compile time.
 template <int SIZE>
@@ -730,7 +719,6 @@ INLINE void write_alone(char* address, int count, const Bytes<SIZE>& bytes) {
 // only consecutive 16-byte accesses.
 template <int SIZE>
 struct Relay {
-  static constexpr bool HELPS = VECTORS == 1 && SIZE != 16;
   static constexpr int QUADS = WARP_SIZE * SIZE / 16;
   const int lane = threadIdx.x % WARP_SIZE;
 
@@ -754,12 +742,15 @@ struct Relay {
   }
 };
 
+template <class F, int SIZE> constexpr bool RELAY_HELPS = F::VECTORS == 1 && SIZE != 16;
+
 // These two are called by whole warps.
-template <int SIZE, int WIDTH>
+template <class F, int SIZE, int WIDTH>
 INLINE Bytes<SIZE> read_together(const char* address, int count) {
-  if constexpr (Relay<SIZE>::HELPS) {
+  if constexpr (RELAY_HELPS<F, SIZE>) {
     const Relay<SIZE> relay;
     if (const uint4* run = relay.run(address, count)) {
+      __syncwarp();  // The warp's last span may have used the buffer.
       relay.copy(relay.buffer(), run);
       __syncwarp();
       Bytes<SIZE> bytes;
@@ -770,9 +761,9 @@ INLINE Bytes<SIZE> read_together(const char* address, int count) {
   return read_alone<SIZE, WIDTH>(address, count);
 }
 
-template <int WIDTH, int SIZE>
+template <class F, int WIDTH, int SIZE>
 INLINE void write_together(char* address, int count, const Bytes<SIZE>& bytes) {
-  if constexpr (Relay<SIZE>::HELPS) {
+  if constexpr (RELAY_HELPS<F, SIZE>) {
     const Relay<SIZE> relay;
     if (uint4* run = relay.run(address, count)) {
       __syncwarp();  // Values and codes of one size share a buffer.
@@ -784,16 +775,32 @@ INLINE void write_together(char* address, int count, const Bytes<SIZE>& bytes) {
   write_alone<WIDTH>(address, count, bytes);
 }
 
+// ---- The rows of a whole tensor (common/tensor.h)
+
+template <class F>
+INLINE Span<F> first_span(const Args& args, int64 row) {
+  if (row >= args.rows) return {};
+  const int64 token = peel(row, ceil_div<int64>(args.tokens, F::ROW_TOKENS)) * F::ROW_TOKENS;
+  const int64 head = peel(row, args.heads), request = row, block = uint64(token) / F::TOKEN_BLOCK;
+  return {args.values.at(request, head, token),
+          args.codes.at(request, head, token),
+          args.scales.at(request, head, block),
+          args.biases.at(request, head, block),
+          int(min<int64>(args.tokens - token, F::ROW_TOKENS)),
+          args.head_scales.data ? load<float>(args.head_scales.at(request, head, token)) : args.tensor_scale};
+}
+
 // ---- Dequantizing (cuda/dequantize.cu)
 
 // The scales or the biases of a vector: one, or along tokens one for each channel.
+template <class F>
 struct Scales {
-  static constexpr int COUNT = F::TOKEN_BLOCK > 1 ? VECTOR : 1, SIZE = max(F::SCALE_BYTES, 1);
+  static constexpr int COUNT = F::TOKEN_BLOCK > 1 ? F::VECTOR : 1, SIZE = max(F::SCALE_BYTES, 1);
   Real values[COUNT];
 
   INLINE Scales(bool present, const char* address, int count, uint32 in_record, float tensor_scale) {
     Bytes<COUNT * SIZE> bytes;
-    if (present && HAS_SCALE_ARRAY) bytes = read_alone<COUNT * SIZE, SIZE>(address, min(count, COUNT) * SIZE);
+    if (present && HAS_SCALE_ARRAY<F>) bytes = read_alone<COUNT * SIZE, SIZE>(address, min(count, COUNT) * SIZE);
     else bytes.words[0] = in_record;
     UNROLL for (int i = 0; i < COUNT; ++i)
       values[i] = present ? scaled(real(scale_from_bits<F::SCALE>(bytes.get(8 * SIZE * i, 8 * SIZE))), tensor_scale)
@@ -803,24 +810,50 @@ struct Scales {
   INLINE Real operator[](int channel) const { return values[channel % COUNT]; }
 };
 
-KERNEL(THREADS) dequantize(const Args args) {
-  const Fragment fragment(args);
-  NO_UNROLL for (int v = 0; v < VECTORS; ++v) {
+template <class F>
+INLINE void decode_span(const Args& args) {
+  constexpr int VECTOR_BYTES = F::VECTOR * F::VALUE_BYTES;
+  const Fragment<F> fragment =
+      fragment_in_rows<F>(blockIdx.x, args.width, [&](int64 row) { return first_span<F>(args, row); });
+  const Span<F>& span = fragment.span;
+  NO_UNROLL for (int v = 0; v < F::VECTORS; ++v) {
     const int count = fragment.count(v);
-    const auto codes = read_together<CODE_BYTES, ceil_div(F::BITS, 8)>(fragment.codes(v), fragment.code_bytes(v));
+    const auto codes = read_together<F, CODE_BYTES<F>, ceil_div(F::BITS, 8)>(fragment.codes(v), fragment.code_bytes(v));
     const auto header = [&](int byte) { return codes.get(8 * byte, 16); };
-    const Scales scales(F::HAS_SCALE, fragment.span.scales, count, header(scale_byte<F>(0)), args.tensor_scale);
-    const Scales biases(F::HAS_BIAS, fragment.span.biases, count, header(scale_byte<F, true>(0)), args.tensor_scale);
+    const Scales<F> scales(F::HAS_SCALE, span.scales, count, header(scale_byte<F>(0)), span.tensor_scale);
+    const Scales<F> biases(F::HAS_BIAS, span.biases, count, header(scale_byte<F, true>(0)), span.tensor_scale);
     const auto value = [&](int i) {
-      return value_of(real(element_of<F>(codes.get(code_bit<F>(i), F::BITS))), scales[i], biases[i]).value;
+      return value_of<F>(real(element_of<F>(codes.get(code_bit<F>(i), F::BITS))), scales[i], biases[i]).value;
     };
 
-    Bytes<VECTOR * VALUE_BYTES> values;
-    UNROLL for (int word = 0; word < VECTOR * VALUE_BYTES / 4; ++word)
+    Bytes<VECTOR_BYTES> values;
+    UNROLL for (int word = 0; word < VECTOR_BYTES / 4; ++word)
       values.words[word] =
-          VALUE_BYTES == 4 ? __float_as_uint(value(word)) : pack<VALUE>(value(2 * word), value(2 * word + 1));
-    write_together<VALUE_BYTES>(fragment.values(v), count * VALUE_BYTES, values);
+          F::VALUE_BYTES == 4 ? __float_as_uint(value(word)) : pack<F::VALUE>(value(2 * word), value(2 * word + 1));
+    write_together<F, F::VALUE_BYTES>(fragment.values(v), count * F::VALUE_BYTES, values);
   }
 }
+
+struct ConfigLayout {
+  static constexpr Element ELEMENT = Element::E2M1;
+  static constexpr int BITS = 4, WIDTH = 32, ROW_BYTES = 16;
+  static constexpr int HEADER_BYTES = 0, RECORD_BYTES = 0;  // 0 in a stream
+  static constexpr Type SCALE = Type::FLOAT8_E8M0FNU;
+  static constexpr bool HAS_SCALE = true, HAS_BIAS = false;
+  static constexpr int CHANNEL_BLOCK = 32, TOKEN_BLOCK = 1;  // share a scale
+  static constexpr int SCALES_PER_ROW = 1, SCALE_BYTES = 1;
+  static constexpr int ZERO = 0;
+  static constexpr float GAIN = 1.0f;
+};
+
+struct Config : ConfigLayout {
+  static constexpr Type VALUE = Type::FLOAT16;
+  static constexpr int VALUE_BYTES = size_of(VALUE);
+  static constexpr bool RAGGED = false;  // A row's last span may be short.
+  static constexpr int ROW_TOKENS = 1;  // These are handled together.
+  static constexpr int LANES = 2, VECTORS = 1, VECTOR = 16;
+};
+
+KERNEL(THREADS) dequantize(const Args args) { decode_span<Config>(args); }
 
 }  // namespace qgen

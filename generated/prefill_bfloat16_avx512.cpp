@@ -65,6 +65,8 @@ struct Args {
   Array<3> v_codes;
   Array<3> v_scales;
   Array<3> v_biases;
+  Array<1> k_head_scales;  // float32, in place of k_tensor_scale
+  Array<1> v_head_scales;
   Array<1> seq_lens;  // batch
   Array<1> kv_start;  // batch
   Array<1> q_offsets;  // batch
@@ -93,7 +95,7 @@ struct Args {
   int min_queries;  // a launch serves the requests that have from this many queries
   int max_queries;  // up to this many
 };
-static_assert(sizeof(Args) == 808, "Python packs this struct");
+static_assert(sizeof(Args) == 856, "Python packs this struct");
 
 // Host arrays may have any alignment.
 template <class T>
@@ -114,6 +116,10 @@ INLINE float half_to_float(uint16 bits) {
 // One element of an array whose type is known only at run time, or, given a constant type, of any array.
 INLINE int64 load_integer(const char* address, Type type) {
   return type == Type::INT32 ? load<int32>(address) : load<int64>(address);
+}
+
+INLINE int64 integer_or(const Array<1>& array, int index, int64 absent) {
+  return array.data ? load_integer(array.at(index), array.type) : absent;
 }
 
 INLINE float load_float(const char* address, Type type) {
@@ -182,10 +188,6 @@ struct Request {
   bool valid;                 // Lengths come unchecked. If they are wrong, `keys` is empty.
 };
 
-INLINE int64 integer_or(const Array<1>& array, int index, int64 absent) {
-  return array.data ? load_integer(array.at(index), array.type) : absent;
-}
-
 INLINE Request load_request(const Args& args, int index) {
   constexpr int64 MAX_POSITION = 1ll << 60;
   const int64 q_begin = integer_or(args.cu_seqlens_q, index, 0);
@@ -216,6 +218,12 @@ INLINE Span keys_seen(const Args& args, const Request& request, int query) {
   Span seen = request.keys;
   if constexpr (Spec::CAUSAL) seen.end = int(clamp<int64>(own_key + 1, seen.begin, seen.end));
   if constexpr (Spec::WINDOW) seen.begin = int(clamp<int64>(own_key + 1 - args.window, seen.begin, seen.end));
+  return seen;
+}
+
+// The same, numbered as schedulers divide them: without a cache's hidden keys.
+INLINE Span keys_scheduled(const Args& args, const Request& request, int query) {
+  const Span seen = keys_seen(args, request, query);
   return seen;
 }
 
@@ -278,7 +286,8 @@ struct RowTile {
 template <class C>
 INLINE RowTile row_tile(const Args& args, const Request& request, int kv_head, int first_row) {
   RowTile tile = {request, kv_head, first_row, clamp(request.queries * Spec::GQA - first_row, 0, C::ROWS)};
-  const Span first = keys_seen(args, request, tile.query(0)), last = keys_seen(args, request, tile.query(C::ROWS));
+  const Span first = keys_scheduled(args, request, tile.query(0));
+  const Span last = keys_scheduled(args, request, tile.query(C::ROWS));
   tile.keys = {first.begin, last.end};
   tile.seen_by_all = {last.begin, max(last.begin, first.end)};
   tile.origin = first.begin < last.end ? first.begin - first.begin % C::ALIGN : last.end;
@@ -295,12 +304,16 @@ INLINE RowTile split_of(const RowTile& tile, int split, int splits) {
 // ---- Tiles of keys, wherever they lie (common/keys.h)
 //
 // A kernel is a template over a config C, which is a source of keys and a schedule. The source has the formats K and V,
-// PAGED, and k(args) and v(args), which give their arrays. The schedule has at least ROWS, KEYS and ALIGN.
+// its STORAGE, PAGED, and k(args, tile) and v(args, tile), which give their arrays. The schedule has at least ROWS,
+// KEYS and ALIGN.
+
+// Each back end has a KeyTile of its own for the two that a KVCache has.
+enum class Storage { ARRAYS, CACHE_PAGES, CACHE_ROWS };
 
 // The arrays of K or of V, each indexed [page, KV head, slot]. Without pages, that is [request, KV head, key].
 struct Tensor {
   const Array<3>&codes, &scales, &biases;
-  float scale;
+  float scale;  // This is the tile's KV head's.
 };
 
 struct Place {
@@ -314,7 +327,7 @@ struct PageEntry {
 };
 
 // The iterator over a row tile's keys, COUNT at a time. Only this knows which keys come next and where they lie.
-template <class C, int COUNT = C::KEYS>
+template <class C, int COUNT = C::KEYS, Storage = C::STORAGE>
 struct KeyTile {
   const Args& args;
   const RowTile& tile;
@@ -572,6 +585,7 @@ INLINE V reduce(V x, Combine combine) {
 // Magnitudes order as their bits do, with NaN above all others.
 INLINE Ints magnitude(Floats x) { return Ints(absolute(x)); }
 INLINE Ints maximum(Ints a, Ints b) { return a > b ? a : b; }
+INLINE Ints minimum(Ints a, Ints b) { return a < b ? a : b; }
 
 template <class V> INLINE V sum_of_lanes(V x) { return reduce(x, [](V a, V b) INLINE_LAMBDA { return a + b; }); }
 template <class V>
@@ -803,6 +817,32 @@ INLINE float load_scale(const char* address) {
   else return float_from_bits(byte - 1 < 254 ? byte << 23 : byte << 23 | 0x400000);
 }
 
+// ---- Runs of keys that lie side by side (cpu/runs.h)
+
+struct Rows {
+  const char* first;
+  int64 stride;
+};
+
+// The `count` keys from `token` on, within a key tile. A block of tokens has one row of scales, and one of biases.
+struct Run {
+  int token, count;
+  Rows codes, scales, biases;
+};
+
+// Calls visit(run) for each run of the present keys. There is one of these for each kind of storage.
+template <class F, class C, class Visit>
+INLINE void for_runs(const KeyTile<C>& keys, const Tensor& tensor, Visit visit) {
+  keys.for_pages([&](int token, int count, Place place) INLINE_LAMBDA {
+    const int page = max(place.page, 0);  // The table was checked, but another thread may have changed it since.
+    const auto rows = [&](const Array<3>& array, int row) INLINE_LAMBDA {
+      return Rows{array.at(page, keys.tile.kv_head, row), array.stride[2]};
+    };
+    const int block = unsigned(place.slot) / F::TOKEN_BLOCK;
+    visit(Run{token, count, rows(tensor.codes, place.slot), rows(tensor.scales, block), rows(tensor.biases, block)});
+  });
+}
+
 // ---- The addresses of a key tile's rows of K or V (cpu/tokens.h)
 
 constexpr int CACHE_LINE = 64;
@@ -814,31 +854,32 @@ constexpr int key_alignment(int keys) { return min(keys, max(S::K::TOKEN_BLOCK, 
 // Tokens outside the row tile's keys may hold anything, so a row of zeros stands for each of them.
 template <class C, class F>
 struct Tokens {
+  static constexpr bool IN_CACHE_PAGES = C::STORAGE == Storage::CACHE_PAGES;
+
   const char* codes[C::KEYS];
-  bool has_gaps;
+  Span present;
 
   // Each page that the tile touches has its scales ([0]) and biases ([1]) at an address of its own.
   struct Page {
     int token, count;
     const char* rows[2];
-  } pages[C::PAGED ? C::KEYS : 1];
+  } pages[C::PAGED || IN_CACHE_PAGES ? C::KEYS : 1];
   int page_count;
   int64 strides[2];
 
-  NOINLINE void locate(const KeyTile<C>& keys, const Tensor& tensor) {
+  template <class AnyTensor>
+  NOINLINE void locate(const KeyTile<C>& keys, const AnyTensor& tensor) {
     static const char ZEROS[F::ROW_BYTES] = {};
     using Addresses = Vec<int64>;
     constexpr int STEP = LENGTH<Addresses>;
-    const Span present = keys.present();
-    has_gaps = present.end - present.begin < C::KEYS;
-    if (has_gaps)
+    present = keys.present();
+    if (has_gaps())
       for (int token = 0; token < C::KEYS; token += STEP) store(codes + token, int64(ZEROS) + Addresses{});
-    page_count = 0, strides[0] = tensor.scales.stride[2], strides[1] = tensor.biases.stride[2];
+    page_count = 0;
 
-    keys.for_pages([&](int token, int count, Place place) INLINE_LAMBDA {
-      place.page = max(place.page, 0);  // The table was checked, but another thread may have changed it since.
-      const int head = keys.tile.kv_head;
-      const int64 stride = tensor.codes.stride[2], row = int64(tensor.codes.at(place.page, head, place.slot));
+    for_runs<F>(keys, tensor, [&](const Run& run) INLINE_LAMBDA {
+      const int token = run.token, count = run.count;
+      const int64 row = int64(run.codes.first), stride = run.codes.stride;
       Addresses rows = row + by_lane<Addresses>([](int i) { return i; }) * stride;
       int i = 0;
       for (; i + STEP <= count; i += STEP, rows += STEP * stride) store(codes + token + i, rows);
@@ -846,34 +887,40 @@ struct Tokens {
       if constexpr (F::HAS_SCALE && !F::RECORD_BYTES) {
         Page& page = pages[page_count++];
         page.token = token, page.count = count;
-        page.rows[0] = prefetch_scales(tensor.scales, place, head, count);
-        if constexpr (F::HAS_BIAS) page.rows[1] = prefetch_scales(tensor.biases, place, head, count);
+        page.rows[0] = prefetch_scales(run.scales, count), strides[0] = run.scales.stride;
+        if constexpr (F::HAS_BIAS) page.rows[1] = prefetch_scales(run.biases, count), strides[1] = run.biases.stride;
       }
     });
   }
+
+  INLINE bool has_gaps() const { return present.end - present.begin < C::KEYS; }
+
+  // The vectors of tokens that need scales. They go in twos. Only a KVCache's pages give many short tiles.
+  INLINE int vectors() const { return (IN_CACHE_PAGES ? round_up(present.end, 2 * LANES) : C::KEYS) / LANES; }
 
   // A loop over the other tensor calls this at each of its STEPS, so that memory is busy all the time.
   template <int STEPS>
   INLINE void prefetch(int step) const {
     constexpr int KEYS = C::KEYS, PER_STEP = ceil_div(KEYS, STEPS);
     if (!C::PREFETCHES || (PER_STEP * STEPS > KEYS && step * PER_STEP >= KEYS)) return;
-    UNROLL for (int i = 0; i < PER_STEP; i++) {
+    constexpr int PER_LINE = IN_CACHE_PAGES ? max(CACHE_LINE / F::ROW_BYTES, 1) : 1;  // There, rows lie end to end.
+    UNROLL for (int i = 0; i < PER_STEP; i += PER_LINE) {
       const char* row = codes[KEYS % PER_STEP ? min(step * PER_STEP + i, KEYS - 1) : step * PER_STEP + i];
       UNROLL for (int byte = 0; byte < F::ROW_BYTES - 1; byte += CACHE_LINE) __builtin_prefetch(row + byte);
-      __builtin_prefetch(row + F::ROW_BYTES - 1);  // Rows need not be aligned, nor follow each other.
+      if (!IN_CACHE_PAGES) __builtin_prefetch(row + F::ROW_BYTES - 1);  // Elsewhere they may lie anyhow.
     }
   }
 
  private:
   // Returns the first row.
-  static INLINE const char* prefetch_scales(const Array<3>& array, Place place, int head, int count) {
+  static INLINE const char* prefetch_scales(Rows scales, int count) {
     constexpr int BYTES = F::SCALES_PER_ROW * F::SCALE_BYTES;
-    const char* row = array.at(place.page, head, unsigned(place.slot) / F::TOKEN_BLOCK);
+    const auto [row, stride] = scales;
     const int rows = ceil_div<unsigned>(count, F::TOKEN_BLOCK);
-    const int64 step = array.stride[2] == BYTES ? CACHE_LINE : array.stride[2];
-    const int steps = array.stride[2] == BYTES ? ceil_div<unsigned>(rows * BYTES, CACHE_LINE) : rows;
+    const int64 step = stride == BYTES ? CACHE_LINE : stride;
+    const int steps = stride == BYTES ? ceil_div<unsigned>(rows * BYTES, CACHE_LINE) : rows;
     for (int i = 0; i < steps; i++) __builtin_prefetch(row + i * step);
-    __builtin_prefetch(row + (rows - 1) * array.stride[2] + BYTES - 1);
+    __builtin_prefetch(row + (rows - 1) * stride + BYTES - 1);
     return row;
   }
 };
@@ -896,9 +943,11 @@ struct Dequantizer {
   NOINLINE void load(const Tokens<C, F>& tokens) {
     if constexpr (F::HAS_SCALE) gather<false>(scales, tokens);
     if constexpr (F::HAS_BIAS) gather<true>(biases, tokens);
+    const int blocks = ALONG_TOKENS ? ceil_div(tokens.vectors() * LANES, F::TOKEN_BLOCK) : BLOCKS;
+    const int vectors = ALONG_TOKENS ? VECTORS : tokens.vectors();
     if constexpr (F::HAS_SCALE && (F::GAIN != 1 || SHIFT != 0 || (F::HAS_BIAS && ELEMENT_FACTOR<F> != 1)))
-      for (int block = 0; block < BLOCKS; block++)
-        for (int v = 0; v < VECTORS; v++) {
+      for (int block = 0; block < blocks; block++)
+        for (int v = 0; v < vectors; v++) {
           scales[block][v] *= F::GAIN;
           if constexpr (F::HAS_BIAS) biases[block][v] = biases[block][v] / ELEMENT_FACTOR<F> + scales[block][v] * SHIFT;
         }
@@ -919,6 +968,16 @@ struct Dequantizer {
     else return splat(floats_of(table[BLOCKS > 1 ? channel / F::CHANNEL_BLOCK : 0])[token]);
   }
 
+  // There is a row for each block of tokens. This clears those that no present token fills.
+  template <class Row>
+  static INLINE void clear_gaps(Row* rows, const Tokens<C, F>& tokens) {
+    if (!tokens.has_gaps()) return;
+    const int begin = tokens.present.begin / F::TOKEN_BLOCK, end = ceil_div(tokens.present.end, F::TOKEN_BLOCK);
+    const int all = ceil_div(tokens.vectors() * LANES, F::TOKEN_BLOCK);
+    if (begin > 0) __builtin_memset(rows, 0, begin * sizeof(Row));
+    if (end < all) __builtin_memset(rows + end, 0, (all - end) * sizeof(Row));
+  }
+
   template <bool IS_BIAS>
   static INLINE void gather(Floats (&table)[BLOCKS][VECTORS], const Tokens<C, F>& tokens) {
     constexpr int BYTES = F::SCALE_BYTES;
@@ -928,7 +987,7 @@ struct Dequantizer {
         visit(tokens.pages[i].token, tokens.pages[i].count, tokens.pages[i].rows[IS_BIAS]);
     };
     if constexpr (ALONG_TOKENS) {
-      if (tokens.has_gaps) __builtin_memset(table, 0, sizeof table);
+      clear_gaps(table, tokens);
       for_pages([&](int token, int count, const char* row) INLINE_LAMBDA {
         for (int block = token / F::TOKEN_BLOCK; block * F::TOKEN_BLOCK < token + count; block++, row += stride)
           for_steps<F::WIDTH>([&](int channel, auto width) INLINE_LAMBDA {
@@ -946,7 +1005,7 @@ struct Dequantizer {
       if constexpr (F::RECORD_BYTES != 0) {
         for (int token = 0; token < C::KEYS; token++) copy(token, tokens.codes[token]);
       } else {
-        if (tokens.has_gaps) __builtin_memset(copies, 0, sizeof copies);
+        for (auto& plane : copies) clear_gaps(plane, tokens);
         for_pages([&](int token, int count, const char* row) INLINE_LAMBDA {
           int i = 0;
           if (PLANES == 1 && stride == BLOCKS * BYTES)
@@ -956,7 +1015,7 @@ struct Dequantizer {
         });
       }
       NO_UNROLL for (int plane = 0; plane < PLANES; plane++)
-        for (int v = 0; v < VECTORS; v++) {
+        for (int v = 0, vectors = tokens.vectors(); v < vectors; v++) {
           Floats x[TOGETHER];
           UNROLL for (int i = 0; i < TOGETHER; i++)
             x[i] = load_scales<F::SCALE>(copies[plane][v * LANES] + i * LANES * BYTES);
@@ -1211,10 +1270,12 @@ NOINLINE inline void store_rows(const Args& args, const RowTile& tile, const Par
 
 template <class C>
 INLINE bool has_bad_page(const Args& args, const Request& request) {
-  if (!C::PAGED || request.keys.begin == request.keys.end) return false;
-  const RowTile whole = {request, 0, 0, 0, request.keys, request.keys, 0};
   bool found = false;
-  KeyTile<C, 0x7fffffff>::first(args, whole).for_pages([&](int, int, Place place) { found |= place.page < 0; });
+  if constexpr (C::PAGED) {
+    if (request.keys.begin == request.keys.end) return false;
+    const RowTile whole = {request, 0, 0, 0, request.keys, request.keys, 0};
+    KeyTile<C, 0x7fffffff>::first(args, whole).for_pages([&](int, int, Place place) { found |= place.page < 0; });
+  }
   return found;
 }
 
@@ -1237,14 +1298,23 @@ INLINE bool check_requests(const Args& args, Visit visit) {
   return true;
 }
 
+// Gives one head's queries from `first` on the result of a row that sees no key.
+inline void clear_rows(const Args& args, int index, int head, int64 first) {
+  constexpr int ROW_BYTES = Spec::V_HEAD_DIM * size_of(Spec::OUT_TYPE);
+  const int64 together = args.out.stride[2] == ROW_BYTES ? args.q_len - first : 1;
+  for (int64 query = first; query < args.q_len; query += together)
+    __builtin_memset(args.out.at(index, head, query), 0, together * ROW_BYTES);
+  if (args.lse.data)
+    for (int64 query = first; query < args.q_len; query++) store<float>(args.lse.at(index, head, query), -INF);
+}
+
 // Queries past the end of cu_seqlens_q belong to no request. The launch that serves requests of no queries takes them.
-inline void clear_padding(const Args& args) {
-  if (args.min_queries > 0) return;
-  for (int64 query = max<int64>(integer_or(args.cu_seqlens_q, args.batch, args.q_len), 0); query < args.q_len; query++)
-    for (int head = 0; head < args.kv_heads * Spec::GQA; head++) {
-      __builtin_memset(args.out.at(0, head, query), 0, Spec::V_HEAD_DIM * size_of(Spec::OUT_TYPE));
-      if (args.lse.data) store<float>(args.lse.at(0, head, query), -INF);
-    }
+inline Status clear_padding(const Args& args, const Pool& pool, int threads) {
+  if (args.min_queries > 0) return DONE;
+  const int heads = args.kv_heads * Spec::GQA;
+  const int64 first = max<int64>(integer_or(args.cu_seqlens_q, args.batch, args.q_len), 0);
+  for (int head = 0; head < heads; head++) clear_rows(args, 0, head, first);
+  return DONE;
 }
 
 // ---- Dividing a call between threads (cpu/scheduler.h)
@@ -1268,7 +1338,8 @@ class TileScheduler {
     INLINE Extent(const Args& args, const Request& request)
         : tiles(ceil_div(request.queries * Spec::GQA, C::ROWS) * args.kv_heads),
           rows(min(request.queries * Spec::GQA, C::ROWS)),
-          keys(max(keys_seen(args, request, request.queries - 1).end - keys_seen(args, request, 0).begin, 0)) {
+          keys(max(keys_scheduled(args, request, request.queries - 1).end -
+                   keys_scheduled(args, request, 0).begin, 0)) {
       if constexpr (Spec::WINDOW && Spec::CAUSAL) keys = int(min<int64>(keys, args.window + C::ROWS));
     }
 
@@ -1352,6 +1423,7 @@ class TileScheduler {
       work += extent.tiles * extent.tile_work();
     };
     if (!check_requests<C>(args, add_work)) return BAD_INDICES;
+    const int all_threads = threads;
     threads = int(clamp<double>(work / MIN_THREAD_WORK, 1, threads));
 
     const RequestTasks needed = threads > 1 ? assign_tasks() : RequestTasks{};  // One thread has nothing to exchange.
@@ -1364,8 +1436,7 @@ class TileScheduler {
 
     const auto task = [this](int64 index, void* scratch) { run_task(index, *static_cast<Scratch*>(scratch)); };
     const Status status = parallel_for(pool, threads, assign_tasks().first_task, sizeof(Scratch), true, task);
-    if (status == DONE) clear_padding(args);
-    return status;
+    return status == DONE ? clear_padding(args, pool, all_threads) : status;
   }
 };
 
@@ -1404,17 +1475,17 @@ struct Prefill {
   NOINLINE void attend(const Args& args, const RowTile& tile, Partial* partials) {
     const int vectors = ceil_div(tile.rows, LANES);
     auto keys = KeyTile<C>::first(args, tile);
-    k.locate(keys, C::k(args)), v.locate(keys, C::v(args));
+    k.locate(keys, C::k(args, tile)), v.locate(keys, C::v(args, tile));
     start(args, tile);
     for (; keys; ++keys) {
       dequantize(round_up(keys.present().end, COLUMNS));
       const auto next = keys.ahead(1);
-      if (next) k.locate(next, C::k(args)), v.locate(next, C::v(args));
+      if (next) k.locate(next, C::k(args, tile)), v.locate(next, C::v(args, tile));
 
       for (int first = 0; first < vectors; first += FRAGMENT_VECTORS) {
         const int count = min(FRAGMENT_VECTORS, vectors - first), last = first + count - 1;
         const Span seen = {max(seen_begin[first][0] - keys.first_key, 0),
-                           min(seen_end[last][LANES - 1] - keys.first_key, KEYS)};
+                           min(seen_end[last][LANES - 1] - keys.first_key, keys.present().end)};
         if (seen.begin >= seen.end) continue;
         if (Spec::MASKS_KEYS && !is_any_kept(keys, first * LANES, (last + 1) * LANES)) continue;
         const Span tokens = {seen.begin / COLUMNS * COLUMNS, round_up(seen.end, COLUMNS)};
@@ -1424,12 +1495,12 @@ struct Prefill {
         with_constant<FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA { pv<n.VALUE>(first, tokens); });
       }
     }
-    for (int n = 0; n < vectors; n++) write(partials + n * LANES, n, tile, C::v(args).scale);
+    for (int n = 0; n < vectors; n++) write(partials + n * LANES, n, tile, C::v(args, tile).scale);
   }
 
  private:
   NOINLINE void start(const Args& args, const RowTile& tile) {
-    float factor = args.scale * C::k(args).scale * k_dequantizer.FACTOR;
+    float factor = args.scale * C::k(args, tile).scale * k_dequantizer.FACTOR;
     if constexpr (DEPTH > 1) {  // Under a power of two, q stays exact in bfloat16.
       const float power = max(Floats(Ints(splat(factor)) & 0x7f800000)[0], 0x1p-126f);
       late_factor = factor / power, factor = power;
@@ -1493,7 +1564,8 @@ struct Prefill {
     if constexpr (Spec::ADJUSTS_SCORES || Spec::MASKS_KEYS)
       for (int lane = 0; lane < min(LANES, keys.tile.rows - n * LANES); lane++)
         adjust_row<LANES>(floats_of(x) + lane, keys, n * LANES + lane);
-    const Ints begin = seen_begin[n] - keys.first_key, end = seen_end[n] - keys.first_key;
+    const Ints begin = seen_begin[n] - keys.first_key;
+    const Ints end = minimum(seen_end[n] - keys.first_key, keys.present().end + Ints{});
     for (int token = tokens.begin; token < min(begin[LANES - 1], tokens.end); token++)
       x[token] = begin > token ? splat(-INF) : x[token];
     for (int token = max(end[0], tokens.begin); token < tokens.end; token++)
@@ -1586,17 +1658,21 @@ struct VFormat {
 struct Source {
   using K = KFormat;
   using V = VFormat;
+  static constexpr Storage STORAGE = Storage::ARRAYS;
   static constexpr bool PAGED = false;
-  static INLINE Tensor k(const Args& args) {
-    return {args.k_codes, args.k_scales, args.k_biases, args.k_tensor_scale};
+  static INLINE Tensor k(const Args& args, const RowTile& tile) {
+    const Array<1>& each = args.k_head_scales;
+    const float scale = each.data ? load<float>(each.at(tile.kv_head)) : args.k_tensor_scale;
+    return {args.k_codes, args.k_scales, args.k_biases, scale};
   }
-  static INLINE Tensor v(const Args& args) {
-    return {args.v_codes, args.v_scales, args.v_biases, args.v_tensor_scale};
+  static INLINE Tensor v(const Args& args, const RowTile& tile) {
+    const Array<1>& each = args.v_head_scales;
+    const float scale = each.data ? load<float>(each.at(tile.kv_head)) : args.v_tensor_scale;
+    return {args.v_codes, args.v_scales, args.v_biases, scale};
   }
 };
 
 // ---- The schedule (cpu/prefill.cpp)
-
 struct Config : Source {
   static constexpr int ROWS = 240;
   static constexpr int KEYS = 128;
@@ -1604,7 +1680,6 @@ struct Config : Source {
   static constexpr bool PREFETCHES = true;
   using Dot = BFloat16Dot;
 };
-
 KERNEL int prefill(const Args& args, const Pool& pool, int threads) {
   return run_tiles<Prefill<Config>>(args, pool, threads);
 }

@@ -66,6 +66,8 @@ struct Args {
   Array<3> v_codes;
   Array<3> v_scales;
   Array<3> v_biases;
+  Array<1> k_head_scales;  // float32, in place of k_tensor_scale
+  Array<1> v_head_scales;
   Array<1> seq_lens;  // batch
   Array<1> kv_start;  // batch
   Array<1> q_offsets;  // batch
@@ -95,7 +97,7 @@ struct Args {
   int row_tiles;  // Without cu_seqlens_q, each request has this many.
   int splits;
 };
-static_assert(sizeof(Args) == 816, "Python packs this struct");
+static_assert(sizeof(Args) == 864, "Python packs this struct");
 
 template <class T> INLINE T load(const void* address) { return *static_cast<const T*>(address); }
 template <class T> INLINE void store(void* address, T value) { *static_cast<T*>(address) = value; }
@@ -109,6 +111,10 @@ INLINE float half_to_float(uint16 bits) {
 // One element of an array whose type is known only at run time, or, given a constant type, of any array.
 INLINE int64 load_integer(const char* address, Type type) {
   return type == Type::INT32 ? load<int32>(address) : load<int64>(address);
+}
+
+INLINE int64 integer_or(const Array<1>& array, int index, int64 absent) {
+  return array.data ? load_integer(array.at(index), array.type) : absent;
 }
 
 INLINE float load_float(const char* address, Type type) {
@@ -177,10 +183,6 @@ struct Request {
   bool valid;                 // Lengths come unchecked. If they are wrong, `keys` is empty.
 };
 
-INLINE int64 integer_or(const Array<1>& array, int index, int64 absent) {
-  return array.data ? load_integer(array.at(index), array.type) : absent;
-}
-
 INLINE Request load_request(const Args& args, int index) {
   constexpr int64 MAX_POSITION = 1ll << 60;
   const int64 q_begin = integer_or(args.cu_seqlens_q, index, 0);
@@ -211,6 +213,12 @@ INLINE Span keys_seen(const Args& args, const Request& request, int query) {
   Span seen = request.keys;
   if constexpr (Spec::CAUSAL) seen.end = int(clamp<int64>(own_key + 1, seen.begin, seen.end));
   if constexpr (Spec::WINDOW) seen.begin = int(clamp<int64>(own_key + 1 - args.window, seen.begin, seen.end));
+  return seen;
+}
+
+// The same, numbered as schedulers divide them: without a cache's hidden keys.
+INLINE Span keys_scheduled(const Args& args, const Request& request, int query) {
+  const Span seen = keys_seen(args, request, query);
   return seen;
 }
 
@@ -273,7 +281,8 @@ struct RowTile {
 template <class C>
 INLINE RowTile row_tile(const Args& args, const Request& request, int kv_head, int first_row) {
   RowTile tile = {request, kv_head, first_row, clamp(request.queries * Spec::GQA - first_row, 0, C::ROWS)};
-  const Span first = keys_seen(args, request, tile.query(0)), last = keys_seen(args, request, tile.query(C::ROWS));
+  const Span first = keys_scheduled(args, request, tile.query(0));
+  const Span last = keys_scheduled(args, request, tile.query(C::ROWS));
   tile.keys = {first.begin, last.end};
   tile.seen_by_all = {last.begin, max(last.begin, first.end)};
   tile.origin = first.begin < last.end ? first.begin - first.begin % C::ALIGN : last.end;
@@ -290,12 +299,16 @@ INLINE RowTile split_of(const RowTile& tile, int split, int splits) {
 // ---- Tiles of keys, wherever they lie (common/keys.h)
 //
 // A kernel is a template over a config C, which is a source of keys and a schedule. The source has the formats K and V,
-// PAGED, and k(args) and v(args), which give their arrays. The schedule has at least ROWS, KEYS and ALIGN.
+// its STORAGE, PAGED, and k(args, tile) and v(args, tile), which give their arrays. The schedule has at least ROWS,
+// KEYS and ALIGN.
+
+// Each back end has a KeyTile of its own for the two that a KVCache has.
+enum class Storage { ARRAYS, CACHE_PAGES, CACHE_ROWS };
 
 // The arrays of K or of V, each indexed [page, KV head, slot]. Without pages, that is [request, KV head, key].
 struct Tensor {
   const Array<3>&codes, &scales, &biases;
-  float scale;
+  float scale;  // This is the tile's KV head's.
 };
 
 struct Place {
@@ -309,7 +322,7 @@ struct PageEntry {
 };
 
 // The iterator over a row tile's keys, COUNT at a time. Only this knows which keys come next and where they lie.
-template <class C, int COUNT = C::KEYS>
+template <class C, int COUNT = C::KEYS, Storage = C::STORAGE>
 struct KeyTile {
   const Args& args;
   const RowTile& tile;
@@ -719,6 +732,41 @@ INLINE RowWriter finish_row(const Args& args, const RowTile& tile, Partial* part
   return {args.out.at(index, head, query), exp_below(row_max, whole.row_max) * whole.inverse, false};
 }
 
+// ---- The passes that a kernel makes over a split's keys (cuda/pieces.h)
+//
+// Arrays are one source of keys, in one piece. A KVCache is two: the kernel's config C reads its pages, and
+// Unquantized<C> the rest. Each has a piece for every run of positions in which it holds keys.
+
+template <class C> constexpr bool IS_CACHE = C::STORAGE != Storage::ARRAYS;
+template <class C> struct Unquantized;
+
+// Calls visit(piece) for each piece that has keys. A scheduler numbered those of `tile`; a piece goes by position.
+template <class C, class Visit>
+INLINE void for_pieces(const Args& args, const RowTile& tile, Visit visit) {
+  if (tile.keys.begin >= tile.keys.end) return;
+  visit(tile);
+}
+
+// Calls visit(keys) for each tile of keys of every source. The whole block must call this.
+template <class C, class Visit>
+INLINE void for_key_tiles(const Args& args, const RowTile& tile, Visit visit) {
+  for_pieces<C>(args, tile, [&](const RowTile& piece) {
+    for (auto keys = KeyTile<C>::first(args, piece); keys; ++keys) visit(keys);
+  });
+  if constexpr (C::STORAGE == Storage::CACHE_PAGES) for_key_tiles<Unquantized<C>>(args, tile, visit);
+}
+
+// The number that keys_scheduled gives a position.
+INLINE int scheduled_number(const Request& request, int position) {
+  return position;
+}
+
+// A tile whose keys begin at `begin` has its steps begin here. In a cache, that suits pages that no crop has moved.
+template <class C>
+INLINE int origin_of(const Args& args, const Request& request, int begin) {
+  return begin - begin % C::ALIGN;
+}
+
 // ---- What all attention kernels use (cuda/attention.h)
 
 constexpr int SCHEDULER_BYTES = 144;
@@ -752,10 +800,13 @@ struct RowMask {
   int head, query;
   Span seen;
 
-  INLINE RowMask(const Args& args, const RowTile& tile, int row)
-      : args(args), tile(tile), head(tile.head(row)), query(tile.query(row)) {
+  template <class C, int COUNT>
+  INLINE RowMask(const KeyTile<C, COUNT>& keys, int row)
+      : args(keys.args), tile(keys.tile), head(tile.head(row)), query(tile.query(row)) {
     seen = keys_seen(args, tile.request, query);
     seen = {max(seen.begin, tile.keys.begin), min(seen.end, tile.keys.end)};
+    // After a short page's keys come slots whose positions belong to the next page.
+    if constexpr (C::STORAGE == Storage::CACHE_PAGES) seen.end = min(seen.end, keys.first_key + keys.present().end);
   }
 
   INLINE float operator()(int key, float score) const {
@@ -972,6 +1023,16 @@ INLINE int find_request(const Args& args, uint32 number) {
   return low;
 }
 
+// Of the requests before `end`, this launch serves this many. The whole warp must call this.
+INLINE int count_served(const Args& args, int end) {
+  int count = 0;
+  for (int first = 0; first < end; first += WARP_SIZE) {
+    const int index = first + lane_index();
+    count += __popc(__ballot_sync(ALL_LANES, index < end && load_request(args, index).queries >= args.min_queries));
+  }
+  return count;
+}
+
 // Calls attend(split) for this block's split, if it has one.
 template <class C, class Attend>
 INLINE void for_splits(const Args& args, Attend attend) {
@@ -982,14 +1043,21 @@ INLINE void for_splits(const Args& args, Attend attend) {
   const int64 first_row = int64(number - first_tile_number<C>(args, index)) * C::ROWS;
   if (request.queries < args.min_queries || first_row >= request.queries * Spec::GQA) return;
 
-  const int64 earlier_queries = args.cu_seqlens_q.data ? request.first_query : int64(index) * args.q_len;
+  // A padded batch is planned as if it had one long request. If it has more, they share that one's splits.
+  int splits = args.splits, earlier_requests = index;
+  if (IS_CACHE<C> && !args.cu_seqlens_q.data && args.min_queries > 0 && splits > 1) {
+    splits = max(splits / count_served(args, args.batch), 1), earlier_requests = count_served(args, index);
+    if (blockIdx.y >= splits) return;
+  }
+
+  const int64 earlier_queries = args.cu_seqlens_q.data ? request.first_query : int64(earlier_requests) * args.q_len;
   const int64 row = (earlier_queries * args.kv_heads + kv_head * request.queries) * Spec::GQA + first_row;
-  const RowTile tile = split_of<C>(row_tile<C>(args, request, kv_head, first_row), blockIdx.y, args.splits);
+  const RowTile tile = split_of<C>(row_tile<C>(args, request, kv_head, first_row), blockIdx.y, splits);
 
   // The kernels need all their registers, so the split lies in shared memory.
   static_assert(sizeof(Split) <= SCHEDULER_BYTES);
   Split& split = shared_memory<Split, 0>();
-  if (threadIdx.x == 0) split = {tile, int(blockIdx.y), args.splits, Workspace::of(args).partials(row * args.splits)};
+  if (threadIdx.x == 0) split = {tile, int(blockIdx.y), splits, Workspace::of(args).partials(row * splits)};
   __syncthreads();
   attend(split);
 }
@@ -1049,9 +1117,10 @@ constexpr int VECTOR = 8;  // Eight codes of any size fill whole bytes, and lie 
 
 // A place that may be read, and has finite values unless its page is bad. The first page stands in for a bad one.
 template <class C>
-INLINE Place readable_place(const KeyTile<C>& keys, int i, bool& has_bad_page) {
-  Place place = keys.place(i);
-  if (C::PAGED && place.page < 0) has_bad_page = true, place.page = 0;
+INLINE auto readable_place(const KeyTile<C>& keys, int i, bool& has_bad_page) {
+  auto place = keys.place(i);
+  if constexpr (C::PAGED)
+    if (place.page < 0) has_bad_page = true, place.page = 0;
   return place;
 }
 
@@ -1109,6 +1178,10 @@ struct Reader {
     return {tensor.codes.at(place.page, kv_head, place.slot), tensor.scales.at(place.page, kv_head, block),
             tensor.biases.at(place.page, kv_head, block)};
   }
+
+  // In a cache, a place has addresses of its own.
+  template <class CachePlace>
+  INLINE PackedRow row(CachePlace place) const { return F::row(place); }
 
   INLINE static Vector fetch(const PackedRow& row, uint32 index) {
     Vector vector;
@@ -1286,10 +1359,11 @@ struct PrefillWarp {
         UNROLL for (float& dot : dots) dot = scaled(dot);
   }
 
-  INLINE void mask(const KeyTile<C>& keys) {
+  template <class Keys>
+  INLINE void mask(const Keys& keys) {
     UNROLL for (int m = 0; m < ROW_TILES; ++m)
       UNROLL for (int i = 0; i < 2; ++i) {
-        const RowMask masked(keys.args, keys.tile, row_of(m, i));
+        const RowMask masked(keys, row_of(m, i));
         UNROLL for (int j = 0; j < LANE_KEYS; ++j) score(m, i, j) = masked(keys.first_key + key_of(j), score(m, i, j));
       }
   }
@@ -1332,6 +1406,12 @@ struct PrefillWarp {
     }
   }
 
+  INLINE void scale_output(float factor) {
+    UNROLL for (int m = 0; m < ROW_TILES; ++m)
+      UNROLL for (auto& sums : out[m])
+        UNROLL for (float& sum : sums) sum *= factor;
+  }
+
   INLINE void finish_rows(const Args& args, const Split& split, float shift, float v_factor, bool has_bad_page) const {
     const int first_channel = warp_index() % C::V_PARTS * 16 * V_STEPS + lane_index() % 4 * 2;
     UNROLL for (int m = 0; m < ROW_TILES; ++m)
@@ -1354,26 +1434,25 @@ struct PrefillWarp {
   }
 };
 
-template <class C>
-INLINE void attend_prefill(const Args& args, const Split& split) {
-  using KLoad = typename PrefillShared<C>::KLoad;
-  using VLoad = typename PrefillShared<C>::VLoad;
-  auto& shared = shared_memory<PrefillShared<C>>();
-  const RowTile tile = split.tile;  // A copy stays in registers.
-  const typename C::KReader k = {C::k(args), tile.kv_head};
-  const typename C::VReader v = {C::v(args), tile.kv_head};
-  const Scaler scaled(args, KLoad::outer(k));
-  const float shift = shift_of(tile);
-  Merger<C> merger(split);
-  PrefillWarp<C> warp;
-  const bool has_rows = warp.first_row() < tile.rows;  // A warp with none only helps to load.
-  bool has_bad_page = false;
+// What the output still lacks after a pass over source S.
+template <class S>
+INLINE float output_factor(const Args& args, const RowTile& tile) {
+  return PrefillShared<S>::VLoad::outer({S::v(args, tile), tile.kv_head});
+}
 
-  auto keys = KeyTile<C>::first(args, tile);
-  if (keys) {
-    load_q<C>(shared.q, args, tile);
-    KLoad(shared.k, k, keys, has_bad_page).finish(shared.k, k);
-  }
+// Adds a piece of source S to the warp's rows. The tile is a copy, so that it stays in registers.
+template <class S, class C>
+INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile tile, float shift, bool& has_bad_page) {
+  using KLoad = typename PrefillShared<S>::KLoad;
+  using VLoad = typename PrefillShared<S>::VLoad;
+  auto& shared = shared_memory<PrefillShared<C>>();
+  const typename S::KReader k = {S::k(args, tile), tile.kv_head};
+  const typename S::VReader v = {S::v(args, tile), tile.kv_head};
+  const Scaler scaled(args, KLoad::outer(k));
+  const bool has_rows = warp.first_row() < tile.rows;  // A warp with none only helps to load.
+
+  auto keys = KeyTile<S>::first(args, tile);
+  KLoad(shared.k, k, keys, has_bad_page).finish(shared.k, k);
   for (; keys; ++keys) {
     __syncthreads();
     const VLoad values(shared.v, v, keys, has_bad_page);
@@ -1388,8 +1467,27 @@ INLINE void attend_prefill(const Args& args, const Split& split) {
     if (has_rows) warp.multiply_values(shared, shift);
     next_keys.finish(shared.k, k);
   }
+}
+
+template <class C>
+INLINE void attend_prefill(const Args& args, const Split& split) {
+  const RowTile& tile = split.tile;
+  const float shift = shift_of(tile);
+  Merger<C> merger(split);
+  PrefillWarp<C> warp;
+  bool has_bad_page = false;
+
+  if (tile.keys.begin < tile.keys.end) load_q<C>(shared_memory<PrefillShared<C>>().q, args, tile);
+  for_pieces<C>(args, tile, [&](const RowTile& piece) { attend_piece<C>(warp, args, piece, shift, has_bad_page); });
+  float factor = output_factor<C>(args, tile);
+  if constexpr (IS_CACHE<C>) {
+    using S = Unquantized<C>;
+    warp.scale_output(factor / output_factor<S>(args, tile));
+    for_pieces<S>(args, tile, [&](const RowTile& piece) { attend_piece<S>(warp, args, piece, shift, has_bad_page); });
+    factor = output_factor<S>(args, tile);
+  }
   if constexpr (C::PAGED) has_bad_page = __syncthreads_or(has_bad_page);
-  warp.finish_rows(args, split, shift, VLoad::outer(v), has_bad_page);
+  warp.finish_rows(args, split, shift, factor, has_bad_page);
   merger.finish(args);
 }
 
@@ -1422,12 +1520,17 @@ struct VFormat {
 struct Source {
   using K = KFormat;
   using V = VFormat;
+  static constexpr Storage STORAGE = Storage::ARRAYS;
   static constexpr bool PAGED = false;
-  static INLINE Tensor k(const Args& args) {
-    return {args.k_codes, args.k_scales, args.k_biases, args.k_tensor_scale};
+  static INLINE Tensor k(const Args& args, const RowTile& tile) {
+    const Array<1>& each = args.k_head_scales;
+    const float scale = each.data ? load<float>(each.at(tile.kv_head)) : args.k_tensor_scale;
+    return {args.k_codes, args.k_scales, args.k_biases, scale};
   }
-  static INLINE Tensor v(const Args& args) {
-    return {args.v_codes, args.v_scales, args.v_biases, args.v_tensor_scale};
+  static INLINE Tensor v(const Args& args, const RowTile& tile) {
+    const Array<1>& each = args.v_head_scales;
+    const float scale = each.data ? load<float>(each.at(tile.kv_head)) : args.v_tensor_scale;
+    return {args.v_codes, args.v_scales, args.v_biases, scale};
   }
 };
 

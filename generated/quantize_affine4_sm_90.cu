@@ -56,22 +56,17 @@ struct Array {
 
 struct Args {
   Array<3> values;  // request, head, token
-  Array<3> codes;  // request or page, head, token
-  Array<3> scales;  // request or page, head, token / TOKEN_BLOCK
+  Array<3> codes;
+  Array<3> scales;  // request, head, token / TOKEN_BLOCK
   Array<3> biases;
-  Array<2> page_table;  // This and the next two are int32, and come together.
-  Array<1> starts;  // Each request's first token goes to this logical slot.
-  Array<1> counts;  // This many of its tokens are real.
-  int64 pages;
-  int64 page_size;
-  int64 max_pages;
+  Array<3> head_scales;  // float32, in place of tensor_scale; only one stride is not 0
   float tensor_scale;
   int64 rows;  // The tokens that are encoded together count as one.
   int64 heads;
   int64 tokens;
   int64 width;
 };
-static_assert(sizeof(Args) == 304, "Python packs this struct");
+static_assert(sizeof(Args) == 240, "Python packs this struct");
 
 template <class T> INLINE T load(const void* address) { return *static_cast<const T*>(address); }
 template <class T> INLINE void store(void* address, T value) { *static_cast<T*>(address) = value; }
@@ -85,6 +80,10 @@ INLINE float half_to_float(uint16 bits) {
 // One element of an array whose type is known only at run time, or, given a constant type, of any array.
 INLINE int64 load_integer(const char* address, Type type) {
   return type == Type::INT32 ? load<int32>(address) : load<int64>(address);
+}
+
+INLINE int64 integer_or(const Array<1>& array, int index, int64 absent) {
+  return array.data ? load_integer(array.at(index), array.type) : absent;
 }
 
 INLINE float load_float(const char* address, Type type) {
@@ -126,63 +125,37 @@ CONSTEXPR uint32 scale_byte(uint32 block) {
   return F::RECORD_BYTES > 0 ? block * F::RECORD_BYTES + IS_BIAS * F::SCALE_BYTES : block * F::SCALE_BYTES;
 }
 
-// One span of a row: a block, or just some channels where blocks do not run along the row.
-struct F {
-  static constexpr Element ELEMENT = Element::UNSIGNED;
-  static constexpr int BITS = 4, WIDTH = 64, ROW_BYTES = 32;
-  static constexpr int HEADER_BYTES = 0, RECORD_BYTES = 0;  // 0 in a stream
-  static constexpr Type SCALE = Type::FLOAT16;
-  static constexpr bool HAS_SCALE = true, HAS_BIAS = true;
-  static constexpr int CHANNEL_BLOCK = 64, TOKEN_BLOCK = 1;  // share a scale
-  static constexpr int SCALES_PER_ROW = 1, SCALE_BYTES = 2;
-  static constexpr int ZERO = 0;
-  static constexpr float GAIN = 1.0f;
-};
-
 // ---- Rows of values and their packed parts (common/spans.h)
+//
+// A config `F` describes one span of a row: a block, or just some channels where blocks do not run along the row.
 
-constexpr Type VALUE = Type::FLOAT16;
-constexpr int VALUE_BYTES = size_of(VALUE);
-constexpr bool RAGGED = false;  // A row's last span may be short.
-constexpr bool HAS_SCALE_ARRAY = F::HAS_SCALE && F::RECORD_BYTES == 0;
-constexpr int ROW_TOKENS = F::TOKEN_BLOCK;  // These are handled together.
+template <class F> constexpr bool HAS_SCALE_ARRAY = F::HAS_SCALE && F::RECORD_BYTES == 0;
 
 // Where a span begins in each array, and with it the rest of its row.
+template <class F>
 struct Span {
   char *values, *codes, *scales, *biases;
-  int tokens;  // This many of ROW_TOKENS exist and have a place to go.
+  int tokens;  // This many of F::ROW_TOKENS exist and have a place to go.
+  float tensor_scale;
 
   INLINE Span operator+(int64 spans) const {
-    const int64 scale_bytes = HAS_SCALE_ARRAY ? spans * (F::SCALES_PER_ROW * F::SCALE_BYTES) : 0;
-    return {values + spans * F::WIDTH * VALUE_BYTES, codes + spans * F::ROW_BYTES, scales + scale_bytes,
-            F::HAS_BIAS ? biases + scale_bytes : nullptr, tokens};
+    const int64 scale_bytes = HAS_SCALE_ARRAY<F> ? spans * (F::SCALES_PER_ROW * F::SCALE_BYTES) : 0;
+    return {values + spans * F::WIDTH * F::VALUE_BYTES, codes + spans * F::ROW_BYTES, scales + scale_bytes,
+            F::HAS_BIAS ? biases + scale_bytes : nullptr, tokens, tensor_scale};
   }
 };
+
+// The channels of span number `at` in a row of `width`.
+template <class F>
+INLINE int span_channels(int64 width, int64 at) {
+  return F::RAGGED ? int(min<int64>(F::WIDTH, width - at * F::WIDTH)) : F::WIDTH;
+}
 
 // Takes the last digit, in base `size`, off `index`. Most arrays fold into few axes, and then need no division.
 INLINE int64 peel(int64& index, int64 size) {
   const int64 whole = index;
   index = whole < size ? 0 : size == 1 ? whole : uint64(whole) / uint64(size);
   return whole - index * size;
-}
-
-INLINE Span first_span(const Args& args, int64 row) {
-  if (row >= args.rows) return {};
-  const int64 token = peel(row, ceil_div<int64>(args.tokens, ROW_TOKENS)) * ROW_TOKENS;
-  const int64 head = peel(row, args.heads), request = row;
-  int64 tokens = args.tokens, page = request, slot = token;
-  if (args.page_table.data) {
-    tokens = min<int64>(tokens, load<int32>(args.counts.at(request)));
-    int64 position = load<int32>(args.starts.at(request)) + token;
-    if (token >= tokens || position < 0 || position % ROW_TOKENS) return {};
-    slot = peel(position, args.page_size);
-    if (position >= args.max_pages) return {};
-    page = load<int32>(args.page_table.at(request, position));
-    if (page < 0 || page >= args.pages) return {};
-  }
-  const int64 block = uint64(slot) / F::TOKEN_BLOCK;
-  return {args.values.at(request, head, token), args.codes.at(page, head, slot), args.scales.at(page, head, block),
-          args.biases.at(page, head, block), int(min<int64>(tokens - token, ROW_TOKENS))};
 }
 
 // ---- PTX instructions (cuda/ptx.h)
@@ -630,10 +603,8 @@ INLINE Real round_to(Real unbounded) {
 //
 // Codes and stored scales come as the low bits of an Int. The bits above them may hold anything.
 
-constexpr bool TIES_AWAY = false, SATURATES = true;
-
 // A tie has an even last bit, so setting that bit pushes ties, and only ties, over the edge.
-INLINE Real break_ties(Real x) { return TIES_AWAY ? from_bits(bits_of(x) | 1) : x; }
+template <class F> INLINE Real break_ties(Real x) { return F::TIES_AWAY ? from_bits(bits_of(x) | 1) : x; }
 
 // The code of a small float of the given magnitude, which must be in range.
 template <int MANTISSA_BITS, int LEAST_EXPONENT>
@@ -661,9 +632,12 @@ INLINE Int stored_scale(Real x) {
   else return bits_as<TYPE>(exact::saturate<TYPE>(x));
 }
 
+template <class F>
 INLINE Int nearest_code(Real x) {
   const Real number = exact::isnan(x) ? real(0) : x;
-  if constexpr (F::BITS > 8) {
+  if constexpr (F::ELEMENT == Element::TABLE) {
+    return F::nearest_level(number);
+  } else if constexpr (F::BITS > 8) {
     constexpr Type TYPE = F::BITS == 32                    ? Type::FLOAT32
                           : F::ELEMENT == Element::FLOAT16 ? Type::FLOAT16
                                                            : Type::BFLOAT16;
@@ -671,14 +645,14 @@ INLINE Int nearest_code(Real x) {
   } else if constexpr (F::ELEMENT == Element::E4M3) {
     return float8<3, -6>(x, 448);
   } else if constexpr (F::ELEMENT == Element::E5M2) {
-    return float8<2, -14>(x, SATURATES ? 57344 : 65536);
+    return float8<2, -14>(x, F::SATURATES ? 57344 : 65536);
   } else if constexpr (F::ELEMENT == Element::E2M1) {
-    const Int code = small_float<1, 0>(break_ties(at_most(at_least(exact::absolute(x), 0), 6)));
+    const Int code = small_float<1, 0>(break_ties<F>(at_most(at_least(exact::absolute(x), 0), 6)));
     return x < real(0) ? code | 8 : code;
   } else {
     constexpr int CODES = 1 << F::BITS % 32, LOWEST = F::ELEMENT == Element::SIGNED ? -CODES / 2 : 0;
     const Real inside = at_most(at_least(LOWEST == 0 ? x : number, LOWEST), LOWEST + CODES - 1);
-    return bits_of(break_ties(inside) + real(0x1.8p23f));  // This leaves the nearest integer in the low bits.
+    return bits_of(break_ties<F>(inside) + real(0x1.8p23f));  // This leaves the nearest integer in the low bits.
   }
 }
 
@@ -722,54 +696,36 @@ INLINE Real first_largest(Blocks& blocks, Term term) {
   return ((first & 1) != 0 ? exact::negative(largest) : largest) + real(0);
 }
 
-// ---- The format's rule (common/encoder.h)
-
-template <class Blocks>
-INLINE void encode(Blocks& blocks) {
-  const auto t1 = block_min(blocks, [&](Real x, auto own) { return x; });
-  const auto t2 = block_max(blocks, [&](Real x, auto own) { return x; });
-  const auto t3 = t2 - t1;
-  const auto t5 = t3 / real(15.0f);
-  const auto t7 = exact::maximum(t5, real(1e-07f));
-  const auto t8 = exact::absolute(t1);
-  const auto t9 = exact::absolute(t2);
-  const auto t10 = t8 > t9;
-  const auto t11 = exact::where(t10, t1, t2);
-  const auto t12 = exact::negative(t7);
-  const auto t13 = exact::where(t10, t7, t12);
-  const auto t14 = t11 / t13;
-  const auto t15 = exact::rint(t14);
-  const auto t17 = t15 != real(0.0f);
-  const auto t18 = t11 / t15;
-  const auto t19 = exact::where(t17, t18, t13);
-  const auto t20 = exact::where(t17, t11, real(0.0f));
-  blocks.finish(t19, t20, [&](Real x, auto own) { return (x - own(t20)) / own(t19); });
-}
-
 // ---- A thread's fragment of a span, and how its bytes move (cuda/fragments.h)
 
-// LANES neighbouring threads share a span. Each takes VECTORS vectors of VECTOR consecutive channels.
 constexpr int THREADS = 128;
-constexpr int LANES = 4, VECTORS = 1, VECTOR = 16;
-constexpr int CODE_BYTES = F::HEADER_BYTES + VECTOR * F::BITS / 8;  // A record is one vector.
 
+template <class F> constexpr int CODE_BYTES = F::HEADER_BYTES + F::VECTOR * F::BITS / 8;  // A record is one vector.
+
+// F::LANES neighbouring threads share a span. Each takes F::VECTORS vectors of F::VECTOR consecutive channels.
+template <class F>
 struct Fragment {
-  Span span;
+  Span<F> span;
   int lane, channels;  // The span has no channels for a thread with nothing to do.
 
-  INLINE explicit Fragment(const Args& args) : lane(threadIdx.x % LANES) {
-    int64 row = (uint64(blockIdx.x) * THREADS + threadIdx.x) / LANES;
-    const int64 at = peel(row, uint64(args.width + F::WIDTH - 1) / F::WIDTH);
-    span = first_span(args, row) + at;
-    channels = span.tokens == 0 ? 0 : RAGGED ? min<int64>(F::WIDTH, args.width - at * F::WIDTH) : F::WIDTH;
-  }
+  // It is of span number `at` in a row of `width` channels.
+  INLINE Fragment(const Span<F>& row, int64 width, int64 at)
+      : span(row + at), lane(threadIdx.x % F::LANES), channels(row.tokens == 0 ? 0 : span_channels<F>(width, at)) {}
 
-  INLINE int first_channel(int v) const { return (v * LANES + lane) * VECTOR; }
-  INLINE int count(int v) const { return clamp(channels - first_channel(v), 0, VECTOR); }
-  INLINE char* values(int v) const { return span.values + int64(first_channel(v)) * VALUE_BYTES; }
+  INLINE int first_channel(int v) const { return (v * F::LANES + lane) * F::VECTOR; }
+  INLINE int count(int v) const { return clamp(channels - first_channel(v), 0, F::VECTOR); }
+  INLINE char* values(int v) const { return span.values + int64(first_channel(v)) * F::VALUE_BYTES; }
   INLINE char* codes(int v) const { return span.codes + first_channel(v) / 8 * F::BITS; }
-  INLINE int code_bytes(int v) const { return count(v) == VECTOR ? CODE_BYTES : count(v) * F::BITS / 8; }
+  INLINE int code_bytes(int v) const { return count(v) == F::VECTOR ? CODE_BYTES<F> : count(v) * F::BITS / 8; }
 };
+
+// This thread's fragment, where `block` and those before it take the spans of `first_span(row)` in their order.
+template <class F, class FirstSpan>
+INLINE Fragment<F> fragment_in_rows(uint32 block, int64 width, FirstSpan first_span) {
+  int64 row = (uint64(block) * THREADS + threadIdx.x) / F::LANES;
+  const int64 at = peel(row, uint64(width + F::WIDTH - 1) / F::WIDTH);
+  return {first_span(row), width, at};
+}
 
 // SIZE bytes in registers. Every position must be known at compile time.
 template <int SIZE>
@@ -844,7 +800,6 @@ INLINE void write_alone(char* address, int count, const Bytes<SIZE>& bytes) {
 // only consecutive 16-byte accesses.
 template <int SIZE>
 struct Relay {
-  static constexpr bool HELPS = VECTORS == 1 && SIZE != 16;
   static constexpr int QUADS = WARP_SIZE * SIZE / 16;
   const int lane = threadIdx.x % WARP_SIZE;
 
@@ -868,12 +823,15 @@ struct Relay {
   }
 };
 
+template <class F, int SIZE> constexpr bool RELAY_HELPS = F::VECTORS == 1 && SIZE != 16;
+
 // These two are called by whole warps.
-template <int SIZE, int WIDTH>
+template <class F, int SIZE, int WIDTH>
 INLINE Bytes<SIZE> read_together(const char* address, int count) {
-  if constexpr (Relay<SIZE>::HELPS) {
+  if constexpr (RELAY_HELPS<F, SIZE>) {
     const Relay<SIZE> relay;
     if (const uint4* run = relay.run(address, count)) {
+      __syncwarp();  // The warp's last span may have used the buffer.
       relay.copy(relay.buffer(), run);
       __syncwarp();
       Bytes<SIZE> bytes;
@@ -884,9 +842,9 @@ INLINE Bytes<SIZE> read_together(const char* address, int count) {
   return read_alone<SIZE, WIDTH>(address, count);
 }
 
-template <int WIDTH, int SIZE>
+template <class F, int WIDTH, int SIZE>
 INLINE void write_together(char* address, int count, const Bytes<SIZE>& bytes) {
-  if constexpr (Relay<SIZE>::HELPS) {
+  if constexpr (RELAY_HELPS<F, SIZE>) {
     const Relay<SIZE> relay;
     if (uint4* run = relay.run(address, count)) {
       __syncwarp();  // Values and codes of one size share a buffer.
@@ -898,18 +856,17 @@ INLINE void write_together(char* address, int count, const Bytes<SIZE>& bytes) {
   write_alone<WIDTH>(address, count, bytes);
 }
 
-// ---- Quantizing (cuda/quantize.cu)
+// ---- Encoding spans, wherever they lie (cuda/encoder.h)
 
-constexpr int SCALE_BITS = 8 * F::SCALE_BYTES;
-
+template <class F>
 struct Vector {
-  Real x[VECTOR];
+  Real x[F::VECTOR];
 
-  INLINE void widen(const Bytes<VECTOR * VALUE_BYTES>& bytes, float tensor_scale) {
-    UNROLL for (int i = 0; i < VECTOR; ++i)
-      x[i] = real(scale_from_bits<VALUE>(bytes.get(8 * VALUE_BYTES * i, 8 * VALUE_BYTES)));
+  INLINE void widen(const Bytes<F::VECTOR * F::VALUE_BYTES>& bytes, float tensor_scale) {
+    UNROLL for (int i = 0; i < F::VECTOR; ++i)
+      x[i] = real(scale_from_bits<F::VALUE>(bytes.get(8 * F::VALUE_BYTES * i, 8 * F::VALUE_BYTES)));
     if (tensor_scale != 1) {
-      UNROLL for (int i = 0; i < VECTOR; ++i) x[i] = unscaled(x[i], tensor_scale);
+      UNROLL for (int i = 0; i < F::VECTOR; ++i) x[i] = unscaled(x[i], tensor_scale);
     }
   }
 };
@@ -919,76 +876,206 @@ struct Own {
   template <class T> INLINE T operator()(T shared) const { return shared; }
 };
 
+template <class F>
 INLINE Int highest_of_lanes(Int key) {
-  UNROLL for (int bit = 1; bit < LANES; bit *= 2) key = higher(key, __shfl_xor_sync(ALL_LANES, key, bit));
+  UNROLL for (int bit = 1; bit < F::LANES; bit *= 2) key = higher(key, __shfl_xor_sync(ALL_LANES, key, bit));
   return key;
 }
-// One block along the row. It stays in registers, unless it is a very long row, which is read again for each pass.
-struct ChannelBlock {
-  static constexpr bool HELD = VECTORS <= 4, WHOLE = !RAGGED && LANES * VECTORS * VECTOR == F::WIDTH;
-  const Fragment fragment;
-  const float tensor_scale;
-  Vector held[HELD ? VECTORS : 1];
 
-  INLINE explicit ChannelBlock(const Args& args) : fragment(args), tensor_scale(args.tensor_scale) {
+// One block along the row. It stays in registers, unless it is a very long row, which is read again for each pass.
+template <class F>
+struct ChannelBlock {
+  static constexpr bool HELD = F::VECTORS <= 4, WHOLE = !F::RAGGED && F::LANES * F::VECTORS * F::VECTOR == F::WIDTH;
+  static constexpr int SCALE_BITS = 8 * F::SCALE_BYTES, VECTOR_BYTES = F::VECTOR * F::VALUE_BYTES;
+  const Fragment<F> fragment;
+  Vector<F> held[HELD ? F::VECTORS : 1];
+
+  INLINE explicit ChannelBlock(const Fragment<F>& fragment) : fragment(fragment) {
     if constexpr (HELD) {
-      UNROLL for (int v = 0; v < VECTORS; ++v) held[v] = read(v);
+      UNROLL for (int v = 0; v < F::VECTORS; ++v) held[v] = read(v);
     }
   }
 
-  INLINE Vector read(int v) const {
-    Vector vector;
-    vector.widen(read_together<VECTOR * VALUE_BYTES, VALUE_BYTES>(fragment.values(v), fragment.count(v) * VALUE_BYTES),
-                tensor_scale);
+  INLINE Vector<F> read(int v) const {
+    Vector<F> vector;
+    const int bytes = fragment.count(v) * F::VALUE_BYTES;
+    vector.widen(read_together<F, VECTOR_BYTES, F::VALUE_BYTES>(fragment.values(v), bytes), fragment.span.tensor_scale);
     return vector;
   }
 
   template <class Visit>
   INLINE void for_vectors(Visit visit) const {
     if constexpr (HELD) {
-      UNROLL for (int v = 0; v < VECTORS; ++v) visit(v, held[v]);
+      UNROLL for (int v = 0; v < F::VECTORS; ++v) visit(v, held[v]);
     } else {
-      NO_UNROLL for (int v = 0; v < VECTORS; ++v) visit(v, read(v));
+      NO_UNROLL for (int v = 0; v < F::VECTORS; ++v) visit(v, read(v));
     }
   }
 
   template <class Key>
   INLINE Int highest(Key key) const {
     Int lane_max = exact::SIGN;
-    for_vectors([&](int v, const Vector& vector) {
-      UNROLL for (int i = 0; i < VECTOR; ++i) {
+    for_vectors([&](int v, const Vector<F>& vector) {
+      UNROLL for (int i = 0; i < F::VECTOR; ++i) {
         const bool exists = WHOLE || i < fragment.count(v);
         lane_max = higher(lane_max, exists ? key(vector.x[i], Own{}, fragment.first_channel(v) + i) : lane_max);
       }
     });
-    return highest_of_lanes(lane_max);
+    return highest_of_lanes<F>(lane_max);
   }
 
   INLINE void write_scale(char* address, Real scale) const {
     Bytes<max(F::SCALE_BYTES, 1)> bytes;
     bytes.words[0] = stored_scale<F::SCALE>(scale);
-    if (fragment.lane == 0 && fragment.channels > 0) bytes.write<max(F::SCALE_BYTES, 1)>(address);
+    if (fragment.lane == 0 && fragment.channels > 0) bytes.template write<max(F::SCALE_BYTES, 1)>(address);
   }
 
   template <class Element>
   INLINE void finish(Real scale, Real bias, Element element) const {
-    if constexpr (HAS_SCALE_ARRAY) write_scale(fragment.span.scales, scale);
-    if constexpr (HAS_SCALE_ARRAY && F::HAS_BIAS) write_scale(fragment.span.biases, bias);
-    for_vectors([&](int v, const Vector& vector) {
-      Bytes<CODE_BYTES> codes;
+    if constexpr (HAS_SCALE_ARRAY<F>) write_scale(fragment.span.scales, scale);
+    if constexpr (HAS_SCALE_ARRAY<F> && F::HAS_BIAS) write_scale(fragment.span.biases, bias);
+    for_vectors([&](int v, const Vector<F>& vector) {
+      Bytes<CODE_BYTES<F>> codes;
       if constexpr (F::RECORD_BYTES > 0) codes.put(8 * scale_byte<F>(0), SCALE_BITS, stored_scale<F::SCALE>(scale));
       if constexpr (F::RECORD_BYTES > 0 && F::HAS_BIAS)
         codes.put(8 * scale_byte<F, true>(0), SCALE_BITS, stored_scale<F::SCALE>(bias));
-      UNROLL for (int i = 0; i < VECTOR; ++i)
-        codes.put(code_bit<F>(i), F::BITS, nearest_code(element(vector.x[i], Own{})));
-      write_together<ceil_div(F::BITS, 8)>(fragment.codes(v), fragment.code_bytes(v), codes);
+      UNROLL for (int i = 0; i < F::VECTOR; ++i)
+        codes.put(code_bit<F>(i), F::BITS, nearest_code<F>(element(vector.x[i], Own{})));
+      write_together<F, ceil_div(F::BITS, 8)>(fragment.codes(v), fragment.code_bytes(v), codes);
     });
   }
 };
 
-KERNEL(THREADS) quantize(const Args args) {
-  ChannelBlock block(args);
-  encode(block);
+// F::VECTOR blocks along the tokens, scale by scale. They are encoded one `channel` after another.
+template <class F>
+struct TokenBlocks {
+  static constexpr int SCALE_BITS = 8 * F::SCALE_BYTES;
+  const Fragment<F> fragment;
+  Vector<F> rows[F::VECTORS];
+  Bytes<CODE_BYTES<F>> codes[F::VECTORS];
+  Bytes<F::VECTOR * F::SCALE_BYTES> scales, biases;
+  int channel;
+
+  INLINE int token(int v) const { return v * F::LANES + fragment.lane; }
+  INLINE int count(int v) const { return token(v) < fragment.span.tokens ? fragment.channels : 0; }
+
+  template <class Key>
+  INLINE Int highest(Key key) const {
+    Int lane_max = exact::SIGN;
+    UNROLL for (int v = 0; v < F::VECTORS; ++v)
+      lane_max = higher(lane_max, count(v) > 0 ? key(rows[v].x[channel], Own{}, token(v)) : lane_max);
+    return highest_of_lanes<F>(lane_max);
+  }
+
+  template <class Element>
+  INLINE void finish(Real scale, Real bias, Element element) {
+    scales.put(channel * SCALE_BITS, SCALE_BITS, stored_scale<F::SCALE>(scale));
+    if constexpr (F::HAS_BIAS) biases.put(channel * SCALE_BITS, SCALE_BITS, stored_scale<F::SCALE>(bias));
+    UNROLL for (int v = 0; v < F::VECTORS; ++v)
+      codes[v].put(code_bit<F>(channel), F::BITS, nearest_code<F>(element(rows[v].x[channel], Own{})));
+  }
+};
+
+// These two are called by whole warps.
+template <class F>
+INLINE void encode_channel_block(const Fragment<F>& fragment) {
+  ChannelBlock<F> block(fragment);
+  F::encode(block);
 }
+
+// `values(token)` is where the span begins in that token's row.
+template <class F, class Values>
+INLINE void encode_token_blocks(const Fragment<F>& fragment, int64 code_stride, Values values) {
+  constexpr int VECTOR_BYTES = F::VECTOR * F::VALUE_BYTES;
+  TokenBlocks<F> blocks{fragment};
+  const Span<F>& span = fragment.span;
+  Bytes<VECTOR_BYTES> rows[F::VECTORS];
+  UNROLL for (int v = 0; v < F::VECTORS; ++v)
+    rows[v] = read_alone<VECTOR_BYTES, F::VALUE_BYTES>(values(blocks.token(v)), blocks.count(v) * F::VALUE_BYTES);
+  UNROLL for (int v = 0; v < F::VECTORS; ++v) blocks.rows[v].widen(rows[v], span.tensor_scale);
+  UNROLL for (int channel = 0; channel < F::VECTOR; ++channel) {
+    blocks.channel = channel;
+    F::encode(blocks);
+  }
+  UNROLL for (int v = 0; v < F::VECTORS; ++v)
+    write_alone<1>(span.codes + blocks.token(v) * code_stride, blocks.count(v) * F::BITS / 8, blocks.codes[v]);
+  const int scale_bytes = fragment.lane == 0 ? fragment.channels * F::SCALE_BYTES : 0;
+  write_alone<F::SCALE_BYTES>(span.scales, scale_bytes, blocks.scales);
+  if constexpr (F::HAS_BIAS) write_alone<F::SCALE_BYTES>(span.biases, scale_bytes, blocks.biases);
+}
+
+// ---- The rows of a whole tensor (common/tensor.h)
+
+template <class F>
+INLINE Span<F> first_span(const Args& args, int64 row) {
+  if (row >= args.rows) return {};
+  const int64 token = peel(row, ceil_div<int64>(args.tokens, F::ROW_TOKENS)) * F::ROW_TOKENS;
+  const int64 head = peel(row, args.heads), request = row, block = uint64(token) / F::TOKEN_BLOCK;
+  return {args.values.at(request, head, token),
+          args.codes.at(request, head, token),
+          args.scales.at(request, head, block),
+          args.biases.at(request, head, block),
+          int(min<int64>(args.tokens - token, F::ROW_TOKENS)),
+          args.head_scales.data ? load<float>(args.head_scales.at(request, head, token)) : args.tensor_scale};
+}
+
+// ---- Quantizing (cuda/quantize.cu)
+
+template <class F>
+INLINE void encode_span(const Args& args) {
+  const Fragment<F> fragment =
+      fragment_in_rows<F>(blockIdx.x, args.width, [&](int64 row) { return first_span<F>(args, row); });
+  if constexpr (F::TOKEN_BLOCK == 1) {
+    encode_channel_block(fragment);
+  } else {
+    encode_token_blocks(fragment, args.codes.stride[2],
+                        [&](int token) { return fragment.span.values + token * args.values.stride[2]; });
+  }
+}
+
+struct ConfigLayout {
+  static constexpr Element ELEMENT = Element::UNSIGNED;
+  static constexpr int BITS = 4, WIDTH = 64, ROW_BYTES = 32;
+  static constexpr int HEADER_BYTES = 0, RECORD_BYTES = 0;  // 0 in a stream
+  static constexpr Type SCALE = Type::FLOAT16;
+  static constexpr bool HAS_SCALE = true, HAS_BIAS = true;
+  static constexpr int CHANNEL_BLOCK = 64, TOKEN_BLOCK = 1;  // share a scale
+  static constexpr int SCALES_PER_ROW = 1, SCALE_BYTES = 2;
+  static constexpr int ZERO = 0;
+  static constexpr float GAIN = 1.0f;
+};
+
+struct Config : ConfigLayout {
+  static constexpr Type VALUE = Type::FLOAT16;
+  static constexpr int VALUE_BYTES = size_of(VALUE);
+  static constexpr bool RAGGED = false;  // A row's last span may be short.
+  static constexpr int ROW_TOKENS = 1;  // These are handled together.
+  static constexpr int LANES = 4, VECTORS = 1, VECTOR = 16;
+  static constexpr bool TIES_AWAY = false, SATURATES = true;
+
+  template <class Blocks>
+  static INLINE void encode(Blocks& blocks) {
+    const auto t1 = block_min(blocks, [&](Real x, auto own) { return x; });
+    const auto t2 = block_max(blocks, [&](Real x, auto own) { return x; });
+    const auto t3 = t2 - t1;
+    const auto t5 = t3 / real(15.0f);
+    const auto t7 = exact::maximum(t5, real(1e-07f));
+    const auto t8 = exact::absolute(t1);
+    const auto t9 = exact::absolute(t2);
+    const auto t10 = t8 > t9;
+    const auto t11 = exact::where(t10, t1, t2);
+    const auto t12 = exact::negative(t7);
+    const auto t13 = exact::where(t10, t7, t12);
+    const auto t14 = t11 / t13;
+    const auto t15 = exact::rint(t14);
+    const auto t17 = t15 != real(0.0f);
+    const auto t18 = t11 / t15;
+    const auto t19 = exact::where(t17, t18, t13);
+    const auto t20 = exact::where(t17, t11, real(0.0f));
+    blocks.finish(t19, t20, [&](Real x, auto own) { return (x - own(t20)) / own(t19); });
+  }
+};
+
+KERNEL(THREADS) quantize(const Args args) { encode_span<Config>(args); }
 
 }  // namespace qgen

@@ -55,22 +55,17 @@ struct Array {
 
 struct Args {
   Array<3> values;  // request, head, token
-  Array<3> codes;  // request or page, head, token
-  Array<3> scales;  // request or page, head, token / TOKEN_BLOCK
+  Array<3> codes;
+  Array<3> scales;  // request, head, token / TOKEN_BLOCK
   Array<3> biases;
-  Array<2> page_table;  // This and the next two are int32, and come together.
-  Array<1> starts;  // Each request's first token goes to this logical slot.
-  Array<1> counts;  // This many of its tokens are real.
-  int64 pages;
-  int64 page_size;
-  int64 max_pages;
+  Array<3> head_scales;  // float32, in place of tensor_scale; only one stride is not 0
   float tensor_scale;
   int64 rows;  // The tokens that are encoded together count as one.
   int64 heads;
   int64 tokens;
   int64 width;
 };
-static_assert(sizeof(Args) == 304, "Python packs this struct");
+static_assert(sizeof(Args) == 240, "Python packs this struct");
 
 // Host arrays may have any alignment.
 template <class T>
@@ -93,11 +88,50 @@ INLINE int64 load_integer(const char* address, Type type) {
   return type == Type::INT32 ? load<int32>(address) : load<int64>(address);
 }
 
+INLINE int64 integer_or(const Array<1>& array, int index, int64 absent) {
+  return array.data ? load_integer(array.at(index), array.type) : absent;
+}
+
 INLINE float load_float(const char* address, Type type) {
   if (type == Type::FLOAT32) return load<float>(address);
   if (type == Type::FLOAT16) return half_to_float(load<uint16>(address));
   if (type == Type::BFLOAT16) return float_from_bits(uint32(load<uint16>(address)) << 16);
   return float(load<double>(address));
+}
+
+// ---- Threads (cpu/pool.h)
+
+// The process has one Pool, in a library of its own. Every kernel is exported as
+//   KERNEL int name(const Args& args, const Pool& pool, int threads)
+// and returns a Status.
+#define KERNEL extern "C" __attribute__((visibility("default")))
+
+enum Status { DONE, OUT_OF_MEMORY, BAD_INDICES };  // nothing has been written unless it is DONE
+
+struct Job {
+  void (*task)(const void* context, int64 index, void* scratch);
+  const void* context;
+  int64 count;
+  int64 scratch_bytes;
+  bool flush_denormals;
+};
+
+struct Pool {
+  bool (*run)(const Job& job, int threads);
+  // Memory for all tasks of the calling thread's jobs, aligned to 64 bytes and valid until that thread asks again.
+  void* (*shared_memory)(int64 bytes);
+};
+
+// Calls task(index, scratch) for each index below `count`, in rising order but on up to `threads` threads. `scratch` is
+// uninitialised memory that belongs to the thread, aligned to 64 bytes. Tasks round to nearest whatever the caller's
+// mode, and flush denormals to zero just if asked to.
+template <class Task>
+inline Status parallel_for(const Pool& pool, int threads, int64 count, int64 scratch_bytes, bool flush_denormals,
+                           const Task& task) {
+  const auto call = [](const void* context, int64 index, void* scratch) {
+    (*static_cast<const Task*>(context))(index, scratch);
+  };
+  return pool.run(Job{call, &task, count, scratch_bytes, flush_denormals}, threads) ? DONE : OUT_OF_MEMORY;
 }
 
 // ---- Formats (common/layout.h)
@@ -132,63 +166,37 @@ CONSTEXPR uint32 scale_byte(uint32 block) {
   return F::RECORD_BYTES > 0 ? block * F::RECORD_BYTES + IS_BIAS * F::SCALE_BYTES : block * F::SCALE_BYTES;
 }
 
-// One span of a row: a block, or just some channels where blocks do not run along the row.
-struct F {
-  static constexpr Element ELEMENT = Element::UNSIGNED;
-  static constexpr int BITS = 4, WIDTH = 32, ROW_BYTES = 18;
-  static constexpr int HEADER_BYTES = 2, RECORD_BYTES = 18;  // 0 in a stream
-  static constexpr Type SCALE = Type::FLOAT16;
-  static constexpr bool HAS_SCALE = true, HAS_BIAS = false;
-  static constexpr int CHANNEL_BLOCK = 32, TOKEN_BLOCK = 1;  // share a scale
-  static constexpr int SCALES_PER_ROW = 1, SCALE_BYTES = 2;
-  static constexpr int ZERO = 8;
-  static constexpr float GAIN = 1.0f;
-};
-
 // ---- Rows of values and their packed parts (common/spans.h)
+//
+// A config `F` describes one span of a row: a block, or just some channels where blocks do not run along the row.
 
-constexpr Type VALUE = Type::FLOAT16;
-constexpr int VALUE_BYTES = size_of(VALUE);
-constexpr bool RAGGED = false;  // A row's last span may be short.
-constexpr bool HAS_SCALE_ARRAY = F::HAS_SCALE && F::RECORD_BYTES == 0;
-constexpr int ROW_TOKENS = F::TOKEN_BLOCK;  // These are handled together.
+template <class F> constexpr bool HAS_SCALE_ARRAY = F::HAS_SCALE && F::RECORD_BYTES == 0;
 
 // Where a span begins in each array, and with it the rest of its row.
+template <class F>
 struct Span {
   char *values, *codes, *scales, *biases;
-  int tokens;  // This many of ROW_TOKENS exist and have a place to go.
+  int tokens;  // This many of F::ROW_TOKENS exist and have a place to go.
+  float tensor_scale;
 
   INLINE Span operator+(int64 spans) const {
-    const int64 scale_bytes = HAS_SCALE_ARRAY ? spans * (F::SCALES_PER_ROW * F::SCALE_BYTES) : 0;
-    return {values + spans * F::WIDTH * VALUE_BYTES, codes + spans * F::ROW_BYTES, scales + scale_bytes,
-            F::HAS_BIAS ? biases + scale_bytes : nullptr, tokens};
+    const int64 scale_bytes = HAS_SCALE_ARRAY<F> ? spans * (F::SCALES_PER_ROW * F::SCALE_BYTES) : 0;
+    return {values + spans * F::WIDTH * F::VALUE_BYTES, codes + spans * F::ROW_BYTES, scales + scale_bytes,
+            F::HAS_BIAS ? biases + scale_bytes : nullptr, tokens, tensor_scale};
   }
 };
+
+// The channels of span number `at` in a row of `width`.
+template <class F>
+INLINE int span_channels(int64 width, int64 at) {
+  return F::RAGGED ? int(min<int64>(F::WIDTH, width - at * F::WIDTH)) : F::WIDTH;
+}
 
 // Takes the last digit, in base `size`, off `index`. Most arrays fold into few axes, and then need no division.
 INLINE int64 peel(int64& index, int64 size) {
   const int64 whole = index;
   index = whole < size ? 0 : size == 1 ? whole : uint64(whole) / uint64(size);
   return whole - index * size;
-}
-
-INLINE Span first_span(const Args& args, int64 row) {
-  if (row >= args.rows) return {};
-  const int64 token = peel(row, ceil_div<int64>(args.tokens, ROW_TOKENS)) * ROW_TOKENS;
-  const int64 head = peel(row, args.heads), request = row;
-  int64 tokens = args.tokens, page = request, slot = token;
-  if (args.page_table.data) {
-    tokens = min<int64>(tokens, load<int32>(args.counts.at(request)));
-    int64 position = load<int32>(args.starts.at(request)) + token;
-    if (token >= tokens || position < 0 || position % ROW_TOKENS) return {};
-    slot = peel(position, args.page_size);
-    if (position >= args.max_pages) return {};
-    page = load<int32>(args.page_table.at(request, position));
-    if (page < 0 || page >= args.pages) return {};
-  }
-  const int64 block = uint64(slot) / F::TOKEN_BLOCK;
-  return {args.values.at(request, head, token), args.codes.at(page, head, slot), args.scales.at(page, head, block),
-          args.biases.at(page, head, block), int(min<int64>(tokens - token, ROW_TOKENS))};
 }
 
 // ---- Vectors (cpu/vector.h)
@@ -380,6 +388,7 @@ INLINE V reduce(V x, Combine combine) {
 // Magnitudes order as their bits do, with NaN above all others.
 INLINE Ints magnitude(Floats x) { return Ints(absolute(x)); }
 INLINE Ints maximum(Ints a, Ints b) { return a > b ? a : b; }
+INLINE Ints minimum(Ints a, Ints b) { return a < b ? a : b; }
 
 template <class V> INLINE V sum_of_lanes(V x) { return reduce(x, [](V a, V b) INLINE_LAMBDA { return a + b; }); }
 template <class V>
@@ -451,41 +460,6 @@ INLINE void interleave(V* x) {
     }
     UNROLL for (int n = 0; n < N; n++) x[n] = next[n];
   }
-}
-
-// ---- Threads (cpu/pool.h)
-
-// The process has one Pool, in a library of its own. Every kernel is exported as
-//   KERNEL int name(const Args& args, const Pool& pool, int threads)
-// and returns a Status.
-#define KERNEL extern "C" __attribute__((visibility("default")))
-
-enum Status { DONE, OUT_OF_MEMORY, BAD_INDICES };  // nothing has been written unless it is DONE
-
-struct Job {
-  void (*task)(const void* context, int64 index, void* scratch);
-  const void* context;
-  int64 count;
-  int64 scratch_bytes;
-  bool flush_denormals;
-};
-
-struct Pool {
-  bool (*run)(const Job& job, int threads);
-  // Memory for all tasks of the calling thread's jobs, aligned to 64 bytes and valid until that thread asks again.
-  void* (*shared_memory)(int64 bytes);
-};
-
-// Calls task(index, scratch) for each index below `count`, in rising order but on up to `threads` threads. `scratch` is
-// uninitialised memory that belongs to the thread, aligned to 64 bytes. Tasks round to nearest whatever the caller's
-// mode, and flush denormals to zero just if asked to.
-template <class Task>
-inline Status parallel_for(const Pool& pool, int threads, int64 count, int64 scratch_bytes, bool flush_denormals,
-                           const Task& task) {
-  const auto call = [](const void* context, int64 index, void* scratch) {
-    (*static_cast<const Task*>(context))(index, scratch);
-  };
-  return pool.run(Job{call, &task, count, scratch_bytes, flush_denormals}, threads) ? DONE : OUT_OF_MEMORY;
 }
 
 // ---- Arithmetic that nothing fuses or flushes (cpu/exact.h)
@@ -612,10 +586,8 @@ INLINE Real round_to(Real unbounded) {
 //
 // Codes and stored scales come as the low bits of an Int. The bits above them may hold anything.
 
-constexpr bool TIES_AWAY = false, SATURATES = true;
-
 // A tie has an even last bit, so setting that bit pushes ties, and only ties, over the edge.
-INLINE Real break_ties(Real x) { return TIES_AWAY ? from_bits(bits_of(x) | 1) : x; }
+template <class F> INLINE Real break_ties(Real x) { return F::TIES_AWAY ? from_bits(bits_of(x) | 1) : x; }
 
 // The code of a small float of the given magnitude, which must be in range.
 template <int MANTISSA_BITS, int LEAST_EXPONENT>
@@ -643,9 +615,12 @@ INLINE Int stored_scale(Real x) {
   else return bits_as<TYPE>(exact::saturate<TYPE>(x));
 }
 
+template <class F>
 INLINE Int nearest_code(Real x) {
   const Real number = exact::isnan(x) ? real(0) : x;
-  if constexpr (F::BITS > 8) {
+  if constexpr (F::ELEMENT == Element::TABLE) {
+    return F::nearest_level(number);
+  } else if constexpr (F::BITS > 8) {
     constexpr Type TYPE = F::BITS == 32                    ? Type::FLOAT32
                           : F::ELEMENT == Element::FLOAT16 ? Type::FLOAT16
                                                            : Type::BFLOAT16;
@@ -653,14 +628,14 @@ INLINE Int nearest_code(Real x) {
   } else if constexpr (F::ELEMENT == Element::E4M3) {
     return float8<3, -6>(x, 448);
   } else if constexpr (F::ELEMENT == Element::E5M2) {
-    return float8<2, -14>(x, SATURATES ? 57344 : 65536);
+    return float8<2, -14>(x, F::SATURATES ? 57344 : 65536);
   } else if constexpr (F::ELEMENT == Element::E2M1) {
-    const Int code = small_float<1, 0>(break_ties(at_most(at_least(exact::absolute(x), 0), 6)));
+    const Int code = small_float<1, 0>(break_ties<F>(at_most(at_least(exact::absolute(x), 0), 6)));
     return x < real(0) ? code | 8 : code;
   } else {
     constexpr int CODES = 1 << F::BITS % 32, LOWEST = F::ELEMENT == Element::SIGNED ? -CODES / 2 : 0;
     const Real inside = at_most(at_least(LOWEST == 0 ? x : number, LOWEST), LOWEST + CODES - 1);
-    return bits_of(break_ties(inside) + real(0x1.8p23f));  // This leaves the nearest integer in the low bits.
+    return bits_of(break_ties<F>(inside) + real(0x1.8p23f));  // This leaves the nearest integer in the low bits.
   }
 }
 
@@ -704,18 +679,6 @@ INLINE Real first_largest(Blocks& blocks, Term term) {
   return ((first & 1) != 0 ? exact::negative(largest) : largest) + real(0);
 }
 
-// ---- The format's rule (common/encoder.h)
-
-template <class Blocks>
-INLINE void encode(Blocks& blocks) {
-  const auto t1 = first_largest(blocks, [&](Real x, auto own) { return x; });
-  const auto t3 = t1 / real(-8.0f);
-  const auto t5 = t3 == real(0.0f);
-  const auto t7 = real(1.0f) / t3;
-  const auto t8 = exact::where(t5, real(0.0f), t7);
-  blocks.finish(t3, Real{}, [&](Real x, auto own) { return exact::trunc((x * own(t8)) + real(8.5f)); });
-}
-
 // ---- Walking over spans, sixteen channels at a time (cpu/spans.h)
 
 #define FLATTEN __attribute__((flatten))
@@ -724,15 +687,17 @@ INLINE void encode(Blocks& blocks) {
 constexpr int FRAGMENT = 16, VECTORS = FRAGMENT / LANES;
 // This reaches past a whole group of blocks, whose first pass would otherwise do little but wait for them.
 constexpr int PREFETCH_BYTES = 8192;
+// A thread must have some microseconds of work to repay waking it.
+constexpr int64 MIN_THREAD_VALUES = 1 << 14;
 
 using Bytes = Vec<uint8, 16>;
 
 // Calls visit(channel, count) for each fragment of a span. In the loop that matters, `count` is a constant.
-template <class Visit>
+template <class F, class Visit>
 INLINE void for_fragments(int channels, Visit visit) {
-  if constexpr (!RAGGED) channels = F::WIDTH;
+  if constexpr (!F::RAGGED) channels = F::WIDTH;
   int channel = 0;
-  if constexpr (!RAGGED && F::WIDTH <= 64) {
+  if constexpr (!F::RAGGED && F::WIDTH <= 64) {
     UNROLL for (; channel + FRAGMENT <= F::WIDTH; channel += FRAGMENT) visit(channel, FRAGMENT);
   } else {
     for (; channel + FRAGMENT <= channels; channel += FRAGMENT) visit(channel, FRAGMENT);
@@ -774,41 +739,10 @@ struct Output {
   }
 };
 
-// Divides the spans between tasks, each of which calls work(first, end, output).
-template <class Work>
-inline Status for_tasks(const Args& args, const Pool& pool, int threads, Work work) {
-  // A thread must have some microseconds of work to repay waking it. Tasks are small enough for one that wakes late.
-  constexpr int64 MIN_THREAD_VALUES = 1 << 14, MAX_TASK_VALUES = 1 << 16;
-  const int64 values = args.rows * ROW_TOKENS * args.width, spans = args.rows * ceil_div<int64>(args.width, F::WIDTH);
-  threads = int(clamp<int64>(values / MIN_THREAD_VALUES, 1, threads));
-  const int task_values = int(clamp(values / (2 * threads), MIN_THREAD_VALUES / 2, MAX_TASK_VALUES));
-  const int64 task_spans = round_up(ceil_div(task_values / ROW_TOKENS, F::WIDTH), ROW_TOKENS > 1 ? 1 : LANES);
-  const Output output{args.width >= 16777216};
-  return parallel_for(pool, threads, ceil_div(spans, task_spans), 0, false, [&](int64 task, void*) {
-    work(task * task_spans, min(spans, (task + 1) * task_spans), output);
-    output.finish();
-  });
-}
-
 // The address of a span's first scale or bias.
-template <bool IS_BIAS>
-INLINE char* scale_address(const Span& span) {
+template <bool IS_BIAS, class F>
+INLINE char* scale_address(const Span<F>& span) {
   return (F::RECORD_BYTES ? span.codes : IS_BIAS ? span.biases : span.scales) + scale_byte<F, IS_BIAS>(0);
-}
-
-// Calls visit(span, channels) for those spans from `first` up to `end` that have a place to go.
-template <class Visit>
-INLINE void for_spans(const Args& args, int64 first, int64 end, Visit visit) {
-  const int64 width = args.width, per_row = ceil_div<int64>(width, F::WIDTH);
-  int64 row = first;
-  for (int64 at = peel(row, per_row), left = end - first; left > 0; at = 0, row++) {
-    const int64 stop = min(per_row, at + left);
-    left -= stop - at;
-    Span span = first_span(args, row);
-    if (span.tokens == 0) continue;
-    for (span = span + at; at < stop; at++, span = span + 1)
-      visit(span, RAGGED ? int(min<int64>(F::WIDTH, width - at * F::WIDTH)) : F::WIDTH);
-  }
 }
 
 // ---- From lanes to a bit stream (cpu/packing.h)
@@ -854,29 +788,50 @@ INLINE void write_stream(const Output& output, char* address, const Codes& codes
   }
 }
 
-// ---- Quantizing (cpu/quantize.cpp)
+// ---- Encoding spans, wherever they lie (cpu/encoder.h)
 
 // Reads fragments of values, over the tensor's scale.
+template <class F>
 struct Reader {
   float tensor_scale;
   bool divides = tensor_scale != 1;
 
   INLINE void operator()(Real (&x)[VECTORS], const char* address, int count) const {
-    Padded<FRAGMENT * VALUE_BYTES> padded;
-    address = padded(address, count * VALUE_BYTES);
-    UNROLL for (int v = 0; v < VECTORS; v++) x[v] = load_floats<VALUE>(address + v * LANES * VALUE_BYTES);
+    Padded<FRAGMENT * F::VALUE_BYTES> padded;
+    address = padded(address, count * F::VALUE_BYTES);
+    UNROLL for (int v = 0; v < VECTORS; v++) x[v] = load_floats<F::VALUE>(address + v * LANES * F::VALUE_BYTES);
     if (__builtin_expect(divides, false))
       UNROLL for (int v = 0; v < VECTORS; v++) x[v] = unscaled(x[v], tensor_scale);
   }
 };
-// Up to LANES blocks along rows. What a block shares lies in its lane, so one vector operation serves them all.
-struct ChannelBlocks {
-  const Reader reader;
-  const Output output;
-  int count = 0, channels[LANES];
-  Span spans[LANES];
 
-  INLINE ChannelBlocks(float tensor_scale, Output output) : reader{tensor_scale}, output(output) {}
+// Up to LANES blocks along rows. What a block shares lies in its lane, so one vector operation serves them all.
+template <class F>
+struct ChannelBlocks {
+  const Output output;
+  Reader<F> reader{1};  // The blocks have one tensor scale.
+  int count = 0, channels[LANES];
+  Span<F> spans[LANES];
+
+  INLINE explicit ChannelBlocks(Output output = {}) : output(output) {}
+
+  // Takes those spans of a row of `width`. Their values may be read, and their codes written, until the next `flush`.
+  INLINE void add(const Span<F>& row, int64 width, int64 first, int64 end) {
+    if (row.tensor_scale != reader.tensor_scale) {
+      flush();
+      reader = {row.tensor_scale};
+    }
+    for (Span<F> span = row + first; first < end; first++, span = span + 1) {
+      spans[count] = span;
+      channels[count] = span_channels<F>(width, first);
+      if (++count == LANES) flush();
+    }
+  }
+
+  NOINLINE FLATTEN void flush() {
+    if (count > 0) F::encode(*this);
+    count = 0;
+  }
 
   struct Own {
     int block;
@@ -885,14 +840,14 @@ struct ChannelBlocks {
 
   template <class Key>
   INLINE Int highest(Key key) const {
-    const Reader read = reader;  // No store can alias a copy, so it stays in registers.
+    const Reader<F> read = reader;  // No store can alias a copy, so it stays in registers.
     Real maxima[LANES];
     for (int block = 0; block < count; block++) {
       const char* const values = spans[block].values;
       Int best = integer(exact::SIGN);
-      for_fragments(channels[block], [&](int channel, int present) INLINE_LAMBDA {
+      for_fragments<F>(channels[block], [&](int channel, int present) INLINE_LAMBDA {
         Real x[VECTORS];
-        read(x, values + channel * VALUE_BYTES, present);
+        read(x, values + channel * F::VALUE_BYTES, present);
         UNROLL for (int v = 0; v < VECTORS; v++) {
           const Int at = lane_index() + v * LANES, better = higher(best, key(x[v], Own{block}, at + channel));
           best = present == FRAGMENT ? better : at < present ? better : best;
@@ -909,20 +864,20 @@ struct ChannelBlocks {
     int scales[LANES], biases[LANES];
     if constexpr (F::HAS_SCALE) store(scales, stored_scale<F::SCALE>(scale));
     if constexpr (F::HAS_BIAS) store(biases, stored_scale<F::SCALE>(bias));
-    const Reader read = reader;
+    const Reader<F> read = reader;
     const Output to{output.streams && F::RECORD_BYTES == 0};
     for (int block = 0, end = count; block < end; block++) {
-      const Span& span = spans[block];
+      const Span<F>& span = spans[block];
       char *const values = span.values, *const row = span.codes;
       if constexpr (F::HAS_SCALE) __builtin_memcpy(scale_address<false>(span), scales + block, F::SCALE_BYTES);
       if constexpr (F::HAS_BIAS) __builtin_memcpy(scale_address<true>(span), biases + block, F::SCALE_BYTES);
       Codes nibbles = {};
-      for_fragments(channels[block], [&](int channel, int present) INLINE_LAMBDA {
-        __builtin_prefetch(values + channel * VALUE_BYTES + PREFETCH_BYTES);
+      for_fragments<F>(channels[block], [&](int channel, int present) INLINE_LAMBDA {
+        __builtin_prefetch(values + channel * F::VALUE_BYTES + PREFETCH_BYTES);
         Real x[VECTORS];
-        read(x, values + channel * VALUE_BYTES, present);
+        read(x, values + channel * F::VALUE_BYTES, present);
         Codes codes;
-        UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = nearest_code(element(x[v], Own{block}));
+        UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = nearest_code<F>(element(x[v], Own{block}));
         if constexpr (!HAS_SPLIT_NIBBLES<F>) {
           write_stream<F::BITS>(to, row + code_byte<F>(channel), codes, present);
         } else {  // The record's two fragments go into the same bytes.
@@ -934,22 +889,158 @@ struct ChannelBlocks {
   }
 };
 
-static NOINLINE FLATTEN void flush(ChannelBlocks& blocks) {
-  encode(blocks);
-  blocks.count = 0;
+// A fragment's blocks along the tokens, one in each lane. They are encoded a vector at a time.
+template <class F>
+struct TokenBlocks {
+  int tokens, vector;
+  Real x[F::TOKEN_BLOCK][VECTORS];
+  Codes codes[F::TOKEN_BLOCK], scales, biases;
+
+  struct Own {
+    template <class V> INLINE V operator()(V shared) const { return shared; }
+  };
+
+  template <class Key>
+  INLINE Int highest(Key key) const {
+    Int best = integer(exact::SIGN);
+    for (int token = 0; token < tokens; token++) best = higher(best, key(x[token][vector], Own{}, integer(token)));
+    return best;
+  }
+
+  template <class Element>
+  INLINE void finish(Real scale, Real bias, Element element) {
+    scales[vector] = stored_scale<F::SCALE>(scale);
+    biases[vector] = stored_scale<F::SCALE>(bias);
+    for (int token = 0, end = tokens, v = vector; token < end; token++)
+      codes[token][v] = nearest_code<F>(element(x[token][v], Own{}));
+  }
+};
+
+// `values(token)` is where the span begins in that token's row.
+template <class F, class Values>
+FLATTEN void encode_token_blocks(const Span<F>& span, int channels, int64 code_stride, Values values) {
+  const Reader<F> read{span.tensor_scale};
+  constexpr Output CACHED{false};  // A fragment fills only part of each line.
+  TokenBlocks<F> blocks;
+  blocks.tokens = span.tokens;
+  for_fragments<F>(channels, [&](int, int count) INLINE_LAMBDA {
+    for (int token = 0; token < blocks.tokens; token++) read(blocks.x[token], values(token), count);
+  });
+  for (blocks.vector = 0; blocks.vector < VECTORS; blocks.vector++) F::encode(blocks);
+  for_fragments<F>(channels, [&](int, int count) INLINE_LAMBDA {
+    char* const codes = span.codes;
+    for (int token = 0, end = blocks.tokens; token < end; token++)
+      write_stream<F::BITS>(CACHED, codes + token * code_stride, blocks.codes[token], count);
+    write_stream<8 * F::SCALE_BYTES>(CACHED, span.scales, blocks.scales, count);
+    if constexpr (F::HAS_BIAS) write_stream<8 * F::SCALE_BYTES>(CACHED, span.biases, blocks.biases, count);
+  });
 }
 
-static void encode_spans(const Args& args, int64 first, int64 end, Output output) {
-  ChannelBlocks blocks(args.tensor_scale, output);
-  for_spans(args, first, end, [&](const Span& span, int channels) INLINE_LAMBDA {
-    blocks.spans[blocks.count] = span;
-    blocks.channels[blocks.count] = channels;
-    if (++blocks.count == LANES) flush(blocks);
-  });
-  if (blocks.count > 0) flush(blocks);
+// ---- The rows of a whole tensor (common/tensor.h)
+
+template <class F>
+INLINE Span<F> first_span(const Args& args, int64 row) {
+  if (row >= args.rows) return {};
+  const int64 token = peel(row, ceil_div<int64>(args.tokens, F::ROW_TOKENS)) * F::ROW_TOKENS;
+  const int64 head = peel(row, args.heads), request = row, block = uint64(token) / F::TOKEN_BLOCK;
+  return {args.values.at(request, head, token),
+          args.codes.at(request, head, token),
+          args.scales.at(request, head, block),
+          args.biases.at(request, head, block),
+          int(min<int64>(args.tokens - token, F::ROW_TOKENS)),
+          args.head_scales.data ? load<float>(args.head_scales.at(request, head, token)) : args.tensor_scale};
 }
+
+// ---- Sharing a tensor's spans between threads (cpu/tensor.h)
+
+// Divides the spans between tasks, each of which calls work(first, end, output).
+template <class F, class Work>
+inline Status for_tasks(const Args& args, const Pool& pool, int threads, Work work) {
+  constexpr int64 MAX_TASK_VALUES = 1 << 16;  // Tasks are small enough for a thread that wakes late.
+  const int64 values = args.rows * F::ROW_TOKENS * args.width;
+  const int64 spans = args.rows * ceil_div<int64>(args.width, F::WIDTH);
+  threads = int(clamp<int64>(values / MIN_THREAD_VALUES, 1, threads));
+  const int task_values = int(clamp(values / (2 * threads), MIN_THREAD_VALUES / 2, MAX_TASK_VALUES));
+  const int64 task_spans = round_up(ceil_div(task_values / F::ROW_TOKENS, F::WIDTH), F::ROW_TOKENS > 1 ? 1 : LANES);
+  const Output output{args.width >= 16777216};
+  return parallel_for(pool, threads, ceil_div(spans, task_spans), 0, false, [&](int64 task, void*) {
+    work(task * task_spans, min(spans, (task + 1) * task_spans), output);
+    output.finish();
+  });
+}
+
+// Calls visit(row, first, end) with each row's share of the spans from `first` up to `end`.
+template <class F, class Visit>
+INLINE void for_rows(const Args& args, int64 first, int64 end, Visit visit) {
+  const int64 per_row = ceil_div<int64>(args.width, F::WIDTH);
+  int64 row = first;
+  for (int64 at = peel(row, per_row), left = end - first; left > 0; at = 0, row++) {
+    const int64 stop = min(per_row, at + left);
+    left -= stop - at;
+    visit(first_span<F>(args, row), at, stop);
+  }
+}
+
+// Calls visit(span, channels) for each of those spans.
+template <class F, class Visit>
+INLINE void for_spans(const Args& args, int64 first, int64 end, Visit visit) {
+  const int64 width = args.width;
+  for_rows<F>(args, first, end, [&](const Span<F>& row, int64 at, int64 stop) INLINE_LAMBDA {
+    for (Span<F> span = row + at; at < stop; at++, span = span + 1) visit(span, span_channels<F>(width, at));
+  });
+}
+
+// ---- Quantizing (cpu/quantize.cpp)
+
+template <class F>
+void encode_spans(const Args& args, int64 first, int64 end, Output output) {
+  if constexpr (F::TOKEN_BLOCK == 1) {
+    ChannelBlocks<F> blocks(output);
+    for_rows<F>(args, first, end, [&](const Span<F>& row, int64 at, int64 stop) INLINE_LAMBDA {
+      blocks.add(row, args.width, at, stop);
+    });
+    blocks.flush();
+  } else {
+    const int64 value_stride = args.values.stride[2], code_stride = args.codes.stride[2];
+    for_spans<F>(args, first, end, [&](const Span<F>& span, int channels) INLINE_LAMBDA {
+      encode_token_blocks(span, channels, code_stride, [=](int token) { return span.values + token * value_stride; });
+    });
+  }
+}
+
+struct ConfigLayout {
+  static constexpr Element ELEMENT = Element::UNSIGNED;
+  static constexpr int BITS = 4, WIDTH = 32, ROW_BYTES = 18;
+  static constexpr int HEADER_BYTES = 2, RECORD_BYTES = 18;  // 0 in a stream
+  static constexpr Type SCALE = Type::FLOAT16;
+  static constexpr bool HAS_SCALE = true, HAS_BIAS = false;
+  static constexpr int CHANNEL_BLOCK = 32, TOKEN_BLOCK = 1;  // share a scale
+  static constexpr int SCALES_PER_ROW = 1, SCALE_BYTES = 2;
+  static constexpr int ZERO = 8;
+  static constexpr float GAIN = 1.0f;
+};
+
+struct Config : ConfigLayout {
+  static constexpr Type VALUE = Type::FLOAT16;
+  static constexpr int VALUE_BYTES = size_of(VALUE);
+  static constexpr bool RAGGED = false;  // A row's last span may be short.
+  static constexpr int ROW_TOKENS = 1;  // These are handled together.
+  static constexpr bool TIES_AWAY = false, SATURATES = true;
+
+  template <class Blocks>
+  static INLINE void encode(Blocks& blocks) {
+    const auto t1 = first_largest(blocks, [&](Real x, auto own) { return x; });
+    const auto t3 = t1 / real(-8.0f);
+    const auto t5 = t3 == real(0.0f);
+    const auto t7 = real(1.0f) / t3;
+    const auto t8 = exact::where(t5, real(0.0f), t7);
+    blocks.finish(t3, Real{}, [&](Real x, auto own) { return exact::trunc((x * own(t8)) + real(8.5f)); });
+  }
+};
+
 KERNEL int quantize(const Args& args, const Pool& pool, int threads) {
-  return for_tasks(args, pool, threads, [&](int64 first, int64 end, Output to) { encode_spans(args, first, end, to); });
+  return for_tasks<Config>(args, pool, threads,
+                           [&](int64 first, int64 end, Output to) { encode_spans<Config>(args, first, end, to); });
 }
 
 }  // namespace qgen

@@ -11,7 +11,8 @@
 // The host alone takes memory and writes tables. The device advances `length` and `quantized_end`, up to `limit`.
 
 constexpr int PAGE_TOKENS = ${cache.page_tokens}, CACHE_BLOCK = ${cache.block};  // A block is quantized as a whole.
-constexpr int HEAD_BYTES = ${cache.head_bytes}, SLOT_BYTES = ${cache.slot_bytes}, SLOT_V_OFFSET = ${cache.slot_v_offset};
+constexpr int HEAD_BYTES = ${cache.head_bytes};
+constexpr int SLOT_BYTES = ${cache.slot_bytes}, SLOT_V_OFFSET = ${cache.slot_v_offset};
 
 // Where each part begins within one KV head's share of a page. Its rows lie end to end.
 struct PageOffsets {

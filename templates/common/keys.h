@@ -2,8 +2,8 @@
 // ---- Tiles of keys, wherever they lie (common/keys.h)
 //
 // A kernel is a template over a config C, which is a source of keys and a schedule. The source has the formats K and V,
-// its STORAGE, PAGED, and k(args, tile) and v(args, tile), which give their arrays. The schedule has at least ROWS, KEYS
-// and ALIGN.
+// its STORAGE, PAGED, and k(args, tile) and v(args, tile), which give their arrays. The schedule has at least ROWS,
+// KEYS and ALIGN.
 
 // Each back end has a KeyTile of its own for the two that a KVCache has.
 enum class Storage { ARRAYS, CACHE_PAGES, CACHE_ROWS };
