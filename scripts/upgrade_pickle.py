@@ -70,7 +70,9 @@ class KVCache(Record):
             "unquantized": np.concatenate(unquantized, axis=1).swapaxes(0, 1),
             "pages": np.array(pages, np.uint8).reshape(-1, self.kv_heads, layout.head_bytes),
         }
-        return qgen.KVCache._restored(metadata, tensors, *self._place.arguments).__reduce__()
+        cache = qgen.KVCache._restored(metadata, tensors, *self._place.arguments)
+        vars(cache).update({name: value for name, value in vars(self).items() if name not in GONE})
+        return cache.__reduce__()
 
     def _page(self, geometry: Geometry, b: int, slot: int, count: int) -> np.ndarray:
         layout = geometry.layout
@@ -84,6 +86,7 @@ class KVCache(Record):
         return page
 
 
+GONE = {"arguments", "_block", "_place", "_caller", "_requests", "_step", "_last_fingerprint", "_sealed", "_plain"}
 FORMER = {
     ("qgen.kvcache.cache", "KVCache"): KVCache,
     ("qgen.kvcache.pool", "Pool"): Pool,

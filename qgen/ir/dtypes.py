@@ -33,7 +33,7 @@ def float_dtype(argument: str, dtype: Any) -> str:
     if name not in NUMPY and dtype is not None:
         try:
             name = np.dtype(dtype).name
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, SyntaxError):
             name = repr(dtype)
     if name not in FLOATS:
         raise ArgumentTypeError(f"{argument} is {name}; it must be float16, bfloat16 or float32")

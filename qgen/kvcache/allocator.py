@@ -4,6 +4,7 @@ Pages lie in chunks, and growing adds a chunk, so nothing is copied and the libr
 free if no table names it. Nothing here writes to memory that the old state uses.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 
 from qgen.arrays.view import View
 from qgen.errors import CacheFullError
-from qgen.kvcache.place import part
+from qgen.kvcache.place import Place, part
 from qgen.kvcache.request import PAGE, Request
 from qgen.kvcache.state import State, control_bytes
 
@@ -31,21 +32,22 @@ def _joined(arrays: list[Addresses]) -> Addresses:
     return np.concatenate([np.empty(0, np.int64), *arrays])
 
 
-def runs_of(state: State, addresses: Addresses) -> Iterator[tuple[int, View]]:
+def runs_of(chunks: Sequence[View], addresses: Addresses) -> Iterator[tuple[int, View]]:
     """Each run of those pages that lie side by side, as [page, KV head, byte], and the number of its first."""
-    chunks = sorted(state.chunks, key=lambda chunk: chunk.address)
+    if not len(addresses):
+        return
+    chunks = sorted(chunks, key=lambda chunk: chunk.address)
     owners = np.searchsorted([chunk.address for chunk in chunks], addresses, "right") - 1
-    breaks = np.flatnonzero((np.diff(addresses) != state.geometry.page_bytes) | (np.diff(owners) != 0)) + 1
-    for begin, end in zip([0, *breaks.tolist()], [*breaks.tolist(), len(addresses)], strict=True):
-        if begin < end:
-            chunk = chunks[owners[begin]]
-            yield begin, part(chunk, int(addresses[begin]) - chunk.address, (end - begin, *chunk.shape[1:]))
+    breaks = np.flatnonzero((np.diff(addresses) != chunks[0].strides[0]) | (np.diff(owners) != 0)) + 1
+    for begin, end in itertools.pairwise([0, *breaks.tolist(), len(addresses)]):
+        chunk = chunks[owners[begin]]
+        yield begin, part(chunk, int(addresses[begin]) - chunk.address, (end - begin, *chunk.shape[1:]))
 
 
-def gather(state: State, addresses: Addresses, to: View) -> None:
+def gather(place: Place, chunks: Sequence[View], addresses: Addresses, to: View) -> None:
     """Copies those pages to the first of `to`, which may lie on the host."""
-    for number, run in runs_of(state, addresses):
-        state.place.copy(part(to, number * state.geometry.page_bytes, run.shape), run)
+    for number, run in runs_of(chunks, addresses):
+        place.copy(part(to, number * run.strides[0], run.shape), run)
 
 
 class Allocator:
@@ -55,12 +57,21 @@ class Allocator:
         self.old, self.requests, self.max_bytes = old, list(requests), max_bytes
         self.geometry, self.chunks, self.control = old.geometry, list(old.chunks), old.control
 
-    def allocate(self, *shape: int, replacing: View | None = None) -> View:
+    def _pages_in_use(self) -> int:
+        if any(each.shared_end for each in self.requests):
+            return len(np.unique(addresses_of(self.requests)))
+        return sum(len(each.table) for each in self.requests)
+
+    def _check_bound(self, more: int) -> None:
+        """Free pages do not count, since `finish` gives them up if it must."""
         if self.max_bytes is not None:
-            held = {self.old.header, self.control, *self.chunks, *(each.residual for each in self.requests)}
-            total = sum(view.nbytes for view in held if view and view is not replacing) + math.prod(shape)
+            held = {self.old.header, self.control, *(each.residual for each in self.requests)}
+            total = sum(view.nbytes for view in held if view) + self._pages_in_use() * self.geometry.page_bytes + more
             if total > self.max_bytes:
                 raise CacheFullError(f"the cache would take at least {total:,} bytes; max_bytes is {self.max_bytes:,}")
+
+    def allocate(self, *shape: int, replacing: View | None = None) -> View:
+        self._check_bound(math.prod(shape) - (replacing.nbytes if replacing else 0))
         return self.old.place.allocate(*shape)
 
     def add_chunk(self, pages: int) -> View:
@@ -92,12 +103,11 @@ class Allocator:
             self.requests[b] = request = request._replace(table=table)
             if request.table_end > request.quantized_end:
                 open_pages[b] = int(table["address"][-1])
-        if open_pages:
-            copies = self._take_pages(len(open_pages), self.old.requests)
-            home = State(self.geometry, self.old.place, self.old.header, chunks=self.chunks)
-            for (b, address), copy in zip(open_pages.items(), copies, strict=True):
-                gather(home, np.array([address]), next(runs_of(home, np.array([copy])))[1])
-                self.requests[b].table["address"][-1] = copy
+        copies = self._take_pages(len(open_pages), self.old.requests) if open_pages else ()
+        for (b, address), copy in zip(open_pages.items(), copies, strict=True):
+            ((_, to),) = runs_of(self.chunks, np.array([copy]))
+            gather(self.old.place, self.chunks, np.array([address]), to)
+            self.requests[b].table["address"][-1] = copy
 
     def _fit_tables(self) -> None:
         size, missing = self.geometry.layout.page_tokens, []
@@ -117,6 +127,33 @@ class Allocator:
                 more["first"] = request.table_end + size * np.arange(len(addresses))
                 self.requests[b] = request._replace(table=np.concatenate([request.table, more]))
 
+    def _evacuate(self, least_share: float) -> None:
+        """Drops the chunks of which less than that share is in use, and moves their pages to a new one."""
+        used, before = np.unique(addresses_of(self.requests)), self.chunks
+        self.chunks = [
+            chunk for chunk in before if np.ptp(np.searchsorted(used, chunk.extent)) >= least_share * chunk.shape[0]
+        ]
+        if not len(moving := np.setdiff1d(used, addresses_in(self.chunks))):
+            return
+        self.chunks.append(chunk := self.old.place.allocate(len(moving), *before[0].shape[1:]))
+        gather(self.old.place, before, moving, chunk)
+        for b, request in enumerate(self.requests):
+            table = request.table.copy()
+            is_moved = np.isin(table["address"], moving)
+            table["address"][is_moved] = addresses_in([chunk])[np.searchsorted(moving, table["address"][is_moved])]
+            self.requests[b] = request._replace(table=table)
+
+    def shrink(self) -> bool:
+        """Gives up memory if more than half of some kind is idle, and says whether it has."""
+        oversized = [b for b, each in enumerate(self.requests) if each.slots > 2 * self.geometry.slots(each.limit)]
+        for b in oversized:
+            self.resize_residual(b, self.geometry.slots(self.requests[b].limit))
+        is_sparse = sum(chunk.shape[0] for chunk in self.chunks) > 2 * (self._pages_in_use() + len(self.requests))
+        if is_sparse:
+            self._evacuate(3 / 4)
+            self.control = None
+        return is_sparse or bool(oversized)
+
     def finish(self, reserved: int | None = None) -> State:
         self._fit_tables()
         for b, request in enumerate(self.requests):
@@ -125,35 +162,9 @@ class Allocator:
         if (size := control_bytes(self.requests)) > (self.control.nbytes if self.control else 0):
             self.control = self.allocate(1 << (size - 1).bit_length(), replacing=self.control)
         old, reserved = self.old, self.old.reserved if reserved is None else reserved
-        return State(self.geometry, old.place, old.header, self.requests, self.chunks, self.control, reserved)
-
-
-def shrunk(state: State) -> State | None:
-    """With less memory, if more than half of some kind is idle. It takes no more than it frees, so it has no bound."""
-    allocator, geometry = Allocator(state, state.requests, None), state.geometry
-    oversized = [b for b, each in enumerate(state.requests) if each.slots > 2 * geometry.slots(each.limit)]
-    for b in oversized:
-        allocator.resize_residual(b, geometry.slots(state.requests[b].limit))
-    entries, pages = sum(len(each.table) for each in state.requests), sum(each.shape[0] for each in state.chunks)
-    if pages > 2 * (entries + len(state.requests)):
-        _evacuate(allocator, state)
-        allocator.control = None
-    elif not oversized:
-        return None
-    return allocator.finish()
-
-
-def _evacuate(allocator: Allocator, state: State) -> None:
-    """Moves the pages of the chunks that are mostly free to a new one."""
-    used = np.unique(addresses_of(state.requests))
-    spans = {chunk: slice(*np.searchsorted(used, chunk.extent)) for chunk in state.chunks}
-    allocator.chunks = [chunk for chunk, span in spans.items() if 4 * len(used[span]) >= 3 * chunk.shape[0]]
-    moving = np.setdiff1d(used, addresses_in(allocator.chunks))
-    if not len(moving):
-        return
-    gather(state, moving, chunk := allocator.add_chunk(len(moving)))
-    for b, request in enumerate(allocator.requests):
-        table = request.table.copy()
-        is_moved = np.isin(table["address"], moving)
-        table["address"][is_moved] = addresses_in([chunk])[np.searchsorted(moving, table["address"][is_moved])]
-        allocator.requests[b] = request._replace(table=table)
+        state = State(self.geometry, old.place, old.header, self.requests, self.chunks, self.control, reserved)
+        if self.max_bytes is None or state.nbytes <= self.max_bytes:
+            return state
+        self._check_bound(0)
+        self._evacuate(1)
+        return self.finish(reserved)

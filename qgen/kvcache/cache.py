@@ -1,12 +1,13 @@
 """`qgen.KVCache`."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from qgen.arrays.libraries import view_of
-from qgen.errors import ArgumentError, ArgumentTypeError
+from qgen.errors import ArgumentError, ArgumentTypeError, CacheFullError
 from qgen.ir import validate
 from qgen.ir.cache_layout import PAGE_UNIT
 from qgen.ir.dtypes import float_dtype
@@ -58,7 +59,6 @@ class KVCache:
         )
         self.dtype = float_dtype("dtype", dtype)
         self.policy = policy_for(policy, self.head_dim, self.v_head_dim)
-        self.max_bytes = None if max_bytes is None else validate.integer("max_bytes", max_bytes, 0, 2**63)
         sizes = self.policy, self.kv_heads, (self.head_dim, self.v_head_dim), self.dtype
         block = geometry_of(*sizes, PAGE_UNIT).layout.block
         self.page_size = max(64, block) if page_size is None else validate.integer("page_size", page_size, 1, 2**20)
@@ -68,7 +68,8 @@ class KVCache:
 
         place, requests = Place.named(device, backend, dtype), [Request(0, self.policy.keep_first)] * batch
         empty = State(geometry, place, Header.at(place))
-        self._keeper = Keeper(Allocator(empty, requests, self.max_bytes).finish(), self.max_bytes)
+        self._keeper = Keeper(Allocator(empty, requests, None).finish(), None)
+        self.max_bytes = max_bytes
 
     def __repr__(self) -> str:
         return f"KVCache({self.policy}, seq_lens={self.seq_lens.tolist()}, nbytes={self.nbytes})"
@@ -87,6 +88,17 @@ class KVCache:
     def nbytes(self) -> int:
         """All that is allocated, free pages and page tables included."""
         return self._keeper.state.nbytes
+
+    @property
+    def max_bytes(self) -> int | None:
+        """No call leaves `nbytes` above this. It can be set."""
+        return self._keeper.max_bytes
+
+    @max_bytes.setter
+    def max_bytes(self, most: int | None) -> None:
+        if most is not None and (most := validate.integer("max_bytes", most, 0, 2**63)) < self.nbytes:
+            raise CacheFullError(f"the cache takes {self.nbytes:,} bytes; max_bytes is {most:,}")
+        self._keeper.max_bytes = most
 
     def reserve(self, tokens: int) -> None:
         """Makes room for that many more tokens in each request. Steps within it neither allocate nor upload."""
@@ -118,21 +130,19 @@ class KVCache:
     ) -> PreparedStep:
         """`attend`, as a call of the kind that `qgen.prepare` returns. It takes no memory, so `reserve` first."""
         step = check_step(self._keeper.state, view_of("q", q), k_new, v_new, lengths, options)
-        if step.q.library is not self._keeper.library:
-            self._keeper.meet(step.q)
+        self._keeper.meet(step)
         return PreparedStep(self._keeper, step)
 
     def _run(self, step: Step) -> Any:
         keeper, counts = self._keeper, None
-        if step.q.library is not keeper.library:
-            keeper.meet(step.q)
+        keeper.meet(step)
         state = keeper.state
         # Bad `lengths` raise even from a GPU, unless a capture forbids reading them.
         is_read = "seq_lens" in step.counted_by and not state.place.is_capturing()
         if step.counted_by and (is_read or step.is_counted_on_host):
             counts = step.counts(self.batch, {})
         kv_len = state.longest_limit
-        if step.goes_by_position or not state.has_room(step.most):
+        if step.goes_by_position or not state.has_room(step.most, counts is None and bool(step.counted_by)):
             state, ends = keeper.with_room(step)
             kv_len = int(ends.max(initial=0)) if ends is not None and step.goes_by_position else state.longest_limit
         executable, results = bind_attention(*step.split(state, kv_len), state.place.backend, step.out)
@@ -175,7 +185,7 @@ class KVCache:
     def dequantize(self) -> tuple[Any, Any]:
         """What `attend` sees: k and v [B, Hkv, max(seq_lens), D] in float32, with zeros where there is no token."""
         requests = self._keeper.requests()
-        return dequantized(self._keeper.state, requests)
+        return dequantized(self._keeper.state, requests, self._keeper.like)
 
     def copy(self) -> "KVCache":
         """An independent cache with the same tokens and the same reserve."""
@@ -184,12 +194,19 @@ class KVCache:
         place = Place(state.place.owner, state.place.backend)
         place.caller = state.place.caller
         vars(twin).update(vars(self), _keeper=Keeper(contents.copied(state, place, self.max_bytes), self.max_bytes))
+        twin._keeper.like = self._keeper.like
         return twin
 
     __copy__ = copy
 
-    def __deepcopy__(self, memo: Any) -> "KVCache":
-        return self.copy()
+    def __deepcopy__(self, memo: dict[int, Any]) -> "KVCache":
+        twin = memo[id(self)] = self.copy()
+        vars(twin).update(copy.deepcopy(self._attributes(), memo))
+        return twin
+
+    def _attributes(self) -> dict[str, Any]:
+        """They include any that a user or a subclass has added."""
+        return {name: value for name, value in vars(self).items() if name != "_keeper"}
 
     def save(self, path: Any) -> None:
         """Writes one safetensors file, whole or not at all. Nothing is dequantized."""
@@ -206,23 +223,25 @@ class KVCache:
 
     def __reduce__(self) -> tuple[Any, ...]:
         place = self._keeper.state.place
-        return _unpickle, (*self._stored(), "cpu" if place.device is None else place.device, place.backend.name)
+        device = "cpu" if place.device is None else place.device
+        return _unpickle, (type(self), *self._stored(), device, place.backend.name), self._attributes()
 
     def _stored(self) -> tuple[dict[str, str], dict[str, contents.Array]]:
         self._keeper.requests()
-        return io.metadata_of(vars(self)), io.tensors_of(self._keeper.state)
+        return io.metadata_of(vars(self) | {"max_bytes": self.max_bytes}), io.tensors_of(self._keeper.state)
 
     @classmethod
     def _restored(
         cls, metadata: Mapping[str, str], tensors: Mapping[str, contents.Array], device: Any, backend: str | None
     ) -> "KVCache":
-        cache = cls(**io.settings_of(metadata), batch=0, device=device, backend=backend)
+        cache = cls.__new__(cls)  # A subclass's constructor may take other arguments.
+        KVCache.__init__(cache, **io.settings_of(metadata), batch=0, device=device, backend=backend)
         empty = cache._keeper.state
         found = io.check_contents(tensors, empty.geometry)
         cache._keeper.commit(contents.state_of(found, empty.geometry, empty.place, cache.max_bytes))
         return cache
 
 
-def _unpickle(*stored: Any) -> KVCache:
+def _unpickle(cls: type[KVCache], *stored: Any) -> KVCache:
     """Pickles name this function, so it must stay."""
-    return KVCache._restored(*stored)
+    return cls._restored(*stored)

@@ -32,7 +32,7 @@ def contents_of(state: State, to: Place) -> Contents:
     _, first_use, numbers = np.unique(table["address"], return_index=True, return_inverse=True)
     in_order = np.argsort(first_use)
     pages = to.allocate(len(in_order), geometry.heads, geometry.layout.head_bytes)
-    gather(state, table["address"][first_use[in_order]], pages)
+    gather(state.place, state.chunks, table["address"][first_use[in_order]], pages)
 
     tokens = [np.empty((0, geometry.heads, geometry.layout.slot_bytes), np.uint8)]
     for request in requests:

@@ -15,11 +15,11 @@ from qgen.kvcache.state import State
 from qgen.ops.quantize import dequantize
 
 
-def dequantized(state: State, requests: list[Request]) -> tuple[Any, Any]:
+def dequantized(state: State, requests: list[Request], like: View) -> tuple[Any, Any]:
     place, layout = state.place, state.geometry.layout
     shape = len(requests), state.geometry.heads, max((request.length for request in requests), default=0)
     with place.on_stream():
-        k, v = results = [place.caller.empty((*shape, each.width), "float32") for each in (layout.k, layout.v)]
+        k, v = results = [like.empty((*shape, each.width), "float32") for each in (layout.k, layout.v)]
         arrays = [place.array(result) for result in results]
         for array in arrays:
             array.fill(0)
@@ -35,7 +35,7 @@ def dequantized(state: State, requests: list[Request]) -> tuple[Any, Any]:
 def _stretches(state: State, request: Request) -> Iterator[tuple[int, list[QTensor]]]:
     """The first position, and K and V [KV head, token, channel], of each page and each stretch of the residual."""
     layout, table = state.geometry.layout, request.filled
-    for number, run in runs_of(state, table["address"]):
+    for number, run in runs_of(state.chunks, table["address"]):
         for i, (_, first, count) in enumerate(table[number : number + run.shape[0]].tolist()):
             page = part(run, i * run.strides[0], run.shape[1:])
             both = (layout.k, 0), (layout.v, layout.page_v_offset)

@@ -83,16 +83,19 @@ def read(path: Any) -> tuple[dict[str, str], dict[str, Array]]:
         with safetensors.safe_open(_path(path), "np") as file:
             metadata = file.metadata() or {}
             settings_of(metadata)  # A foreign file may be huge.
-            return metadata, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            names = file.keys()
+            if odd := {file.get_slice(name).get_dtype() for name in names} - {"I64", "U8"}:
+                raise ArgumentError(f"it has a tensor of {min(odd)}")
+            return metadata, {name: file.get_tensor(name) for name in names}
     except OSError as error:
         raise FileError(f"{path} cannot be read: {error}") from None
-    except (safetensors.SafetensorError, TypeError) as error:
+    except safetensors.SafetensorError as error:
         raise ArgumentError(f"it is cut short, or is no safetensors file ({error})") from None
 
 
 def _path(path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentError(f"path is {path!r}; it must be a string or a Path")
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise ArgumentError(f"path is {path!r}; it must be a file's name or a Path")
     return Path(path)
 
 

@@ -7,7 +7,7 @@ from qgen.arrays.view import Library, View
 from qgen.errors import ArgumentError, CacheFullError
 from qgen.ir.options import MAX_LENGTH
 from qgen.kvcache import contents
-from qgen.kvcache.allocator import Allocator, shrunk
+from qgen.kvcache.allocator import Allocator
 from qgen.kvcache.place import Place
 from qgen.kvcache.request import Request
 from qgen.kvcache.state import Lengths, State
@@ -21,6 +21,7 @@ class Keeper:
     def __init__(self, state: State, max_bytes: int | None) -> None:
         self.state, self.max_bytes = state, max_bytes
         self.library: Library | None = None  # This is the last caller's.
+        self.like = state.place.owner  # `dequantize` returns the kind of array that was last appended.
 
     def exact(self, raises: bool = True) -> State:
         """The state, with the device's true lengths. It `raises` if the device has refused a step, but only once."""
@@ -76,11 +77,17 @@ class Keeper:
 
     def shrink(self) -> None:
         with contextlib.suppress(CacheFullError):  # It can wait.
-            if smaller := shrunk(self.state):
-                self.commit(smaller)
+            if (allocator := self.allocator(self.state.requests)).shrink():
+                self.commit(allocator.finish())
 
-    def meet(self, caller: View) -> None:
-        """Follows a new library's stream. The first caller on a GPU also decides whose allocator the cache uses."""
+    def meet(self, step: Step) -> None:
+        if step.q.library is not self.library:
+            self._follow(step.q)
+        if step.new and step.new["k_new"].library is not self.like.library:
+            self.like = step.new["k_new"].empty((1,), "uint8")
+
+    def _follow(self, caller: View) -> None:
+        """Takes a new library's stream. The first caller on a GPU also decides whose allocator the cache uses."""
         place, stand_in = self.state.place, caller.empty((1,), "uint8")
         if self.library is None and place.device is not None and caller.library is not place.owner.library:
             self.requests()
@@ -116,7 +123,7 @@ class Keeper:
         ]
         with contextlib.suppress(CacheFullError):
             return self.allocator(_limited(requests, wanted)).finish(), ends
-        # Where memory is short, only what was reserved on purpose is kept from the requests that need it.
+        # Memory is short, so the other requests give up their spare room, unless the user has reserved it.
         return self.allocator(_limited(requests, needed if state.reserved else ends.tolist())).finish(), ends
 
     def advance(self, step: Step, counts: Lengths | None, run: Callable[..., Outcome], *arguments: object) -> None:

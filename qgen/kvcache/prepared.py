@@ -37,8 +37,9 @@ class PreparedStep(PreparedCall):
         state = keeper.state
         if len(state.requests) != self._batch:
             raise ArgumentError(f"the step was prepared for {self._batch} requests, not {len(state.requests)}")
-        if not state.has_room(step.most) or state.longest + state.advanced + step.most > self._kv_len:
+        is_blind = bool(step.counted_by) and not step.is_counted_on_host
+        if not state.has_room(step.most, is_blind) or state.longest + state.advanced + step.most > self._kv_len:
             keeper.check_reserved(step, views, self._kv_len)
-        counts = step.counts(self._batch, views) if step.counted_by and step.is_counted_on_host else None
+        counts = step.counts(self._batch, views) if step.counted_by and not is_blind else None
         keeper.advance(step, counts, self._call.run, views)
         return self._results_with(views)

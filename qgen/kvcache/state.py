@@ -72,9 +72,13 @@ class State:
         after._start_from(lengths)
         return after
 
-    def has_room(self, tokens: int) -> bool:
-        """Whether every request surely has."""
-        return self.advanced + tokens <= self.room and self.is_sent and not self.header.is_captured
+    def has_room(self, tokens: int, is_blind: bool) -> bool:
+        """Whether a step surely fits. One that `is_blind`, whose counts only the GPU has, may follow others that were.
+
+        Any other must first learn whether the GPU has refused one of those.
+        """
+        is_current = self.is_sent and (self.is_exact or is_blind) and not self.header.is_captured
+        return is_current and self.advanced + tokens <= self.room
 
     @property
     def is_known(self) -> bool:

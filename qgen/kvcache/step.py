@@ -51,9 +51,9 @@ class _Cached(Packed):
 @dataclass(slots=True)
 class Step:
     q: View
-    new: dict[str, View]  # These go by their fields of Args,
-    rows: int  # and have this many rows, of which one request has at most
-    most: int  # this many.
+    new: dict[str, View]  # This has k_new and v_new, if they are given.
+    rows: int  # They have this many.
+    most: int  # No request has more of those rows.
     counted_by: dict[str, View]  # This has seq_lens or cu_seqlens_q, unless every request gets `most` tokens.
     options: dict[str, Any]
     out: Any

@@ -93,6 +93,7 @@ def test_tensors_in_give_tensors_out():
     out = torch.empty_like(q)
     assert cache.attend(q, k, v, causal=True, out=out) is out
     assert relative_error(out, reference.attention(q, k, v, causal=True)) < 2e-3
+    cache.attend(q.numpy())
     assert torch.equal(cache.dequantize()[1], v.float())
 
 
@@ -146,6 +147,41 @@ def test_max_bytes_can_be_used_up_but_not_passed():
     np.testing.assert_equal((cache.dequantize(), cache.nbytes), before)
     cache.crop(9), cache.release(0), cache.append(tokens(0, 7), tokens(1, 7))
     assert cache.nbytes <= 100_000
+
+
+def test_free_pages_do_not_count_against_max_bytes():
+    cache, new = KVCache(POLICY, 4, 2, 32), tokens(0, 500, batch=4)
+    cache.append(new, new)
+    cache.max_bytes, before = cache.nbytes, cache.dequantize()[0]
+    cache.reorder([1, 1, 1, 1])
+    np.testing.assert_array_equal(cache.dequantize()[0], before[[1] * 4])
+
+    cache, new = KVCache(KVPolicy("affine4_t16", "affine4_g32", 3, 128), 2, 2, 32), tokens(0, 2000)
+    cache.append(new, new, lengths=[2000, 0])
+    cache.max_bytes = cache.nbytes
+    cache.crop([800, 0])
+    cache.append(new, new, lengths=[0, 140])
+    assert cache.nbytes <= cache.max_bytes
+
+
+def test_beams_that_come_to_share_their_pages_free_the_others():
+    cache, new = KVCache("affine4_g32", 4, 2, 32), tokens(0, 2000, batch=4)
+    cache.append(new, new)
+    before = cache.nbytes
+    cache.reorder([2] * 4)
+    assert cache.nbytes < 0.4 * before
+
+
+class Tagged(KVCache):
+    def __init__(self, tag):
+        super().__init__(POLICY, 2, 2, 32)
+        self.tag = tag
+
+
+@pytest.mark.parametrize("make", [copy.deepcopy, lambda cache: pickle.loads(pickle.dumps(cache))])
+def test_a_subclass_and_its_attributes_are_copied_too(make):
+    twin = make(cache := Tagged([1]))
+    assert type(twin) is Tagged and twin.tag == [1] and twin.tag is not cache.tag
 
 
 def test_a_step_that_fails_takes_no_memory(cache):

@@ -67,9 +67,9 @@ def test_a_packed_step_needs_nothing_from_the_gpu(standin):
 
     on_gpu[3].set(np.array([0, 2, 1]))
     assert np.isnan(download(cache.attend(*on_gpu[:3], cu_seqlens_q=on_gpu[3], max_query_len=1))).all()
-    assert cache.seq_lens.tolist() == [60, 22]
     with pytest.raises(qgen.QgenError, match="bad lengths on the GPU"):
         cache.attend(*step_arrays())
+    assert cache.seq_lens.tolist() == [60, 22]
     assert_same_tokens(cache, twin)
 
 

@@ -82,6 +82,8 @@ def set_setting(**changes):
         (lambda metadata, _: metadata.update(settings="[]"), "settings are damaged"),
         (lambda _, tensors: tensors.pop("pages"), "its settings need"),
         (lambda _, tensors: tensors.update(unquantized=tensors["unquantized"][1:]), "unquantized tokens"),
+        (lambda _, tensors: tensors.update(pages=tensors["pages"].astype("f2")), "a tensor of F16"),
+        (set_setting(dtype="f2,("), "dtype is"),
         (set_setting(head_dim=64), "its settings need"),
         (set_setting(kv_heads="1"), "kv_heads is '1'"),
         (set_setting(policy={"k": "affine4", "v": "affine4"}), "'affine4' is unknown"),
