@@ -59,7 +59,8 @@ def slow(*values):
     ],
 )
 def test_appends_give_the_references_values(backend, policy, dtype, widths):
-    cache = KVCache(policy, 3, 2, widths[0], dtype, v_head_dim=widths[1], backend=backend)
+    heads = 8 if backend == "cpu" else 2  # The long steps then take several threads.
+    cache = KVCache(policy, 3, heads, widths[0], dtype, v_head_dim=widths[1], backend=backend)
     tokens, lengths = tokens_for(cache, 400), np.zeros(3, int)
     for counts in COUNTS:
         new = [np.stack([x[b, :, at : at + max(counts)] for b, at in enumerate(lengths)]) for x in tokens]
