@@ -86,6 +86,24 @@ def test_the_one_cuda_launch_skips_slots_that_the_host_cannot_see(monkeypatch):
     assert_parts(v_pool, expected)
 
 
+def test_a_captured_write_follows_the_slots_on_the_gpu(standin):
+    import cupy
+
+    pools = pool_of("float32", 24), pool_of("q4_0", 64)
+    k, v, slots = normal(0, (2, HEADS, 24), "float16"), normal(1, (2, HEADS, 64), "float16"), np.array([-1, -1])
+    expected, arguments = written(pools[1], v, [9, 35]), map_parts([k, v, *pools, slots], upload)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        qgen.write_kv(*arguments)
+        stream.begin_capture()
+        qgen.write_kv(*arguments)
+        graph = stream.end_capture()
+        arguments[-1].set(np.array([9, 35]))
+        graph.launch(stream)
+        stream.synchronize()
+    assert_parts(map_parts(arguments[3], download), expected)
+
+
 def test_tokens_may_move_within_their_pool():
     k_pool, v_pool = (normal(seed, (1, 1, 600, 8)) for seed in (0, 1))
     expected = np.roll(k_pool, 1, axis=2)
