@@ -821,10 +821,12 @@ struct ChannelBlocks {
       flush();
       reader = {row.tensor_scale};
     }
+    int block = count;  // Through memory, each span would wait for the last one's store.
     for (Span<F> span = row + first; first < end; first++, span = span + 1) {
-      spans[count] = span;
-      channels[count] = span_channels<F>(width, first);
-      if (++count == LANES) flush();
+      spans[block] = span;
+      channels[block] = span_channels<F>(width, first);
+      count = ++block;
+      if (block == LANES) flush(), block = 0;
     }
   }
 
