@@ -10,7 +10,7 @@ from qgen.arrays.buffers import carved_parts, zeroed_parts
 from qgen.arrays.indexing import Index
 from qgen.arrays.libraries import TORCH_LIBRARY, view_of
 from qgen.arrays.packed import Packed, Plain, check_parts
-from qgen.arrays.tensor_scale import check_tensor_scale as check_tensor_scale
+from qgen.arrays.tensor_scale import check_tensor_scale
 from qgen.arrays.view import View
 from qgen.errors import ArgumentError
 from qgen.formats.catalogue import get, tensor_layout
