@@ -221,10 +221,14 @@ INLINE Span keys_seen(const Args& args, const Request& request, int query) {
   return seen;
 }
 
-// The same, numbered as schedulers divide them: without a cache's hidden keys.
+// Schedulers divide keys by these numbers, which leave out a cache's hidden ones.
+INLINE int scheduled_number(const Request& request, int position) {
+  return position;
+}
+
 INLINE Span keys_scheduled(const Args& args, const Request& request, int query) {
   const Span seen = keys_seen(args, request, query);
-  return seen;
+  return {scheduled_number(request, seen.begin), scheduled_number(request, seen.end)};
 }
 
 // What follows the scale and the softcap. Here and in is_kept, the query and the key must exist.

@@ -217,10 +217,14 @@ INLINE Span keys_seen(const Args& args, const Request& request, int query) {
   return seen;
 }
 
-// The same, numbered as schedulers divide them: without a cache's hidden keys.
+// Schedulers divide keys by these numbers, which leave out a cache's hidden ones.
+INLINE int scheduled_number(const Request& request, int position) {
+  return position;
+}
+
 INLINE Span keys_scheduled(const Args& args, const Request& request, int query) {
   const Span seen = keys_seen(args, request, query);
-  return seen;
+  return {scheduled_number(request, seen.begin), scheduled_number(request, seen.end)};
 }
 
 // What follows the scale and the softcap. Here and in is_kept, the query and the key must exist.
@@ -755,11 +759,6 @@ INLINE void for_key_tiles(const Args& args, const RowTile& tile, Visit visit) {
     for (auto keys = KeyTile<C>::first(args, piece); keys; ++keys) visit(keys);
   });
   if constexpr (C::STORAGE == Storage::CACHE_PAGES) for_key_tiles<Unquantized<C>>(args, tile, visit);
-}
-
-// The number that keys_scheduled gives a position.
-INLINE int scheduled_number(const Request& request, int position) {
-  return position;
 }
 
 // A tile whose keys begin at `begin` has its steps begin here. In a cache, that suits pages that no crop has moved.

@@ -1,10 +1,13 @@
 """Arrays that a call writes into."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from qgen.arrays.libraries import view_of
-from qgen.arrays.view import View
+from qgen.arrays.view import View, wrap_memory
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.ir.dtypes import ITEMSIZE
 
@@ -17,6 +20,19 @@ def _overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...], dtype: st
             return True
         reach += stride * (size - 1)
     return False
+
+
+@lru_cache(maxsize=1024)
+def _share_bytes(distance: int, *layouts: tuple[tuple[int, ...], tuple[int, ...], str]) -> bool:
+    start = 2**61  # NumPy only computes with the addresses, so they need not exist.
+    first, second = (wrap_memory(start + at * distance, *layout, None) for at, layout in enumerate(layouts))
+    return bool(np.shares_memory(first, second))
+
+
+def share_bytes(view: View, others: Iterable[View]) -> bool:
+    """Unlike `View.overlaps` this is exact, so arrays may interleave."""
+    own = view.shape, view.strides, view.dtype
+    return any(_share_bytes(it.address - view.address, own, (it.shape, it.strides, it.dtype)) for it in others)
 
 
 def check_writable(argument: str, view: View) -> None:

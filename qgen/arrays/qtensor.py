@@ -155,6 +155,12 @@ class QTensor:
         codes, scales, biases = (_picklable(self._packed.parts.get(name)) for name in ("codes", "scales", "biases"))
         return QTensor, (self._format, codes, scales, biases, self.tensor_scale, self._packed.dtype)
 
+    def __copy__(self) -> "QTensor":
+        """It has the same arrays, which it may write even if they are a copy."""
+        tensor = QTensor._of(self.packed("the QTensor"))
+        tensor._shared_scales = self._shared_scales
+        return tensor
+
     def _with(self, arrays: dict[str, Any], factor: float | None, head_scales: View | None) -> "QTensor":
         """`arrays` are this tensor's, indexed or permuted alike."""
         old, parts = self._packed, {name: view_of(name, array) for name, array in arrays.items()}

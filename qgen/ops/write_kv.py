@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from qgen.arrays.libraries import view_of, view_of_values
-from qgen.arrays.outputs import check_writable
+from qgen.arrays.outputs import check_writable, share_bytes
 from qgen.arrays.packed import Packed
 from qgen.arrays.qtensor import QTensor, packed_of
 from qgen.arrays.shapes import by_shape
@@ -43,7 +43,7 @@ def write_kv(k: Any, v: Any, k_pool: Any, v_pool: Any, slots: Any, backend: str 
     program = _program(shape, (keys, values), (k_packed, v_packed), indices, overlaps, machine, processors)
     _check_writable("k_pool", k_pool, k_packed)
     _check_writable("v_pool", v_pool, v_packed)
-    if k_packed.codes.address == v_packed.codes.address and 0 not in k_packed.shape:
+    if any(part.overlaps(v_packed.views) and share_bytes(part, v_packed.views) for part in k_packed.views):
         raise ArgumentError("k_pool and v_pool share memory")
     views = [keys, *operands_of(k_packed), values, *operands_of(v_packed), indices]
     program.bind(views, (k_packed.factor, v_packed.factor), keys).run()

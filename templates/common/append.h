@@ -57,12 +57,13 @@ struct Task {
       request = tile % args.batch;
     }
     step = load_step(args, request);
+    // Tiles are cut on the rows of k_new, so a packed request's first one is short.
     const int skipped = owns_residual ? -(step.first_row % TILE_ROWS) : row - step.first_row;
     quantized = {owns_residual ? step.stored.quantized_end : next_block(skipped), next_block(skipped + TILE_ROWS)};
     pages = quantized.count() > 0 ? step.stored.table + step.stored.entry_of(quantized.begin) : nullptr;
   }
 
-  // Where the first block begins that has none of the step's first `tokens`, or else where quantizing ends.
+  // The first boundary of a block at or after the step's token number `tokens`, but at most the new quantized_end.
   INLINE int next_block(int tokens) const {
     const int first = step.stored.quantized_end, before = step.stored.length + min(tokens, step.count) - first;
     return min(first + ceil_div(max(before, 0), CACHE_BLOCK) * CACHE_BLOCK, step.next_quantized_end(args));

@@ -111,16 +111,18 @@ INLINE Span keys_seen(const Args& args, const Request& request, int query) {
   return seen;
 }
 
-// The same, numbered as schedulers divide them: without a cache's hidden keys.
+// Schedulers divide keys by these numbers, which leave out a cache's hidden ones.
+INLINE int scheduled_number(const Request& request, int position) {
+//% if cache
+  return position - (clamp(position, request.hidden.begin, request.hidden.end) - request.hidden.begin);
+//% else
+  return position;
+//% endif
+}
+
 INLINE Span keys_scheduled(const Args& args, const Request& request, int query) {
   const Span seen = keys_seen(args, request, query);
-//% if cache
-  const Span hidden = request.hidden;
-  const auto number = [&](int key) { return key - (clamp(key, hidden.begin, hidden.end) - hidden.begin); };
-  return {number(seen.begin), number(seen.end)};
-//% else
-  return seen;
-//% endif
+  return {scheduled_number(request, seen.begin), scheduled_number(request, seen.end)};
 }
 
 // What follows the scale and the softcap. Here and in is_kept, the query and the key must exist.

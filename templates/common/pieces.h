@@ -3,6 +3,10 @@
 //
 // Schedulers divide a request's keys as if the hidden ones were not there. Kernels go by position, a piece at a time.
 
+INLINE const CachedRequest& stored_request(const Args& args, const RowTile& tile) {
+  return cache_of(args).requests[tile.request.index];
+}
+
 // The part of a scheduler's tile that lies within `positions`, and before the hidden tokens (side 0) or after them.
 INLINE RowTile piece_of(const RowTile& tile, Span positions, int side) {
   const Span hidden = tile.request.hidden;

@@ -3,10 +3,6 @@
 //
 // The row tile is one piece, so its keys lie all in pages or all outside them.
 
-INLINE const CachedRequest& stored_of(const Args& args, const RowTile& tile) {
-  return cache_of(args).requests[tile.request.index];
-}
-
 // A tile begins in step with its page's blocks, and runs on through the pages that follow. It ends early where a crop
 // has cut a block, since the next block's scales could not begin in mid-vector.
 template <class C, int COUNT>
@@ -17,7 +13,7 @@ struct KeyTile<C, COUNT, Storage::CACHE_PAGES> {
   int first_key, end_key;
 
   static INLINE KeyTile first(const Args& args, const RowTile& tile) {
-    const CachedRequest& stored = stored_of(args, tile);
+    const CachedRequest& stored = stored_request(args, tile);
     KeyTile keys = {args, tile, stored.table + stored.entry_of(tile.keys.begin)};
     keys.move_to(tile.keys.begin);
     return keys;
@@ -83,13 +79,13 @@ template <class F, class C, class Visit>
 INLINE void for_runs(const KeyTile<C>& keys, const RowsTensor& tensor, Visit visit) {
   const Args& args = keys.args;
   const RowTile& tile = keys.tile;
-  const CachedRequest& stored = stored_of(args, tile);
+  const CachedRequest& stored = stored_request(args, tile);
   for (auto [token, end] = keys.present(); token < end;) {
     const int key = keys.first_key + token;
     Run run = {token, end - token};
     if (key < stored.length) {
-      const int slot = slot_of(args, key), wrap = args.keep_first + ring_slots(args);
-      run.count = min(min(run.count, stored.length - key), (key < args.keep_first ? args.keep_first : wrap) - slot);
+      const int slot = slot_of(args, key), turn = slot - args.keep_first;
+      run.count = min(min(run.count, stored.length - key), turn < 0 ? -turn : ring_slots(args) - turn);
       run.codes = {stored.slot(tile.kv_head, slot) + tensor.slot_offset, SLOT_BYTES};
     } else {
       const int row = tile.request.first_query + key - stored.length;

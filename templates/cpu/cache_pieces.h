@@ -13,7 +13,7 @@ struct CachePieces {
   // Calls visit(kernel, piece) for each piece that has keys, in the order of their positions.
   template <class Visit>
   INLINE void for_pieces(const Args& args, const RowTile& tile, Visit visit) {
-    const int end = tile.request.keys.end, quantized_end = stored_of(args, tile).quantized_end;
+    const int end = tile.request.keys.end, quantized_end = stored_request(args, tile).quantized_end;
     const bool has_pages = quantized_end > args.keep_first;  // If not, all the other tokens make one piece.
     const int bounds[] = {0, has_pages ? args.keep_first : 0, has_pages ? quantized_end : 0, end};
     NO_UNROLL for (int i = 0; i < 6; i++) {

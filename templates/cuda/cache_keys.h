@@ -4,10 +4,6 @@
 //
 // Both iterators go through one piece of a row tile, which must have keys. They mean what common/keys.h says.
 
-INLINE const CachedRequest& stored_request(const Args& args, const RowTile& tile) {
-  return cache_of(args).requests[tile.request.index];
-}
-
 struct PagePlace {
   const char* head;  // This is the KV head's share of the page.
   int slot;
@@ -136,7 +132,7 @@ struct KeyTile<C, COUNT, Storage::CACHE_ROWS> : KeyTile<C, COUNT, Storage::ARRAY
       return {args.k_new.at(index, tile.kv_head, row), args.v_new.at(index, tile.kv_head, row)};
     }
     int slot = key + slot_shift;
-    if (slot >= args.keep_first + ring_slots(args)) slot -= ring_slots(args);
+    if (slot - args.keep_first >= ring_slots(args)) slot -= ring_slots(args);
     const char* k = residual + int64(slot) * SLOT_BYTES;
     return {k, k + SLOT_V_OFFSET};
   }

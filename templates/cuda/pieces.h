@@ -36,15 +36,6 @@ INLINE void for_key_tiles(const Args& args, const RowTile& tile, Visit visit) {
   if constexpr (C::STORAGE == Storage::CACHE_PAGES) for_key_tiles<Unquantized<C>>(args, tile, visit);
 }
 
-// The number that keys_scheduled gives a position.
-INLINE int scheduled_number(const Request& request, int position) {
-//% if cache
-  return position - (clamp(position, request.hidden.begin, request.hidden.end) - request.hidden.begin);
-//% else
-  return position;
-//% endif
-}
-
 // A tile whose keys begin at `begin` has its steps begin here. In a cache, that suits pages that no crop has moved.
 template <class C>
 INLINE int origin_of(const Args& args, const Request& request, int begin) {

@@ -12,7 +12,7 @@ struct PageSource : Source {
   static constexpr Storage STORAGE = Storage::CACHE_PAGES;
 };
 
-// It keeps C's schedule. The tensors' scales apply only to what is quantized.
+// It keeps C's schedule.
 template <class C>
 struct RowSource : C {
   using K = InRows<PlainKFormat, false>;

@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import numpy as np
@@ -86,3 +87,9 @@ def test_a_part_that_shrinks_after_wrapping_is_noticed():
 def test_malformed_parts_are_refused(make, message):
     with pytest.raises(qgen.QgenError, match=message):
         make()
+
+
+def test_a_shallow_copy_of_a_cut_block_still_guards_its_scales():
+    cut = qgen.reference.quantize(np.ones((2, 64, 64), "f2"), "affine4_t32")[:, :10]
+    with pytest.raises(qgen.QgenError, match="share its scales"):
+        copy.copy(cut)[:] = cut

@@ -11,7 +11,7 @@ import qgen
 from qgen import KVCache, KVPolicy, reference
 from qgen.kvcache.place import Place
 from qgen.reference.accuracy import relative_error
-from tests.support import normal
+from tests.support import HOST_BACKENDS, normal
 
 POLICY = KVPolicy("affine4_t16", "affine4_g32", keep_first=3, keep_recent=5)
 
@@ -86,6 +86,18 @@ def test_attend_takes_attentions_options(cache, form):
     expected = reference.attention(q, *cache.dequantize(), seq_lens=ends, **options)
     for ours, theirs in zip(cache.attend(q, **options), expected, strict=True):
         assert relative_error(ours, theirs) < 2e-3
+
+
+@pytest.mark.parametrize("backend", HOST_BACKENDS)
+@pytest.mark.parametrize("first", [2, 2**30])
+def test_a_policy_may_keep_everything(backend, first):
+    cache, q, k = (
+        KVCache(KVPolicy(POLICY.k, POLICY.v, first, 2**30), 2, 2, 32, backend=backend),
+        tokens(0, 1),
+        tokens(1, 9),
+    )
+    cache.append(k, k)
+    assert relative_error(cache.attend(q), reference.attention(q, k, k)) < 2e-3
 
 
 def test_tensors_in_give_tensors_out():

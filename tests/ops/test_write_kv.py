@@ -104,6 +104,18 @@ def test_a_captured_write_follows_the_slots_on_the_gpu(standin):
     assert_parts(map_parts(arguments[3], download), expected)
 
 
+def test_pools_may_interleave_but_not_overlap():
+    size, rows = qgen.formats.nbytes("affine4_g64", (4, 64)), np.ones((1, 2, 64), "f2")
+    memory = np.zeros((4, 2, 2 * size), "u1")
+    k_pool, v_pool, early = (
+        qgen.QTensor.from_buffer("affine4_g64", memory[..., at:], (4, 64)) for at in (0, size, 128)
+    )
+    with pytest.raises(qgen.QgenError, match="k_pool and v_pool share memory"):
+        qgen.write_kv(rows, 2 * rows, k_pool, early, [5])
+    qgen.write_kv(rows, 2 * rows, k_pool, v_pool, [5])
+    assert [qgen.dequantize(pool)[1, 0, 1, 0] for pool in (k_pool, v_pool)] == [1, 2]
+
+
 def test_tokens_may_move_within_their_pool():
     k_pool, v_pool = (normal(seed, (1, 1, 600, 8)) for seed in (0, 1))
     expected = np.roll(k_pool, 1, axis=2)
