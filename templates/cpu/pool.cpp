@@ -61,6 +61,7 @@ struct State {
   pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
   int workers = 0, sleepers = 0;
   const Job* job = nullptr;
+  int owner_cpu = -1;
   alignas(64) int openings = 0;
   alignas(64) int finished = 0;
   alignas(64) int64 next_task = 0;
@@ -95,6 +96,19 @@ void work_on(const Job& job, int64& next_task, void* scratch) {
   for (int64 index; (index = add(next_task, 1ll)) < job.count;) job.task(job.context, index, scratch);
 }
 
+// When other threads spin on every core, as OpenMP's do between a model's layers, Linux wakes a worker on the core of
+// the thread that woke it, where it adds nothing. A worker that finds itself there moves.
+void leave_owners_cpu() {
+#ifdef __linux__
+  cpu_set_t allowed, others;
+  const int cpu = sched_getcpu();
+  if (cpu != read(state.owner_cpu) || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return;
+  others = allowed;
+  CPU_CLR(cpu, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
+#endif
+}
+
 void* worker(void*) {
   for (;;) {
     if (spin_until(take_opening)) {
@@ -108,6 +122,7 @@ void* worker(void*) {
     if (read(state.openings) == 0) pthread_cond_wait(&state.wake, &state.mutex);
     add(state.sleepers, -1);
     pthread_mutex_unlock(&state.mutex);
+    leave_owners_cpu();
   }
 }
 
@@ -140,6 +155,9 @@ bool run(const Job& job, int threads) {
   state.next_task = state.finished = 0;
   write(state.openings, openings);
   if (read(state.sleepers) > 0) {
+#ifdef __linux__
+    write(state.owner_cpu, sched_getcpu());
+#endif
     pthread_mutex_lock(&state.mutex);
     pthread_mutex_unlock(&state.mutex);
     pthread_cond_broadcast(&state.wake);
