@@ -8,7 +8,7 @@ from qgen import compat, reference
 from qgen.ir.dtypes import FLOATS
 from qgen.reference.accuracy import BOUNDS, relative_error
 from tests.golden_cases import ATTENTION, QUANTIZE, assert_same_bytes
-from tests.support import BACKENDS, run_on
+from tests.support import BACKENDS, needs_nvrtc, run_on
 
 
 @pytest.mark.parametrize("backend", ["reference", *BACKENDS])
@@ -35,8 +35,15 @@ def test_the_reference_attends_as_the_producer(case):
         np.testing.assert_allclose(lse, case.arrays["lse"], rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [
+        *(("cpu", dtype) for dtype in FLOATS),
+        *(pytest.param("cuda", dtype, marks=pytest.mark.gpu) for dtype in FLOATS),
+        pytest.param("sim", "float16", marks=needs_nvrtc),
+        *(pytest.param("sim", dtype, marks=[needs_nvrtc, pytest.mark.slow]) for dtype in ("bfloat16", "float32")),
+    ],
+)
 @pytest.mark.parametrize("case", ATTENTION, ids=str)
 def test_kernels_attend_as_the_producer(case, dtype, backend):
     tensors, options = case.arguments(dtype)

@@ -193,7 +193,7 @@ def benchmarks(standin, monkeypatch):
     [
         ("calls", ["eager, CuPy", "prepared, CuPy", "eager, captured", "prepared, captured", "KVCache step, 4bit"]),
         ("ragged", ["affine4_g64, ragged", "affine4_g64, equal lengths"]),
-        ("layouts", ["bfloat16", "affine4_g64, pages of 16"]),
+        pytest.param("layouts", ["bfloat16", "affine4_g64, pages of 16"], marks=pytest.mark.slow),
     ],
 )
 def test_every_way_of_calling_is_checked_and_timed(benchmarks, capsys, race, wanted):

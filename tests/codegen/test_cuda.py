@@ -26,7 +26,7 @@ BUDGETS = dict.fromkeys(
     ["same as q", "fp8_e4m3", "fp8_e5m2", "int8", "affine8_g64", "affine4_g64", "affine4_t64"], 0.22
 )
 BUDGETS |= dict.fromkeys(["affine2_g64", "kvfp4", "nvfp4", "q8_0", "q4_0"], 0.31)
-QUICK_BUDGETS = [("float16", 4, False), ("bfloat16", 8, False), ("bfloat16", 4, True)]
+QUICK_BUDGETS = [("bfloat16", 4, True)]  # This is the tightest for most formats.
 
 
 def spec_of(format, dtype="float16", **fields):
