@@ -1,4 +1,4 @@
-"""The only code that takes a cache's memory or moves it.
+"""Decides how much memory a cache holds, and moves its tokens when that changes.
 
 Pages lie in chunks, and growing adds a chunk, so nothing is copied and the library's pool is left no holes. A page is
 free if no table names it. Nothing here writes to memory that the old state uses.
@@ -99,7 +99,7 @@ class Allocator:
         for b in repeats:
             self.resize_residual(b, self.requests[b].slots, is_shared=True)
             request = self.requests[b]
-            table = request.table[: np.searchsorted(request.table["first"], request.quantized_end)].copy()
+            table = request.entries_before(request.quantized_end).copy()
             self.requests[b] = request = request._replace(table=table)
             if request.table_end > request.quantized_end:
                 open_pages[b] = int(table["address"][-1])
@@ -114,8 +114,7 @@ class Allocator:
         for b, request in enumerate(self.requests):
             end = request.quantized_end_at(request.limit, self.geometry)
             if len(request.table) and request.table["first"][-1] >= end:
-                table = request.table[: np.searchsorted(request.table["first"], end)]
-                self.requests[b] = request = request._replace(table=table)
+                self.requests[b] = request = request._replace(table=request.entries_before(end))
             missing.append(max(-(-(end - request.table_end) // size), 0))
         if not any(missing):
             return

@@ -30,10 +30,14 @@ class Request(NamedTuple):
     def slots(self) -> int:
         return self.residual.shape[1] if self.residual else 0
 
+    def entries_before(self, position: int) -> Table:
+        """Those that begin before it."""
+        return self.table[: np.searchsorted(self.table["first"], position)]
+
     @property
     def filled(self) -> Table:
         """The entries that have tokens, with the number that each has."""
-        table = self.table[: np.searchsorted(self.table["first"], self.quantized_end)].copy()
+        table = self.entries_before(self.quantized_end).copy()
         table["count"] = np.minimum(table["count"], self.quantized_end - table["first"])
         return table
 
@@ -77,7 +81,8 @@ class Request(NamedTuple):
 
     def shared(self) -> "Request":
         """Once other requests have its pages, but for the one that it is still writing."""
-        _, first, count = self.table[len(self.filled) - 1].item() if len(self.filled) else (0, 0, 0)
+        used = self.entries_before(self.quantized_end)
+        _, first, count = used[-1].item() if len(used) else (0, 0, 0)
         return self._replace(shared_end=first if first + count > self.quantized_end else self.quantized_end)
 
     def hiding(self, begin: int, end: int) -> "Request":
