@@ -79,7 +79,8 @@ class Allocator:
         return self.chunks[-1]
 
     def _take_pages(self, count: int, in_use: Sequence[Request]) -> Addresses:
-        free = np.setdiff1d(addresses_in(self.chunks), addresses_of(in_use))
+        pages = addresses_in(self.chunks)  # Older chunks go first, wherever the library has put them.
+        free = pages[~np.isin(pages, addresses_of(in_use))]
         if count > len(free):
             free = _joined([free, addresses_in([self.add_chunk(count - len(free))])])
         return free[:count]
