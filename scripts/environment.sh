@@ -7,8 +7,10 @@ set_up() {
     "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11) and "qgen needs Python 3.11 or newer; set PYTHON")'
     echo "Installing qgen${1:+[$1]} in .venv ..." >&2
     [ -x .venv/bin/pip ] || "$python" -m venv .venv
-    .venv/bin/python -m pip install --quiet --disable-pip-version-check --editable ".${1:+[$1]}" >&2
+    # Compiling all of PyTorch to bytecode takes longer than installing it, and little of it is ever imported.
+    .venv/bin/python -m pip install --quiet --no-compile --disable-pip-version-check --editable ".${1:+[$1]}" >&2
     cp pyproject.toml "$stamp"
   fi
   PATH="$PWD/.venv/bin:$PATH"
+  unset PYTHONDONTWRITEBYTECODE  # Otherwise every process would compile what it imports again.
 }
