@@ -1,12 +1,15 @@
 """Compiled kernels and templates on disk, shared between processes without locks.
 
-An entry is a header (magic, then the SHA-256 of its key and payload) and the payload. It lands by atomic rename, and
-one that fails its checksum is built again. Trouble with the folder costs a warning, never the result.
+An entry is a header (magic, then the SHA-256 of its name and payload) and the payload. Its name is the hash of its key,
+which says what it is, and then that of its maker, the compiler. Neither holds a path, so the folder can be copied.
+It lands by atomic rename, and one that fails its checksum is built again. Trouble with the folder costs a warning,
+never the result.
 """
 
 import contextlib
 import hashlib
 import os
+import re
 import stat
 import sys
 import tempfile
@@ -15,18 +18,23 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from qgen.errors import ArgumentError
+from qgen.errors import ArgumentError, BackendUnavailableError, FileError
+
+Key = tuple[str, ...]
 
 _MAGIC = b"qgen-kernel-1\n"
+_KEY_DIGITS, _MAKER_DIGITS = 32, 8
+_ENTRY, _TEMPORARY = re.compile(r"[0-9a-f]{40}\.bin"), re.compile(r"qgen-[a-z0-9_]{8}\.tmp")
 _ABANDONED_AFTER_S = 3600
 
 
 def cache_dir() -> Path:
-    if chosen := os.environ.get("QGEN_CACHE_DIR"):
-        return Path(chosen).expanduser()
-    if sys.platform == "darwin":
-        return Path("~/Library/Caches/qgen").expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "qgen"
+    usual = Path("~/Library/Caches" if sys.platform == "darwin" else os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    folder = Path(os.environ.get("QGEN_CACHE_DIR") or usual / "qgen")
+    try:
+        return folder.expanduser()
+    except RuntimeError:
+        raise FileError(f"there is no home folder for {folder}; set HOME or QGEN_CACHE_DIR") from None
 
 
 def size_limit() -> int:
@@ -34,31 +42,60 @@ def size_limit() -> int:
     text = os.environ.get("QGEN_CACHE_MAX_MB") or "1024"
     if not text.isdecimal():
         raise ArgumentError(f"QGEN_CACHE_MAX_MB is {text!r}; it must be a whole number of megabytes")
-    return int(text) * 2**20
+    return int(min(float(text), 2**40)) * 2**20
 
 
-def fetch(key_parts: tuple[str, ...], build: Callable[[], bytes]) -> bytes:
-    """The stored payload for `key_parts`, or else what `build` returns, which is then stored."""
-    key = hashlib.sha256(repr(key_parts).encode()).hexdigest()[:40]
-    folder = _private_folder()
-    if folder is None:
-        return build()
-    path = folder / f"{key}.bin"
-    payload = _read(path)
-    if payload is None:
-        limit, payload = size_limit(), build()
-        try:
-            write_atomically(path, _header(key, payload) + payload)
-            _prune(limit)
-        except OSError as error:
-            _warn(f"cannot write to {folder} ({error.strerror})")
+def fetch(key: Key, build: Callable[[], bytes], maker: Callable[[], str] = str) -> bytes:
+    """The payload that `maker()` has stored for `key`, or else what `build` returns, which is then stored.
+
+    If either of them finds that this machine has no compiler, any maker's payload serves.
+    """
+    try:
+        payload = read(key, made_by := maker())
+        if payload is None:
+            write(key, payload := build(), made_by)
+    except BackendUnavailableError:
+        payload = read(key, None)
+        if payload is None:
+            raise
     return payload
+
+
+def read(key: Key, maker: str | None = "") -> bytes | None:
+    """A `maker` of None stands for any."""
+    folder = _trusted_folder()
+    if folder is None:
+        return None
+    name = _name(key, maker or "")
+    paths = sorted(folder.glob(f"{name[:_KEY_DIGITS]}*.bin")) if maker is None else [folder / f"{name}.bin"]
+    return next((payload for payload in map(_payload, paths) if payload is not None), None)
+
+
+def write(key: Key, payload: bytes, maker: str = "") -> None:
+    limit, folder, name = size_limit(), _trusted_folder(), _name(key, maker)
+    if folder is None:
+        return
+    try:
+        if _is_foreign(folder.stat()):
+            _warn(f"{folder} is another user's, so nothing is added to it")
+            return
+        write_atomically(folder / f"{name}.bin", _header(name, payload) + payload)
+        _prune(limit)
+    except OSError as error:
+        _warn(f"cannot write to {folder} ({error.strerror})")
+
+
+def check_writable() -> None:
+    """For a caller whose whole purpose is to fill the folder."""
+    folder = _trusted_folder()
+    if folder is None or _is_foreign(folder.stat()) or not os.access(folder, os.W_OK):
+        raise FileError(f"kernels cannot be stored in {cache_dir()}; set QGEN_CACHE_DIR to a folder of your own")
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary file, which takes `path`'s place if the block ends well."""
-    descriptor, name = tempfile.mkstemp(dir=path.parent, suffix=".tmp")
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix="qgen-", suffix=".tmp")
     try:
         os.close(descriptor)
         yield Path(name)
@@ -73,8 +110,8 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def entries() -> list[tuple[Path, os.stat_result]]:
-    """Stored kernels, least recently used first."""
-    return sorted(_files("*.bin"), key=lambda entry: entry[1].st_mtime)
+    """Stored kernels, least recently used first. Other programs name files by hashes too, so the magic must agree."""
+    return sorted((entry for entry in _files(_ENTRY) if _has_magic(entry[0])), key=lambda entry: entry[1].st_mtime)
 
 
 def clear() -> int:
@@ -85,16 +122,31 @@ def clear() -> int:
     return len(stored)
 
 
-def _header(key: str, payload: bytes) -> bytes:
-    return _MAGIC + hashlib.sha256(key.encode() + payload).digest()
+def _name(key: Key, maker: str) -> str:
+    what, who = (hashlib.sha256(repr(part).encode()).hexdigest() for part in (key, maker))
+    return what[:_KEY_DIGITS] + who[:_MAKER_DIGITS]
 
 
-def _read(path: Path) -> bytes | None:
+def _header(name: str, payload: bytes) -> bytes:
+    return _MAGIC + hashlib.sha256(name.encode() + payload).digest()
+
+
+def _has_magic(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
+    return False
+
+
+def _payload(path: Path) -> bytes | None:
     try:
         with path.open("rb") as file:
-            if _others_can_write(os.fstat(file.fileno())):
+            status = os.fstat(file.fileno())
+            if _is_shared(status) or (_is_foreign(status) and status.st_uid != path.parent.stat().st_uid):
                 return None
             header, payload = file.read(len(_MAGIC) + 32), file.read()
+    except PermissionError:
+        _warn(f"cannot read the entries of {path.parent}; run `chmod -R a+rX` on it")
+        return None
     except OSError:
         return None
     if header != _header(path.stem, payload):
@@ -104,14 +156,20 @@ def _read(path: Path) -> bytes | None:
     return payload
 
 
-def _private_folder() -> Path | None:
-    """The folder of entries, unless it cannot be made or someone else could plant code in it."""
-    folder = cache_dir() / "kernels"
+def _trusted_folder() -> Path | None:
+    """The folder of entries, unless it cannot be made or a stranger could plant code in it."""
+    try:
+        folder = cache_dir() / "kernels"
+    except FileError as error:
+        _warn(str(error))
+        return None
     try:
         for level in (folder.parent, folder):
             level.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if _others_can_write(level.stat()):
-                _warn(f"other users can write to {level}, so it is not used; run `chmod go-w` on it")
+            status = level.stat()
+            if _is_shared(status) or (_is_foreign(status) and not _is_handed_over(level)):
+                remedy = "chmod go-w" if _is_shared(status) else "chown -R"
+                _warn(f"other users can write to {level}, so it is not used; run `{remedy}` on it")
                 return None
     except OSError as error:
         _warn(f"cannot create {folder} ({error.strerror})")
@@ -119,34 +177,47 @@ def _private_folder() -> Path | None:
     return folder
 
 
-def _others_can_write(status: os.stat_result) -> bool:
-    if status.st_uid not in (0, os.geteuid()) or status.st_mode & stat.S_IWOTH:
-        return True
-    return bool(status.st_mode & stat.S_IWGRP) and not _is_own_group(status.st_gid)
+def _is_foreign(status: os.stat_result) -> bool:
+    return status.st_uid not in (0, os.geteuid())
 
 
-def _is_own_group(gid: int) -> bool:
+def _is_handed_over(folder: Path) -> bool:
+    """Whether this user has named another's folder, in a place that its owner cannot have simply taken, as in /tmp."""
+    path = folder.resolve()
+    is_taken = any(_is_foreign(level.stat()) and _is_shared(level.parent.stat()) for level in (path, *path.parents))
+    return bool(os.environ.get("QGEN_CACHE_DIR")) and not is_taken
+
+
+def _is_shared(status: os.stat_result) -> bool:
+    """Whether anyone but its owner can write to it."""
+    return bool(status.st_mode & stat.S_IWOTH or (status.st_mode & stat.S_IWGRP and not _has_own_group(status)))
+
+
+def _has_own_group(status: os.stat_result) -> bool:
     """Many systems give each user a group of their own, and a umask that lets it write."""
     import grp
     import pwd
 
     try:
-        group = grp.getgrgid(gid)
-        return group.gr_name == pwd.getpwuid(os.geteuid()).pw_name and set(group.gr_mem) <= {group.gr_name}
+        group = grp.getgrgid(status.st_gid)
+        return group.gr_name == pwd.getpwuid(status.st_uid).pw_name and set(group.gr_mem) <= {group.gr_name}
     except KeyError:
         return False
 
 
-def _files(pattern: str) -> Iterator[tuple[Path, os.stat_result]]:
-    for path in (cache_dir() / "kernels").glob(pattern):
-        with contextlib.suppress(FileNotFoundError):  # another process may be pruning too
-            yield path, path.stat()
+def _files(name: re.Pattern[str]) -> Iterator[tuple[Path, os.stat_result]]:
+    for path in (cache_dir() / "kernels").glob("*"):
+        with contextlib.suppress(FileNotFoundError):  # Another process may be pruning too.
+            if name.fullmatch(path.name) and stat.S_ISREG((status := path.lstat()).st_mode):
+                yield path, status
 
 
 def _prune(limit: int) -> None:
-    for path, status in _files("*.tmp"):
+    for path, status in _files(_TEMPORARY):
         if time.time() - status.st_mtime > _ABANDONED_AFTER_S:
             path.unlink(missing_ok=True)
+    if sum(status.st_size for _, status in _files(_ENTRY)) <= limit:  # This spares opening each.
+        return
     stored = entries()
     excess = sum(status.st_size for _, status in stored) - limit
     for path, status in stored:
@@ -157,4 +228,4 @@ def _prune(limit: int) -> None:
 
 
 def _warn(cause: str) -> None:
-    warnings.warn(f"qgen's kernel cache: {cause}. Kernels are compiled anew in each process.", RuntimeWarning, 2)
+    warnings.warn(f"qgen's kernel cache: {cause}. Kernels are compiled anew in each process.", RuntimeWarning, 1)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import qgen
-from qgen.cli import cache, doctor, emit, evaluate, explain, formats, run, tune
+from qgen.cli import cache, compile, doctor, emit, evaluate, explain, formats, run, tune
 from qgen.cli.variant import with_variant_flags
 from qgen.errors import CompileError, QgenError, SimulationError
 
@@ -15,6 +15,7 @@ from qgen.errors import CompileError, QgenError, SimulationError
 COMMANDS: dict[str, Callable[..., None]] = {
     "run": run.run,
     "emit": emit.emit,
+    "compile": compile.compile,
     "explain": explain.explain,
     "tune": tune.tune,
     "formats": formats.formats,

@@ -57,7 +57,7 @@ def doctor(
         "cupy": ", ".join(f"{name} {version}" for name, version in cupy_packages.items()) or None,
         "driver": driver and f"CUDA {_dotted(driver)}",
         "gpu": _if_found(lambda: cuda.cuda_backend(None).device_name),
-        "cache": str(store.cache_dir()),
+        "cache": _if_found(lambda: str(store.cache_dir())),
     }
     problems = mismatches(list(cupy_packages), cupy_cuda, cupy_nvrtc, driver)
     if not as_json:

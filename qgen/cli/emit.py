@@ -19,4 +19,4 @@ def emit(
     if output is None:
         print(source, end="")
     else:
-        output.write_text(source)
+        output.write_bytes(source.encode())

@@ -1,12 +1,12 @@
 """`qgen eval`."""
 
-import codecs
 import importlib.util
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+import webencodings
 
 from qgen.cli.output import AsJson, print_json, print_table, progress, show_bytes
 from qgen.errors import ArgumentError, BackendUnavailableError
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from qgen.integrations.transformers.quality import Quality
 
 _LEAST_TOKENS = 32
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
 def evaluate(
@@ -50,7 +49,8 @@ def evaluate(
 
     network, tokenizer = _load(model, dtype)
     most = min(tokens, getattr(network.config, "max_position_embeddings", None) or tokens)
-    ids = tokenizer(content, return_tensors="pt", verbose=False).input_ids[0, :most].to(network.device)
+    ids = tokenizer(content, return_tensors="pt", verbose=False).input_ids[0]
+    ids = ids[: min(most, len(ids))].to(network.device)
     if len(ids) < max(_LEAST_TOKENS, 2 * chunk):
         raise ArgumentError(f"the text is too short: {len(ids)} tokens, of at least {max(_LEAST_TOKENS, 2 * chunk)}")
     with progress() as bar:
@@ -80,18 +80,17 @@ def default_text() -> str:
 
 
 def read_text(file: Path) -> str:
-    """UTF-8 or UTF-16, with or without a byte order mark, and with any line ends."""
-    data = file.read_bytes()
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data:
-        encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
+    """UTF-8, or UTF-16 with a byte order mark, and with any line ends."""
+    advice = "save it as UTF-8, or as UTF-16 with a byte order mark"
     try:
-        content = data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        content: str = webencodings.decode(file.read_bytes(), "utf-8", errors="strict")[0]
     except UnicodeDecodeError as error:
-        raise ArgumentError(f"{file} is not UTF-8 or UTF-16 text (at byte {error.start}); save it as UTF-8") from None
+        raise ArgumentError(f"{file} is not {error.encoding} text ({error.reason}); {advice}") from None
+    if "\0" in content:
+        raise ArgumentError(f"{file} holds a NUL, as binary files, UTF-32 and unmarked UTF-16 do; {advice}")
     if not content.strip():
         raise ArgumentError(f"{file} is empty")
-    return content
+    return content.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _load(name: str, dtype: str) -> tuple[Any, Any]:
@@ -102,8 +101,9 @@ def _load(name: str, dtype: str) -> tuple[Any, Any]:
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         network = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
-    except (OSError, ValueError) as error:
-        raise ArgumentError(f"cannot load the model {name!r}: {str(error).strip().splitlines()[0]}") from None
+    except Exception as error:  # Each of the libraries that read a model's files has errors of its own.
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise ArgumentError(f"cannot load the model {name!r}: {cause}") from None
     has_gpu = torch.cuda.is_available() and importlib.util.find_spec("cupy")
     return network.to("cuda" if has_gpu else "cpu").eval(), tokenizer
 

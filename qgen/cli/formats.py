@@ -11,7 +11,7 @@ from qgen import formats as catalogue
 from qgen import reference
 from qgen.cli.output import AsJson, print_json, print_table, progress
 from qgen.errors import ArgumentError
-from qgen.ir.dtypes import NAMES, NUMPY, float_dtype
+from qgen.ir.dtypes import FLOATS, NUMPY, float_dtype
 from qgen.ir.layout import misfit
 
 _SAMPLE_SHAPE = (512, 128)
@@ -25,8 +25,9 @@ def formats(
     as_json: AsJson = False,
 ) -> None:
     """List the formats, with their size and their error on unit-normal data or on your own."""
-    data = np.random.default_rng(0).standard_normal(_SAMPLE_SHAPE).astype(np.float16) if file is None else _read(file)
-    dtype = float_dtype("--dtype", dtype or NAMES[data.dtype].replace("float64", "float32"))
+    dtype = None if dtype is None else float_dtype("--dtype", dtype)
+    data = _read(file, dtype) if file else np.random.default_rng(0).standard_normal(_SAMPLE_SHAPE).astype(np.float16)
+    dtype = dtype or float_dtype("the file's dtype", data.dtype.name.replace("float64", "float32"))
     with progress() as bar:
         rows = [_measure(name, data, dtype) for name in bar.track(catalogue.names(), description="Quantizing")]
     if as_json:
@@ -39,14 +40,18 @@ def formats(
         print(f"\nThese cannot store rows of {data.shape[-1]}: {', '.join(skipped)}")
 
 
-def _read(file: Path) -> np.ndarray[Any, Any]:
+def _read(file: Path, dtype: str | None) -> np.ndarray[Any, Any]:
     try:
-        data = np.load(file, mmap_mode="r", allow_pickle=False)
-    except (ValueError, EOFError) as error:
-        raise ArgumentError(f"{file} is not a .npy array of numbers: {error}") from None
-    if not isinstance(data, np.ndarray):
-        raise ArgumentError(f"{file} is an archive; save one array with numpy.save")
-    if "float" not in NAMES.get(data.dtype, "") or data.ndim == 0 or data.size == 0:
+        data: np.ndarray[Any, Any] = np.lib.format.open_memmap(file, mode="r")
+    except OSError:
+        raise
+    except Exception as error:  # NumPy passes on whatever Python's parser makes of a damaged header.
+        raise ArgumentError(f"{file} is not a .npy array of numbers ({error}); save one with numpy.save") from None
+    if data.dtype == "V2":  # The format has no name for bfloat16.
+        if dtype != "bfloat16":
+            raise ArgumentError(f"{file} holds 2-byte values of no named type; for bfloat16, give --dtype bfloat16")
+        data = data.view(NUMPY[dtype])
+    if data.dtype.name not in (*FLOATS, "float64") or data.ndim == 0 or data.size == 0:
         raise ArgumentError(f"{file} holds {data.dtype} of shape {data.shape}; it must hold at least one row of floats")
     return np.atleast_2d(data)
 

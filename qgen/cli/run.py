@@ -7,7 +7,7 @@ import typer
 
 import qgen
 from qgen.cli.output import AsJson, print_json, print_table, progress, show_bytes, show_seconds
-from qgen.cli.variant import VariantFlags, why_no_gpu
+from qgen.cli.variant import MAX_KV_HEADS, MAX_REQUESTS, MAX_TOKENS, VariantFlags, why_no_gpu
 from qgen.errors import BackendUnavailableError
 from qgen.ir.layout import misfit
 from qgen.reference.accuracy import BOUNDS
@@ -36,11 +36,13 @@ def run(
     variant: VariantFlags,
     tokens: Annotated[
         int | None,
-        typer.Option(min=1, help=f"Cached tokens: {DECODE_TOKENS}, or {SIMULATED_TOKENS} in the simulator."),
+        typer.Option(
+            min=1, max=MAX_TOKENS, help=f"Cached tokens: {DECODE_TOKENS}, or {SIMULATED_TOKENS} in the simulator."
+        ),
     ] = None,
-    queries: Annotated[int, typer.Option(min=1, help="Query tokens.")] = 1,
-    batch: Annotated[int, typer.Option(min=1, help="Requests.")] = 1,
-    kv_heads: Annotated[int, typer.Option(min=1, help="KV heads.")] = 8,
+    queries: Annotated[int, typer.Option(min=1, max=MAX_TOKENS, help="Query tokens.")] = 1,
+    batch: Annotated[int, typer.Option(min=1, max=MAX_REQUESTS, help="Requests.")] = 1,
+    kv_heads: Annotated[int, typer.Option(min=1, max=MAX_KV_HEADS, help="KV heads.")] = 8,
     as_json: AsJson = False,
 ) -> None:
     """Generate, compile and run attention, check it against the reference, and time it.

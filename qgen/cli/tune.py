@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from qgen.cli.output import AsJson, print_json, print_table, progress, show_seconds
-from qgen.cli.variant import Phase, VariantFlags
+from qgen.cli.variant import MAX_TOKENS, Phase, VariantFlags
+from qgen.errors import ArgumentError
 from qgen.ir.cards import CARDS
 from qgen.ir.schedule import Schedule
 from qgen.runtime.select import backend_named
@@ -19,7 +20,9 @@ INTERRUPTED = 130
 def tune(
     variant: VariantFlags,
     phase: Phase = "decode",
-    tokens: Annotated[int | None, typer.Option(min=1, help="Cached tokens: 32768, or 2048 for prefill.")] = None,
+    tokens: Annotated[
+        int | None, typer.Option(min=1, max=MAX_TOKENS, help="Cached tokens: 32768, or 2048 for prefill.")
+    ] = None,
     budget: Annotated[float, typer.Option(min=0, help="Seconds after which no new schedule is tried.")] = 120,
     strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 if any schedule is wrong.")] = False,
     as_json: AsJson = False,
@@ -54,6 +57,8 @@ def has_succeeded(search: Search, strict: bool = False) -> bool:
 
 def run_search(search: Search, budget_s: float) -> bool:
     """Whether it ended without Ctrl-C."""
+    if not budget_s >= 0:
+        raise ArgumentError(f"--budget is {budget_s}; it must be a number of seconds, 0 or more")
     with progress() as bar:
         task = bar.add_task("Trying schedules", total=len(search.legal))
 

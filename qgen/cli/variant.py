@@ -17,6 +17,7 @@ from qgen.runtime.cuda import cuda_backend
 from qgen.runtime.select import backend_named
 
 DEFAULT_FORMAT = "affine4_g64"
+MAX_TOKENS, MAX_REQUESTS, MAX_KV_HEADS = 2**30, 65536, 65536
 Phase = Annotated[str, typer.Option(help="decode or prefill.", metavar="PHASE")]
 
 

@@ -1,11 +1,12 @@
 """The entry to attention's planners."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from qgen.codegen.append import plan_append
 from qgen.codegen.cpu import attention as cpu
 from qgen.codegen.cuda import attention as cuda
-from qgen.codegen.plan import Plan
+from qgen.codegen.plan import Module, Plan
 from qgen.codegen.variant import Problem, Variant, variant_of
 from qgen.ir import validate
 from qgen.ir.schedule import Schedule
@@ -13,6 +14,7 @@ from qgen.ir.spec import AttentionSpec
 from qgen.ir.target import Target
 
 PHASES = {"decode": (1, 32768), "prefill": (2048, 2048)}  # the queries and keys that stand for each
+_QUERY_COUNTS = (*range(1, 130), 4096)  # No planner tells longer requests apart.
 
 
 def candidates(variant: Variant, problem: Problem, target: Target) -> tuple[Schedule, ...]:
@@ -37,6 +39,26 @@ def typical_problem(variant: Variant, phase: str, processors: int = 132) -> Prob
     q_len, kv_len = PHASES[phase]
     page_size = max(16, variant.k.token_block, variant.v.token_block) * variant.spec.paged
     return Problem(1, 8, q_len, kv_len, processors, page_size=page_size, window=1024 * variant.spec.window)
+
+
+def every_module(variant: Variant, target: Target, preferred: Sequence[Schedule] = ()) -> list[Module]:
+    """All that calls of the variant can take, with `preferred` and without, on arrays that are aligned as allocated."""
+    plans = (
+        plan_attention(variant, problem, target, schedules)
+        for schedules in {(), tuple(preferred)}
+        for problem in _every_kind_of_problem(variant)
+    )
+    return list({launch.module.source: launch.module for plan in plans for launch in plan.launches}.values())
+
+
+def _every_kind_of_problem(variant: Variant) -> Iterator[Problem]:
+    """A plan's sources follow from its longest request, from whether most have one query, and from its weights."""
+    typical, many = typical_problem(variant, "decode"), _QUERY_COUNTS[-1]
+    for queries in _QUERY_COUNTS:
+        yield replace(typical, q_len=queries, weights="all")
+        for batch in (1, many):
+            yield replace(typical, batch=batch, q_len=queries, ragged=True)
+            yield replace(typical, batch=batch, q_len=many, ragged=True, max_query_len=queries)
 
 
 def attention_source(spec: AttentionSpec, target: Target, phase: str) -> str:

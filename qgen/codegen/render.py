@@ -3,13 +3,13 @@
 ${value}    //% statement    /*# comment #*/
 """
 
-import marshal
 import re
 import sys
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import jinja2
+from jinja2.bccache import Bucket
 
 from qgen import store
 from qgen.codegen import printer
@@ -34,18 +34,24 @@ _SYNTAX: dict[str, Any] = {
 }
 
 
-class _Environment(jinja2.Environment):
+class _StoredTemplates(jinja2.BytecodeCache):
     """Keeps compiled templates in the store: compiling them takes ten times as long as loading a stored kernel."""
 
-    def compile(self, source: Any, *where: Any, **options: Any) -> Any:
-        build = partial(super().compile, source, *where, **options)
-        key = source, repr((where, options, _SYNTAX)), jinja2.__version__, sys.version
-        return marshal.loads(store.fetch(key, lambda: marshal.dumps(build())))
+    def get_cache_key(self, name: str, filename: str | None = None) -> str:
+        """It leaves out where qgen is installed, so that a copy of the store serves elsewhere."""
+        return repr((name, _SYNTAX, jinja2.__version__, sys.implementation.cache_tag))
+
+    def load_bytecode(self, bucket: Bucket) -> None:
+        bucket.bytecode_from_string(store.read((bucket.key, bucket.checksum)) or b"")
+
+    def dump_bytecode(self, bucket: Bucket) -> None:
+        store.write((bucket.key, bucket.checksum), bucket.bytecode_to_string())
 
 
 @cache
 def _environment() -> jinja2.Environment:
-    environment = _Environment(
+    environment = jinja2.Environment(
+        bytecode_cache=_StoredTemplates(),
         loader=jinja2.PackageLoader("qgen"),
         undefined=jinja2.StrictUndefined,
         auto_reload=False,

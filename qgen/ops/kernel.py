@@ -5,8 +5,8 @@ from typing import Any
 
 from qgen.arrays.attention_arguments import AttentionArguments, split_attention
 from qgen.arrays.attention_shape import AttentionShape, attention_shape
-from qgen.codegen.attention import plan_attention, typical_problem
-from qgen.codegen.plan import Plan
+from qgen.codegen.attention import every_module, plan_attention, typical_problem
+from qgen.codegen.plan import Module, Plan
 from qgen.codegen.variant import variant_of
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.ir.options import OPTIONS
@@ -26,7 +26,7 @@ _SHAPED = ("dtype", "head_dim", "v_head_dim", "gqa", "k_format", "v_format", "k_
 
 
 def compile(spec: AttentionSpec, target: str = "cpu") -> "Kernel":
-    """Builds `spec`'s decode kernel now; its other kernels are built when first needed.
+    """Builds `spec`'s decode kernel now; its other kernels are built when first needed, or by `build_all`.
 
     `target` is a back end ("cpu", "cuda", "sim"), or an architecture such as "sm_90", which needs no GPU.
     """
@@ -47,13 +47,24 @@ class Kernel:
         self._preferred: Sequence[Schedule] = ()
         if isinstance(target, str) and target.startswith("sm_"):
             self._machine = Target(target)
-            for launch in self._plan("decode").launches:
-                nvrtc.compile_cubin(launch.module.source, self._machine, launch.module.name)
         else:
             backend = backend_named(target)
             self._machine, self._preferred = backend.target, tunings.preferred(self._variant, backend)
-            for launch in self._plan("decode").launches:
-                backend.load(launch.module)
+        for launch in self._plan("decode").launches:
+            self._build(launch.module)
+
+    def build_all(self) -> int:
+        """Puts every kernel that a call of the spec can take in the kernel cache. Returns how many there are."""
+        modules = every_module(self._variant, self._machine, self._preferred)
+        for module in modules:
+            self._build(module)
+        return len(modules)
+
+    def _build(self, module: Module) -> None:
+        if self.target in CUDA_ARCHS:
+            nvrtc.compile_cubin(module.source, self._machine, module.name)
+        else:
+            backend_named(self.target).load(module)
 
     def __repr__(self) -> str:
         return f"Kernel({self.spec}, {self.target!r})"

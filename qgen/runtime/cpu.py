@@ -1,9 +1,10 @@
 """The `cpu` back end: generated C++, called through ctypes."""
 
+import contextlib
 import ctypes
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from qgen import store
 from qgen.arrays.view import View
@@ -30,15 +31,27 @@ class _Launch(ctypes.Structure):
     )
 
 
+@contextlib.contextmanager
+def _float_mode_kept() -> Iterator[None]:
+    """A compiler that is told of fast math links in code that turns on flush-to-zero when the library is loaded."""
+    libc, mode = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+    libc.fegetenv(mode)
+    try:
+        yield
+    finally:
+        libc.fesetenv(mode)
+
+
 def open_library(binary: bytes) -> ctypes.CDLL:
     """Loads a private copy, so that what was checked is what runs, whatever then happens to the store."""
     failures = []
-    for folder in (None, store.cache_dir()):  # the temporary folder may be mounted noexec
+    for folder in (tempfile.gettempdir, store.cache_dir):  # The temporary folder may be mounted noexec.
         try:
-            with tempfile.NamedTemporaryFile(prefix="qgen-", suffix=".so", dir=folder) as file:
+            with tempfile.NamedTemporaryFile(prefix="qgen-", suffix=".so", dir=str(folder())) as file:
                 file.write(binary)
                 file.flush()
-                return ctypes.CDLL(file.name)
+                with _float_mode_kept():
+                    return ctypes.CDLL(file.name)
         except OSError as error:
             failures.append(str(error))
     raise BackendUnavailableError(f"cannot load a compiled kernel; point TMPDIR at a folder that allows it: {failures}")
@@ -47,7 +60,7 @@ def open_library(binary: bytes) -> ctypes.CDLL:
 def thread_pool() -> ctypes.CDLL:
     """The process's one pool. Threads that race here may each load a copy, but only the first is ever started."""
     if not _pools:
-        target = host.host_target()
+        target = Target("neon" if host.host_target().arch == "neon" else "avx2")  # One build serves every x86 CPU.
         _pools.setdefault(
             "pool", open_library(cxx.build_library("pool", render("cpu/pool.cpp", target=target), target))
         )
@@ -72,6 +85,7 @@ class CpuBackend(Backend):
     def load(self, module: Module) -> ctypes.CDLL:
         library = self._libraries.get(module)
         if library is None:
+            thread_pool()  # No kernel runs without it, so a cache that has one must have both.
             binary = cxx.build_library(module.name, module.source, self.target, module.exact)
             library = self._libraries[module] = open_library(binary)
         return library

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import itertools
 import os
 import shlex
 import shutil
@@ -16,14 +17,20 @@ from pathlib import Path
 from qgen import store
 from qgen.errors import BackendUnavailableError
 from qgen.ir.target import Target
-from qgen.runtime.diagnostics import compile_failure, logged_compile
+from qgen.runtime.diagnostics import compile_failure, explained_miss, logged_compile
 
 TIMEOUT_S = 120.0
 
 _INSTALL = 'install g++ (apt install g++) or clang (xcode-select --install), or run: pip install "ziglang>=0.14"'
 _COMMON_FLAGS = (
-    "-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti", "-fno-math-errno",
-    "-fno-strict-aliasing", "-fno-stack-protector", "-Wno-psabi",
+    "-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti", "-fno-fast-math",
+    "-fno-math-errno", "-fno-strict-aliasing", "-fno-stack-protector", "-Wno-psabi",
+)  # fmt: skip
+# The instruction set and the arithmetic are qgen's to choose. Its flags come after those of CXX and overrule them, but
+# for these, which have no opposite that every compiler takes.
+_DROPPED_FLAGS = (
+    "-Ofast", "-march=", "-mtune=", "-mcpu=", "-mfpmath=", "-fsingle-precision-constant", "-ffp-model=",
+    "-ffp-eval-method=", "-fdenormal-fp-math",
 )  # fmt: skip
 _ARCH_FLAGS = {
     "avx512": ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mfma", "-mf16c", "-mprefer-vector-width=512"),
@@ -40,19 +47,25 @@ class Compiler:
 
 def find_compiler() -> Compiler:
     """`$CXX`, else the system's compiler, else the one in the `ziglang` package."""
-    return _find_compiler(os.environ.get("CXX", "").strip(), os.environ.get("PATH", ""))
+    return _find_compiler(_chosen_command(), os.environ.get("PATH", ""))
+
+
+def _chosen_command() -> tuple[str, ...]:
+    chosen = os.environ.get("CXX", "").strip()
+    try:
+        return (chosen,) if shutil.which(chosen) else tuple(shlex.split(chosen))
+    except ValueError:
+        return (chosen,)
 
 
 @cache
-def _find_compiler(chosen: str, path: str) -> Compiler:
+def _find_compiler(chosen: tuple[str, ...], path: str) -> Compiler:
     if chosen:
-        try:
-            command = (chosen,) if shutil.which(chosen) else tuple(shlex.split(chosen))
-        except ValueError:
-            command = (chosen,)
-        if compiler := _probe(command):
+        if compiler := _probe(chosen):
             return compiler
-        raise BackendUnavailableError(f"CXX is {chosen!r}, which is not a compiler that runs; unset it, or {_INSTALL}")
+        raise BackendUnavailableError(
+            f"CXX is {' '.join(chosen)!r}, which is not a compiler that runs; unset it, or {_INSTALL}"
+        )
     candidates: list[tuple[str, ...]] = [(name,) for name in ("c++", "g++", "clang++")]
     if zig := importlib.util.find_spec("ziglang"):
         # `zig c++` would first build its own libc++, which takes a minute and which no kernel uses.
@@ -97,19 +110,24 @@ def compile_flags(target: Target, exact: bool) -> tuple[str, ...]:
 
 def build_library(name: str, source: str, target: Target, exact: bool = False) -> bytes:
     """The shared library of `source`, from the store or else from the compiler."""
-    compiler = find_compiler()
     # Kernels call only a few libc and libm functions, which the Python process has loaded already.
     link = ("-shared",) if sys.platform == "darwin" else ("-shared", "-nodefaultlibs", "-lc", "-lm")
-    command = (*compiler.command, *compile_flags(target, exact))
+    chosen, flags = _chosen_command(), compile_flags(target, exact)
 
     def build() -> bytes:
+        compiler = find_compiler()
+        command = [word for word in compiler.command if not word.startswith(_DROPPED_FLAGS)]
         with logged_compile(name, target), tempfile.TemporaryDirectory(prefix="qgen-") as folder:
             source_file, library = Path(folder, f"{name}.cpp"), Path(folder, f"{name}.so")
-            source_file.write_text(source)
-            status, output = _run([*command, "-x", "c++", str(source_file), *link, "-o", str(library)])
+            source_file.write_bytes(source.encode())
+            status, output = _run([*command, *flags, "-x", "c++", str(source_file), *link, "-o", str(library)])
             if status != 0 or not library.exists():
                 outcome = f"timed out after {TIMEOUT_S:g} s" if status is None else "failed"
                 raise compile_failure(f"{compiler.command[0]} {outcome} on the {name} kernel", source, ".cpp", output)
             return library.read_bytes()
 
-    return store.fetch((source, *command, *link, compiler.version, str(target), sys.platform), build)
+    # Unless CXX names a compiler, any will do, and a stored kernel is loaded without looking for one.
+    chosen_flags = itertools.dropwhile(lambda word: not word.startswith("-"), chosen)
+    key = source, *chosen_flags, *flags, *link, str(target), sys.platform
+    with explained_miss(name, target):
+        return store.fetch(key, build, lambda: repr(find_compiler()) if chosen else "")

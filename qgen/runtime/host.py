@@ -9,6 +9,7 @@ from pathlib import Path
 
 from qgen.errors import ArgumentError, BackendUnavailableError
 from qgen.ir.target import Target
+from qgen.runtime import cgroups
 
 MAX_THREADS = 256
 
@@ -68,12 +69,7 @@ def thread_count() -> int:
 def _usable_cpus() -> int:
     """The affinity mask's CPUs, or fewer if a container's quota says so."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    try:
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        count = min(count, -(-quota // period))
-    except (OSError, ValueError):  # no cgroup, or a quota of "max"
-        pass
-    return min(count, MAX_THREADS)
+    return min(count, cgroups.cpu_quota() or count, MAX_THREADS)
 
 
 if hasattr(os, "register_at_fork"):

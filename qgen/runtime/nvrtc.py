@@ -7,7 +7,7 @@ from qgen import store
 from qgen.arrays import gpu
 from qgen.errors import BackendUnavailableError
 from qgen.ir.target import Target
-from qgen.runtime.diagnostics import compile_failure, logged_compile
+from qgen.runtime.diagnostics import compile_failure, explained_miss, logged_compile
 
 # What CuPy adds to every compile, so that the simulator sees the code that a GPU would run.
 CUPY_OPTIONS = ("-ftz=true", "--std=c++17", "--device-as-default-execution-space")
@@ -48,9 +48,6 @@ def ptxas_report(source: str, target: Target, name: str = "kernel") -> str:
 
 
 def _compile(name: str, source: str, target: Target, wanted: str) -> bytes:
-    nvrtc = _bindings()
-    if target.capability not in _supported():
-        raise BackendUnavailableError(f"NVRTC {version()} is too old for {target}; run: {INSTALL}")
     if wanted == "PTX":
         options, products = [f"-arch=compute_{target.capability}"], ["PTX"]
     else:
@@ -59,6 +56,9 @@ def _compile(name: str, source: str, target: Target, wanted: str) -> bytes:
 
     @cache
     def build() -> dict[str, bytes]:
+        nvrtc = _bindings()
+        if target.capability not in _supported():
+            raise BackendUnavailableError(f"NVRTC {version()} is too old for {target}; run: {INSTALL}")
         with logged_compile(name, target):
             _, program = nvrtc.nvrtcCreateProgram(source.encode(), f"{name}.cu".encode(), 0, [], [])
             try:
@@ -71,9 +71,10 @@ def _compile(name: str, source: str, target: Target, wanted: str) -> bytes:
                 nvrtc.nvrtcDestroyProgram(program)
 
     def stored(product: str) -> bytes:
-        return store.fetch((source, *options, f"nvrtc {version()}", product), lambda: build()[product])
+        return store.fetch((source, *options, product), lambda: build()[product], lambda: f"nvrtc {version()}")
 
-    return {product: stored(product) for product in products}[wanted]
+    with explained_miss(name, target):
+        return {product: stored(product) for product in products}[wanted]
 
 
 def _product(nvrtc: Any, program: Any, product: str) -> bytes:

@@ -12,8 +12,8 @@ from typing import Any
 from qgen import store
 from qgen.arrays.shapes import forget_shapes
 from qgen.codegen.variant import Variant, variant_of
-from qgen.errors import ArgumentError, QgenError
-from qgen.ir import spec_json
+from qgen.errors import ArgumentError, FileError, QgenError
+from qgen.ir import spec_json, validate
 from qgen.ir.schedule import Schedule
 from qgen.ir.spec import FLAGS, AttentionSpec
 from qgen.runtime.backend import Backend
@@ -50,17 +50,20 @@ def _parse(content: bytes, device: str) -> list[Tuning]:
             Tuning(
                 variant_of(AttentionSpec.from_json(json.dumps(entry["spec"]))).spec,
                 Schedule(**entry["schedule"]),
-                float(entry["seconds"]),
+                validate.real("seconds", entry["seconds"]),
             )
             for entry in data["tunings"]
         ]
-    except (LookupError, TypeError, ValueError) as error:
+    except (LookupError, TypeError, ValueError, RecursionError) as error:
         raise ArgumentError(f"an entry is malformed: {error!r}") from None
 
 
 def load(device: str) -> list[Tuning] | None:
     """Oldest first. None, after a warning, if there is a file that cannot be used."""
-    path = path_for(device)
+    try:
+        path = path_for(device)
+    except FileError:  # There is no cache folder, and the store warns of that.
+        return []
     try:
         return _parse(path.read_bytes(), device)
     except (FileNotFoundError, NotADirectoryError):

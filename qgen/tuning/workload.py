@@ -1,6 +1,7 @@
 """An attention call on made-up data, to be checked and timed."""
 
 import math
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -14,9 +15,10 @@ from qgen.arrays.attention_shape import check_attention
 from qgen.arrays.qtensor import QTensor
 from qgen.codegen.attention import PHASES
 from qgen.codegen.variant import Problem, variant_of
+from qgen.errors import ArgumentError
 from qgen.formats.catalogue import get
 from qgen.ir import validate
-from qgen.ir.dtypes import NUMPY
+from qgen.ir.dtypes import ITEMSIZE, NUMPY
 from qgen.ir.schedule import Schedule
 from qgen.ir.spec import AttentionSpec
 from qgen.ops.prepared import PreparedCall
@@ -95,6 +97,10 @@ class Workload:
     @cached_property
     def arrays(self) -> tuple[Any, QTensor, QTensor]:
         spec = self.spec
+        rows = self.batch * self.kv_heads * (self.tokens + spec.gqa * self.queries)
+        needed = rows * (spec.head_dim + spec.v_head_dim) * ITEMSIZE[spec.dtype]
+        if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+            raise ArgumentError(f"these sizes need {needed / 1e9:,.0f} GB, more than this machine's memory")
         q = _normal(0, (self.batch, self.kv_heads * spec.gqa, self.queries, spec.head_dim), spec.dtype)
         k = self._stored(1, spec.k_format, spec.head_dim, spec.k_dtype)
         return self._placed(q), k, self._stored(2, spec.v_format, spec.v_head_dim, spec.v_dtype)

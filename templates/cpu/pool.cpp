@@ -189,6 +189,7 @@ struct Launch {
 
 // Runs a call's launches in order, until one fails or has no kernel.
 KERNEL int qgen_run(const Launch* launch, const char* shared, int shared_bytes) {
+  const FloatMode mode(false);  // What a kernel works out before its tasks must not follow the caller's mode either.
   for (; launch->kernel; launch++) {
     char* args = static_cast<char*>(__builtin_alloca(shared_bytes + launch->scalar_bytes));
     __builtin_memcpy(args, shared, shared_bytes);

@@ -90,10 +90,64 @@ def test_cache(run, tmp_path, monkeypatch):
     assert "deleted 1" in run("cache", "--clear") and not store.entries()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
-def test_a_text_file_however_it_was_saved(tmp_path, encoding):
-    (tmp_path / "text").write_bytes("caf\u00e9\r\nau lait\r\n".encode(encoding))
+def test_compile_takes_flags_or_files(run, tmp_path):
+    (tmp_path / "spec.json").write_text('{"head_dim": 16, "dtype": "float32"}', "utf-16")
+    by_flags = run(*"compile --head-dim 16 --gqa 1 --dtype float32 --kv float32 --json".split())
+    assert by_flags == run("compile", str(tmp_path / "spec.json"), "--json")
+    assert (by_flags["backend"], by_flags["kernels"]) == ("cpu", 4)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_text_file_with_a_byte_order_mark(tmp_path, encoding):
+    (tmp_path / "text").write_bytes("\ufeffcaf\u00e9\r\nau lait\r".encode(encoding))
     assert read_text(tmp_path / "text") == "caf\u00e9\nau lait\n"
+
+
+def test_a_text_file_with_no_mark_is_utf_8(tmp_path):
+    (tmp_path / "text").write_bytes("\u6f22 \U0001f600".encode())
+    assert read_text(tmp_path / "text") == "\u6f22 \U0001f600"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        *(b"some text."[:at] + b"\0" + b"some text."[at + 1 :] for at in (0, 1, 7)),
+        *("\ufeffcaf\u00e9".encode(name) for name in ("utf-32-le", "utf-32-be")),
+        *("cafe".encode(name) for name in ("utf-16-le", "utf-16-be", "utf-32-le")),
+        "caf\u00e9".encode("latin-1"),
+        "cafe".encode("utf-16")[:-1],
+    ],
+)
+def test_any_other_text_is_refused(tmp_path, content):
+    (tmp_path / "text").write_bytes(content)
+    with pytest.raises(qgen.QgenError, match="save it as UTF-8"):
+        read_text(tmp_path / "text")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", ">f4"])
+def test_formats_reads_bfloat16_and_the_other_byte_order(run, tmp_path, dtype):
+    np.save(tmp_path / "data.npy", np.tile([512, 448], (3, 40)).astype(dtype))
+    rows = run("formats", str(tmp_path / "data.npy"), "--dtype", "bfloat16", "--json")["formats"]
+    errors = {row["name"]: row.get("mae") for row in rows}
+    assert (errors["bfloat16"], errors["fp8_e4m3"]) == (0, 32)
+
+
+def test_a_damaged_array_is_one_line(tmp_path, capsys):
+    np.save(tmp_path / "a.npy", np.ones((2, 32), "f4"))
+    np.savez(tmp_path / "a.npz", np.ones((2, 32), "f4"))
+    array, archive = (tmp_path / "a.npy").read_bytes(), (tmp_path / "a.npz").read_bytes()
+    edits = (
+        (b"}", b" "),
+        (b"(2, 32)", b"(-2, 3)"),
+        (b"'<f4'", b"'f2,('"),
+        (b"'<f4'", b"'<V2'"),
+        (b"'descr'", b"[]     "),
+    )
+    for content in (b"", array[:9], array[:60], array[:-1], archive, archive[:99], *(array.replace(*e) for e in edits)):
+        (tmp_path / "a.npy").write_bytes(content)
+        assert main(["formats", str(tmp_path / "a.npy")]) == 2
+        error = capsys.readouterr().err
+        assert error.count("\n") == 1 and "a.npy" in error
 
 
 @pytest.mark.parametrize(
@@ -103,6 +157,14 @@ def test_a_text_file_however_it_was_saved(tmp_path, encoding):
         ("run --head-dim 80 --kv affine4_g32", "groups that fit"),
         ("run --dtype float64", "float64"),
         ("run --tokens many", "--tokens"),
+        ("run --dtype f2,(", "it must be float16"),
+        ("formats --dtype f2,(", "it must be float16"),
+        *((f"run {flag} {10**30}", flag) for flag in ("--tokens", "--queries", "--batch", "--kv-heads")),
+        (f"run --target cpu --tokens {2**30} --batch 65536 --kv-heads 65536", "more than this machine's memory"),
+        (f"tune --tokens {10**30}", "--tokens"),
+        ("tune --target cpu --budget nan", "--budget"),
+        ("compile README.md", "README.md: the spec is not valid JSON"),
+        ("compile spec.json --causal", "not both"),
         ("emit --target sm_70", "sm_75"),
         ("emit --phase encode", "'decode'"),
         ("emit -o no/such/folder", "No such file"),
