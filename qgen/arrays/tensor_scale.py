@@ -8,7 +8,7 @@ import numpy as np
 from qgen.arrays.libraries import host_copy, view_of, view_of_values
 from qgen.arrays.view import View
 from qgen.errors import ArgumentError, ArgumentTypeError
-from qgen.ir import validate
+from qgen.ir import rounding, validate
 
 _LEAST_NORMAL = 2.0**-126
 
@@ -17,7 +17,8 @@ def check_tensor_scale(tensor_scale: Any) -> float | None:
     """One factor for the whole tensor, rounded to float32."""
     if tensor_scale is None:
         return None
-    value = float(np.float32(validate.real("tensor_scale", tensor_scale)))
+    with rounding.to_nearest():
+        value = float(np.float32(validate.real("tensor_scale", tensor_scale)))
     if value < _LEAST_NORMAL:
         raise ArgumentError(f"tensor_scale is {tensor_scale}; it must be a positive, normal float32")
     return value

@@ -7,7 +7,7 @@ from typing import Any
 
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.formats.builtin import BUILTIN
-from qgen.ir import validate
+from qgen.ir import rounding, validate
 from qgen.ir.dtypes import float_dtype
 from qgen.ir.format import Format
 from qgen.ir.layout import RowLayout, misfit
@@ -33,6 +33,7 @@ def get(format: str | Format) -> Format:
 
 
 @cache
+@rounding.to_nearest()
 def _build(name: str) -> Format:
     return BUILTIN[name](name=name)
 

@@ -14,6 +14,7 @@ from qgen.ir.dtypes import FLOATS, LARGEST
 from qgen.ir.element import Element
 from qgen.ir.encoder import replay, trace_encoder
 from qgen.ir.expr import Program
+from qgen.ir.rounding import to_nearest
 
 BLOCKS = (16, 32, 64, 128, 256)
 
@@ -66,6 +67,7 @@ class Format:
     encoder: Program
     _text: str = field(compare=False)
 
+    @to_nearest()
     def __init__(
         self,
         *,

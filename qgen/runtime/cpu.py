@@ -1,16 +1,16 @@
 """The `cpu` back end: generated C++, called through ctypes."""
 
-import contextlib
 import ctypes
 import tempfile
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from qgen import store
 from qgen.arrays.view import View
 from qgen.codegen.plan import Module, Plan
 from qgen.codegen.render import render
 from qgen.errors import ArgumentError, BackendUnavailableError
+from qgen.ir import rounding
 from qgen.ir.target import Target
 from qgen.runtime import cxx, host
 from qgen.runtime.backend import DONE, REFUSED, Backend, Launcher, Outcome
@@ -31,17 +31,6 @@ class _Launch(ctypes.Structure):
     )
 
 
-@contextlib.contextmanager
-def _float_mode_kept() -> Iterator[None]:
-    """A compiler that is told of fast math links in code that turns on flush-to-zero when the library is loaded."""
-    libc, mode = ctypes.CDLL(None), ctypes.create_string_buffer(64)
-    libc.fegetenv(mode)
-    try:
-        yield
-    finally:
-        libc.fesetenv(mode)
-
-
 def open_library(binary: bytes) -> ctypes.CDLL:
     """Loads a private copy, so that what was checked is what runs, whatever then happens to the store."""
     failures = []
@@ -50,7 +39,7 @@ def open_library(binary: bytes) -> ctypes.CDLL:
             with tempfile.NamedTemporaryFile(prefix="qgen-", suffix=".so", dir=str(folder())) as file:
                 file.write(binary)
                 file.flush()
-                with _float_mode_kept():
+                with rounding.to_nearest():  # Under fast math, compilers link in code that turns on flush-to-zero.
                     return ctypes.CDLL(file.name)
         except OSError as error:
             failures.append(str(error))

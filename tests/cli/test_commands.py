@@ -91,10 +91,10 @@ def test_cache(run, tmp_path, monkeypatch):
 
 
 def test_compile_takes_flags_or_files(run, tmp_path):
-    (tmp_path / "spec.json").write_text('{"head_dim": 16, "dtype": "float32"}', "utf-16")
-    by_flags = run(*"compile --head-dim 16 --gqa 1 --dtype float32 --kv float32 --json".split())
+    (tmp_path / "spec.json").write_text('{"head_dim": 16, "gqa": 32, "dtype": "float32"}', "utf-16")
+    by_flags = run("compile", "--head-dim=16", "--gqa=32", "--dtype=float32", "--kv=float32", "--json")
     assert by_flags == run("compile", str(tmp_path / "spec.json"), "--json")
-    assert (by_flags["backend"], by_flags["kernels"]) == ("cpu", 4)
+    assert (by_flags["backend"], by_flags["kernels"]) == ("cpu", 2)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])

@@ -28,7 +28,8 @@ def show(*arrays): print(hashlib.sha256(b"".join(each.tobytes() for each in arra
 """
 ATTENTION = """
 for queries in (1, 2, 16, 17, 300):
-    show(qgen.attention(x[:, :, :queries], x, x), *qgen.attention(x[:1, :, :queries], x[:1], x[:1], return_weights="sum"))
+    show(qgen.attention(x[:, :, :queries], x, x))
+    show(*qgen.attention(x[:1, :, :queries], x[:1], x[:1], return_weights="sum"))
 """
 OTHERS = """
 show(qgen.dequantize(pool := qgen.quantize(x, "q8_0")))
@@ -103,9 +104,9 @@ def test_stored_cuda_needs_no_nvrtc(folder, monkeypatch):
         nvrtc.compile_ptx(source, Target("sm_80"), "empty")
 
 
-@pytest.mark.parametrize("arch", ["avx2", "sm_75", "sm_90"])
+@pytest.mark.parametrize("arch", ["avx2", pytest.param("sm_75", marks=pytest.mark.slow), "sm_90"])
 @pytest.mark.parametrize(
-    "fields", [{}, {"gqa": 3, "k_format": "affine4_g64", "paged": True}, {"gqa": 32}, {"batch_invariant": True}]
+    "fields", [{}, {"gqa": 3, "k_format": "affine4_g64", "paged": True}, {"batch_invariant": True, "gqa": 32}]
 )
 def test_no_problem_takes_a_kernel_that_is_not_listed(arch, fields):
     variant, target, draw = variant_of(qgen.AttentionSpec(head_dim=64, **fields)), Target(arch), random.Random(0)

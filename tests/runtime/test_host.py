@@ -11,6 +11,8 @@ import pytest
 
 import qgen
 from qgen import reference, store
+from qgen.arrays.tensor_scale import check_tensor_scale
+from qgen.formats import catalogue
 from qgen.runtime import cgroups, select
 
 pytestmark = pytest.mark.native
@@ -82,6 +84,18 @@ def test_the_callers_float_mode_changes_no_byte(mode, threads, values, monkeypat
         packed = qgen.quantize(values, "affine4_g64")
         assert environment()[7] & 0xE040 == MODES[mode]
     assert bytes_of(packed) == expected
+
+
+@on_x86_linux
+@pytest.mark.parametrize("mode", MODES)
+def test_the_callers_float_mode_changes_no_constant(mode):
+    def constants():
+        formats = [catalogue._build.__wrapped__(name) for name in ("affine4_g64", "kvfp4", "mxfp4", "int8")]
+        return formats, check_tensor_scale(0.1), check_tensor_scale(0.7)
+
+    with float_mode(MODES[mode]):
+        found = constants()
+    assert found == constants()
 
 
 def v1(folder, quota):
