@@ -22,29 +22,32 @@ class Dialect:
 
 
 _COMPARE = {"less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "==", "not_equal": "!="}
-_ARITHMETIC = {"add": "+", "subtract": "-", "multiply": "*", "divide": "/"}
+_ARITHMETIC = {"add": "+", "subtract": "-", "divide": "/"}
 
 # Score and mask functions, over common/numpy.h.
 SCALAR = Dialect("np", _COMPARE | _ARITHMETIC | {"logical_and": "&&", "logical_or": "||"})
 # Encoders, in which each operation must be one correctly rounded instruction: see common/exact.h.
-EXACT = Dialect("exact", _COMPARE | _ARITHMETIC)
+EXACT = Dialect("exact", _COMPARE | _ARITHMETIC | {"multiply": "*"})
 
 
 def c_type(dtype: str) -> str:
-    return {"float32": "float"}.get(dtype, dtype)
+    return {"float32": "float", "float64": "double"}.get(dtype, dtype)
 
 
 def float_literal(value: float) -> str:
     """The shortest text that C++ reads back as the same float32."""
     single = np.float32(value)
     if np.isfinite(single):
-        return f"{single!s}f"
+        with np.printoptions(legacy=False):  # The legacy mode drops digits.
+            return f"{single!s}f"
     return "NOT_A_NUMBER" if np.isnan(single) else "INF" if single > 0 else "-INF"
 
 
 def constant(node: Node) -> str:
     if node.dtype == "float32":
         return float_literal(node.value)
+    if node.dtype == "float64":
+        return repr(float(node.value)) if np.isfinite(node.value) else float_literal(node.value)
     if node.dtype == "bool":
         return "true" if node.value else "false"
     value = int(node.value)

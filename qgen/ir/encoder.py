@@ -11,9 +11,10 @@ import numpy as np
 
 from qgen.errors import TraceError
 from qgen.ir import validate
+from qgen.ir.advice import explain_failures
 from qgen.ir.dtypes import FLOAT8, LARGEST, NUMPY
 from qgen.ir.expr import EXACT_OPS, REDUCTIONS, Program
-from qgen.ir.trace import Graph, Traced, explain_failures
+from qgen.ir.trace import Graph, Traced
 
 _ALLOWED_OPS = EXACT_OPS | REDUCTIONS | {"input", "const", "where", "round_to", "cast"}
 
@@ -40,9 +41,9 @@ def round_to(x: Any, dtype: str) -> Any:
         validate.one_of("round_to's dtype", dtype, (*LARGEST, "input"))
         return x.graph.add("round_to", "float32", [x.astype(np.float32)], dtype)
     validate.one_of("round_to's dtype", dtype, LARGEST)
-    x = np.clip(np.asarray(x, np.float32), -LARGEST[dtype], LARGEST[dtype])
+    x = np.clip(np.asanyarray(x, np.float32), -LARGEST[dtype], LARGEST[dtype])
     if dtype == "e8m0":
-        fraction, exponent = np.frexp(np.maximum(np.abs(x), np.float32(2.0**-127)))
+        fraction, exponent = np.frexp(np.maximum(np.abs(np.asarray(x)), np.float32(2.0**-127)))
         return np.where(np.isnan(x), x, np.ldexp(np.float32(1), exponent - (fraction == 0.5)))
     return x.astype(NUMPY[FLOAT8.get(dtype, dtype)]).astype(np.float32)
 

@@ -13,13 +13,14 @@ from qgen.ir.dtypes import ITEMSIZE, NUMPY
 
 MAX_NODES = 1024
 
+COMPARISONS = frozenset({"less", "less_equal", "greater", "greater_equal", "equal", "not_equal"})
 # Elementwise operations carry their NumPy ufunc's name. These give the same bits on every machine, so encoders may
 # use them...
-EXACT_OPS = frozenset({
+EXACT_OPS = COMPARISONS | {
     "add", "subtract", "multiply", "divide", "negative", "absolute", "sqrt", "sign", "copysign", "minimum", "maximum",
-    "floor", "ceil", "trunc", "rint", "less", "less_equal", "greater", "greater_equal", "equal", "not_equal",
-    "logical_and", "logical_or", "logical_xor", "logical_not", "isnan", "isinf", "isfinite",
-})  # fmt: skip
+    "floor", "ceil", "trunc", "rint", "logical_and", "logical_or", "logical_xor", "logical_not", "isnan", "isinf",
+    "isfinite",
+}  # fmt: skip
 # ...and score and mask functions may use these as well.
 ELEMENTWISE_OPS = EXACT_OPS | {
     "floor_divide", "remainder", "fmod", "power", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "tanh",
@@ -40,7 +41,7 @@ class Node(NamedTuple):
     """
 
     op: str
-    dtype: str  # "bool", an integer type or "float32"
+    dtype: str  # "bool", an integer type or "float32"; "float64" only to compare an integer with a float
     args: tuple[int, ...] = ()
     attr: str | int | None = None
 

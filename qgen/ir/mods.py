@@ -5,14 +5,17 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from qgen.errors import ArgumentError, ArgumentTypeError, TraceError
+from qgen.ir.advice import explain_failures
 from qgen.ir.dtypes import NUMPY
 from qgen.ir.expr import REDUCTIONS, Program
-from qgen.ir.trace import Graph, TracedArray, dtype_of, explain_failures, traced_dtype
+from qgen.ir.trace import Graph, TracedArray, dtype_of, traced_dtype
 
 POSITIONS = ("b", "h", "q_pos", "kv_pos")
 LEADING = {"score_mod": ("score", *POSITIONS), "mask_mod": POSITIONS}
 MAX_PARAMS = 32
 MAX_PARAM_AXES = 6
+_MAX_REVIEWED = 1024
+_reviewed: set[tuple[Any, Program]] = set()
 
 
 class Param(NamedTuple):
@@ -43,8 +46,9 @@ def call_mod(role: str, function: Callable[..., Any], leading: list[Any], params
 
 
 def trace_mod(role: str, function: Callable[..., Any], params: tuple[Param, ...]) -> Program:
-    def run() -> Program:
-        graph = Graph()
+    """Every eager call does this, so a function is reviewed, by a second trace, only when its program is new."""
+
+    def run(graph: Graph) -> Program:
         leading = [graph.add("input", "float32" if name == "score" else "int64", attr=name) for name in LEADING[role]]
         stand_ins = {
             name: TracedArray(graph, name, slot, dtype, ndim)
@@ -63,4 +67,14 @@ def trace_mod(role: str, function: Callable[..., Any], params: tuple[Param, ...]
             raise TraceError("it sees one query and one key at a time; reductions and round_to are for encoders")
         return program
 
-    return explain_failures(role, run)
+    program = explain_failures(role, lambda: run(Graph()))
+    if (key := (getattr(function, "__code__", type(function)), program)) not in _reviewed:
+        if explain_failures(role, lambda: run(Graph(reviews=True))) != program:
+            raise TraceError(
+                f"{role} computes something else each time it is called, but a kernel holds one trace for all "
+                "queries and keys; pass counters and random numbers in `params`"
+            )
+        if len(_reviewed) >= _MAX_REVIEWED:
+            _reviewed.clear()
+        _reviewed.add(key)
+    return program

@@ -13,6 +13,7 @@ from qgen.arrays.qtensor import QTensor
 from qgen.errors import ArgumentError
 from qgen.ir.mods import call_mod
 from qgen.ir.spec import AttentionSpec
+from qgen.reference import operands
 from qgen.reference.quantization import decode, host_array
 
 Array = np.ndarray[Any, Any]
@@ -33,7 +34,7 @@ def attention(q: Any, k: Any, v: Any, **options: Any) -> Any:
     )
     arrays = {name: host_array(name, view) for name, view in arguments.arrays.items()}
     params = {
-        param.name: _param(view_of_values(param.name, options["params"][param.name]).numpy())
+        param.name: operands.param(view_of_values(param.name, options["params"][param.name]).numpy())
         for param in call.spec.params
     }
     for name in {"mask", "bias"} & arrays.keys():
@@ -94,7 +95,7 @@ def _scores(
         q_offset = kv_offset + n_keys - n_queries
     h = np.arange(heads.start, heads.stop)[:, None, None]
     q_pos, kv_pos = (q_offset + np.arange(n_queries))[None, :, None], (kv_offset + j)[None, None, :]
-    positions = [np.full((1, 1, 1), b), h, q_pos, kv_pos]
+    positions = [x.view(operands.Operand) for x in (np.full((1, 1, 1), b), h, q_pos, kv_pos)]
 
     scores = dots * scalars["scale"]
     if spec.softcap:
@@ -104,7 +105,9 @@ def _scores(
     if spec.alibi:
         scores = scores - arrays["alibi_slopes"].astype(np.float64)[h] * np.abs(q_pos - kv_pos)
     if spec.score_mod is not None:
-        scores = np.asarray(call_mod("score_mod", spec.score_mod, [scores, *positions], params), np.float64)
+        modified = call_mod("score_mod", spec.score_mod, [scores.view(operands.Operand), *positions], params)
+        narrow = np.asarray(modified, np.float32)
+        scores = np.where(np.isinf(narrow), narrow, np.asarray(modified, np.float64))  # It overflows as a kernel's.
 
     visible = np.ones(dots.shape, bool)
     if spec.causal:
@@ -114,27 +117,8 @@ def _scores(
     if spec.mask:
         visible &= arrays["mask"][b, heads][..., j]
     if spec.mask_mod is not None:
-        visible &= call_mod("mask_mod", spec.mask_mod, positions, params)
+        visible &= np.asarray(call_mod("mask_mod", spec.mask_mod, positions, params))
     return np.where(visible, scores, -np.inf)
-
-
-def _param(array: Array) -> Any:
-    array = array.astype(np.float32) if "float" in array.dtype.name else array
-    return _Clamped(array) if array.ndim else array[()]
-
-
-class _Clamped:
-    """An array whose indices are clamped to its bounds."""
-
-    def __init__(self, array: Array, indices: tuple[Any, ...] = ()) -> None:
-        self._array, self._indices = array, indices
-
-    def __getitem__(self, key: Any) -> Any:
-        indices = self._indices + (key if isinstance(key, tuple) else (key,))
-        if len(indices) < self._array.ndim:
-            return _Clamped(self._array, indices)
-        sized = zip(indices, self._array.shape, strict=True)
-        return self._array[tuple(np.clip(np.asarray(index).astype(np.int64), 0, size - 1) for index, size in sized)]
 
 
 def _softmax(scores: Array, sinks: Any) -> tuple[Array, Array]:

@@ -16,6 +16,7 @@ from qgen.ir.encoder import call_encoder, round_to
 from qgen.ir.format import Format
 from qgen.ir.layout import RowLayout
 from qgen.reference import elements, packing
+from qgen.reference.operands import Operand
 
 Array = np.ndarray[Any, Any]
 
@@ -53,13 +54,13 @@ def quantize(x: Any, format: str | Format, tensor_scale: Any = None) -> QTensor:
     return QTensor(format, **parts, tensor_scale=tensor_scale, dtype=dtype)
 
 
-class _Blocks(np.ndarray[Any, Any]):
+class _Blocks(Operand):
     """Orders -0 below +0, as kernels do. Which of the two NumPy's own max returns depends on the CPU."""
 
     def max(self, *args: Any, **options: Any) -> Any:
         options.pop("out", None)
         magnitude = np.abs(np.asarray(self).max(*args, **options))
-        return np.where(np.signbit(np.asarray(self)).all(*args, **options), -magnitude, magnitude)
+        return np.where(np.signbit(np.asarray(self)).all(*args, **options), -magnitude, magnitude).view(_Blocks)
 
     def min(self, *args: Any, **options: Any) -> Any:
         return -(-self).max(*args, **options)

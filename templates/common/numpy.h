@@ -21,10 +21,27 @@ template <class To, class From> INLINE To cast(From x) { return To(x); }
 template <class T> INLINE T where(bool condition, T x, T y) { return condition ? x : y; }
 template <class T> INLINE T minimum(T x, T y) { return x < y || x != x ? x : y; }  // A NaN wins.
 template <class T> INLINE T maximum(T x, T y) { return x > y || x != x ? x : y; }
-template <class T> INLINE T sign(T x) { return x > 0 ? T(1) : x < T(0) ? T(-1) : x; }
+template <class T> INLINE T sign(T x) { return x > 0 ? T(1) : x < T(0) ? T(-1) : x == 0 ? T(0) : x; }
 
-// A float out of an integer's range is undefined in C++; NumPy's result then depends on the machine. Here it is 0.
-template <class To> INLINE To cast(float x) { return absolute(x) < 0x1p63f ? To(int64(x)) : To(0); }
+// A product is rounded before it is used. Fused into a sum, it could tip a comparison the other way.
+INLINE float multiply(float x, float y) {
+//% if target.is_cuda
+  return __fmul_rn(x, y);
+//% else
+  float product = x * y;
+  asm("" : "+${"w" if target.arch == "neon" else "x"}"(product));
+  return product;
+//% endif
+}
+
+// NumPy leaves a float out of an integer's range undefined. Here it wraps as integers do, and NaN and infinity give 0.
+template <class To>
+INLINE To cast(float x) {
+  const uint64 magnitude = absolute(x) < 0x1p64f ? uint64(absolute(x)) : 0;
+  return To(x < 0 ? 0 - magnitude : magnitude);
+}
+
+template <> INLINE double cast<double>(float x) { return x; }
 template <> INLINE bool cast<bool>(float x) { return x != 0; }
 
 // Integers wrap around.
@@ -41,7 +58,7 @@ template <class T> INLINE T left_shift(T x, T n) { return uint64(n) < 8 * sizeof
 template <class T> INLINE T right_shift(T x, T n) { return uint64(n) < 8 * sizeof(T) ? T(x >> n) : T(-(x < T(0))); }
 
 template <class T>
-INLINE T power(T x, T n) {  // NumPy refuses a negative n. Here the result is truncated towards zero.
+INLINE T power(T x, T n) {  // If n can be negative, the tracer has warned that the result is truncated.
   if (n < T(0) && absolute(x) != T(1)) return 0;
   T result = 1;
   for (uint64 bits = uint64(n); bits; bits >>= 1, x = multiply(x, x))
@@ -65,9 +82,15 @@ INLINE T floor_divide(T x, T y) {
   return y == 0 ? T(0) : is_minus_one(y) ? negative(x) : T(x / y - rounds_up(fmod(x, y), y));
 }
 
-INLINE float floor_divide(float x, float y) {
+INLINE float remainder(float x, float y) {
   const float rest = fmod(x, y);
-  return y == 0 ? x / y : rint((x - rest) / y) - rounds_up(rest, y);
+  return rest == 0 ? copysign(0, y) : rounds_up(rest, y) ? rest + y : rest;
+}
+
+INLINE float floor_divide(float x, float y) {
+  if (y == 0) return x / y;
+  const float rest = fmod(x, y), quotient = (x - rest) / y - rounds_up(rest, y), whole = floor(quotient);
+  return quotient == 0 ? copysign(0, x / y) : quotient - whole > 0.5f ? whole + 1 : whole;
 }
 
 }  // namespace np
