@@ -42,48 +42,48 @@ def _hull(*values: int) -> Range:
 
 def _unwrapped(node: Node, args: list[Range]) -> Range | None:
     """The range that `node` would have if integers had no limit, where a rule gives one."""
-    match node.op, *args:
-        case ("input",):
+    match node.op, args:
+        case "input", []:
             return _INPUTS[str(node.attr)]
-        case ("const",):
+        case "const", []:
             return _hull(int(node.value))
-        case "cast", x:
+        case "cast", [x]:
             return x
-        case "where", _, x, y:
+        case "where", [_, x, y]:
             return _hull(*x, *y)
-        case "negative", x:
+        case "negative", [x]:
             return Range(-x.high, -x.low)
-        case "invert", x:
+        case "invert", [x]:
             return Range(~x.high, ~x.low)
-        case "absolute", x:
+        case "absolute", [x]:
             return Range(max(x.low, -x.high, 0), max(-x.low, x.high))
-        case "sign", x:
+        case "sign", [x]:
             return _hull(*((end > 0) - (end < 0) for end in x))
-        case "add", x, y:
+        case "add", [x, y]:
             return Range(x.low + y.low, x.high + y.high)
-        case "subtract", x, y:
+        case "subtract", [x, y]:
             return Range(x.low - y.high, x.high - y.low)
-        case "multiply", x, y:
+        case "multiply", [x, y]:
             return _hull(*(a * b for a in x for b in y))
-        case "minimum", x, y:
+        case "minimum", [x, y]:
             return Range(min(x.low, y.low), min(x.high, y.high))
-        case "maximum", x, y:
+        case "maximum", [x, y]:
             return Range(max(x.low, y.low), max(x.high, y.high))
-        case "floor_divide", x, y:
+        case "floor_divide", [x, y]:
             divisors = [d for d in (*y, -1, 0, 1) if y.low <= d <= y.high]
             return _hull(*(a // d if d else 0 for a in x for d in divisors))
-        case "remainder", _, y:
+        case "remainder", [_, y]:
             return Range(min(y.low + 1, 0), max(y.high - 1, 0))
-        case "fmod", x, _:
+        case "fmod", [x, _]:
             return _hull(*x, 0)
-        case "bitwise_and", x, y if x.low >= 0 or y.low >= 0:
+        case "bitwise_and", [x, y] if x.low >= 0 or y.low >= 0:
             return Range(0, min(side.high for side in (x, y) if side.low >= 0))
-        case "bitwise_or" | "bitwise_xor", x, y if x.low >= 0 and y.low >= 0:
+        case "bitwise_or" | "bitwise_xor", [x, y] if x.low >= 0 and y.low >= 0:
             return Range(0, 2 ** max(x.high, y.high).bit_length() - 1)
-        case "right_shift", x, y if y.low >= 0:
+        case "right_shift", [x, y] if y.low >= 0:
             return _hull(*(a >> n for a in x for n in y))
-        case "left_shift", x, y if y.low >= 0 and y.high < 64:
+        case "left_shift", [x, y] if y.low >= 0 and y.high < 64:
             return _hull(*(a << n for a in x for n in y))
-        case "power", x, y if x.low >= 0 and y.low >= 0 and y.high < 64:
+        case "power", [x, y] if x.low >= 0 and y.low >= 0 and y.high < 64:
             return _hull(*(a**n for a in x for n in y))
     return None

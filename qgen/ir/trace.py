@@ -270,9 +270,9 @@ class Traced(_StandIn):
             return _clip(self.graph, *args, **{key.removeprefix("a_"): bound for key, bound in kwargs.items()})
         if name in ("max", "amax", "min", "amin", "round", "around", "astype"):
             return getattr(self, name if name == "astype" else name.removeprefix("a"))(*args[1:], **kwargs)
-        if name in ("zeros_like", "ones_like") and len(args) == 1 and not kwargs:
-            return self.graph.lift(int(name == "ones_like"), self.node.dtype)
-        refuse(f"np.{name}", "it with operators, ufuncs, np.where and np.clip")
+        if name not in ("zeros_like", "ones_like") or len(args) != 1 or kwargs:
+            refuse(f"np.{name}", "it with operators, ufuncs, np.where and np.clip")
+        return self.graph.lift(int(name == "ones_like"), self.node.dtype)
 
 
 class TracedArray(_StandIn):
