@@ -63,10 +63,15 @@ def _narrowed(operands: Any, dtype: np.dtype[Any]) -> list[Any]:
     return [np.asarray(x, np.float32) for x in operands]
 
 
+def _operand(values: Any) -> Operand:
+    """It has an axis, since some of NumPy's functions turn an array with none into a plain scalar."""
+    return np.atleast_1d(values).view(Operand)
+
+
 def param(array: Array) -> Any:
     """What a function sees of an entry of `params`."""
     array = array.astype(np.float32) if "float" in array.dtype.name else array
-    return _Clamped(array) if array.ndim else array.view(Operand)
+    return _Clamped(array) if array.ndim else _operand(array)
 
 
 class _Clamped:
@@ -82,4 +87,4 @@ class _Clamped:
         # Every integer type fits a float64's range, and every index within an axis is exact in it.
         sized = zip(indices, self._array.shape, strict=True)
         at = tuple(np.clip(np.asarray(index, np.float64), 0, size - 1).astype(np.int64) for index, size in sized)
-        return np.asarray(self._array[at]).view(Operand)
+        return _operand(self._array[at])

@@ -32,9 +32,10 @@ _OPERATIONS = [
     *COMPARISONS, *INEXACT, *(f"x {op} y" for op in ("+", "-", "*", "/", "//", "%", "&", "|", "^", "<<", ">>") * 2),
     "-x", "+x", "~x", "abs(x)", "x ** 2", "divmod(x, y)[0]", "divmod(x, y)[1]", "sum([x])", "np.clip(x, y, z)",
     "x.clip(y, z)", "np.clip(x, None, y)", "np.where(z, x, y)", "np.where(z, x, y)",
-    *(f"np.{op}(x, y)" for op in ["minimum", "maximum", "fmod", "copysign", "logical_and", "logical_or", "logical_xor"]),
-    *(f"np.{op}(x)" for op in ["sqrt", "square", "sign", "floor", "ceil", "trunc", "rint", "round", "fabs", "reciprocal", "logical_not"]),
-    *(f"np.{op}(x)" for op in ("isnan", "isinf", "isfinite", "zeros_like", "ones_like")),
+    *(f"np.{op}(x, y)" for op in ("minimum", "maximum", "fmod", "copysign")),
+    *(f"np.logical_{op}(x, y)" for op in ("and", "or", "xor")),
+    *(f"np.{op}(x)" for op in ("sqrt", "square", "sign", "floor", "ceil", "trunc", "rint", "round", "fabs")),
+    *(f"np.{op}(x)" for op in ("reciprocal", "logical_not", "isnan", "isinf", "isfinite", "zeros_like", "ones_like")),
     *(f"x.astype('{dtype}')" for dtype in ("bool", *INTEGERS, "float32", "float64")),
 ]  # fmt: skip
 _NAMESPACE = {"np": np}
