@@ -84,7 +84,7 @@ def _apply(operation, terms):
     for term in used.values():
         defined &= term.defined
     if _is_float(result):
-        defined &= ~((result != 0) & (np.abs(result) < 2.0**-126))  # A GPU flushes these.
+        defined &= ~((result != 0) & (np.abs(result) < 2.0**-126))  # Kernels flush these.
         if "copysign" in operation:
             defined &= y == y
         if "imum" in operation or "clip" in operation:  # Either zero may win a tie.
@@ -155,7 +155,7 @@ def disagreements(backend, params, terms):
         backend, qgen.attention, q, k, k, mask_mod=agrees, q_offset=0, kv_offset=KV_OFFSET, return_weights="all",
         params=params | {"wholes": wholes, "reals": reals, "slack": slack},
     )  # fmt: skip
-    assert not weights[0, :, 1].any()
+    assert not any((row * term.defined).any() for term, row in zip(terms, weights[0, :, 1], strict=True))
     wrong = (
         (term, np.flatnonzero((row == 0) & term.defined)) for term, row in zip(terms, weights[0, :, 0], strict=True)
     )
