@@ -3,7 +3,11 @@
 //% include "cpu/words.h"
 //% endif
 //% for role in configs[0].products
-//% for method in configs | map(attribute="products") | map(attribute=role) | unique
-//% include "cpu/" ~ role | lower ~ ("_words.h" if method == "Word" else "_float.h")
-//% endfor
+//% set methods = configs | map(attribute="products") | map(attribute=role) | list
+//% if "Float" in methods or role == "QK"
+//% include "cpu/" ~ role | lower ~ "_float.h"
+//% endif
+//% if "Word" in methods
+//% include "cpu/" ~ role | lower ~ "_words.h"
+//% endif
 //% endfor

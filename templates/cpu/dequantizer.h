@@ -1,10 +1,10 @@
 /*# Needs cpu/tokens.h. #*/
 // ---- A key tile's scales and biases (cpu/dequantizer.h)
 //
-// They are held as floats, such that value / ELEMENT_FACTOR = (element - SHIFT) * scale + bias. They are indexed
+// They are held as floats, such that value / ELEMENT_FACTOR = element * scale + bias. They are indexed
 // [block][token], or [block][channel] where blocks run along tokens.
 
-template <class C, class F, int SHIFT = 0>
+template <class C, class F>
 struct Dequantizer {
   static constexpr bool ALONG_TOKENS = F::TOKEN_BLOCK > 1;
   static constexpr int BLOCKS = ALONG_TOKENS ? ceil_div(C::KEYS, F::TOKEN_BLOCK) : max(F::SCALES_PER_ROW, 1);
@@ -17,14 +17,20 @@ struct Dequantizer {
   NOINLINE void load(const Tokens<C, F>& tokens) {
     if constexpr (F::HAS_SCALE) gather<false>(scales, tokens);
     if constexpr (F::HAS_BIAS) gather<true>(biases, tokens);
+    if constexpr (F::HAS_SCALE && (F::GAIN != 1 || (F::HAS_BIAS && ELEMENT_FACTOR<F> != 1)))
+      for_each(tokens, [&](int block, int v) INLINE_LAMBDA {
+        scales[block][v] *= F::GAIN;
+        if constexpr (F::HAS_BIAS) biases[block][v] /= ELEMENT_FACTOR<F>;
+      });
+  }
+
+  // Calls visit(block, v) for each vector that `load` has filled.
+  template <class Visit>
+  static INLINE void for_each(const Tokens<C, F>& tokens, Visit visit) {
     const int blocks = ALONG_TOKENS ? ceil_div(tokens.vectors() * LANES, F::TOKEN_BLOCK) : BLOCKS;
     const int vectors = ALONG_TOKENS ? VECTORS : tokens.vectors();
-    if constexpr (F::HAS_SCALE && (F::GAIN != 1 || SHIFT != 0 || (F::HAS_BIAS && ELEMENT_FACTOR<F> != 1)))
-      for (int block = 0; block < blocks; block++)
-        for (int v = 0; v < vectors; v++) {
-          scales[block][v] *= F::GAIN;
-          if constexpr (F::HAS_BIAS) biases[block][v] = biases[block][v] / ELEMENT_FACTOR<F> + scales[block][v] * SHIFT;
-        }
+    for (int block = 0; block < blocks; block++)
+      _Pragma("GCC unroll 2") for (int v = 0; v < vectors; v++) visit(block, v);
   }
 
   // A token's values from `channel` on, over FACTOR. Lanes from COUNT on are finite.

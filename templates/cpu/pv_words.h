@@ -3,6 +3,9 @@
 //
 // A fragment takes LANES words of a row. A lane pairs one of them from two tokens LANES apart, and each field has sums
 // of its own, so channels are out of order until the end. Scales go into the weights before those are rounded.
+//
+// Where the rounding's error is not small beside what a key tile adds, as when the heaviest key has a quiet value, the
+// residue is rounded and multiplied in its turn. Each such limb gains 16 bits.
 
 template <class C>
 struct WordPV {
@@ -16,11 +19,13 @@ struct WordPV {
   static constexpr int BLOCKS = round_up(SCALES, TURNS);
   static constexpr int word_of(int lane) { return lane % TURNS * (LANES / TURNS) + lane / TURNS; }
   static constexpr int PASS_FIELDS = min(FIELDS, ACCUMULATORS >= 4 * GROUP ? 4 : 2);  // These fit the registers.
+  static constexpr int LIMBS = 8;  // These span the range of float32.
 
   struct Weights {
     Uints pairs[BLOCKS / TURNS][KEYS / (2 * LANES)][TURNS];
     int starts[BLOCKS];  // A block's sums start here, which centres its fields.
     float steps[BLOCKS], offsets[BLOCKS];
+    float error, inverse_error;  // The error estimates what the rounding adds to a channel.
   } group[GROUP];
   Floats sums[C::ROWS][VECTORS];
   Dequantizer<C, V> dequantizer;
@@ -44,25 +49,40 @@ struct WordPV {
         }
   }
 
-  INLINE void round_weights(Weights& rounded, const Scores<C>& weights, int vectors) const {
+  INLINE void round_weights(Weights& rounded, const Scores<C>& weights, int vectors, int limb) const {
+    const float noise = 0.2f * __builtin_sqrtf(vectors * LANES);
+    float error = 0;
     NO_UNROLL for (int block = 0; block < BLOCKS; block++) {
       const int stored = min(block, SCALES - 1);
-      Floats x[KEYS / LANES], offsets = {};
-      Ints magnitudes = {}, starts = {};
-      for (int v = 0; v < vectors; v++) {
-        x[v] = V::HAS_SCALE ? weights[v] * dequantizer.scales[stored][v] : weights[v];
-        if constexpr (V::HAS_BIAS) offsets += weights[v] * dequantizer.biases[stored][v];
-        magnitudes = maximum(magnitudes, magnitude(x[v]));
+      Floats x[KEYS / LANES], offsets = {}, total = {};
+      Ints magnitudes = {}, starts = {}, rounded_total = {};
+      const auto keep = [&](int v, Floats value) INLINE_LAMBDA {
+        x[v] = value, total += absolute(value), magnitudes = maximum(magnitudes, magnitude(value));
+      };
+      for (int pair = 0; pair < vectors; pair += 2)
+        UNROLL for (int i = 0; i < 2; i++) {
+          const int v = pair + i;
+          keep(v, V::HAS_SCALE ? weights[v] * dequantizer.scales[stored][v] : weights[v]);
+          if constexpr (V::HAS_BIAS) offsets += weights[v] * dequantizer.biases[stored][v];
+        }
+      Grid grid(magnitudes);
+      for (int earlier = 0; earlier < limb; earlier++, grid = Grid(magnitudes)) {
+        offsets = total = Floats{}, magnitudes = Ints{};
+        for (int v = 0; v < vectors; v++) keep(v, grid.residue(x[v]));
       }
-      const Grid grid(magnitudes);
       for (int v = 0; v < vectors; v += 2) {
-        const Uints pairs = pair_of(x[v] * grid.inverse + ROUNDER, x[v + 1] * grid.inverse + ROUNDER);
+        const Uints pairs = pair_of(grid.round(x[v]), grid.round(x[v + 1]));
         rounded.pairs[block / TURNS][v / 2][block % TURNS] = pairs;
         add_products(starts, pairs, OWN_CENTRES ? centres[stored][v / 2] : Uints(int16(-W::CENTRE) + Vec<int16>{}));
+        add_products(rounded_total, absolute_words(pairs), 0x00010001 + Uints{});
       }
+      // Weights that are alike round the same way, and that adds up if their values are alike too.
+      const float drift = sum_of_lanes(to_floats(rounded_total) - total * grid.inverse)[0];
+      error = max(error, (__builtin_fabsf(drift) + noise) * grid.step[0]);
       rounded.starts[block] = sum_of_lanes(starts)[0];
       rounded.steps[block] = grid.step[0] * W::STEP, rounded.offsets[block] = sum_of_lanes(offsets)[0];
     }
+    rounded.error = error * (W::REACH * W::STEP), rounded.inverse_error = 1 / rounded.error;
     if constexpr (TURNS > 1)
       for (auto& pairs : rounded.pairs)
         for (int v = 0; v < vectors; v += 2) interleave<TURNS>(pairs[v / 2]);
@@ -90,36 +110,55 @@ struct WordPV {
   template <class Ahead>
   NOINLINE void multiply(const Scores<C>* weights, int rows, const Tokens<C, V>& tokens, int vectors,
                          const Ahead& ahead) {
-    constexpr int STEPS = KEYS / (2 * LANES), PASSES = FIELDS / PASS_FIELDS;
     load_scales_and_biases(tokens);
     for (int row = 0; row < rows; row += GROUP) {
-      NO_UNROLL for (int r = 0; r < GROUP; r++) round_weights(group[r], weights[row + r], vectors);
-      NO_UNROLL for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
-        const int block = SCALES > 1 ? fragment * LANES * FIELDS / V::CHANNEL_BLOCK : 0;
-        UNROLL for (int pass = 0; pass < PASSES; pass++) {
-          Ints dots[GROUP][PASS_FIELDS];
-          UNROLL for (int r = 0; r < GROUP; r++)
-            UNROLL for (int f = 0; f < PASS_FIELDS; f++)
-              dots[r][f] = Ints(load_repeated<TURNS>(group[r].starts + block));
-          for (int step = 0; step < vectors / 2; step++) {
-            if (row == 0)
-              ahead.template prefetch<FRAGMENTS * PASSES * STEPS>((fragment * PASSES + pass) * STEPS + step);
-            _Pragma("GCC unroll 2") for (int i = 0; i < LANES; i++) {
-              const Uints words = load_pairs(tokens.codes + step * 2 * LANES + i, fragment);
-              Uints codes[PASS_FIELDS];
-              UNROLL for (int f = 0; f < PASS_FIELDS; f++) codes[f] = W::field(words, pass * PASS_FIELDS + f);
-              UNROLL for (int r = 0; r < GROUP; r++) {
-                const auto* pairs = reinterpret_cast<const uint32*>(group[r].pairs[block / TURNS][step]);
-                const Uints weight = load_repeated<TURNS>(pairs + i * TURNS);
-                UNROLL for (int f = 0; f < PASS_FIELDS; f++) add_products(dots[r][f], weight, codes[f]);
-              }
+      float sizes[GROUP] = {};  // Each is the root mean square of what the tile adds to a row.
+      bool is_fine = false;
+      for (int limb = 0; limb < LIMBS && !is_fine; limb++) {
+        NO_UNROLL for (int r = 0; r < GROUP; r++) round_weights(group[r], weights[row + r], vectors, limb);
+        Floats squares[GROUP] = {};
+        add_limb(squares, row, tokens, vectors, ahead);
+        is_fine = true;
+        NO_UNROLL for (int r = 0; r < min(GROUP, rows - row); r++) {
+          const float error = group[r].error;
+          sizes[r] = max(sizes[r], error * __builtin_sqrtf(sum_of_lanes(squares[r])[0] / (VECTORS * LANES)));
+          if (error > sizes[r] * WORD_TOLERANCE && error > 0x1p-112f) is_fine = false;  // No grid is finer than that.
+        }
+      }
+    }
+  }
+
+  // `squares` sums what is added to each row, in units of its error so that they stay in range.
+  template <class Ahead>
+  INLINE void add_limb(Floats (&squares)[GROUP], int row, const Tokens<C, V>& tokens, int vectors, const Ahead& ahead) {
+    constexpr int STEPS = KEYS / (2 * LANES), PASSES = FIELDS / PASS_FIELDS;
+    NO_UNROLL for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
+      const int block = SCALES > 1 ? fragment * LANES * FIELDS / V::CHANNEL_BLOCK : 0;
+      UNROLL for (int pass = 0; pass < PASSES; pass++) {
+        Ints dots[GROUP][PASS_FIELDS];
+        UNROLL for (int r = 0; r < GROUP; r++)
+          UNROLL for (int f = 0; f < PASS_FIELDS; f++)
+            dots[r][f] = Ints(load_repeated<TURNS>(group[r].starts + block));
+        for (int step = 0; step < vectors / 2; step++) {
+          if (row == 0)
+            ahead.template prefetch<FRAGMENTS * PASSES * STEPS>((fragment * PASSES + pass) * STEPS + step);
+          _Pragma("GCC unroll 2") for (int i = 0; i < LANES; i++) {
+            const Uints words = load_pairs(tokens.codes + step * 2 * LANES + i, fragment);
+            Uints codes[PASS_FIELDS];
+            UNROLL for (int f = 0; f < PASS_FIELDS; f++) codes[f] = W::field(words, pass * PASS_FIELDS + f);
+            UNROLL for (int r = 0; r < GROUP; r++) {
+              const auto* pairs = reinterpret_cast<const uint32*>(group[r].pairs[block / TURNS][step]);
+              const Uints weight = load_repeated<TURNS>(pairs + i * TURNS);
+              UNROLL for (int f = 0; f < PASS_FIELDS; f++) add_products(dots[r][f], weight, codes[f]);
             }
           }
-          UNROLL for (int r = 0; r < GROUP; r++) {
-            const Floats step = Floats(load_repeated<TURNS>(group[r].steps + block));
-            const Floats offset = Floats(load_repeated<TURNS>(group[r].offsets + block));
-            UNROLL for (int f = 0; f < PASS_FIELDS; f++)
-              sums[row + r][fragment * FIELDS + pass * PASS_FIELDS + f] += to_floats(dots[r][f]) * step + offset;
+        }
+        UNROLL for (int r = 0; r < GROUP; r++) {
+          const Floats step = Floats(load_repeated<TURNS>(group[r].steps + block));
+          const Floats offset = Floats(load_repeated<TURNS>(group[r].offsets + block));
+          UNROLL for (int f = 0; f < PASS_FIELDS; f++) {
+            const Floats added = to_floats(dots[r][f]) * step + offset, ratio = added * group[r].inverse_error;
+            sums[row + r][fragment * FIELDS + pass * PASS_FIELDS + f] += added, squares[r] += ratio * ratio;
           }
         }
       }
@@ -128,7 +167,7 @@ struct WordPV {
 
   INLINE void write(Floats* out, int row, float inverse_sum, float tensor_scale) const {
     NO_UNROLL for (int v = 0; v < VECTORS; v++) {
-      const Floats x = sums[row][v] * inverse_sum * tensor_scale;
+      const Floats x = sums[row][v] * inverse_sum * dequantizer.FACTOR * tensor_scale;
       UNROLL for (int lane = 0; lane < LANES; lane++)
         if (const int word = v / FIELDS * LANES + word_of(lane); word < 8 * W::QUADS)
           floats_of(out)[W::channel_of(word, v % FIELDS)] = x[lane];

@@ -1,11 +1,15 @@
-/*# Needs cpu/words.h, cpu/scores.h and cpu/dequantizer.h. #*/
+/*# Needs cpu/words.h and cpu/qk_float.h. #*/
 // ---- q times K in 16-bit integers (cpu/qk_words.h)
 //
 // The packed codes are transposed so that lanes are tokens: no sum across lanes is left, and a block's scale is one
 // multiplication for all of them. Scales along tokens go into q before it is rounded.
+//
+// The rounding moves a score in proportion to q's step and to the key's size. A key tile where that is too much goes to
+// the float32 method. A second word for q would not do, since loud scales and biases also cancel each other.
 
 template <class C>
-struct WordQK {
+struct WordQK : FloatQK<C> {
+  using FloatQK<C>::q, FloatQK<C>::dequantizer;
   using K = typename C::K;
   using W = Words<K>;
   static constexpr int GROUP = C::FRAGMENT_ROWS;
@@ -23,14 +27,37 @@ struct WordQK {
     float sums[SEGMENTS];  // A segment's bias is multiplied by this.
     float step, offset;
   } queries[C::ROWS];
-  Floats q[C::ROWS][Q_VECTORS];
-  Dequantizer<C, K, W::SHIFT> dequantizer;
 
   INLINE void start(const Args& args, const RowTile& tile) {
-    for (int row = 0; row < round_up(tile.rows, GROUP); row++) {
-      load_q(q[row], args, tile, row, args.scale * C::k(args, tile).scale);
-      if constexpr (!ALONG_TOKENS) round_query(row, 0);
-    }
+    FloatQK<C>::start(args, tile);
+    if constexpr (!ALONG_TOKENS)
+      for (int row = 0; row < round_up(tile.rows, GROUP); row++) round_query(row, 0);
+  }
+
+  template <class Ahead>
+  INLINE void multiply(Scores<C>* scores, int rows, const Tokens<C, K>& tokens, int vectors, const Ahead& ahead) {
+    if (!multiply_words(scores, rows, tokens, vectors, ahead))
+      FloatQK<C>::multiply(scores, rows, tokens, vectors, ahead);
+  }
+
+ private:
+  // Moves the biases to the fields' centre. Returns the most that a query's step is multiplied by in any channel.
+  INLINE float load_scales_and_biases(const Tokens<C, K>& tokens) {
+    dequantizer.load(tokens);
+    Floats scale = {}, bias = {};
+    dequantizer.for_each(tokens, [&](int block, int v) INLINE_LAMBDA {
+      if constexpr (W::SHIFT != 0) dequantizer.biases[block][v] += dequantizer.scales[block][v] * W::SHIFT;
+      if constexpr (K::HAS_SCALE && !ALONG_TOKENS) scale = maximum(absolute(dequantizer.scales[block][v]), scale);
+      if constexpr (K::HAS_BIAS && !ALONG_TOKENS) bias = maximum(absolute(dequantizer.biases[block][v]), bias);
+    });
+    return K::HAS_SCALE && !ALONG_TOKENS ? max_of_lanes(scale * W::REACH + bias / W::STEP)[0] : W::REACH;
+  }
+
+  // Each channel's rounding has a variance of 1/12.
+  INLINE bool is_too_coarse(int rows, float reach) const {
+    float step = 0;
+    for (int row = 0; row < rows; row++) step = queries[row].step > step ? queries[row].step : step;
+    return step * reach * __builtin_sqrtf(K::WIDTH / 12.0f) > WORD_TOLERANCE;
   }
 
   NOINLINE void round_query(int row, int token_block) {
@@ -48,7 +75,7 @@ struct WordQK {
     for (int segment = 0, v = 0; segment < SEGMENTS; segment++) {
       Floats sums = {};
       for (; v < min((segment + 1) * SEGMENT / LANES, Q_VECTORS); v++)
-        sums += (x[v] = x[v] * grid.inverse + ROUNDER) - ROUNDER;
+        sums += (x[v] = grid.round(x[v])) - ROUNDER;
       sums = sum_of_lanes(sums);
       query.starts[segment] = Uints(__builtin_convertvector(sums, Ints))[0] * -W::CENTRE;
       query.sums[segment] = sums[0] * grid.step[0];
@@ -74,14 +101,19 @@ struct WordQK {
     }
   }
 
+  // Returns whether the scores are fine enough. If not, they are unfinished.
   template <class Ahead>
-  NOINLINE void multiply(Scores<C>* scores, int rows, const Tokens<C, K>& tokens, int vectors, const Ahead& ahead) {
-    dequantizer.load(tokens);
+  NOINLINE bool multiply_words(Scores<C>* scores, int rows, const Tokens<C, K>& tokens, int vectors,
+                               const Ahead& ahead) {
+    const float reach = load_scales_and_biases(tokens);
+    if (!ALONG_TOKENS && is_too_coarse(rows, reach)) return false;
     for (int first = 0; first < vectors; first += VECTORS) {
       Uints columns[VECTORS][COLUMNS];
       NO_UNROLL for (int v = 0; v < VECTORS; v++) transpose_codes(columns[v], tokens.codes + (first + v) * LANES);
-      if (ALONG_TOKENS && first * LANES % K::TOKEN_BLOCK == 0)
+      if (ALONG_TOKENS && first * LANES % K::TOKEN_BLOCK == 0) {
         for (int row = 0; row < round_up(rows, GROUP); row++) round_query(row, first * LANES / K::TOKEN_BLOCK);
+        if (is_too_coarse(rows, reach)) return false;
+      }
 
       for (int row = 0; row < rows; row += GROUP) {
         const Query* group = queries + row;
@@ -102,6 +134,7 @@ struct WordQK {
         }
       }
     }
+    return true;
   }
 
   static INLINE void add_column(Ints (&dots)[GROUP][VECTORS], const Query* group, const Uints (*columns)[COLUMNS],

@@ -4,6 +4,9 @@
 // A task is a tile of rows on one KV head. Where that would leave threads idle, its keys are split between several
 // tasks, and whichever ends last merges their partials in a fixed order.
 //
+// A long float32 sum drops the small terms that follow a large one. So a kernel gets at most MAX_RUN keys at a time,
+// and partials merge in a tree, at most FAN_IN at each node.
+//
 // A Kernel has attend(args, tile, partials), its Config, TASKS_PER_THREAD, and INVARIANT_SPLITS, which is the most
 // splits of a tile when their number must follow from the request alone.
 
@@ -11,6 +14,8 @@ template <class Kernel>
 class TileScheduler {
   using C = typename Kernel::Config;
   static constexpr int MIN_SPLIT_KEYS = 512;
+  static constexpr int MAX_RUN = C::KEYS * (Spec::Q_TYPE == Type::FLOAT32 ? 64 : 1024), FAN_IN = 32, LEVELS = 4;
+  static_assert(int64(MAX_RUN) * FAN_IN * FAN_IN * FAN_IN * FAN_IN >= 1ll << 31 && Kernel::INVARIANT_SPLITS <= FAN_IN);
   static constexpr double MIN_THREAD_WORK = 1 << 18;  // Fewer multiplications end before another thread has woken.
 
   // The size of a request's work. `rows` and `keys` are those of its largest tile.
@@ -37,6 +42,7 @@ class TileScheduler {
   struct Scratch {
     Kernel kernel;
     Partial partials[Spec::BATCH_INVARIANT && Kernel::INVARIANT_SPLITS > 1 ? 2 * C::ROWS : C::ROWS];
+    Partial branches[LEVELS][C::ROWS];
   };
 
   const Args& args;
@@ -74,6 +80,15 @@ class TileScheduler {
     return requests[index];
   }
 
+  static NOINLINE void attend(const Args& args, const RowTile& tile, Partial* partials, Scratch& own, int level = 0) {
+    const int runs = min(ceil_div<int64>(tile.keys.end - tile.keys.begin, MAX_RUN), int64(FAN_IN));
+    if (runs <= 1 || level == LEVELS) return own.kernel.attend(args, tile, partials);
+    for (int run = 0; run < runs; run++) {
+      attend(args, split_of<C>(tile, run, runs), run ? own.branches[level] : partials, own, level + 1);
+      if (run) merge(partials, own.branches[level], tile.rows);
+    }
+  }
+
   INLINE void run_task(int64 task, Scratch& own) const {
     const auto& [request, first_task, first_partial, first_counter, splits, tasks] = owner_of(task);
     const int number = int((task - first_task) / tasks), row_tiles = ceil_div(request.queries * Spec::GQA, C::ROWS);
@@ -83,15 +98,18 @@ class TileScheduler {
     Partial* merged = own.partials;
     if (tasks == 1) {
       for (int split = 0; split < splits; split++) {
-        own.kernel.attend(args, split_of<C>(tile, split, splits), merged + (split ? C::ROWS : 0));
+        attend(args, split_of<C>(tile, split, splits), merged + (split ? C::ROWS : 0), own);
         if (split) merge(merged, merged + C::ROWS, tile.rows);
       }
     } else {
       const int split = int((task - first_task) % tasks), rows = min(request.queries * Spec::GQA, C::ROWS);
       merged = partials + first_partial + int64(number) * tasks * rows;
-      own.kernel.attend(args, split_of<C>(tile, split, splits), merged + split * rows);
+      attend(args, split_of<C>(tile, split, splits), merged + split * rows, own);
       if (__atomic_add_fetch(counters + first_counter + number, 1, __ATOMIC_ACQ_REL) < tasks) return;
-      for (int other = 1; other < splits; other++) merge(merged, merged + other * rows, tile.rows);
+      for (int step = 1; step < splits; step *= FAN_IN)
+        for (int other = step; other < splits; other += step)
+          if (const int first = other - other % (step * FAN_IN); first != other)
+            merge(merged + first * rows, merged + other * rows, tile.rows);
     }
     store_rows(args, tile, merged);
   }

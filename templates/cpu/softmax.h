@@ -19,10 +19,10 @@ INLINE int headroom_of(const RowTile& tile) { return 32 - __builtin_clz((tile.ke
 
 // The state of one row whose lanes are tokens.
 struct OnlineSoftmax {
-  Floats sums;
+  Floats sums, lost;  // Kahan's summation keeps the small terms that follow a large one.
   float row_max;
 
-  INLINE void start() { sums = Floats{}, row_max = -INF; }
+  INLINE void start() { sums = lost = Floats{}, row_max = -INF; }
   INLINE float row_sum() const { return sum_of_lanes(sums)[0]; }
 
   // Turns scores into weights in place, and returns the factor that rescales what earlier weights gave.
@@ -35,7 +35,8 @@ struct OnlineSoftmax {
     const Floats finite = finite_max(splat(row_max));
     Floats added = {};
     for (int v = 0; v < vectors; v++) added += scores[v] = softmax_term(scores[v], finite, headroom);
-    sums = sums * rescale + added;
+    const Floats earlier = sums * rescale, term = lost * rescale + added;
+    sums = earlier + term, lost = term - (sums - earlier);
     return rescale;
   }
 };

@@ -36,6 +36,14 @@ INLINE void insert_quad(Uints& lanes, const char* address) {
       : "+" VREG(lanes) : "m"(*reinterpret_cast<const Memory<16>*>(address)), "n"(PLACE));
 }
 
+INLINE Uints absolute_words(Uints pairs) {
+  asm("vpabsw %0, %0" : "+" VREG(pairs));
+  return pairs;
+}
+
+// Rounding to words may cause this relative error, by an estimate that runs high. It is half of the output's bound.
+constexpr float WORD_TOLERANCE = Spec::Q_TYPE == Type::FLOAT16 ? 1e-3f : 5e-3f;
+
 // Adding this rounds a float to an integer, and leaves that in the low bits.
 constexpr float ROUNDER = 0x1.8p23f;
 
@@ -47,6 +55,18 @@ struct Grid {
     const Floats amax = Floats(maximum(max_of_lanes(magnitudes), magnitude(splat(0x1p-110f))));
     step = amax * (1.0f / 32767), inverse = 32767 / amax;
   }
+
+  // The result is ROUNDER plus a number of steps. A fused product makes sure that `residue` sees the same number.
+  INLINE Floats round(Floats x) const {
+    Floats rounded = splat(ROUNDER);
+    add_product(rounded, x, inverse);
+    return rounded;
+  }
+
+  INLINE Floats residue(Floats x) const {
+    add_product(x, ROUNDER - round(x), step);
+    return x;
+  }
 };
 
 // A row is QUADS quads. element - ZERO = (field - CENTRE) * STEP + SHIFT. Fields are centred so that the
@@ -57,7 +77,8 @@ struct Words {
   static constexpr int FIELDS = 16 / F::BITS, QUAD_CHANNELS = 8 * FIELDS, QUADS = F::WIDTH / QUAD_CHANNELS;
   static constexpr int CENTRE = IS_E2M1 ? 12 : IS_SIGNED || F::HAS_BIAS ? 1 << (F::BITS - 1) : F::ZERO;
   static constexpr int SHIFT = IS_E2M1 || IS_SIGNED ? 0 : CENTRE - F::ZERO;
-  static constexpr float STEP = (IS_E2M1 ? 0.5f : 1) * (F::HAS_SCALE ? 1 : F::GAIN);
+  static constexpr float STEP = IS_E2M1 ? 0.5f : 1;
+  static constexpr int REACH = IS_E2M1 ? 12 : max(CENTRE, (1 << F::BITS) - CENTRE);  // of a field from its centre
 
   static constexpr int quad_byte(int quad) { return code_byte<F>(quad * QUAD_CHANNELS); }
   static constexpr unsigned channel_of(int word, int field) { return channel_of_code<F>(word * FIELDS + field); }
