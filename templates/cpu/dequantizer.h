@@ -37,9 +37,12 @@ struct Dequantizer {
   template <int COUNT = LANES>
   INLINE Floats values(const char* codes, int token, int channel, Constant<COUNT> = {}) const {
     const Floats elements = load_elements<F, COUNT>(codes, channel);
-    if constexpr (F::HAS_BIAS) return elements * pick(scales, token, channel) + pick(biases, token, channel);
-    else if constexpr (F::HAS_SCALE) return elements * pick(scales, token, channel);
-    else return elements;
+    if constexpr (!F::HAS_SCALE) return elements;
+    Floats product = elements * pick(scales, token, channel);
+    if constexpr (!F::HAS_BIAS) return product;
+    // The format rounds the product, so that a bias can cancel it exactly. Under a 16-bit scale it is exact anyway.
+    if constexpr (F::SCALE == Type::FLOAT32) asm("" : ${'"+w"' if target.arch == "neon" else '"+" VREG'}(product));
+    return product + pick(biases, token, channel);
   }
 
  private:

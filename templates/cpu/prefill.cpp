@@ -107,16 +107,25 @@ struct Prefill {
 
   template <int VECTORS>
   NOINLINE void qk(int first, Span tokens, bool prefetches) {
+    // After a loud channel each addition rounds coarsely, so a chain of them has at most this many steps.
+    constexpr int CHAIN = Spec::Q_TYPE == Type::FLOAT32 ? 64 : 128, STEPS = DEPTH > 1 ? Q_STEPS : K::WIDTH;
     for (int token = tokens.begin; token < tokens.end; token += COLUMNS) {
       if (prefetches) {
         k.template prefetch<KEYS / COLUMNS>(token / COLUMNS);
         v.template prefetch<KEYS / COLUMNS>(token / COLUMNS);
       }
-      Floats dots[VECTORS][COLUMNS] = {};
-      gemm<Dot, sizeof k_tile[0] / 4, 1>(dots, q + first, floats_of(k_tile[token]), 0, DEPTH > 1 ? Q_STEPS : K::WIDTH);
-      UNROLL for (int n = 0; n < VECTORS; n++)
-        UNROLL for (int i = 0; i < COLUMNS; i++)
-          scores[n][token + i] = DEPTH > 1 ? dots[n][i] * late_factor : dots[n][i];
+      NO_UNROLL for (int step = 0; step < STEPS; step += CHAIN) {
+        Floats dots[VECTORS][COLUMNS] = {};
+        const int end = STEPS % CHAIN ? min(step + CHAIN, STEPS) : step + CHAIN;
+        gemm<Dot, sizeof k_tile[0] / 4, 1>(dots, q + first, floats_of(k_tile[token]), step, end);
+        const auto for_dots = [&](auto visit) INLINE_LAMBDA {
+          UNROLL for (int n = 0; n < VECTORS; n++)
+            UNROLL for (int i = 0; i < COLUMNS; i++)
+              visit(scores[n][token + i], DEPTH > 1 ? dots[n][i] * late_factor : dots[n][i]);
+        };
+        if (step == 0) for_dots([](Floats& score, Floats dot) INLINE_LAMBDA { score = dot; });
+        else for_dots([](Floats& score, Floats dot) INLINE_LAMBDA { score += dot; });
+      }
     }
   }
 

@@ -70,7 +70,7 @@ struct WordPV {
         offsets = total = Floats{}, magnitudes = Ints{};
         for (int v = 0; v < vectors; v++) keep(v, grid.residue(x[v]));
       }
-      for (int v = 0; v < vectors; v += 2) {
+      _Pragma("GCC unroll 2") for (int v = 0; v < vectors; v += 2) {
         const Uints pairs = pair_of(grid.round(x[v]), grid.round(x[v + 1]));
         rounded.pairs[block / TURNS][v / 2][block % TURNS] = pairs;
         add_products(starts, pairs, OWN_CENTRES ? centres[stored][v / 2] : Uints(int16(-W::CENTRE) + Vec<int16>{}));
@@ -119,7 +119,7 @@ struct WordPV {
         Floats squares[GROUP] = {};
         add_limb(squares, row, tokens, vectors, ahead);
         is_fine = true;
-        NO_UNROLL for (int r = 0; r < min(GROUP, rows - row); r++) {
+        for (int r = 0; r < min(GROUP, rows - row); r++) {
           const float error = group[r].error;
           sizes[r] = max(sizes[r], error * __builtin_sqrtf(sum_of_lanes(squares[r])[0] / (VECTORS * LANES)));
           if (error > sizes[r] * WORD_TOLERANCE && error > 0x1p-112f) is_fine = false;  // No grid is finer than that.

@@ -26,6 +26,7 @@ struct WordQK : FloatQK<C> {
     int starts[SEGMENTS];  // A segment's sum starts here, which centres its fields.
     float sums[SEGMENTS];  // A segment's bias is multiplied by this.
     float step, offset;
+    float error;  // This estimates what the rounding adds to the product with a key of 1s and -1s.
   } queries[C::ROWS];
 
   INLINE void start(const Args& args, const RowTile& tile) {
@@ -53,11 +54,10 @@ struct WordQK : FloatQK<C> {
     return K::HAS_SCALE && !ALONG_TOKENS ? max_of_lanes(scale * W::REACH + bias / W::STEP)[0] : W::REACH;
   }
 
-  // Each channel's rounding has a variance of 1/12.
   INLINE bool is_too_coarse(int rows, float reach) const {
-    float step = 0;
-    for (int row = 0; row < rows; row++) step = queries[row].step > step ? queries[row].step : step;
-    return step * reach * __builtin_sqrtf(K::WIDTH / 12.0f) > WORD_TOLERANCE;
+    for (int row = 0; row < rows; row++)
+      if (queries[row].error * reach > WORD_TOLERANCE) return true;
+    return false;
   }
 
   NOINLINE void round_query(int row, int token_block) {
@@ -72,6 +72,13 @@ struct WordQK : FloatQK<C> {
     const Grid grid(magnitudes);
     Query& query = queries[row];
     query.step = grid.step[0] * W::STEP, query.offset = sum_of_lanes(offsets)[0];
+    // Each channel's residue has a variance of 1/12. Channels that are alike round the same way, unless scaled apart.
+    query.error = query.step * __builtin_sqrtf(K::WIDTH / 12.0f);
+    if constexpr (!ALONG_TOKENS) {
+      Floats drift = {};
+      for (int v = 0; v < Q_VECTORS; v++) drift += grid.residue(x[v]);
+      query.error = max(query.error, __builtin_fabsf(sum_of_lanes(drift)[0]) * (W::STEP / 2));
+    }
     for (int segment = 0, v = 0; segment < SEGMENTS; segment++) {
       Floats sums = {};
       for (; v < min((segment + 1) * SEGMENT / LANES, Q_VECTORS); v++)

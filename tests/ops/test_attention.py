@@ -8,9 +8,8 @@ from hypothesis import strategies as st
 import qgen
 from qgen import reference
 from qgen.ir.dtypes import FLOATS, LARGEST, NUMPY
-from qgen.reference.accuracy import BOUNDS, relative_error
 from tests import strategies
-from tests.support import BACKENDS, SIM, assert_matches_reference, make_qkv, needs_nvrtc, normal, run_on
+from tests.support import BACKENDS, SIM, assert_matches_reference, make_qkv, needs_nvrtc
 
 # One of each way of unpacking, as K and as V.
 FORMAT_PAIRS = [
@@ -62,27 +61,6 @@ def test_the_largest_head(backend):
 @pytest.mark.parametrize("queries", [1, 40])
 def test_other_architectures(arch, queries):
     assert_matches_reference(f"sim:{arch}", *make_qkv("bfloat16", "fp8_e4m3", "affine4_g64", lengths=(queries, 300)))
-
-
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("queries", [1, 40])
-@pytest.mark.parametrize("dtype", FLOATS)
-def test_hard_data_errs_no_more_than_twice_plain_attention(dtype, queries, backend):
-    def rounded(x):
-        return x.astype(NUMPY[dtype]).astype("f8")
-
-    shapes = (1, 4, queries, 128), (1, 1, 600, 128), (1, 1, 600, 128)
-    q, k, v = (normal(seed, shape) for seed, shape in enumerate(shapes))
-    outliers = np.where(np.arange(128) % 32 == 5, 20, 1)
-    uniform = [np.random.default_rng(seed).random(shape) for seed, shape in enumerate(shapes)]
-    for *data, scale in [(*uniform, 1), (q * 8, k, v, None), (q * outliers, k * outliers, v * outliers, None)]:
-        q_, *kv = (x.astype(NUMPY[dtype]) for x in data)
-        k_, v_ = (reference.quantize(x, "affine4_g64") for x in kv)
-        true = reference.attention(q_, k_, v_, scale=scale)
-        plain_k, plain_v = (rounded(reference.dequantize(x, "float32")) for x in (k_, v_))
-        _, p = reference.attention(q_, plain_k, plain_v, scale=scale, return_weights="all")
-        bound = max(BOUNDS[dtype], 2 * relative_error(rounded(rounded(p) @ plain_v), true))
-        assert relative_error(run_on(backend, qgen.attention, q_, k_, v_, scale=scale), true) <= bound
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

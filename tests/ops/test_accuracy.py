@@ -1,0 +1,149 @@
+"""Each head's error on data like real models'."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import qgen
+from qgen import reference
+from qgen.ir.dtypes import FLOATS, NUMPY
+from qgen.reference.accuracy import BOUNDS, relative_error
+from tests.realistic import TRAITS, RealisticCase, assert_each_head_keeps_the_promise
+from tests.support import BACKENDS, normal, run_on
+
+AFFINE = ("affine4_g64", "affine4_g64")
+# Other tests compile these too.
+KERNELS = [
+    *((dtype, AFFINE, queries) for dtype in FLOATS for queries in (1, 40)),
+    ("float16", ("int8", "fp8_e5m2"), 1), ("float16", ("affine4_t32", "affine6_t16"), 1),
+]  # fmt: skip
+MORE_KERNELS = [
+    (dtype, (format, format), queries)
+    for format in ("q8_0", "q4_0", "int8", "affine8_g32", "affine2_g32", "affine3_g64", "nvfp4", "fp8_e4m3")
+    for dtype, queries in [("float16", 1), ("bfloat16", 1), ("float32", 1), ("float16", 40)]
+]
+
+
+def drawn_cases(dtype, formats, queries):
+    traits = st.lists(st.sampled_from(TRAITS), min_size=1, max_size=5, unique=True).map(tuple)
+    fixed = map(st.just, (dtype, formats, queries))
+    return st.builds(RealisticCase, traits, *fixed, keys=st.sampled_from([96, 608]), seed=st.integers(0, 1 << 16))
+
+
+def unit_normal(queries=1, keys=600, dim=128):
+    return RealisticCase((), queries=queries, keys=keys, dim=dim).arrays()
+
+
+def check(q, k, v, format, dtype="float16", backend="cpu", **options):
+    q, k, v = (x.astype(NUMPY[dtype]) for x in (q, k, v))
+    k, v = (reference.quantize(x, format) for x in (k, v))
+    assert_each_head_keeps_the_promise(run_on(backend, qgen.attention, q, k, v, **options), q, k, v, **options)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("kernel", KERNELS, ids=str)
+@settings(max_examples=6)
+@given(data=st.data())
+def test_drawn_data(kernel, backend, data):
+    data.draw(drawn_cases(*kernel)).check(backend)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", KERNELS + MORE_KERNELS, ids=str)
+@settings(max_examples=60)
+@given(data=st.data())
+def test_more_drawn_data_on_the_cpu(kernel, data):
+    data.draw(drawn_cases(*kernel)).check("cpu")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("queries", [1, 40])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_uniform_data_sharp_scores_and_outliers(dtype, queries, backend):
+    q, k, v = unit_normal(queries)
+    outliers = np.where(np.arange(128) % 32 == 5, 20, 1)
+    uniform = [np.random.default_rng(seed).random(x.shape) for seed, x in enumerate((q, k, v))]
+    for *data, scale in [(*uniform, 1), (q * 8, k, v, None), (q * outliers, k * outliers, v * outliers, None)]:
+        check(*data, "affine4_g64", dtype, backend, scale=scale)
+
+
+@pytest.mark.parametrize("loud", ["q's channel", "k's channel", "key"])
+def test_a_loud_channel_or_key_on_the_cpu(loud):
+    for seed in range(8):
+        q, k, v = RealisticCase((), seed=seed).arrays()
+        if loud == "q's channel":
+            q[..., 3], k[..., 3] = 1000, 0
+        elif loud == "k's channel":  # It moves the scores no more than any other.
+            k[..., 3] *= 1000
+            q[..., 3] /= 1000
+        else:  # It is all but orthogonal to q, so it neither takes all the weight nor none.
+            key = k[0, 0, 7] = reference.dequantize(reference.quantize(k[:, :, 7:8] * 2500, "q8_0")).ravel()
+            q += (6 * 128**0.5 - q @ key)[..., None] * key / (key @ key)
+        check(q, k, v, "q8_0")
+
+
+def test_channels_of_q_that_round_the_same_way_on_the_cpu():
+    _, k, v = unit_normal()
+    k = k / 4 + normal(3, (600, 1))
+    k[..., 3] = 0
+    for loudest in range(20, 60, 3):
+        check(np.where(np.arange(128) == 3, loudest, np.full((1, 4, 1, 1), 0.1)), k, v, "q8_0")
+
+
+@pytest.mark.parametrize("gap", [10, 11, 12])
+def test_light_weights_beside_a_key_whose_value_is_one_channel_on_the_cpu(gap):
+    q, k, v = unit_normal()
+    k, v = k / 100, v / 10 + 100
+    q[..., 3], k[:, :, 0, 3] = 4, gap * 128**0.5 / 4
+    v[:, :, 0] = 100 * (np.arange(128) == 5)
+    check(q, k, v, "q8_0")
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_a_bias_that_cancels_its_float32_product_on_the_cpu(queries):
+    q, k, v = unit_normal(queries)
+    q[..., 3], k[..., 3] = 1000, 0
+    q[..., 4], k[..., 4] = 0, k[..., 4] * 1000
+    check(q, k, v, "affine4_g64", "float32")
+
+
+def a_million_keys(queries):
+    """The first scores 21 above the rest, and its value is 0.01 where theirs is 1."""
+    q, k, v = (
+        np.zeros((1, 4, queries, 16), "f4"),
+        np.zeros((1, 1, 1 << 20, 16), "f4"),
+        np.ones((1, 1, 1 << 20, 16), "f4"),
+    )
+    q[..., 0], k[:, :, 0, 0], v[:, :, 0] = 4, 21, 0.01
+    rest = (2**20 - 1) * np.exp(-21)
+    return (q, k, v), (0.01 + rest) / (1 + rest), 1 / (1 + rest)
+
+
+@pytest.mark.parametrize(
+    ("queries", "threads", "batch_invariant"), [(1, 1, False), (1, 1, True), (1, 9, False), (5, 1, True)]
+)
+def test_a_million_keys_on_the_cpu(monkeypatch, queries, threads, batch_invariant):
+    monkeypatch.setenv("QGEN_NUM_THREADS", str(threads))
+    tensors, true, _ = a_million_keys(queries)
+    out = qgen.attention(*tensors, batch_invariant=batch_invariant, backend="cpu")
+    np.testing.assert_allclose(out, true, rtol=BOUNDS["float32"])
+
+
+def test_the_weights_of_a_million_keys_on_the_cpu():
+    tensors, _, first = a_million_keys(1)
+    _, weights = qgen.attention(*tensors, return_weights="last", backend="cpu")
+    np.testing.assert_allclose(weights[..., 0], first, rtol=BOUNDS["float32"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("queries", [1, 5])
+def test_a_million_keys_in_a_cache_on_the_cpu(monkeypatch, queries):
+    monkeypatch.setenv("QGEN_NUM_THREADS", "1")
+    (q, k, v), true, _ = a_million_keys(queries)
+    cache = qgen.KVCache(
+        qgen.KVPolicy("float32", "float32", keep_first=4, keep_recent=20), 1, 1, 16, "float32", backend="cpu"
+    )
+    cache.append(k[:, :, :-queries], v[:, :, :-queries])
+    out = cache.attend(q, k[:, :, -queries:], v[:, :, -queries:])
+    assert relative_error(out, np.full(out.shape, true)) <= BOUNDS["float32"]
