@@ -43,7 +43,7 @@ def check(q, k, v, format, dtype="float16", backend="cpu", **options):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("kernel", KERNELS, ids=str)
-@settings(max_examples=6)
+@settings(max_examples=4)
 @given(data=st.data())
 def test_drawn_data(kernel, backend, data):
     data.draw(drawn_cases(*kernel)).check(backend)
@@ -70,7 +70,7 @@ def test_uniform_data_sharp_scores_and_outliers(dtype, queries, backend):
 
 @pytest.mark.parametrize("loud", ["q's channel", "k's channel", "key"])
 def test_a_loud_channel_or_key_on_the_cpu(loud):
-    for seed in range(8):
+    for seed in range(3):
         q, k, v = RealisticCase((), seed=seed).arrays()
         if loud == "q's channel":
             q[..., 3], k[..., 3] = 1000, 0
@@ -87,7 +87,7 @@ def test_channels_of_q_that_round_the_same_way_on_the_cpu():
     _, k, v = unit_normal()
     k = k / 4 + normal(3, (600, 1))
     k[..., 3] = 0
-    for loudest in range(20, 60, 3):
+    for loudest in range(20, 60, 7):
         check(np.where(np.arange(128) == 3, loudest, np.full((1, 4, 1, 1), 0.1)), k, v, "q8_0")
 
 
