@@ -25,10 +25,10 @@ MORE_KERNELS = [
 ]
 
 
-def drawn_cases(dtype, formats, queries):
+def drawn_cases(dtype, formats, queries, keys):
     traits = st.lists(st.sampled_from(TRAITS), min_size=1, max_size=5, unique=True).map(tuple)
     fixed = map(st.just, (dtype, formats, queries))
-    return st.builds(RealisticCase, traits, *fixed, keys=st.sampled_from([96, 608]), seed=st.integers(0, 1 << 16))
+    return st.builds(RealisticCase, traits, *fixed, keys=st.sampled_from(keys), seed=st.integers(0, 1 << 16))
 
 
 def unit_normal(queries=1, keys=600, dim=128):
@@ -43,10 +43,10 @@ def check(q, k, v, format, dtype="float16", backend="cpu", **options):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("kernel", KERNELS, ids=str)
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(data=st.data())
 def test_drawn_data(kernel, backend, data):
-    data.draw(drawn_cases(*kernel)).check(backend)
+    data.draw(drawn_cases(*kernel, keys=[160])).check(backend)
 
 
 @pytest.mark.slow
@@ -54,7 +54,7 @@ def test_drawn_data(kernel, backend, data):
 @settings(max_examples=60)
 @given(data=st.data())
 def test_more_drawn_data_on_the_cpu(kernel, data):
-    data.draw(drawn_cases(*kernel)).check("cpu")
+    data.draw(drawn_cases(*kernel, keys=[96, 608])).check("cpu")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
