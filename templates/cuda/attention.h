@@ -8,6 +8,7 @@ ${elements()}
 //% include "cuda/ptx.h"
 //% include "cuda/convert.h"
 //% include "cuda/rows.h"
+//% include "cuda/carry.h"
 //% include "cuda/pieces.h"
 // ---- What all attention kernels use (cuda/attention.h)
 

@@ -25,6 +25,7 @@ struct DecodeWarp {
   using K = typename C::StagedK;
   using V = typename C::StagedV;
   static constexpr int ROW_TILES = C::ROWS / 8, KEY_TILES = C::WARP_KEYS / 16;
+  static constexpr int ROWS = 2 * ROW_TILES, VALUES = 2 * V::STEPS;  // These are a lane's.
 
   uint32 q[ROW_TILES][K::STEPS][2];
   float out[ROW_TILES][V::STEPS][4] = {};
@@ -34,6 +35,8 @@ struct DecodeWarp {
   // This lane's row i of tile n, and that row's score for key 8 j + lane / 4.
   static INLINE int row_of(int n, int i) { return n * 8 + lane_index() % 4 * 2 + i; }
   INLINE float& score(int n, int i, int j) { return scores[n][j / 2][j % 2 * 2 + i]; }
+  INLINE auto& softmax_of(int row) { return softmax[row / 2][row % 2]; }
+  INLINE float& value(int row, int field) { return out[row / 2][field / 2][field % 2 * 2 + row % 2]; }
 
   // It goes by way of shared memory, so that the block reads q once.
   INLINE void load_q(Shared& shared, const Args& args, const RowTile& tile) {
@@ -53,9 +56,17 @@ struct DecodeWarp {
 
   INLINE void multiply_keys(const char* stage, float inner, Scaler scaled) {
     UNROLL for (int m = 0; m < KEY_TILES; ++m) {
-      float dots[ROW_TILES][4] = {};
-      for_operands<K, false>(stage, 16 * m, inner, [&](int step, const uint32(&k)[4]) {
-        UNROLL for (int n = 0; n < ROW_TILES; ++n) mma<Spec::Q_TYPE>(dots[n], k, q[n][step][0], q[n][step][1]);
+      constexpr bool IS_FACTORED = K::ROUTE == Route::FACTORED;
+      float dots[ROW_TILES][4] = {}, unscaled[ROW_TILES][4] = {};
+      for_operands<K, false>(stage, 16 * m, inner, [&](int step, const uint32(&k)[4], const auto& fragment) {
+        UNROLL for (int n = 0; n < ROW_TILES; ++n)
+          mma<Spec::Q_TYPE>(IS_FACTORED ? unscaled[n] : dots[n], k, q[n][step][0], q[n][step][1]);
+        if (!IS_FACTORED || !ends_block<K>(step)) return;
+        UNROLL for (int n = 0; n < ROW_TILES; ++n)
+          UNROLL for (int i = 0; i < 4; ++i) {
+            dots[n][i] = fmaf(unscaled[n][i], fragment.scale(2 * step, i / 2, 0, inner), dots[n][i]);
+            unscaled[n][i] = 0;
+          }
       });
       UNROLL for (int n = 0; n < ROW_TILES; ++n)
         UNROLL for (int i = 0; i < 4; ++i) scores[n][m][i] = scaled(dots[n][i]);
@@ -71,9 +82,10 @@ struct DecodeWarp {
       }
   }
 
-  INLINE void update_row_max() {
+  // The carry shares this rare branch, since one of its own would cost the shortest loops 4%.
+  INLINE void update_row_max(Carry<DecodeWarp, C::WARP_KEYS>& carry, uint32 tiles) {
     float lane_max[ROW_TILES][2];
-    bool needs_rescale = false;
+    bool needs_rescale = carry.is_due(tiles);
     UNROLL for (int n = 0; n < ROW_TILES; ++n)
       UNROLL for (int i = 0; i < 2; ++i) {
         lane_max[n][i] = score(n, i, 0);
@@ -86,6 +98,7 @@ struct DecodeWarp {
         const float rescale = softmax[n][i].update_max(lane_max[n][i]);
         UNROLL for (auto& sums : out[n]) sums[i] *= rescale, sums[i + 2] *= rescale;
       }
+    carry.take(*this, tiles);
   }
 
   INLINE void multiply_values(const char* stage, float inner, float shift) {
@@ -95,7 +108,7 @@ struct DecodeWarp {
         UNROLL for (int j = 2 * m; j < 2 * m + 2; ++j)
           p[n][j % 2] = movmatrix(
               pack<Spec::Q_TYPE>(softmax[n][0].add(score(n, 0, j), shift), softmax[n][1].add(score(n, 1, j), shift)));
-      for_operands<V, true>(stage, 16 * m, inner, [&](int step, const uint32(&v)[4]) {
+      for_operands<V, true>(stage, 16 * m, inner, [&](int step, const uint32(&v)[4], const auto&) {
         UNROLL for (int n = 0; n < ROW_TILES; ++n) mma<Spec::Q_TYPE>(out[n][step], v, p[n][0], p[n][1]);
       });
     }
@@ -145,6 +158,8 @@ struct DecodeWarp {
     NO_UNROLL for (int stage = 0; stage < C::STAGES - 1; ++stage) loader.start(stages[stage]).finish();
     load_q(shared, args, tile);
 
+    Carry<DecodeWarp, C::WARP_KEYS> carry;
+    uint32 tiles = 0;
     for (int stage = 0, spare = C::STAGES - 1; keys; ++keys) {
       __syncwarp();  // The spare stage has been read.
       const StageCopy<C> copy = loader.start(stages[spare]);
@@ -152,11 +167,12 @@ struct DecodeWarp {
       __syncwarp();
       multiply_keys(stages[stage], k_factors.inner, scaled);
       if (keys.needs_mask()) mask(keys);
-      update_row_max();
+      update_row_max(carry, ++tiles);
       multiply_values(stages[stage], v_factors.inner, shift);
       copy.finish();
       spare = stage, stage = stage + 1 < C::STAGES ? stage + 1 : 0;
     }
+    carry.give_back(*this, tiles);
     cp_async_wait<0>();
     return __syncthreads_or(loader.has_bad_page);
   }

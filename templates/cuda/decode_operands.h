@@ -13,13 +13,20 @@ CONSTEXPR int channel_of(int row_field, int column) {
   return channel_of_code<F>((row_field / F::FIELDS * 8 + column) * F::FIELDS + row_field % F::FIELDS);
 }
 
-// How elements become values of q's type.
+// How elements become values of q's type. The softmax magnifies an error in K, so no route rounds K twice.
 enum class Route {
   UNSCALED,   // They are already.
+  FACTORED,   // They stay as they are, and each block's scale goes on its part of the score. This is only for K.
   STORED,     // One 16-bit fma scales each pair, with scales as they are stored.
   CONVERTED,  // The same, but the scales are first rounded to q's type.
   WIDENED,    // A float32 fma scales each element.
 };
+
+// On the FACTORED route, a block is whole steps.
+template <class F>
+CONSTEXPR bool ends_block(int step) {
+  return step + 1 == F::STEPS || (F::SCALES_PER_ROW > 1 && 16 * (step + 1) % F::CHANNEL_BLOCK == 0);
+}
 
 // A scale or a bias within its aligned word, which one load fetches for its neighbours too.
 struct ScaleWord {
@@ -43,6 +50,8 @@ INLINE float to_float(ScaleWord scale) {
   }
 }
 
+INLINE float power_below(float x) { return float_from_bits(__float_as_uint(x) & 0x7f800000); }
+
 // Splits a tensor's constant factors into what goes into its operands and what is left for after the mma. Operands are
 // at most half the values, since a value at the end of float16's range could round past it.
 template <class F>
@@ -52,11 +61,15 @@ struct Factors {
   INLINE explicit Factors(float tensor_scale) {
     if constexpr (F::ROUTE == Route::UNSCALED) {
       outer = tensor_scale * (F::GAIN * F::DIVISOR);
+    } else if constexpr (F::ROUTE == Route::FACTORED) {
+      inner = tensor_scale, outer = 1;
     } else if constexpr (F::ROUTE == Route::STORED) {
       // A power of two goes into the elements exactly. No code can undo more than 2^-10.
-      if constexpr (Spec::Q_TYPE == Type::FLOAT16)
-        inner = float_from_bits(__float_as_uint(clamp(tensor_scale / 2, 0x1p-10f, 0.5f)) & 0x7f800000);
+      if constexpr (Spec::Q_TYPE == Type::FLOAT16) inner = power_below(clamp(tensor_scale / 2, 0x1p-10f, 0.5f));
       outer = tensor_scale / inner;
+    } else if constexpr (F::ROUTE == Route::CONVERTED && size_of(F::SCALE) == 1) {
+      // These scales are exact in q's type, and a power of two keeps them so.
+      inner = fmaxf(power_below(tensor_scale / 2), 0x1p-126f), outer = tensor_scale / inner;
     } else {
       inner = tensor_scale / 2, outer = 2;
     }
@@ -95,6 +108,11 @@ struct Fragment {
   INLINE void operand(uint32 (&a)[4], int step, float inner) const {
     UNROLL for (int i = 0; i < 4; ++i)
       a[i] = TRANSPOSED ? pair(2 * step + i % 2, i / 2, inner) : pair(2 * step + i / 2, i % 2, inner);
+  }
+
+  INLINE float scale(int row_field, int octet, int half, float inner) const {
+    if constexpr (!F::HAS_SCALE) return inner;
+    else return to_float<F::SCALE>(scale_word<false>(row_field, octet, half)) * (inner * (F::GAIN * F::DIVISOR));
   }
 
  private:
@@ -141,11 +159,6 @@ struct Fragment {
     return prmt(low.word, high.word, 0x5410 + 0x22 * low.position + 0x2200 * high.position);
   }
 
-  INLINE float scale(int row_field, int octet, int half, float inner) const {
-    if constexpr (!F::HAS_SCALE) return inner;
-    else return to_float<F::SCALE>(scale_word<false>(row_field, octet, half)) * (inner * (F::GAIN * F::DIVISOR));
-  }
-
   INLINE float widened(float element, int row_field, int octet, int half, float inner) const {
     if constexpr (!F::HAS_BIAS) return element * scale(row_field, octet, half, inner);
     else return fmaf(element, scale(row_field, octet, half, inner),
@@ -155,7 +168,7 @@ struct Fragment {
   INLINE uint32 pair(int row_field, int octet, float inner) const {
     const uint32 word = words[row_field / F::FIELDS % 2 * 2 + octet];
     const int field = row_field % F::FIELDS;
-    if constexpr (F::ROUTE == Route::UNSCALED) {
+    if constexpr (F::ROUTE == Route::UNSCALED || F::ROUTE == Route::FACTORED) {
       return element_pair<F, TYPE>(word, field);
     } else if constexpr (F::ROUTE == Route::STORED) {
       const uint32 powers = TYPE == Type::FLOAT16 ? pack<TYPE>(inner, inner) : ONES<TYPE>;
@@ -175,7 +188,7 @@ struct Fragment {
   }
 };
 
-// Calls visit(step, operand) for each step of 16 tokens' rows.
+// Calls visit(step, operand, fragment) for each step of 16 tokens' rows.
 template <class F, bool TRANSPOSED, class Visit>
 INLINE void for_operands(const char* stage, int first_token, float inner, Visit visit) {
   UNROLL for (int first = 0; first < F::STEPS; first += F::FIELDS) {
@@ -183,7 +196,7 @@ INLINE void for_operands(const char* stage, int first_token, float inner, Visit 
     UNROLL for (int step = first; step < min(first + F::FIELDS, F::STEPS); ++step) {
       uint32 a[4];
       fragment.operand(a, step, inner);
-      visit(step, a);
+      visit(step, a, fragment);
     }
   }
 }

@@ -23,6 +23,7 @@ struct PrefillWarp {
   using Shared = PrefillShared<C>;
   static constexpr int ROW_TILES = C::ROWS * C::V_PARTS / C::WARPS / 16, KEY_STEPS = C::KEYS / 16;
   static constexpr int K_STEPS = Shared::K_STEPS, V_STEPS = Shared::V_STEPS, LANE_KEYS = C::KEYS / 4;
+  static constexpr int ROWS = 2 * ROW_TILES, VALUES = 4 * V_STEPS;  // These are a lane's.
 
   float out[ROW_TILES][2 * V_STEPS][4] = {};
   OnlineSoftmax<1, 4> softmax[ROW_TILES][2];
@@ -33,6 +34,8 @@ struct PrefillWarp {
   static INLINE int row_of(int m, int i) { return first_row() + 16 * m + 8 * i + lane_index() / 4; }
   static INLINE int key_of(int j) { return j / 2 * 8 + lane_index() % 4 * 2 + j % 2; }
   INLINE float& score(int m, int i, int j) { return scores[m][j / 2][2 * i + j % 2]; }
+  INLINE auto& softmax_of(int row) { return softmax[row / 2][row % 2]; }
+  INLINE float& value(int row, int i) { return out[row / 2][i / 2][row % 2 * 2 + i % 2]; }
 
   INLINE void multiply_keys(const Shared& shared, Scaler scaled) {
     const uint32 tile_bytes = 16 * shared.k.ROW_BYTES, lane = lane_index();
@@ -150,6 +153,8 @@ INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile t
 
   auto keys = KeyTile<S>::first(args, tile);
   KLoad(shared.k, k, keys, has_bad_page).finish(shared.k, k);
+  Carry<PrefillWarp<C>, C::KEYS> carry;
+  uint32 tiles = 0;
   for (; keys; ++keys) {
     __syncthreads();
     const VLoad values(shared.v, v, keys, has_bad_page);
@@ -163,7 +168,9 @@ INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile t
     const KLoad next_keys(shared.k, k, keys.ahead(1), has_bad_page);
     if (has_rows) warp.multiply_values(shared, shift);
     next_keys.finish(shared.k, k);
+    carry.take(warp, ++tiles);
   }
+  carry.give_back(warp, tiles);
 }
 
 template <class C>

@@ -118,3 +118,12 @@ struct FloatSoftmax {
     return rescale;
   }
 };
+
+// A warp's rows, as a Carry takes them.
+template <class C>
+struct FloatRows {
+  static constexpr int ROWS = C::WARP_ROWS, VALUES = 0;
+  FloatSoftmax softmax[ROWS];
+
+  INLINE FloatSoftmax& softmax_of(int r) { return softmax[r]; }
+};

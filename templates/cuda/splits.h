@@ -83,17 +83,20 @@ struct RowMerge {
 
     const float old_max = row_max;
     UNROLL for (const float2& total : totals) row_max = fmaxf(row_max, total.x);
-    const float old_sum = sum = __fmul_rn(sum, exp_below(old_max, finite_max(row_max)));
-    float sums[BATCH];
+    // The batch is summed by itself first, so that few additions round at the size of a dominant split.
+    const float old_sum = __fmul_rn(sum, exp_below(old_max, finite_max(row_max)));
+    float sums[BATCH], batch_sum = 0;
     UNROLL for (int i = 0; i < BATCH; ++i)
-      sum += sums[i] = __fmul_rn(totals[i].y, exp_below(totals[i].x, finite_max(row_max)));
+      batch_sum += sums[i] = __fmul_rn(totals[i].y, exp_below(totals[i].x, finite_max(row_max)));
+    sum = old_sum + batch_sum;
     const float inverse = sum == 0 ? 0.0f : reciprocal(sum);
     UNROLL for (int v = 0; v < VECTORS; ++v) {
-      UNROLL for (float& value : values[v]) value *= old_sum * inverse;
+      float batch[4] = {};
       UNROLL for (int i = 0; i < BATCH; ++i) {
         const float x[] = {loaded[i][v].x, loaded[i][v].y, loaded[i][v].z, loaded[i][v].w};
-        UNROLL for (int c = 0; c < 4; ++c) values[v][c] = fmaf(sums[i] * inverse, x[c], values[v][c]);
+        UNROLL for (int c = 0; c < 4; ++c) batch[c] = fmaf(sums[i] * inverse, x[c], batch[c]);
       }
+      UNROLL for (int c = 0; c < 4; ++c) values[v][c] = fmaf(values[v][c], old_sum * inverse, batch[c]);
     }
   }
 };

@@ -86,7 +86,9 @@ struct Reader {
       if constexpr (F::HAS_SCALE) step = ieee_multiply(scale(vector.scales, bit), step);
       if constexpr (F::HAS_BIAS) bias = scale(vector.biases, bit) * tensor_scale;
       if constexpr (F::GAIN != 1) step *= F::GAIN;
-      values[i] = F::HAS_BIAS ? fmaf(element(vector, index, i), step, bias) : element(vector, index, i) * step;
+      // A bias can cancel the product, and leave only its rounding. With a 16-bit scale there is none.
+      const float x = element(vector, index, i);
+      values[i] = !F::HAS_BIAS ? x * step : F::SCALE_BYTES == 4 ? __fmul_rn(x, step) + bias : fmaf(x, step, bias);
     }
   }
 

@@ -50,16 +50,20 @@ INLINE void sum_split(const Args& args) {
   const RowTile tile =
       is_fixed ? whole.slice(split * fixed, (split + 1) * fixed) : split_of<C>(whole, split, args.splits);
   load_float_q<C>(args, tile);
-  FloatSoftmax softmax[C::WARP_ROWS];
+  FloatRows<C> rows;
+  Carry<FloatRows<C>, C::LANE_KEYS> carry;
+  uint32 tiles = 0;
   bool has_bad_page = false;
   for_key_tiles<C>(args, tile, [&](const auto& keys) {
     float scores[C::WARP_ROWS][C::LANE_KEYS];
     compute_scores(keys, FloatLoader(keys, has_bad_page), scores);
-    UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) softmax[r].add(scores[r]);
+    UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) rows.softmax[r].add(scores[r]);
+    carry.take(rows, ++tiles);
   });
+  carry.give_back(rows, tiles);
   const bool is_invalid = __syncthreads_or(has_bad_page) || !tile.request.valid;
   UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
-    const Totals totals = {softmax[r].row_max, is_invalid ? NOT_A_NUMBER : warp_sum(softmax[r].sum)};
+    const Totals totals = {rows.softmax[r].row_max, is_invalid ? NOT_A_NUMBER : warp_sum(rows.softmax[r].sum)};
     if (row_of_warp<C>(r) < tile.rows && lane_index() == 0) totals_of(args, tile, row_of_warp<C>(r))[split] = totals;
   }
 }

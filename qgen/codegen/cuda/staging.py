@@ -78,6 +78,17 @@ def _route(layout: RowLayout, dtype: str) -> str:
     return "widened" if format.bias or format.element.name == "e5m2" else "converted"
 
 
+def _key_route(layout: RowLayout, dtype: str, step_channels: int) -> str:
+    """K is exact, or rounded once. `step_channels` is the run of channels that whole mma steps take together."""
+    format, route = layout.format, _route(layout, dtype)
+    if layout.scale_type is None or format.bias:
+        return route
+    if layout.token_block == 1 and (layout.scales_per_row == 1 or layout.channel_block % step_channels == 0):
+        return "factored"
+    is_exact = layout.scale_bytes == 1 and layout.bits <= 4 and format.gain == 1 and not format.element.levels
+    return "widened" if route == "converted" and not is_exact else route
+
+
 def _divisor(layout: RowLayout, route: str, dtype: str) -> float:
     """A power of two that brings the largest element near 2, so that a scale fits float16 whenever its values do."""
     element = layout.format.element
@@ -126,7 +137,7 @@ def stage(layouts: tuple[RowLayout, RowLayout], dtype: str, keys: int, sizes: Ve
                 return None
             end += ceil_div(rows * array.pitch, 16) * 16
             reads_padding |= reach > size
-        route = _route(layout, dtype)
+        route = _route(layout, dtype) if staged else _key_route(layout, dtype, max(8 * fields, 16))
         divisor = _divisor(layout, route, dtype)
         levels = _level_bytes(layout, divisor, "float16" if route == "widened" else dtype)
         staged.append(Staged(route, divisor, fields, matrices, steps, arrays, levels))
