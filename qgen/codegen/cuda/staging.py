@@ -119,7 +119,8 @@ def _array(offset: int, size: int, reach: int, vector: int, tokens: int, keys: i
 @lru_cache(maxsize=1024)
 def stage(layouts: tuple[RowLayout, RowLayout], dtype: str, keys: int, sizes: VectorBytes) -> Staging | None:
     """The layout of one warp's `keys` of K and V, or None if the decode kernel cannot read them."""
-    staged, end, reads_padding = [], 0, False
+    staged: list[Staged] = []
+    end, reads_padding = 0, False
     for layout, its_sizes in zip(layouts, sizes, strict=True):
         if layout.bits > 16:
             return None
