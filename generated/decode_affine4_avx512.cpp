@@ -931,10 +931,10 @@ struct Tokens {
 
 // ---- A key tile's scales and biases (cpu/dequantizer.h)
 //
-// They are held as floats, such that value / ELEMENT_FACTOR = (element - SHIFT) * scale + bias. They are indexed
+// They are held as floats, such that value / ELEMENT_FACTOR = element * scale + bias. They are indexed
 // [block][token], or [block][channel] where blocks run along tokens.
 
-template <class C, class F, int SHIFT = 0>
+template <class C, class F>
 struct Dequantizer {
   static constexpr bool ALONG_TOKENS = F::TOKEN_BLOCK > 1;
   static constexpr int BLOCKS = ALONG_TOKENS ? ceil_div(C::KEYS, F::TOKEN_BLOCK) : max(F::SCALES_PER_ROW, 1);
@@ -947,23 +947,32 @@ struct Dequantizer {
   NOINLINE void load(const Tokens<C, F>& tokens) {
     if constexpr (F::HAS_SCALE) gather<false>(scales, tokens);
     if constexpr (F::HAS_BIAS) gather<true>(biases, tokens);
+    if constexpr (F::HAS_SCALE && (F::GAIN != 1 || (F::HAS_BIAS && ELEMENT_FACTOR<F> != 1)))
+      for_each(tokens, [&](int block, int v) INLINE_LAMBDA {
+        scales[block][v] *= F::GAIN;
+        if constexpr (F::HAS_BIAS) biases[block][v] /= ELEMENT_FACTOR<F>;
+      });
+  }
+
+  // Calls visit(block, v) for each vector that `load` has filled.
+  template <class Visit>
+  static INLINE void for_each(const Tokens<C, F>& tokens, Visit visit) {
     const int blocks = ALONG_TOKENS ? ceil_div(tokens.vectors() * LANES, F::TOKEN_BLOCK) : BLOCKS;
     const int vectors = ALONG_TOKENS ? VECTORS : tokens.vectors();
-    if constexpr (F::HAS_SCALE && (F::GAIN != 1 || SHIFT != 0 || (F::HAS_BIAS && ELEMENT_FACTOR<F> != 1)))
-      for (int block = 0; block < blocks; block++)
-        for (int v = 0; v < vectors; v++) {
-          scales[block][v] *= F::GAIN;
-          if constexpr (F::HAS_BIAS) biases[block][v] = biases[block][v] / ELEMENT_FACTOR<F> + scales[block][v] * SHIFT;
-        }
+    for (int block = 0; block < blocks; block++)
+      _Pragma("GCC unroll 2") for (int v = 0; v < vectors; v++) visit(block, v);
   }
 
   // A token's values from `channel` on, over FACTOR. Lanes from COUNT on are finite.
   template <int COUNT = LANES>
   INLINE Floats values(const char* codes, int token, int channel, Constant<COUNT> = {}) const {
     const Floats elements = load_elements<F, COUNT>(codes, channel);
-    if constexpr (F::HAS_BIAS) return elements * pick(scales, token, channel) + pick(biases, token, channel);
-    else if constexpr (F::HAS_SCALE) return elements * pick(scales, token, channel);
-    else return elements;
+    if constexpr (!F::HAS_SCALE) return elements;
+    Floats product = elements * pick(scales, token, channel);
+    if constexpr (!F::HAS_BIAS) return product;
+    // The format rounds the product, so that a bias can cancel it exactly. Under a 16-bit scale it is exact anyway.
+    if constexpr (F::SCALE == Type::FLOAT32) asm("" : "+" VREG(product));
+    return product + pick(biases, token, channel);
   }
 
  private:
@@ -1078,10 +1087,10 @@ INLINE int headroom_of(const RowTile& tile) { return 32 - __builtin_clz((tile.ke
 
 // The state of one row whose lanes are tokens.
 struct OnlineSoftmax {
-  Floats sums;
+  Floats sums, lost;  // Kahan's summation keeps the small terms that follow a large one.
   float row_max;
 
-  INLINE void start() { sums = Floats{}, row_max = -INF; }
+  INLINE void start() { sums = lost = Floats{}, row_max = -INF; }
   INLINE float row_sum() const { return sum_of_lanes(sums)[0]; }
 
   // Turns scores into weights in place, and returns the factor that rescales what earlier weights gave.
@@ -1094,7 +1103,8 @@ struct OnlineSoftmax {
     const Floats finite = finite_max(splat(row_max));
     Floats added = {};
     for (int v = 0; v < vectors; v++) added += scores[v] = softmax_term(scores[v], finite, headroom);
-    sums = sums * rescale + added;
+    const Floats earlier = sums * rescale, term = lost * rescale + added;
+    sums = earlier + term, lost = term - (sums - earlier);
     return rescale;
   }
 };
@@ -1211,6 +1221,14 @@ INLINE void insert_quad(Uints& lanes, const char* address) {
       : "+" VREG(lanes) : "m"(*reinterpret_cast<const Memory<16>*>(address)), "n"(PLACE));
 }
 
+INLINE Uints absolute_words(Uints pairs) {
+  asm("vpabsw %0, %0" : "+" VREG(pairs));
+  return pairs;
+}
+
+// Rounding to words may cause this relative error, by an estimate that runs high. It is half of the output's bound.
+constexpr float WORD_TOLERANCE = Spec::Q_TYPE == Type::FLOAT16 ? 1e-3f : 5e-3f;
+
 // Adding this rounds a float to an integer, and leaves that in the low bits.
 constexpr float ROUNDER = 0x1.8p23f;
 
@@ -1222,6 +1240,18 @@ struct Grid {
     const Floats amax = Floats(maximum(max_of_lanes(magnitudes), magnitude(splat(0x1p-110f))));
     step = amax * (1.0f / 32767), inverse = 32767 / amax;
   }
+
+  // The result is ROUNDER plus a number of steps. A fused product makes sure that `residue` sees the same number.
+  INLINE Floats round(Floats x) const {
+    Floats rounded = splat(ROUNDER);
+    add_product(rounded, x, inverse);
+    return rounded;
+  }
+
+  INLINE Floats residue(Floats x) const {
+    add_product(x, ROUNDER - round(x), step);
+    return x;
+  }
 };
 
 // A row is QUADS quads. element - ZERO = (field - CENTRE) * STEP + SHIFT. Fields are centred so that the
@@ -1232,7 +1262,8 @@ struct Words {
   static constexpr int FIELDS = 16 / F::BITS, QUAD_CHANNELS = 8 * FIELDS, QUADS = F::WIDTH / QUAD_CHANNELS;
   static constexpr int CENTRE = IS_E2M1 ? 12 : IS_SIGNED || F::HAS_BIAS ? 1 << (F::BITS - 1) : F::ZERO;
   static constexpr int SHIFT = IS_E2M1 || IS_SIGNED ? 0 : CENTRE - F::ZERO;
-  static constexpr float STEP = (IS_E2M1 ? 0.5f : 1) * (F::HAS_SCALE ? 1 : F::GAIN);
+  static constexpr float STEP = IS_E2M1 ? 0.5f : 1;
+  static constexpr int REACH = IS_E2M1 ? 12 : max(CENTRE, (1 << F::BITS) - CENTRE);  // of a field from its centre
 
   static constexpr int quad_byte(int quad) { return code_byte<F>(quad * QUAD_CHANNELS); }
   static constexpr unsigned channel_of(int word, int field) { return channel_of_code<F>(word * FIELDS + field); }
@@ -1253,13 +1284,61 @@ struct Words {
   }
 };
 
+// ---- q times K in float32, for any format (cpu/qk_float.h)
+//
+// Lanes are channels. Each decoded vector serves a GROUP of rows, straight from its register.
+
+template <class C>
+struct FloatQK {
+  using K = typename C::K;
+  static constexpr int GROUP = C::FRAGMENT_ROWS;
+  // A fragment is a GROUP of rows by this many tokens.
+  static constexpr int TOKENS = ACCUMULATORS >= 4 * GROUP ? 4 : ACCUMULATORS >= 2 * GROUP ? 2 : 1;
+
+  Floats q[C::ROWS][Q_VECTORS];
+  Dequantizer<C, K> dequantizer;
+
+  INLINE void start(const Args& args, const RowTile& tile) {
+    const float factor = args.scale * C::k(args, tile).scale * dequantizer.FACTOR;
+    for (int row = 0; row < round_up(tile.rows, GROUP); row++) load_q(q[row], args, tile, row, factor);
+  }
+
+  template <class Ahead>
+  NOINLINE void multiply(Scores<C>* scores, int rows, const Tokens<C, K>& tokens, int vectors, const Ahead& ahead) {
+    dequantizer.load(tokens);
+    for (int row = 0; row < rows; row += GROUP)
+      for (int v = 0; v < vectors; v++) {
+        Floats dots[GROUP][LANES];
+        NO_UNROLL for (int first = 0; first < LANES; first += TOKENS) {
+          const int token = v * LANES + first;
+          ahead.template prefetch<C::KEYS / TOKENS>(token / TOKENS);
+          Floats sums[GROUP][TOKENS] = {};
+          for_steps<K::WIDTH>([&](int channel, auto count) INLINE_LAMBDA {
+            Floats k[TOKENS];
+            UNROLL for (int t = 0; t < TOKENS; t++)
+              k[t] = dequantizer.values(tokens.codes[token + t], token + t, channel, count);
+            UNROLL for (int r = 0; r < GROUP; r++)
+              UNROLL for (int t = 0; t < TOKENS; t++) add_product(sums[r][t], q[row + r][channel / LANES], k[t]);
+          });
+          UNROLL for (int r = 0; r < GROUP; r++)
+            UNROLL for (int t = 0; t < TOKENS; t++) dots[r][first + t] = sums[r][t];
+        }
+        NO_UNROLL for (int r = 0; r < GROUP; r++) scores[row + r][v] = sum_of_each(dots[r]);
+      }
+  }
+};
+
 // ---- q times K in 16-bit integers (cpu/qk_words.h)
 //
 // The packed codes are transposed so that lanes are tokens: no sum across lanes is left, and a block's scale is one
 // multiplication for all of them. Scales along tokens go into q before it is rounded.
+//
+// The rounding moves a score in proportion to q's step and to the key's size. A key tile where that is too much goes to
+// the float32 method. A second word for q would not do, since loud scales and biases also cancel each other.
 
 template <class C>
-struct WordQK {
+struct WordQK : FloatQK<C> {
+  using FloatQK<C>::q, FloatQK<C>::dequantizer;
   using K = typename C::K;
   using W = Words<K>;
   static constexpr int GROUP = C::FRAGMENT_ROWS;
@@ -1276,15 +1355,38 @@ struct WordQK {
     int starts[SEGMENTS];  // A segment's sum starts here, which centres its fields.
     float sums[SEGMENTS];  // A segment's bias is multiplied by this.
     float step, offset;
+    float error;  // This estimates what the rounding adds to the product with a key of 1s and -1s.
   } queries[C::ROWS];
-  Floats q[C::ROWS][Q_VECTORS];
-  Dequantizer<C, K, W::SHIFT> dequantizer;
 
   INLINE void start(const Args& args, const RowTile& tile) {
-    for (int row = 0; row < round_up(tile.rows, GROUP); row++) {
-      load_q(q[row], args, tile, row, args.scale * C::k(args, tile).scale);
-      if constexpr (!ALONG_TOKENS) round_query(row, 0);
-    }
+    FloatQK<C>::start(args, tile);
+    if constexpr (!ALONG_TOKENS)
+      for (int row = 0; row < round_up(tile.rows, GROUP); row++) round_query(row, 0);
+  }
+
+  template <class Ahead>
+  INLINE void multiply(Scores<C>* scores, int rows, const Tokens<C, K>& tokens, int vectors, const Ahead& ahead) {
+    if (!multiply_words(scores, rows, tokens, vectors, ahead))
+      FloatQK<C>::multiply(scores, rows, tokens, vectors, ahead);
+  }
+
+ private:
+  // Moves the biases to the fields' centre. Returns the most that a query's step is multiplied by in any channel.
+  INLINE float load_scales_and_biases(const Tokens<C, K>& tokens) {
+    dequantizer.load(tokens);
+    Floats scale = {}, bias = {};
+    dequantizer.for_each(tokens, [&](int block, int v) INLINE_LAMBDA {
+      if constexpr (W::SHIFT != 0) dequantizer.biases[block][v] += dequantizer.scales[block][v] * W::SHIFT;
+      if constexpr (K::HAS_SCALE && !ALONG_TOKENS) scale = maximum(absolute(dequantizer.scales[block][v]), scale);
+      if constexpr (K::HAS_BIAS && !ALONG_TOKENS) bias = maximum(absolute(dequantizer.biases[block][v]), bias);
+    });
+    return K::HAS_SCALE && !ALONG_TOKENS ? max_of_lanes(scale * W::REACH + bias / W::STEP)[0] : W::REACH;
+  }
+
+  INLINE bool is_too_coarse(int rows, float reach) const {
+    for (int row = 0; row < rows; row++)
+      if (queries[row].error * reach > WORD_TOLERANCE) return true;
+    return false;
   }
 
   NOINLINE void round_query(int row, int token_block) {
@@ -1299,10 +1401,17 @@ struct WordQK {
     const Grid grid(magnitudes);
     Query& query = queries[row];
     query.step = grid.step[0] * W::STEP, query.offset = sum_of_lanes(offsets)[0];
+    // Each channel's residue has a variance of 1/12. Channels that are alike round the same way, unless scaled apart.
+    query.error = query.step * __builtin_sqrtf(K::WIDTH / 12.0f);
+    if constexpr (!ALONG_TOKENS) {
+      Floats drift = {};
+      for (int v = 0; v < Q_VECTORS; v++) drift += grid.residue(x[v]);
+      query.error = max(query.error, __builtin_fabsf(sum_of_lanes(drift)[0]) * (W::STEP / 2));
+    }
     for (int segment = 0, v = 0; segment < SEGMENTS; segment++) {
       Floats sums = {};
       for (; v < min((segment + 1) * SEGMENT / LANES, Q_VECTORS); v++)
-        sums += (x[v] = x[v] * grid.inverse + ROUNDER) - ROUNDER;
+        sums += (x[v] = grid.round(x[v])) - ROUNDER;
       sums = sum_of_lanes(sums);
       query.starts[segment] = Uints(__builtin_convertvector(sums, Ints))[0] * -W::CENTRE;
       query.sums[segment] = sums[0] * grid.step[0];
@@ -1328,14 +1437,19 @@ struct WordQK {
     }
   }
 
+  // Returns whether the scores are fine enough. If not, they are unfinished.
   template <class Ahead>
-  NOINLINE void multiply(Scores<C>* scores, int rows, const Tokens<C, K>& tokens, int vectors, const Ahead& ahead) {
-    dequantizer.load(tokens);
+  NOINLINE bool multiply_words(Scores<C>* scores, int rows, const Tokens<C, K>& tokens, int vectors,
+                               const Ahead& ahead) {
+    const float reach = load_scales_and_biases(tokens);
+    if (!ALONG_TOKENS && is_too_coarse(rows, reach)) return false;
     for (int first = 0; first < vectors; first += VECTORS) {
       Uints columns[VECTORS][COLUMNS];
       NO_UNROLL for (int v = 0; v < VECTORS; v++) transpose_codes(columns[v], tokens.codes + (first + v) * LANES);
-      if (ALONG_TOKENS && first * LANES % K::TOKEN_BLOCK == 0)
+      if (ALONG_TOKENS && first * LANES % K::TOKEN_BLOCK == 0) {
         for (int row = 0; row < round_up(rows, GROUP); row++) round_query(row, first * LANES / K::TOKEN_BLOCK);
+        if (is_too_coarse(rows, reach)) return false;
+      }
 
       for (int row = 0; row < rows; row += GROUP) {
         const Query* group = queries + row;
@@ -1356,6 +1470,7 @@ struct WordQK {
         }
       }
     }
+    return true;
   }
 
   static INLINE void add_column(Ints (&dots)[GROUP][VECTORS], const Query* group, const Uints (*columns)[COLUMNS],
@@ -1384,6 +1499,9 @@ struct WordQK {
 //
 // A fragment takes LANES words of a row. A lane pairs one of them from two tokens LANES apart, and each field has sums
 // of its own, so channels are out of order until the end. Scales go into the weights before those are rounded.
+//
+// Where the rounding's error is not small beside what a key tile adds, as when the heaviest key has a quiet value, the
+// residue is rounded and multiplied in its turn. Each such limb gains 16 bits.
 
 template <class C>
 struct WordPV {
@@ -1397,11 +1515,13 @@ struct WordPV {
   static constexpr int BLOCKS = round_up(SCALES, TURNS);
   static constexpr int word_of(int lane) { return lane % TURNS * (LANES / TURNS) + lane / TURNS; }
   static constexpr int PASS_FIELDS = min(FIELDS, ACCUMULATORS >= 4 * GROUP ? 4 : 2);  // These fit the registers.
+  static constexpr int LIMBS = 8;  // These span the range of float32.
 
   struct Weights {
     Uints pairs[BLOCKS / TURNS][KEYS / (2 * LANES)][TURNS];
     int starts[BLOCKS];  // A block's sums start here, which centres its fields.
     float steps[BLOCKS], offsets[BLOCKS];
+    float error, inverse_error;  // The error estimates what the rounding adds to a channel.
   } group[GROUP];
   Floats sums[C::ROWS][VECTORS];
   Dequantizer<C, V> dequantizer;
@@ -1425,25 +1545,40 @@ struct WordPV {
         }
   }
 
-  INLINE void round_weights(Weights& rounded, const Scores<C>& weights, int vectors) const {
+  INLINE void round_weights(Weights& rounded, const Scores<C>& weights, int vectors, int limb) const {
+    const float noise = 0.2f * __builtin_sqrtf(vectors * LANES);
+    float error = 0;
     NO_UNROLL for (int block = 0; block < BLOCKS; block++) {
       const int stored = min(block, SCALES - 1);
-      Floats x[KEYS / LANES], offsets = {};
-      Ints magnitudes = {}, starts = {};
-      for (int v = 0; v < vectors; v++) {
-        x[v] = V::HAS_SCALE ? weights[v] * dequantizer.scales[stored][v] : weights[v];
-        if constexpr (V::HAS_BIAS) offsets += weights[v] * dequantizer.biases[stored][v];
-        magnitudes = maximum(magnitudes, magnitude(x[v]));
+      Floats x[KEYS / LANES], offsets = {}, total = {};
+      Ints magnitudes = {}, starts = {}, rounded_total = {};
+      const auto keep = [&](int v, Floats value) INLINE_LAMBDA {
+        x[v] = value, total += absolute(value), magnitudes = maximum(magnitudes, magnitude(value));
+      };
+      for (int pair = 0; pair < vectors; pair += 2)
+        UNROLL for (int i = 0; i < 2; i++) {
+          const int v = pair + i;
+          keep(v, V::HAS_SCALE ? weights[v] * dequantizer.scales[stored][v] : weights[v]);
+          if constexpr (V::HAS_BIAS) offsets += weights[v] * dequantizer.biases[stored][v];
+        }
+      Grid grid(magnitudes);
+      for (int earlier = 0; earlier < limb; earlier++, grid = Grid(magnitudes)) {
+        offsets = total = Floats{}, magnitudes = Ints{};
+        for (int v = 0; v < vectors; v++) keep(v, grid.residue(x[v]));
       }
-      const Grid grid(magnitudes);
-      for (int v = 0; v < vectors; v += 2) {
-        const Uints pairs = pair_of(x[v] * grid.inverse + ROUNDER, x[v + 1] * grid.inverse + ROUNDER);
+      _Pragma("GCC unroll 2") for (int v = 0; v < vectors; v += 2) {
+        const Uints pairs = pair_of(grid.round(x[v]), grid.round(x[v + 1]));
         rounded.pairs[block / TURNS][v / 2][block % TURNS] = pairs;
         add_products(starts, pairs, OWN_CENTRES ? centres[stored][v / 2] : Uints(int16(-W::CENTRE) + Vec<int16>{}));
+        add_products(rounded_total, absolute_words(pairs), 0x00010001 + Uints{});
       }
+      // Weights that are alike round the same way, and that adds up if their values are alike too.
+      const float drift = sum_of_lanes(to_floats(rounded_total) - total * grid.inverse)[0];
+      error = max(error, (__builtin_fabsf(drift) + noise) * grid.step[0]);
       rounded.starts[block] = sum_of_lanes(starts)[0];
       rounded.steps[block] = grid.step[0] * W::STEP, rounded.offsets[block] = sum_of_lanes(offsets)[0];
     }
+    rounded.error = error * (W::REACH * W::STEP), rounded.inverse_error = 1 / rounded.error;
     if constexpr (TURNS > 1)
       for (auto& pairs : rounded.pairs)
         for (int v = 0; v < vectors; v += 2) interleave<TURNS>(pairs[v / 2]);
@@ -1471,36 +1606,55 @@ struct WordPV {
   template <class Ahead>
   NOINLINE void multiply(const Scores<C>* weights, int rows, const Tokens<C, V>& tokens, int vectors,
                          const Ahead& ahead) {
-    constexpr int STEPS = KEYS / (2 * LANES), PASSES = FIELDS / PASS_FIELDS;
     load_scales_and_biases(tokens);
     for (int row = 0; row < rows; row += GROUP) {
-      NO_UNROLL for (int r = 0; r < GROUP; r++) round_weights(group[r], weights[row + r], vectors);
-      NO_UNROLL for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
-        const int block = SCALES > 1 ? fragment * LANES * FIELDS / V::CHANNEL_BLOCK : 0;
-        UNROLL for (int pass = 0; pass < PASSES; pass++) {
-          Ints dots[GROUP][PASS_FIELDS];
-          UNROLL for (int r = 0; r < GROUP; r++)
-            UNROLL for (int f = 0; f < PASS_FIELDS; f++)
-              dots[r][f] = Ints(load_repeated<TURNS>(group[r].starts + block));
-          for (int step = 0; step < vectors / 2; step++) {
-            if (row == 0)
-              ahead.template prefetch<FRAGMENTS * PASSES * STEPS>((fragment * PASSES + pass) * STEPS + step);
-            _Pragma("GCC unroll 2") for (int i = 0; i < LANES; i++) {
-              const Uints words = load_pairs(tokens.codes + step * 2 * LANES + i, fragment);
-              Uints codes[PASS_FIELDS];
-              UNROLL for (int f = 0; f < PASS_FIELDS; f++) codes[f] = W::field(words, pass * PASS_FIELDS + f);
-              UNROLL for (int r = 0; r < GROUP; r++) {
-                const auto* pairs = reinterpret_cast<const uint32*>(group[r].pairs[block / TURNS][step]);
-                const Uints weight = load_repeated<TURNS>(pairs + i * TURNS);
-                UNROLL for (int f = 0; f < PASS_FIELDS; f++) add_products(dots[r][f], weight, codes[f]);
-              }
+      float sizes[GROUP] = {};  // Each is the root mean square of what the tile adds to a row.
+      bool is_fine = false;
+      for (int limb = 0; limb < LIMBS && !is_fine; limb++) {
+        NO_UNROLL for (int r = 0; r < GROUP; r++) round_weights(group[r], weights[row + r], vectors, limb);
+        Floats squares[GROUP] = {};
+        add_limb(squares, row, tokens, vectors, ahead);
+        is_fine = true;
+        for (int r = 0; r < min(GROUP, rows - row); r++) {
+          const float error = group[r].error;
+          sizes[r] = max(sizes[r], error * __builtin_sqrtf(sum_of_lanes(squares[r])[0] / (VECTORS * LANES)));
+          if (error > sizes[r] * WORD_TOLERANCE && error > 0x1p-112f) is_fine = false;  // No grid is finer than that.
+        }
+      }
+    }
+  }
+
+  // `squares` sums what is added to each row, in units of its error so that they stay in range.
+  template <class Ahead>
+  INLINE void add_limb(Floats (&squares)[GROUP], int row, const Tokens<C, V>& tokens, int vectors, const Ahead& ahead) {
+    constexpr int STEPS = KEYS / (2 * LANES), PASSES = FIELDS / PASS_FIELDS;
+    NO_UNROLL for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
+      const int block = SCALES > 1 ? fragment * LANES * FIELDS / V::CHANNEL_BLOCK : 0;
+      UNROLL for (int pass = 0; pass < PASSES; pass++) {
+        Ints dots[GROUP][PASS_FIELDS];
+        UNROLL for (int r = 0; r < GROUP; r++)
+          UNROLL for (int f = 0; f < PASS_FIELDS; f++)
+            dots[r][f] = Ints(load_repeated<TURNS>(group[r].starts + block));
+        for (int step = 0; step < vectors / 2; step++) {
+          if (row == 0)
+            ahead.template prefetch<FRAGMENTS * PASSES * STEPS>((fragment * PASSES + pass) * STEPS + step);
+          _Pragma("GCC unroll 2") for (int i = 0; i < LANES; i++) {
+            const Uints words = load_pairs(tokens.codes + step * 2 * LANES + i, fragment);
+            Uints codes[PASS_FIELDS];
+            UNROLL for (int f = 0; f < PASS_FIELDS; f++) codes[f] = W::field(words, pass * PASS_FIELDS + f);
+            UNROLL for (int r = 0; r < GROUP; r++) {
+              const auto* pairs = reinterpret_cast<const uint32*>(group[r].pairs[block / TURNS][step]);
+              const Uints weight = load_repeated<TURNS>(pairs + i * TURNS);
+              UNROLL for (int f = 0; f < PASS_FIELDS; f++) add_products(dots[r][f], weight, codes[f]);
             }
           }
-          UNROLL for (int r = 0; r < GROUP; r++) {
-            const Floats step = Floats(load_repeated<TURNS>(group[r].steps + block));
-            const Floats offset = Floats(load_repeated<TURNS>(group[r].offsets + block));
-            UNROLL for (int f = 0; f < PASS_FIELDS; f++)
-              sums[row + r][fragment * FIELDS + pass * PASS_FIELDS + f] += to_floats(dots[r][f]) * step + offset;
+        }
+        UNROLL for (int r = 0; r < GROUP; r++) {
+          const Floats step = Floats(load_repeated<TURNS>(group[r].steps + block));
+          const Floats offset = Floats(load_repeated<TURNS>(group[r].offsets + block));
+          UNROLL for (int f = 0; f < PASS_FIELDS; f++) {
+            const Floats added = to_floats(dots[r][f]) * step + offset, ratio = added * group[r].inverse_error;
+            sums[row + r][fragment * FIELDS + pass * PASS_FIELDS + f] += added, squares[r] += ratio * ratio;
           }
         }
       }
@@ -1509,7 +1663,7 @@ struct WordPV {
 
   INLINE void write(Floats* out, int row, float inverse_sum, float tensor_scale) const {
     NO_UNROLL for (int v = 0; v < VECTORS; v++) {
-      const Floats x = sums[row][v] * inverse_sum * tensor_scale;
+      const Floats x = sums[row][v] * inverse_sum * dequantizer.FACTOR * tensor_scale;
       UNROLL for (int lane = 0; lane < LANES; lane++)
         if (const int word = v / FIELDS * LANES + word_of(lane); word < 8 * W::QUADS)
           floats_of(out)[W::channel_of(word, v % FIELDS)] = x[lane];
@@ -1616,6 +1770,9 @@ inline Status clear_padding(const Args& args, const Pool& pool, int threads) {
 // A task is a tile of rows on one KV head. Where that would leave threads idle, its keys are split between several
 // tasks, and whichever ends last merges their partials in a fixed order.
 //
+// A long float32 sum drops the small terms that follow a large one. So a kernel gets at most MAX_RUN keys at a time,
+// and partials merge in a tree, at most FAN_IN at each node.
+//
 // A Kernel has attend(args, tile, partials), its Config, TASKS_PER_THREAD, and INVARIANT_SPLITS, which is the most
 // splits of a tile when their number must follow from the request alone.
 
@@ -1623,6 +1780,8 @@ template <class Kernel>
 class TileScheduler {
   using C = typename Kernel::Config;
   static constexpr int MIN_SPLIT_KEYS = 512;
+  static constexpr int MAX_RUN = C::KEYS * (Spec::Q_TYPE == Type::FLOAT32 ? 64 : 1024), FAN_IN = 32, LEVELS = 4;
+  static_assert(int64(MAX_RUN) * FAN_IN * FAN_IN * FAN_IN * FAN_IN >= 1ll << 31 && Kernel::INVARIANT_SPLITS <= FAN_IN);
   static constexpr double MIN_THREAD_WORK = 1 << 18;  // Fewer multiplications end before another thread has woken.
 
   // The size of a request's work. `rows` and `keys` are those of its largest tile.
@@ -1649,6 +1808,7 @@ class TileScheduler {
   struct Scratch {
     Kernel kernel;
     Partial partials[Spec::BATCH_INVARIANT && Kernel::INVARIANT_SPLITS > 1 ? 2 * C::ROWS : C::ROWS];
+    Partial branches[LEVELS][C::ROWS];
   };
 
   const Args& args;
@@ -1686,6 +1846,15 @@ class TileScheduler {
     return requests[index];
   }
 
+  static NOINLINE void attend(const Args& args, const RowTile& tile, Partial* partials, Scratch& own, int level = 0) {
+    const int runs = min(ceil_div<int64>(tile.keys.end - tile.keys.begin, MAX_RUN), int64(FAN_IN));
+    if (runs <= 1 || level == LEVELS) return own.kernel.attend(args, tile, partials);
+    for (int run = 0; run < runs; run++) {
+      attend(args, split_of<C>(tile, run, runs), run ? own.branches[level] : partials, own, level + 1);
+      if (run) merge(partials, own.branches[level], tile.rows);
+    }
+  }
+
   INLINE void run_task(int64 task, Scratch& own) const {
     const auto& [request, first_task, first_partial, first_counter, splits, tasks] = owner_of(task);
     const int number = int((task - first_task) / tasks), row_tiles = ceil_div(request.queries * Spec::GQA, C::ROWS);
@@ -1695,15 +1864,18 @@ class TileScheduler {
     Partial* merged = own.partials;
     if (tasks == 1) {
       for (int split = 0; split < splits; split++) {
-        own.kernel.attend(args, split_of<C>(tile, split, splits), merged + (split ? C::ROWS : 0));
+        attend(args, split_of<C>(tile, split, splits), merged + (split ? C::ROWS : 0), own);
         if (split) merge(merged, merged + C::ROWS, tile.rows);
       }
     } else {
       const int split = int((task - first_task) % tasks), rows = min(request.queries * Spec::GQA, C::ROWS);
       merged = partials + first_partial + int64(number) * tasks * rows;
-      own.kernel.attend(args, split_of<C>(tile, split, splits), merged + split * rows);
+      attend(args, split_of<C>(tile, split, splits), merged + split * rows, own);
       if (__atomic_add_fetch(counters + first_counter + number, 1, __ATOMIC_ACQ_REL) < tasks) return;
-      for (int other = 1; other < splits; other++) merge(merged, merged + other * rows, tile.rows);
+      for (int step = 1; step < splits; step *= FAN_IN)
+        for (int other = step; other < splits; other += step)
+          if (const int first = other - other % (step * FAN_IN); first != other)
+            merge(merged + first * rows, merged + other * rows, tile.rows);
     }
     store_rows(args, tile, merged);
   }

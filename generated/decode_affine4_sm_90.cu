@@ -737,6 +737,59 @@ INLINE RowWriter finish_row(const Args& args, const RowTile& tile, Partial* part
   return {args.out.at(index, head, query), exp_below(row_max, whole.row_max) * whole.inverse, false};
 }
 
+// ---- Sums over many keys (cuda/carry.h)
+//
+// An accumulator can lose 2^-24 of itself for each key, and the losses need not cancel: tensor cores truncate, and the
+// terms behind a dominant key all round away. So after every CARRY_KEYS keys the sums move to a carry in local memory.
+// What that addition rounds off stays in the accumulators, as in Kahan's sum, so the error does not grow with the keys.
+
+constexpr int CARRY_KEYS = Spec::Q_TYPE == Type::FLOAT32 ? 128 : 4096;
+
+// A thread's Sums have ROWS rows. Each has a softmax_of(row), with its row_max and sum, and VALUES of value(row, i).
+template <class Sums, int KEYS>
+struct Carry {
+  static constexpr int ROWS = Sums::ROWS, VALUES = Sums::VALUES, TILES = max(CARRY_KEYS / KEYS, 1);
+  volatile float row_max[ROWS], totals[ROWS][VALUES + 1];
+
+  static INLINE bool is_due(uint32 tiles) { return tiles % TILES == 0; }
+
+  // Call this once for each tile of KEYS keys, with the number of tiles so far.
+  INLINE void take(Sums& sums, uint32 tiles) {
+    if (!is_due(tiles)) return;
+    const bool is_first = tiles == TILES;
+    UNROLL for (int r = 0; r < ROWS; ++r) {
+      const float rescale = is_first ? 0 : rescale_of(sums, r);
+      row_max[r] = sums.softmax_of(r).row_max;
+      UNROLL for (int i = 0; i <= VALUES; ++i) {
+        float& sum = sum_of(sums, r, i);
+        const float carried = is_first ? 0 : __fmul_rn(totals[r][i], rescale), total = carried + sum;
+        totals[r][i] = total;
+        sum = fabsf(total) < INF ? carried - total + sum : 0;
+      }
+    }
+  }
+
+  // Call this after the last tile.
+  INLINE void give_back(Sums& sums, uint32 tiles) const {
+    if (tiles < TILES) return;
+    UNROLL for (int r = 0; r < ROWS; ++r) {
+      const float rescale = rescale_of(sums, r);
+      UNROLL for (int i = 0; i <= VALUES; ++i) sum_of(sums, r, i) = fmaf(totals[r][i], rescale, sum_of(sums, r, i));
+    }
+  }
+
+ private:
+  static INLINE float& sum_of(Sums& sums, int r, int i) {
+    if constexpr (VALUES > 0)
+      if (i < VALUES) return sums.value(r, i);
+    return sums.softmax_of(r).sum;
+  }
+
+  INLINE float rescale_of(Sums& sums, int r) const {
+    return exp_below(row_max[r], finite_max(sums.softmax_of(r).row_max));
+  }
+};
+
 // ---- The passes that a kernel makes over a split's keys (cuda/pieces.h)
 //
 // Arrays are one source of keys, in one piece. A KVCache is two: the kernel's config C reads its pages, and
@@ -941,17 +994,20 @@ struct RowMerge {
 
     const float old_max = row_max;
     UNROLL for (const float2& total : totals) row_max = fmaxf(row_max, total.x);
-    const float old_sum = sum = __fmul_rn(sum, exp_below(old_max, finite_max(row_max)));
-    float sums[BATCH];
+    // The batch is summed by itself first, so that few additions round at the size of a dominant split.
+    const float old_sum = __fmul_rn(sum, exp_below(old_max, finite_max(row_max)));
+    float sums[BATCH], batch_sum = 0;
     UNROLL for (int i = 0; i < BATCH; ++i)
-      sum += sums[i] = __fmul_rn(totals[i].y, exp_below(totals[i].x, finite_max(row_max)));
+      batch_sum += sums[i] = __fmul_rn(totals[i].y, exp_below(totals[i].x, finite_max(row_max)));
+    sum = old_sum + batch_sum;
     const float inverse = sum == 0 ? 0.0f : reciprocal(sum);
     UNROLL for (int v = 0; v < VECTORS; ++v) {
-      UNROLL for (float& value : values[v]) value *= old_sum * inverse;
+      float batch[4] = {};
       UNROLL for (int i = 0; i < BATCH; ++i) {
         const float x[] = {loaded[i][v].x, loaded[i][v].y, loaded[i][v].z, loaded[i][v].w};
-        UNROLL for (int c = 0; c < 4; ++c) values[v][c] = fmaf(sums[i] * inverse, x[c], values[v][c]);
+        UNROLL for (int c = 0; c < 4; ++c) batch[c] = fmaf(sums[i] * inverse, x[c], batch[c]);
       }
+      UNROLL for (int c = 0; c < 4; ++c) values[v][c] = fmaf(values[v][c], old_sum * inverse, batch[c]);
     }
   }
 };
@@ -1552,13 +1608,20 @@ CONSTEXPR int channel_of(int row_field, int column) {
   return channel_of_code<F>((row_field / F::FIELDS * 8 + column) * F::FIELDS + row_field % F::FIELDS);
 }
 
-// How elements become values of q's type.
+// How elements become values of q's type. The softmax magnifies an error in K, so no route rounds K twice.
 enum class Route {
   UNSCALED,   // They are already.
+  FACTORED,   // They stay as they are, and each block's scale goes on its part of the score. This is only for K.
   STORED,     // One 16-bit fma scales each pair, with scales as they are stored.
   CONVERTED,  // The same, but the scales are first rounded to q's type.
   WIDENED,    // A float32 fma scales each element.
 };
+
+// On the FACTORED route, a block is whole steps.
+template <class F>
+CONSTEXPR bool ends_block(int step) {
+  return step + 1 == F::STEPS || (F::SCALES_PER_ROW > 1 && 16 * (step + 1) % F::CHANNEL_BLOCK == 0);
+}
 
 // A scale or a bias within its aligned word, which one load fetches for its neighbours too.
 struct ScaleWord {
@@ -1582,6 +1645,8 @@ INLINE float to_float(ScaleWord scale) {
   }
 }
 
+INLINE float power_below(float x) { return float_from_bits(__float_as_uint(x) & 0x7f800000); }
+
 // Splits a tensor's constant factors into what goes into its operands and what is left for after the mma. Operands are
 // at most half the values, since a value at the end of float16's range could round past it.
 template <class F>
@@ -1591,11 +1656,15 @@ struct Factors {
   INLINE explicit Factors(float tensor_scale) {
     if constexpr (F::ROUTE == Route::UNSCALED) {
       outer = tensor_scale * (F::GAIN * F::DIVISOR);
+    } else if constexpr (F::ROUTE == Route::FACTORED) {
+      inner = tensor_scale, outer = 1;
     } else if constexpr (F::ROUTE == Route::STORED) {
       // A power of two goes into the elements exactly. No code can undo more than 2^-10.
-      if constexpr (Spec::Q_TYPE == Type::FLOAT16)
-        inner = float_from_bits(__float_as_uint(clamp(tensor_scale / 2, 0x1p-10f, 0.5f)) & 0x7f800000);
+      if constexpr (Spec::Q_TYPE == Type::FLOAT16) inner = power_below(clamp(tensor_scale / 2, 0x1p-10f, 0.5f));
       outer = tensor_scale / inner;
+    } else if constexpr (F::ROUTE == Route::CONVERTED && size_of(F::SCALE) == 1) {
+      // These scales are exact in q's type, and a power of two keeps them so.
+      inner = fmaxf(power_below(tensor_scale / 2), 0x1p-126f), outer = tensor_scale / inner;
     } else {
       inner = tensor_scale / 2, outer = 2;
     }
@@ -1634,6 +1703,11 @@ struct Fragment {
   INLINE void operand(uint32 (&a)[4], int step, float inner) const {
     UNROLL for (int i = 0; i < 4; ++i)
       a[i] = TRANSPOSED ? pair(2 * step + i % 2, i / 2, inner) : pair(2 * step + i / 2, i % 2, inner);
+  }
+
+  INLINE float scale(int row_field, int octet, int half, float inner) const {
+    if constexpr (!F::HAS_SCALE) return inner;
+    else return to_float<F::SCALE>(scale_word<false>(row_field, octet, half)) * (inner * (F::GAIN * F::DIVISOR));
   }
 
  private:
@@ -1680,11 +1754,6 @@ struct Fragment {
     return prmt(low.word, high.word, 0x5410 + 0x22 * low.position + 0x2200 * high.position);
   }
 
-  INLINE float scale(int row_field, int octet, int half, float inner) const {
-    if constexpr (!F::HAS_SCALE) return inner;
-    else return to_float<F::SCALE>(scale_word<false>(row_field, octet, half)) * (inner * (F::GAIN * F::DIVISOR));
-  }
-
   INLINE float widened(float element, int row_field, int octet, int half, float inner) const {
     if constexpr (!F::HAS_BIAS) return element * scale(row_field, octet, half, inner);
     else return fmaf(element, scale(row_field, octet, half, inner),
@@ -1694,7 +1763,7 @@ struct Fragment {
   INLINE uint32 pair(int row_field, int octet, float inner) const {
     const uint32 word = words[row_field / F::FIELDS % 2 * 2 + octet];
     const int field = row_field % F::FIELDS;
-    if constexpr (F::ROUTE == Route::UNSCALED) {
+    if constexpr (F::ROUTE == Route::UNSCALED || F::ROUTE == Route::FACTORED) {
       return element_pair<F, TYPE>(word, field);
     } else if constexpr (F::ROUTE == Route::STORED) {
       const uint32 powers = TYPE == Type::FLOAT16 ? pack<TYPE>(inner, inner) : ONES<TYPE>;
@@ -1714,7 +1783,7 @@ struct Fragment {
   }
 };
 
-// Calls visit(step, operand) for each step of 16 tokens' rows.
+// Calls visit(step, operand, fragment) for each step of 16 tokens' rows.
 template <class F, bool TRANSPOSED, class Visit>
 INLINE void for_operands(const char* stage, int first_token, float inner, Visit visit) {
   UNROLL for (int first = 0; first < F::STEPS; first += F::FIELDS) {
@@ -1722,7 +1791,7 @@ INLINE void for_operands(const char* stage, int first_token, float inner, Visit 
     UNROLL for (int step = first; step < min(first + F::FIELDS, F::STEPS); ++step) {
       uint32 a[4];
       fragment.operand(a, step, inner);
-      visit(step, a);
+      visit(step, a, fragment);
     }
   }
 }
@@ -1749,6 +1818,7 @@ struct DecodeWarp {
   using K = typename C::StagedK;
   using V = typename C::StagedV;
   static constexpr int ROW_TILES = C::ROWS / 8, KEY_TILES = C::WARP_KEYS / 16;
+  static constexpr int ROWS = 2 * ROW_TILES, VALUES = 2 * V::STEPS;  // These are a lane's.
 
   uint32 q[ROW_TILES][K::STEPS][2];
   float out[ROW_TILES][V::STEPS][4] = {};
@@ -1758,6 +1828,8 @@ struct DecodeWarp {
   // This lane's row i of tile n, and that row's score for key 8 j + lane / 4.
   static INLINE int row_of(int n, int i) { return n * 8 + lane_index() % 4 * 2 + i; }
   INLINE float& score(int n, int i, int j) { return scores[n][j / 2][j % 2 * 2 + i]; }
+  INLINE auto& softmax_of(int row) { return softmax[row / 2][row % 2]; }
+  INLINE float& value(int row, int field) { return out[row / 2][field / 2][field % 2 * 2 + row % 2]; }
 
   // It goes by way of shared memory, so that the block reads q once.
   INLINE void load_q(Shared& shared, const Args& args, const RowTile& tile) {
@@ -1777,9 +1849,17 @@ struct DecodeWarp {
 
   INLINE void multiply_keys(const char* stage, float inner, Scaler scaled) {
     UNROLL for (int m = 0; m < KEY_TILES; ++m) {
-      float dots[ROW_TILES][4] = {};
-      for_operands<K, false>(stage, 16 * m, inner, [&](int step, const uint32(&k)[4]) {
-        UNROLL for (int n = 0; n < ROW_TILES; ++n) mma<Spec::Q_TYPE>(dots[n], k, q[n][step][0], q[n][step][1]);
+      constexpr bool IS_FACTORED = K::ROUTE == Route::FACTORED;
+      float dots[ROW_TILES][4] = {}, unscaled[ROW_TILES][4] = {};
+      for_operands<K, false>(stage, 16 * m, inner, [&](int step, const uint32(&k)[4], const auto& fragment) {
+        UNROLL for (int n = 0; n < ROW_TILES; ++n)
+          mma<Spec::Q_TYPE>(IS_FACTORED ? unscaled[n] : dots[n], k, q[n][step][0], q[n][step][1]);
+        if (!IS_FACTORED || !ends_block<K>(step)) return;
+        UNROLL for (int n = 0; n < ROW_TILES; ++n)
+          UNROLL for (int i = 0; i < 4; ++i) {
+            dots[n][i] = fmaf(unscaled[n][i], fragment.scale(2 * step, i / 2, 0, inner), dots[n][i]);
+            unscaled[n][i] = 0;
+          }
       });
       UNROLL for (int n = 0; n < ROW_TILES; ++n)
         UNROLL for (int i = 0; i < 4; ++i) scores[n][m][i] = scaled(dots[n][i]);
@@ -1795,9 +1875,10 @@ struct DecodeWarp {
       }
   }
 
-  INLINE void update_row_max() {
+  // The carry shares this rare branch, since one of its own would cost the shortest loops 4%.
+  INLINE void update_row_max(Carry<DecodeWarp, C::WARP_KEYS>& carry, uint32 tiles) {
     float lane_max[ROW_TILES][2];
-    bool needs_rescale = false;
+    bool needs_rescale = carry.is_due(tiles);
     UNROLL for (int n = 0; n < ROW_TILES; ++n)
       UNROLL for (int i = 0; i < 2; ++i) {
         lane_max[n][i] = score(n, i, 0);
@@ -1810,6 +1891,7 @@ struct DecodeWarp {
         const float rescale = softmax[n][i].update_max(lane_max[n][i]);
         UNROLL for (auto& sums : out[n]) sums[i] *= rescale, sums[i + 2] *= rescale;
       }
+    carry.take(*this, tiles);
   }
 
   INLINE void multiply_values(const char* stage, float inner, float shift) {
@@ -1819,7 +1901,7 @@ struct DecodeWarp {
         UNROLL for (int j = 2 * m; j < 2 * m + 2; ++j)
           p[n][j % 2] = movmatrix(
               pack<Spec::Q_TYPE>(softmax[n][0].add(score(n, 0, j), shift), softmax[n][1].add(score(n, 1, j), shift)));
-      for_operands<V, true>(stage, 16 * m, inner, [&](int step, const uint32(&v)[4]) {
+      for_operands<V, true>(stage, 16 * m, inner, [&](int step, const uint32(&v)[4], const auto&) {
         UNROLL for (int n = 0; n < ROW_TILES; ++n) mma<Spec::Q_TYPE>(out[n][step], v, p[n][0], p[n][1]);
       });
     }
@@ -1869,6 +1951,8 @@ struct DecodeWarp {
     NO_UNROLL for (int stage = 0; stage < C::STAGES - 1; ++stage) loader.start(stages[stage]).finish();
     load_q(shared, args, tile);
 
+    Carry<DecodeWarp, C::WARP_KEYS> carry;
+    uint32 tiles = 0;
     for (int stage = 0, spare = C::STAGES - 1; keys; ++keys) {
       __syncwarp();  // The spare stage has been read.
       const StageCopy<C> copy = loader.start(stages[spare]);
@@ -1876,11 +1960,12 @@ struct DecodeWarp {
       __syncwarp();
       multiply_keys(stages[stage], k_factors.inner, scaled);
       if (keys.needs_mask()) mask(keys);
-      update_row_max();
+      update_row_max(carry, ++tiles);
       multiply_values(stages[stage], v_factors.inner, shift);
       copy.finish();
       spare = stage, stage = stage + 1 < C::STAGES ? stage + 1 : 0;
     }
+    carry.give_back(*this, tiles);
     cp_async_wait<0>();
     return __syncthreads_or(loader.has_bad_page);
   }

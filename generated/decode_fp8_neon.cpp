@@ -912,10 +912,10 @@ struct Tokens {
 
 // ---- A key tile's scales and biases (cpu/dequantizer.h)
 //
-// They are held as floats, such that value / ELEMENT_FACTOR = (element - SHIFT) * scale + bias. They are indexed
+// They are held as floats, such that value / ELEMENT_FACTOR = element * scale + bias. They are indexed
 // [block][token], or [block][channel] where blocks run along tokens.
 
-template <class C, class F, int SHIFT = 0>
+template <class C, class F>
 struct Dequantizer {
   static constexpr bool ALONG_TOKENS = F::TOKEN_BLOCK > 1;
   static constexpr int BLOCKS = ALONG_TOKENS ? ceil_div(C::KEYS, F::TOKEN_BLOCK) : max(F::SCALES_PER_ROW, 1);
@@ -928,23 +928,32 @@ struct Dequantizer {
   NOINLINE void load(const Tokens<C, F>& tokens) {
     if constexpr (F::HAS_SCALE) gather<false>(scales, tokens);
     if constexpr (F::HAS_BIAS) gather<true>(biases, tokens);
+    if constexpr (F::HAS_SCALE && (F::GAIN != 1 || (F::HAS_BIAS && ELEMENT_FACTOR<F> != 1)))
+      for_each(tokens, [&](int block, int v) INLINE_LAMBDA {
+        scales[block][v] *= F::GAIN;
+        if constexpr (F::HAS_BIAS) biases[block][v] /= ELEMENT_FACTOR<F>;
+      });
+  }
+
+  // Calls visit(block, v) for each vector that `load` has filled.
+  template <class Visit>
+  static INLINE void for_each(const Tokens<C, F>& tokens, Visit visit) {
     const int blocks = ALONG_TOKENS ? ceil_div(tokens.vectors() * LANES, F::TOKEN_BLOCK) : BLOCKS;
     const int vectors = ALONG_TOKENS ? VECTORS : tokens.vectors();
-    if constexpr (F::HAS_SCALE && (F::GAIN != 1 || SHIFT != 0 || (F::HAS_BIAS && ELEMENT_FACTOR<F> != 1)))
-      for (int block = 0; block < blocks; block++)
-        for (int v = 0; v < vectors; v++) {
-          scales[block][v] *= F::GAIN;
-          if constexpr (F::HAS_BIAS) biases[block][v] = biases[block][v] / ELEMENT_FACTOR<F> + scales[block][v] * SHIFT;
-        }
+    for (int block = 0; block < blocks; block++)
+      _Pragma("GCC unroll 2") for (int v = 0; v < vectors; v++) visit(block, v);
   }
 
   // A token's values from `channel` on, over FACTOR. Lanes from COUNT on are finite.
   template <int COUNT = LANES>
   INLINE Floats values(const char* codes, int token, int channel, Constant<COUNT> = {}) const {
     const Floats elements = load_elements<F, COUNT>(codes, channel);
-    if constexpr (F::HAS_BIAS) return elements * pick(scales, token, channel) + pick(biases, token, channel);
-    else if constexpr (F::HAS_SCALE) return elements * pick(scales, token, channel);
-    else return elements;
+    if constexpr (!F::HAS_SCALE) return elements;
+    Floats product = elements * pick(scales, token, channel);
+    if constexpr (!F::HAS_BIAS) return product;
+    // The format rounds the product, so that a bias can cancel it exactly. Under a 16-bit scale it is exact anyway.
+    if constexpr (F::SCALE == Type::FLOAT32) asm("" : "+w"(product));
+    return product + pick(biases, token, channel);
   }
 
  private:
@@ -1060,10 +1069,10 @@ INLINE int headroom_of(const RowTile& tile) { return 32 - __builtin_clz((tile.ke
 
 // The state of one row whose lanes are tokens.
 struct OnlineSoftmax {
-  Floats sums;
+  Floats sums, lost;  // Kahan's summation keeps the small terms that follow a large one.
   float row_max;
 
-  INLINE void start() { sums = Floats{}, row_max = -INF; }
+  INLINE void start() { sums = lost = Floats{}, row_max = -INF; }
   INLINE float row_sum() const { return sum_of_lanes(sums)[0]; }
 
   // Turns scores into weights in place, and returns the factor that rescales what earlier weights gave.
@@ -1076,7 +1085,8 @@ struct OnlineSoftmax {
     const Floats finite = finite_max(splat(row_max));
     Floats added = {};
     for (int v = 0; v < vectors; v++) added += scores[v] = softmax_term(scores[v], finite, headroom);
-    sums = sums * rescale + added;
+    const Floats earlier = sums * rescale, term = lost * rescale + added;
+    sums = earlier + term, lost = term - (sums - earlier);
     return rescale;
   }
 };
@@ -1353,6 +1363,9 @@ inline Status clear_padding(const Args& args, const Pool& pool, int threads) {
 // A task is a tile of rows on one KV head. Where that would leave threads idle, its keys are split between several
 // tasks, and whichever ends last merges their partials in a fixed order.
 //
+// A long float32 sum drops the small terms that follow a large one. So a kernel gets at most MAX_RUN keys at a time,
+// and partials merge in a tree, at most FAN_IN at each node.
+//
 // A Kernel has attend(args, tile, partials), its Config, TASKS_PER_THREAD, and INVARIANT_SPLITS, which is the most
 // splits of a tile when their number must follow from the request alone.
 
@@ -1360,6 +1373,8 @@ template <class Kernel>
 class TileScheduler {
   using C = typename Kernel::Config;
   static constexpr int MIN_SPLIT_KEYS = 512;
+  static constexpr int MAX_RUN = C::KEYS * (Spec::Q_TYPE == Type::FLOAT32 ? 64 : 1024), FAN_IN = 32, LEVELS = 4;
+  static_assert(int64(MAX_RUN) * FAN_IN * FAN_IN * FAN_IN * FAN_IN >= 1ll << 31 && Kernel::INVARIANT_SPLITS <= FAN_IN);
   static constexpr double MIN_THREAD_WORK = 1 << 18;  // Fewer multiplications end before another thread has woken.
 
   // The size of a request's work. `rows` and `keys` are those of its largest tile.
@@ -1386,6 +1401,7 @@ class TileScheduler {
   struct Scratch {
     Kernel kernel;
     Partial partials[Spec::BATCH_INVARIANT && Kernel::INVARIANT_SPLITS > 1 ? 2 * C::ROWS : C::ROWS];
+    Partial branches[LEVELS][C::ROWS];
   };
 
   const Args& args;
@@ -1423,6 +1439,15 @@ class TileScheduler {
     return requests[index];
   }
 
+  static NOINLINE void attend(const Args& args, const RowTile& tile, Partial* partials, Scratch& own, int level = 0) {
+    const int runs = min(ceil_div<int64>(tile.keys.end - tile.keys.begin, MAX_RUN), int64(FAN_IN));
+    if (runs <= 1 || level == LEVELS) return own.kernel.attend(args, tile, partials);
+    for (int run = 0; run < runs; run++) {
+      attend(args, split_of<C>(tile, run, runs), run ? own.branches[level] : partials, own, level + 1);
+      if (run) merge(partials, own.branches[level], tile.rows);
+    }
+  }
+
   INLINE void run_task(int64 task, Scratch& own) const {
     const auto& [request, first_task, first_partial, first_counter, splits, tasks] = owner_of(task);
     const int number = int((task - first_task) / tasks), row_tiles = ceil_div(request.queries * Spec::GQA, C::ROWS);
@@ -1432,15 +1457,18 @@ class TileScheduler {
     Partial* merged = own.partials;
     if (tasks == 1) {
       for (int split = 0; split < splits; split++) {
-        own.kernel.attend(args, split_of<C>(tile, split, splits), merged + (split ? C::ROWS : 0));
+        attend(args, split_of<C>(tile, split, splits), merged + (split ? C::ROWS : 0), own);
         if (split) merge(merged, merged + C::ROWS, tile.rows);
       }
     } else {
       const int split = int((task - first_task) % tasks), rows = min(request.queries * Spec::GQA, C::ROWS);
       merged = partials + first_partial + int64(number) * tasks * rows;
-      own.kernel.attend(args, split_of<C>(tile, split, splits), merged + split * rows);
+      attend(args, split_of<C>(tile, split, splits), merged + split * rows, own);
       if (__atomic_add_fetch(counters + first_counter + number, 1, __ATOMIC_ACQ_REL) < tasks) return;
-      for (int other = 1; other < splits; other++) merge(merged, merged + other * rows, tile.rows);
+      for (int step = 1; step < splits; step *= FAN_IN)
+        for (int other = step; other < splits; other += step)
+          if (const int first = other - other % (step * FAN_IN); first != other)
+            merge(merged + first * rows, merged + other * rows, tile.rows);
     }
     store_rows(args, tile, merged);
   }

@@ -193,10 +193,21 @@ template <class To, class From> INLINE To cast(From x) { return To(x); }
 template <class T> INLINE T where(bool condition, T x, T y) { return condition ? x : y; }
 template <class T> INLINE T minimum(T x, T y) { return x < y || x != x ? x : y; }  // A NaN wins.
 template <class T> INLINE T maximum(T x, T y) { return x > y || x != x ? x : y; }
-template <class T> INLINE T sign(T x) { return x > 0 ? T(1) : x < T(0) ? T(-1) : x; }
+template <class T> INLINE T sign(T x) { return x > 0 ? T(1) : x < T(0) ? T(-1) : x == 0 ? T(0) : x; }
 
-// A float out of an integer's range is undefined in C++; NumPy's result then depends on the machine. Here it is 0.
-template <class To> INLINE To cast(float x) { return absolute(x) < 0x1p63f ? To(int64(x)) : To(0); }
+// A product is rounded before it is used. Fused into a sum, it could tip a comparison the other way.
+INLINE float multiply(float x, float y) {
+  return __fmul_rn(x, y);
+}
+
+// NumPy leaves a float out of an integer's range undefined. Here it wraps as integers do, and NaN and infinity give 0.
+template <class To>
+INLINE To cast(float x) {
+  const uint64 magnitude = absolute(x) < 0x1p64f ? uint64(absolute(x)) : 0;
+  return To(x < 0 ? 0 - magnitude : magnitude);
+}
+
+template <> INLINE double cast<double>(float x) { return x; }
 template <> INLINE bool cast<bool>(float x) { return x != 0; }
 
 // Integers wrap around.
@@ -213,7 +224,7 @@ template <class T> INLINE T left_shift(T x, T n) { return uint64(n) < 8 * sizeof
 template <class T> INLINE T right_shift(T x, T n) { return uint64(n) < 8 * sizeof(T) ? T(x >> n) : T(-(x < T(0))); }
 
 template <class T>
-INLINE T power(T x, T n) {  // NumPy refuses a negative n. Here the result is truncated towards zero.
+INLINE T power(T x, T n) {  // If n can be negative, the tracer has warned that the result is truncated.
   if (n < T(0) && absolute(x) != T(1)) return 0;
   T result = 1;
   for (uint64 bits = uint64(n); bits; bits >>= 1, x = multiply(x, x))
@@ -237,9 +248,15 @@ INLINE T floor_divide(T x, T y) {
   return y == 0 ? T(0) : is_minus_one(y) ? negative(x) : T(x / y - rounds_up(fmod(x, y), y));
 }
 
-INLINE float floor_divide(float x, float y) {
+INLINE float remainder(float x, float y) {
   const float rest = fmod(x, y);
-  return y == 0 ? x / y : rint((x - rest) / y) - rounds_up(rest, y);
+  return rest == 0 ? copysign(0, y) : rounds_up(rest, y) ? rest + y : rest;
+}
+
+INLINE float floor_divide(float x, float y) {
+  if (y == 0) return x / y;
+  const float rest = fmod(x, y), quotient = (x - rest) / y - rounds_up(rest, y), whole = floor(quotient);
+  return quotient == 0 ? copysign(0, x / y) : quotient - whole > 0.5f ? whole + 1 : whole;
 }
 
 }  // namespace np
@@ -765,6 +782,59 @@ INLINE RowWriter finish_row(const Args& args, const RowTile& tile, Partial* part
   return {args.out.at(index, head, query), exp_below(row_max, whole.row_max) * whole.inverse, false};
 }
 
+// ---- Sums over many keys (cuda/carry.h)
+//
+// An accumulator can lose 2^-24 of itself for each key, and the losses need not cancel: tensor cores truncate, and the
+// terms behind a dominant key all round away. So after every CARRY_KEYS keys the sums move to a carry in local memory.
+// What that addition rounds off stays in the accumulators, as in Kahan's sum, so the error does not grow with the keys.
+
+constexpr int CARRY_KEYS = Spec::Q_TYPE == Type::FLOAT32 ? 128 : 4096;
+
+// A thread's Sums have ROWS rows. Each has a softmax_of(row), with its row_max and sum, and VALUES of value(row, i).
+template <class Sums, int KEYS>
+struct Carry {
+  static constexpr int ROWS = Sums::ROWS, VALUES = Sums::VALUES, TILES = max(CARRY_KEYS / KEYS, 1);
+  volatile float row_max[ROWS], totals[ROWS][VALUES + 1];
+
+  static INLINE bool is_due(uint32 tiles) { return tiles % TILES == 0; }
+
+  // Call this once for each tile of KEYS keys, with the number of tiles so far.
+  INLINE void take(Sums& sums, uint32 tiles) {
+    if (!is_due(tiles)) return;
+    const bool is_first = tiles == TILES;
+    UNROLL for (int r = 0; r < ROWS; ++r) {
+      const float rescale = is_first ? 0 : rescale_of(sums, r);
+      row_max[r] = sums.softmax_of(r).row_max;
+      UNROLL for (int i = 0; i <= VALUES; ++i) {
+        float& sum = sum_of(sums, r, i);
+        const float carried = is_first ? 0 : __fmul_rn(totals[r][i], rescale), total = carried + sum;
+        totals[r][i] = total;
+        sum = fabsf(total) < INF ? carried - total + sum : 0;
+      }
+    }
+  }
+
+  // Call this after the last tile.
+  INLINE void give_back(Sums& sums, uint32 tiles) const {
+    if (tiles < TILES) return;
+    UNROLL for (int r = 0; r < ROWS; ++r) {
+      const float rescale = rescale_of(sums, r);
+      UNROLL for (int i = 0; i <= VALUES; ++i) sum_of(sums, r, i) = fmaf(totals[r][i], rescale, sum_of(sums, r, i));
+    }
+  }
+
+ private:
+  static INLINE float& sum_of(Sums& sums, int r, int i) {
+    if constexpr (VALUES > 0)
+      if (i < VALUES) return sums.value(r, i);
+    return sums.softmax_of(r).sum;
+  }
+
+  INLINE float rescale_of(Sums& sums, int r) const {
+    return exp_below(row_max[r], finite_max(sums.softmax_of(r).row_max));
+  }
+};
+
 // ---- The passes that a kernel makes over a split's keys (cuda/pieces.h)
 //
 // Arrays are one source of keys, in one piece. A KVCache is two: the kernel's config C reads its pages, and
@@ -969,17 +1039,20 @@ struct RowMerge {
 
     const float old_max = row_max;
     UNROLL for (const float2& total : totals) row_max = fmaxf(row_max, total.x);
-    const float old_sum = sum = __fmul_rn(sum, exp_below(old_max, finite_max(row_max)));
-    float sums[BATCH];
+    // The batch is summed by itself first, so that few additions round at the size of a dominant split.
+    const float old_sum = __fmul_rn(sum, exp_below(old_max, finite_max(row_max)));
+    float sums[BATCH], batch_sum = 0;
     UNROLL for (int i = 0; i < BATCH; ++i)
-      sum += sums[i] = __fmul_rn(totals[i].y, exp_below(totals[i].x, finite_max(row_max)));
+      batch_sum += sums[i] = __fmul_rn(totals[i].y, exp_below(totals[i].x, finite_max(row_max)));
+    sum = old_sum + batch_sum;
     const float inverse = sum == 0 ? 0.0f : reciprocal(sum);
     UNROLL for (int v = 0; v < VECTORS; ++v) {
-      UNROLL for (float& value : values[v]) value *= old_sum * inverse;
+      float batch[4] = {};
       UNROLL for (int i = 0; i < BATCH; ++i) {
         const float x[] = {loaded[i][v].x, loaded[i][v].y, loaded[i][v].z, loaded[i][v].w};
-        UNROLL for (int c = 0; c < 4; ++c) values[v][c] = fmaf(sums[i] * inverse, x[c], values[v][c]);
+        UNROLL for (int c = 0; c < 4; ++c) batch[c] = fmaf(sums[i] * inverse, x[c], batch[c]);
       }
+      UNROLL for (int c = 0; c < 4; ++c) values[v][c] = fmaf(values[v][c], old_sum * inverse, batch[c]);
     }
   }
 };
@@ -1177,7 +1250,9 @@ struct Reader {
       if constexpr (F::HAS_SCALE) step = ieee_multiply(scale(vector.scales, bit), step);
       if constexpr (F::HAS_BIAS) bias = scale(vector.biases, bit) * tensor_scale;
       if constexpr (F::GAIN != 1) step *= F::GAIN;
-      values[i] = F::HAS_BIAS ? fmaf(element(vector, index, i), step, bias) : element(vector, index, i) * step;
+      // A bias can cancel the product, and leave only its rounding. With a 16-bit scale there is none.
+      const float x = element(vector, index, i);
+      values[i] = !F::HAS_BIAS ? x * step : F::SCALE_BYTES == 4 ? __fmul_rn(x, step) + bias : fmaf(x, step, bias);
     }
   }
 
@@ -1324,11 +1399,29 @@ struct FloatSoftmax {
   }
 };
 
+// A warp's rows, as a Carry takes them.
+template <class C>
+struct FloatRows {
+  static constexpr int ROWS = C::WARP_ROWS, VALUES = 0;
+  FloatSoftmax softmax[ROWS];
+
+  INLINE FloatSoftmax& softmax_of(int r) { return softmax[r]; }
+};
+
 // ---- Attention in float32, for any format, shape and GPU (cuda/general.h)
 
 constexpr float HEADROOM = 0x1p16f;  // Weights are divided by this, so that sums of values near float32's largest fit.
 
 INLINE int channel_of_lane(int c) { return lane_index() + c * WARP_SIZE; }
+
+template <class C>
+struct GeneralSums : FloatRows<C> {
+  static constexpr int V_TILES = ceil_div(Spec::V_HEAD_DIM, C::CHANNELS), LANE_CHANNELS = C::CHANNELS / WARP_SIZE;
+  static constexpr int VALUES = V_TILES * LANE_CHANNELS;
+  float out[V_TILES][C::WARP_ROWS][LANE_CHANNELS] = {};
+
+  INLINE float& value(int r, int i) { return out[i / LANE_CHANNELS][r][i % LANE_CHANNELS]; }
+};
 
 // Adds p v to `out`, for the tile of V in shared memory.
 template <class C, int LANE_CHANNELS>
@@ -1347,43 +1440,43 @@ INLINE void accumulate(float (&out)[C::WARP_ROWS][LANE_CHANNELS]) {
 
 template <class C>
 INLINE void attend_general(const Args& args, const Split& split) {
-  constexpr int V_TILES = ceil_div(Spec::V_HEAD_DIM, C::CHANNELS), LANE_CHANNELS = C::CHANNELS / WARP_SIZE;
+  using Sums = GeneralSums<C>;
   auto& shared = shared_memory<FloatShared<C>>();
   const RowTile& tile = split.tile;
   Merger<C> merger(split);
   load_float_q<C>(args, tile);
 
-  FloatSoftmax softmax[C::WARP_ROWS];
-  float out[V_TILES][C::WARP_ROWS][LANE_CHANNELS] = {};
+  Sums sums;
+  Carry<Sums, C::KEYS> carry;
+  uint32 tiles = 0;
   bool has_bad_page = false;
   for_key_tiles<C>(args, tile, [&](const auto& keys) {
     const FloatLoader loader(keys, has_bad_page);
     float scores[C::WARP_ROWS][C::LANE_KEYS];
     compute_scores(keys, loader, scores);
     UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
-      const float rescale = softmax[r].add(scores[r]);
+      const float rescale = sums.softmax[r].add(scores[r]);
       UNROLL for (int j = 0; j < C::LANE_KEYS; ++j)
         shared.p[row_of_warp<C>(r)][key_of_lane(j)] = scores[r][j] * (1 / HEADROOM);
-      UNROLL for (int n = 0; n < V_TILES; ++n)
-        UNROLL for (float& sum : out[n][r]) sum *= rescale;
+      UNROLL for (int i = 0; i < Sums::VALUES; ++i) sums.value(r, i) *= rescale;
     }
-    UNROLL for (int n = 0; n < V_TILES; ++n) {
+    UNROLL for (int n = 0; n < Sums::V_TILES; ++n) {
       loader.load_v(keys, n * C::CHANNELS);
-      if (row_of_warp<C>(0) < tile.rows) accumulate<C>(out[n]);
+      if (row_of_warp<C>(0) < tile.rows) accumulate<C>(sums.out[n]);
     }
+    carry.take(sums, ++tiles);
   });
+  carry.give_back(sums, tiles);
 
   if constexpr (C::PAGED) has_bad_page = __syncthreads_or(has_bad_page);
   UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
     const int row = row_of_warp<C>(r);
-    const float sum = has_bad_page ? NOT_A_NUMBER : warp_sum(softmax[r].sum);
+    const float row_max = sums.softmax[r].row_max, sum = has_bad_page ? NOT_A_NUMBER : warp_sum(sums.softmax[r].sum);
     if (row >= tile.rows) continue;
-    RowWriter writer = finish_row(args, tile, split.destination(), row, softmax[r].row_max, sum, lane_index() == 0);
+    RowWriter writer = finish_row(args, tile, split.destination(), row, row_max, sum, lane_index() == 0);
     writer.factor *= HEADROOM;
-    UNROLL for (int n = 0; n < V_TILES; ++n)
-      UNROLL for (int c = 0; c < LANE_CHANNELS; ++c)
-        if (const int channel = n * C::CHANNELS + channel_of_lane(c); channel < Spec::V_HEAD_DIM)
-          writer.write(channel, out[n][r][c]);
+    UNROLL for (int i = 0; i < Sums::VALUES; ++i)
+      if (channel_of_lane(i) < Spec::V_HEAD_DIM) writer.write(channel_of_lane(i), sums.value(r, i));
   }
   merger.finish(args);
 }

@@ -736,6 +736,59 @@ INLINE RowWriter finish_row(const Args& args, const RowTile& tile, Partial* part
   return {args.out.at(index, head, query), exp_below(row_max, whole.row_max) * whole.inverse, false};
 }
 
+// ---- Sums over many keys (cuda/carry.h)
+//
+// An accumulator can lose 2^-24 of itself for each key, and the losses need not cancel: tensor cores truncate, and the
+// terms behind a dominant key all round away. So after every CARRY_KEYS keys the sums move to a carry in local memory.
+// What that addition rounds off stays in the accumulators, as in Kahan's sum, so the error does not grow with the keys.
+
+constexpr int CARRY_KEYS = Spec::Q_TYPE == Type::FLOAT32 ? 128 : 4096;
+
+// A thread's Sums have ROWS rows. Each has a softmax_of(row), with its row_max and sum, and VALUES of value(row, i).
+template <class Sums, int KEYS>
+struct Carry {
+  static constexpr int ROWS = Sums::ROWS, VALUES = Sums::VALUES, TILES = max(CARRY_KEYS / KEYS, 1);
+  volatile float row_max[ROWS], totals[ROWS][VALUES + 1];
+
+  static INLINE bool is_due(uint32 tiles) { return tiles % TILES == 0; }
+
+  // Call this once for each tile of KEYS keys, with the number of tiles so far.
+  INLINE void take(Sums& sums, uint32 tiles) {
+    if (!is_due(tiles)) return;
+    const bool is_first = tiles == TILES;
+    UNROLL for (int r = 0; r < ROWS; ++r) {
+      const float rescale = is_first ? 0 : rescale_of(sums, r);
+      row_max[r] = sums.softmax_of(r).row_max;
+      UNROLL for (int i = 0; i <= VALUES; ++i) {
+        float& sum = sum_of(sums, r, i);
+        const float carried = is_first ? 0 : __fmul_rn(totals[r][i], rescale), total = carried + sum;
+        totals[r][i] = total;
+        sum = fabsf(total) < INF ? carried - total + sum : 0;
+      }
+    }
+  }
+
+  // Call this after the last tile.
+  INLINE void give_back(Sums& sums, uint32 tiles) const {
+    if (tiles < TILES) return;
+    UNROLL for (int r = 0; r < ROWS; ++r) {
+      const float rescale = rescale_of(sums, r);
+      UNROLL for (int i = 0; i <= VALUES; ++i) sum_of(sums, r, i) = fmaf(totals[r][i], rescale, sum_of(sums, r, i));
+    }
+  }
+
+ private:
+  static INLINE float& sum_of(Sums& sums, int r, int i) {
+    if constexpr (VALUES > 0)
+      if (i < VALUES) return sums.value(r, i);
+    return sums.softmax_of(r).sum;
+  }
+
+  INLINE float rescale_of(Sums& sums, int r) const {
+    return exp_below(row_max[r], finite_max(sums.softmax_of(r).row_max));
+  }
+};
+
 // ---- The passes that a kernel makes over a split's keys (cuda/pieces.h)
 //
 // Arrays are one source of keys, in one piece. A KVCache is two: the kernel's config C reads its pages, and
@@ -940,17 +993,20 @@ struct RowMerge {
 
     const float old_max = row_max;
     UNROLL for (const float2& total : totals) row_max = fmaxf(row_max, total.x);
-    const float old_sum = sum = __fmul_rn(sum, exp_below(old_max, finite_max(row_max)));
-    float sums[BATCH];
+    // The batch is summed by itself first, so that few additions round at the size of a dominant split.
+    const float old_sum = __fmul_rn(sum, exp_below(old_max, finite_max(row_max)));
+    float sums[BATCH], batch_sum = 0;
     UNROLL for (int i = 0; i < BATCH; ++i)
-      sum += sums[i] = __fmul_rn(totals[i].y, exp_below(totals[i].x, finite_max(row_max)));
+      batch_sum += sums[i] = __fmul_rn(totals[i].y, exp_below(totals[i].x, finite_max(row_max)));
+    sum = old_sum + batch_sum;
     const float inverse = sum == 0 ? 0.0f : reciprocal(sum);
     UNROLL for (int v = 0; v < VECTORS; ++v) {
-      UNROLL for (float& value : values[v]) value *= old_sum * inverse;
+      float batch[4] = {};
       UNROLL for (int i = 0; i < BATCH; ++i) {
         const float x[] = {loaded[i][v].x, loaded[i][v].y, loaded[i][v].z, loaded[i][v].w};
-        UNROLL for (int c = 0; c < 4; ++c) values[v][c] = fmaf(sums[i] * inverse, x[c], values[v][c]);
+        UNROLL for (int c = 0; c < 4; ++c) batch[c] = fmaf(sums[i] * inverse, x[c], batch[c]);
       }
+      UNROLL for (int c = 0; c < 4; ++c) values[v][c] = fmaf(values[v][c], old_sum * inverse, batch[c]);
     }
   }
 };
@@ -1197,7 +1253,9 @@ struct Reader {
       if constexpr (F::HAS_SCALE) step = ieee_multiply(scale(vector.scales, bit), step);
       if constexpr (F::HAS_BIAS) bias = scale(vector.biases, bit) * tensor_scale;
       if constexpr (F::GAIN != 1) step *= F::GAIN;
-      values[i] = F::HAS_BIAS ? fmaf(element(vector, index, i), step, bias) : element(vector, index, i) * step;
+      // A bias can cancel the product, and leave only its rounding. With a 16-bit scale there is none.
+      const float x = element(vector, index, i);
+      values[i] = !F::HAS_BIAS ? x * step : F::SCALE_BYTES == 4 ? __fmul_rn(x, step) + bias : fmaf(x, step, bias);
     }
   }
 
@@ -1325,6 +1383,7 @@ struct PrefillWarp {
   using Shared = PrefillShared<C>;
   static constexpr int ROW_TILES = C::ROWS * C::V_PARTS / C::WARPS / 16, KEY_STEPS = C::KEYS / 16;
   static constexpr int K_STEPS = Shared::K_STEPS, V_STEPS = Shared::V_STEPS, LANE_KEYS = C::KEYS / 4;
+  static constexpr int ROWS = 2 * ROW_TILES, VALUES = 4 * V_STEPS;  // These are a lane's.
 
   float out[ROW_TILES][2 * V_STEPS][4] = {};
   OnlineSoftmax<1, 4> softmax[ROW_TILES][2];
@@ -1335,6 +1394,8 @@ struct PrefillWarp {
   static INLINE int row_of(int m, int i) { return first_row() + 16 * m + 8 * i + lane_index() / 4; }
   static INLINE int key_of(int j) { return j / 2 * 8 + lane_index() % 4 * 2 + j % 2; }
   INLINE float& score(int m, int i, int j) { return scores[m][j / 2][2 * i + j % 2]; }
+  INLINE auto& softmax_of(int row) { return softmax[row / 2][row % 2]; }
+  INLINE float& value(int row, int i) { return out[row / 2][i / 2][row % 2 * 2 + i % 2]; }
 
   INLINE void multiply_keys(const Shared& shared, Scaler scaled) {
     const uint32 tile_bytes = 16 * shared.k.ROW_BYTES, lane = lane_index();
@@ -1452,6 +1513,8 @@ INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile t
 
   auto keys = KeyTile<S>::first(args, tile);
   KLoad(shared.k, k, keys, has_bad_page).finish(shared.k, k);
+  Carry<PrefillWarp<C>, C::KEYS> carry;
+  uint32 tiles = 0;
   for (; keys; ++keys) {
     __syncthreads();
     const VLoad values(shared.v, v, keys, has_bad_page);
@@ -1465,7 +1528,9 @@ INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile t
     const KLoad next_keys(shared.k, k, keys.ahead(1), has_bad_page);
     if (has_rows) warp.multiply_values(shared, shift);
     next_keys.finish(shared.k, k);
+    carry.take(warp, ++tiles);
   }
+  carry.give_back(warp, tiles);
 }
 
 template <class C>
