@@ -67,10 +67,10 @@ class RealisticCase:
     def check(self, backend):
         q, *kv = (x.astype(NUMPY[self.dtype]) for x in self.arrays())
         packed = [reference.quantize(x, format) for x, format in zip(kv, self.formats, strict=True)]
-        assert_each_head_keeps_the_promise(run_on(backend, qgen.attention, q, *packed), q, *packed)
+        assert_each_head_keeps_the_promise(backend, q, *packed)
 
 
-def allowed_errors(q, k, v, scale=None, **options):
+def allowed_errors(q, k, v, on_tensor_cores, scale=None, **options):
     """The true output, and the L2 error that each head may have, as [B, Hq]."""
     dtype, limits = q.dtype, {"float16": 2.0**-24, "bfloat16": 2.0**-133, "float32": 2.0**-149}
     k, v = (reference.dequantize(x, "float32") if isinstance(x, qgen.QTensor) else x for x in (k, v))
@@ -95,10 +95,14 @@ def allowed_errors(q, k, v, scale=None, **options):
     distances = np.square(v).sum(-1).repeat(gqa, 1)[:, :, None] - 2 * times(true, v.swapaxes(2, 3))
     score_error = np.sqrt((moves * np.maximum(distances + np.square(true).sum(-1, keepdims=True), 0)).sum(axis=(2, 3)))
     last_place = limits[NAMES[dtype]] * np.sqrt(true[0, 0].size)  # No output can be finer than its type.
-    return true, np.maximum(np.maximum(BOUNDS[NAMES[dtype]] * norms(true), 2 * plain_error), score_error + last_place)
+    size = norms(true)
+    if on_tensor_cores:  # Their weights have 16 bits, whose errors do not cancel when the terms happen to.
+        size = np.maximum(size, np.sqrt(times(np.square(weights), np.square(v)).sum(axis=(2, 3))))
+    return true, np.max([BOUNDS[NAMES[dtype]] * size, 2 * plain_error, score_error + last_place], axis=0)
 
 
-def assert_each_head_keeps_the_promise(out, q, k, v, **options):
-    true, allowed = allowed_errors(q, k, v, **options)
+def assert_each_head_keeps_the_promise(backend, q, k, v, **options):
+    out = run_on(backend, qgen.attention, q, k, v, **options)
+    true, allowed = allowed_errors(q, k, v, not backend.startswith("cpu") and q.itemsize == 2, **options)
     shares = np.sqrt(np.square(out.astype("f8") - true).sum(axis=(2, 3))) / allowed
     assert (shares <= 1).all(), f"the heads err by {shares.round(2).tolist()} times what they may"

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-# Relative L2 error of the whole output, on unit-normal data at the default scale, by q's dtype.
+# Relative L2 error of each head's output, by q's dtype. docs/attention.md says when more is allowed.
 BOUNDS = {"float32": 2e-5, "float16": 2e-3, "bfloat16": 1e-2}
 
 

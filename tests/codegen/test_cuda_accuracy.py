@@ -49,7 +49,7 @@ def test_a_tensor_scale_is_not_rounded_into_the_scales_of_blocks(backend):
     for seed in range(8):
         q, k, v = (x.astype("f2") for x in RealisticCase(("key biases",), keys=200, seed=seed).arrays())
         k, v = reference.quantize(k, "nvfp4", tensor_scale=0.37), reference.quantize(v, "fp8_e5m2")
-        assert_each_head_keeps_the_promise(run_on(backend, qgen.attention, q, k, v), q, k, v)
+        assert_each_head_keeps_the_promise(backend, q, k, v)
 
 
 def test_a_float32_bias_cancels_as_in_the_reference(backend):
@@ -60,13 +60,13 @@ def test_a_float32_bias_cancels_as_in_the_reference(backend):
 @pytest.mark.usefixtures("one_processor")
 def test_float32_keeps_the_weights_behind_a_dominant_key(backend):
     q, k, v = behind_a_dominant_key("float32", 1, 8192, gap=21, dim=32)
-    assert_each_head_keeps_the_promise(run_on(backend, qgen.attention, q, k, v, scale=1), q, k, v, scale=1)
+    assert_each_head_keeps_the_promise(backend, q, k, v, scale=1)
 
 
 @SLOW
 def test_float32_keeps_a_million_weights_behind_a_dominant_key(backend):
     q, k, v = behind_a_dominant_key("float32", 1, 1 << 20, gap=21, dim=32)
-    assert_each_head_keeps_the_promise(run_on(backend, qgen.attention, q, k, v, scale=1), q, k, v, scale=1)
+    assert_each_head_keeps_the_promise(backend, q, k, v, scale=1)
 
 
 @SLOW
@@ -84,7 +84,7 @@ def test_carried_sums_follow_a_rising_row_max(queries, keys, backend):
     q, k, v = normal(0, (1, 4, queries, 32)), normal(1, (1, 1, keys, 32)), normal(2, (1, 1, keys, 32))
     q[..., 0], k[..., 0] = 4, np.linspace(0, 6, keys)
     q, k, v = (x.astype("f2") for x in (q, k, v))
-    assert_each_head_keeps_the_promise(run_on(backend, qgen.attention, q, k, v), q, k, v)
+    assert_each_head_keeps_the_promise(backend, q, k, v)
 
 
 @SLOW
@@ -99,8 +99,6 @@ def test_carried_sums_follow_a_rising_row_max(queries, keys, backend):
     ],
 )
 def test_any_mix_of_traits(dtype, format, queries, backend):
-    # With one query, a massive channel of V is a single sum that can cancel, and 16-bit weights then miss the bound.
-    traits = [each for each in TRAITS if each != "massive v" or queries > 1 or dtype == "float32"]
     for seed in range(20):
-        drawn = random.Random(seed).sample(traits, 1 + seed % 5)
+        drawn = random.Random(seed).sample(TRAITS, 1 + seed % 5)
         RealisticCase(tuple(drawn), dtype, (format, format), queries, keys=200, seed=seed).check(backend)

@@ -10,7 +10,7 @@ from qgen import reference
 from qgen.ir.dtypes import FLOATS, NUMPY
 from qgen.reference.accuracy import BOUNDS, relative_error
 from tests.realistic import TRAITS, RealisticCase, assert_each_head_keeps_the_promise
-from tests.support import BACKENDS, normal, run_on
+from tests.support import BACKENDS, normal
 
 AFFINE = ("affine4_g64", "affine4_g64")
 # Other tests compile these too.
@@ -38,7 +38,7 @@ def unit_normal(queries=1, keys=600, dim=128):
 def check(q, k, v, format, dtype="float16", backend="cpu", **options):
     q, k, v = (x.astype(NUMPY[dtype]) for x in (q, k, v))
     k, v = (reference.quantize(x, format) for x in (k, v))
-    assert_each_head_keeps_the_promise(run_on(backend, qgen.attention, q, k, v, **options), q, k, v, **options)
+    assert_each_head_keeps_the_promise(backend, q, k, v, **options)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
