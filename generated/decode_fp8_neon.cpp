@@ -1232,6 +1232,12 @@ struct FloatPV {
   Floats sums[C::ROWS][VECTORS];
   Dequantizer<C, V> dequantizer;
 
+  INLINE void start(int rows) { __builtin_memset(sums, 0, round_up(rows, GROUP) * sizeof sums[0]); }
+
+  INLINE void rescale(int row, float factor) {
+    for (Floats& sum : sums[row]) sum *= factor;
+  }
+
   template <class Ahead>
   NOINLINE void multiply(const Scores<C>* weights, int rows, const Tokens<C, V>& tokens, int vectors,
                          const Ahead& ahead) {
@@ -1526,7 +1532,7 @@ struct Decode {
     k.locate(keys, C::k(args, tile));
     qk.start(args, tile);
     for (int row = 0; row < tile.rows; row++) softmax[row].start();
-    __builtin_memset(pv.sums, 0, round_up(tile.rows, C::FRAGMENT_ROWS) * sizeof pv.sums[0]);
+    pv.start(tile.rows);
 
     for (; keys; ++keys) {
       const int vectors = score_vectors(keys);
@@ -1537,8 +1543,7 @@ struct Decode {
       for (int row = 0; row < tile.rows; row++) {
         finish_scores(scores[row], vectors, keys, row);
         const float rescale = softmax[row].update(scores[row], vectors, headroom);
-        if (rescale != 1)
-          for (Floats& sum : pv.sums[row]) sum *= rescale;
+        if (rescale != 1) pv.rescale(row, rescale);
       }
       pv.multiply(scores, tile.rows, v, vectors, k);
     }

@@ -183,8 +183,8 @@ def _is_foreign(status: os.stat_result) -> bool:
 
 def _is_handed_over(folder: Path) -> bool:
     """Whether this user has named another's folder, in a place that its owner cannot have simply taken, as in /tmp."""
-    path = folder.resolve()
-    is_taken = any(_is_foreign(level.stat()) and _is_shared(level.parent.stat()) for level in (path, *path.parents))
+    levels = (level for path in (folder.absolute(), folder.resolve()) for level in (path, *path.parents))
+    is_taken = any(_is_foreign(level.lstat()) and _is_shared(level.parent.stat()) for level in levels)  # Links count.
     return bool(os.environ.get("QGEN_CACHE_DIR")) and not is_taken
 
 

@@ -20,9 +20,9 @@ def compile(
     """Put every attention kernel of a spec in the cache, for a machine that has no compiler."""
     if files and variant != VariantFlags(target=variant.target):
         raise ArgumentError("give a spec's file or a variant's flags, not both")
-    specs, folder = [_read(file) for file in files] if files else [variant.spec()], store.cache_dir()
-    store.check_writable()
+    specs = [_read(file) for file in files] if files else [variant.spec()]
     backend = variant.backend_name(prefers_gpu=True)
+    folder = "CuPy's kernel cache" if backend == "cuda" else store.cache_dir()
     count = sum(qgen.compile(spec, backend).build_all() for spec in specs)
     if as_json:
         print_json({"folder": str(folder), "backend": backend, "kernels": count})

@@ -113,11 +113,12 @@ def _common_dtype(*values: Any) -> str:
 
 
 def _compare(graph: Graph, ufunc: np.ufunc, x: Any, y: Any, dtypes: list[str]) -> Any:
-    """Compares operands that NumPy would take as `dtypes`. An integer is never wrapped, or rounded to float32."""
+    """Compares operands that NumPy would take as `dtypes`. An integer is never wrapped."""
     dtype = "uint64" if "uint64" in dtypes else "int64"
     if "float32" in dtypes:
-        has_integer = any(isinstance(side, Traced) and side.node.dtype in INTEGERS for side in (x, y))
-        dtype = "float64" if has_integer else "float32"
+        # A computed float has been rounded, so an integer that meets it must be too, or `n <= n + 0.5` would fail.
+        is_exact = all(side.node.dtype in INTEGERS for side in (x, y) if isinstance(side, Traced))
+        dtype = "float64" if is_exact else "float32"
     elif any(type(side) is int and not _fits(side, dtype) for side in (x, y)):
         # Such a literal lies on one side of all that its partner can be, 0 included.
         return graph.lift(ufunc(*((1 if side > 0 else -1) if type(side) is int else 0 for side in (x, y))), "bool")

@@ -3,10 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from qgen import store
 from qgen.arrays.attention_arguments import AttentionArguments, split_attention
 from qgen.arrays.attention_shape import AttentionShape, attention_shape
 from qgen.codegen.attention import every_module, plan_attention, typical_problem
-from qgen.codegen.plan import Module, Plan
+from qgen.codegen.plan import Plan
 from qgen.codegen.variant import variant_of
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.ir.options import OPTIONS
@@ -47,24 +48,23 @@ class Kernel:
         self._preferred: Sequence[Schedule] = ()
         if isinstance(target, str) and target.startswith("sm_"):
             self._machine = Target(target)
+            for launch in self._plan("decode").launches:
+                nvrtc.compile_cubin(launch.module.source, self._machine, launch.module.name)
         else:
             backend = backend_named(target)
             self._machine, self._preferred = backend.target, tunings.preferred(self._variant, backend)
-        for launch in self._plan("decode").launches:
-            self._build(launch.module)
+            for launch in self._plan("decode").launches:
+                backend.load(launch.module)
 
     def build_all(self) -> int:
         """Puts every kernel that a call of the spec can take in the kernel cache. Returns how many there are."""
+        if self.target in CUDA_ARCHS:
+            raise ArgumentError(f"no call loads what is built for {self.target}; build for cuda, on that GPU")
+        store.check_writable()
         modules = every_module(self._variant, self._machine, self._preferred)
         for module in modules:
-            self._build(module)
+            backend_named(self.target).store(module)
         return len(modules)
-
-    def _build(self, module: Module) -> None:
-        if self.target in CUDA_ARCHS:
-            nvrtc.compile_cubin(module.source, self._machine, module.name)
-        else:
-            backend_named(self.target).load(module)
 
     def __repr__(self) -> str:
         return f"Kernel({self.spec}, {self.target!r})"

@@ -21,7 +21,7 @@ class Operand(np.ndarray[Any, Any]):
             return getattr(ufunc, method)(*plain, **options)
         types = (type(x) if type(x) in (int, float) else np.asarray(x).dtype for x in plain)
         dtype = ufunc.resolve_dtypes((*types, *[None] * ufunc.nout))[0]
-        if name in COMPARISONS and any(isinstance(x, Operand) and x.dtype.kind in "iu" for x in inputs):
+        if name in COMPARISONS and all(x.dtype.kind in "iu" for x in inputs if isinstance(x, Operand)):
             result = ufunc(*plain, **options)
         elif name == "power" and dtype.kind == "i":
             base, exponent = (np.asarray(x, dtype) for x in plain)

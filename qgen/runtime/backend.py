@@ -40,6 +40,10 @@ class Backend(ABC):
     def load(self, module: Module) -> object:
         """Compiles `module`, or finds it compiled."""
 
+    def store(self, module: Module) -> None:
+        """Puts all that `module` needs on disk. CuPy does so as it loads, in a folder of its own."""
+        self.load(module)
+
     @abstractmethod
     def launcher(self, plan: Plan, fields: Sequence[str], processors: int) -> Launcher:
         """Loads the plan's kernels, and does all else for its launches that no call's values change.

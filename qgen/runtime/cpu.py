@@ -49,11 +49,13 @@ def open_library(binary: bytes) -> ctypes.CDLL:
 def thread_pool() -> ctypes.CDLL:
     """The process's one pool. Threads that race here may each load a copy, but only the first is ever started."""
     if not _pools:
-        target = Target("neon" if host.host_target().arch == "neon" else "avx2")  # One build serves every x86 CPU.
-        _pools.setdefault(
-            "pool", open_library(cxx.build_library("pool", render("cpu/pool.cpp", target=target), target))
-        )
+        _pools.setdefault("pool", open_library(_build_pool()))
     return _pools["pool"]
+
+
+def _build_pool() -> bytes:
+    target = Target("neon" if host.host_target().arch == "neon" else "avx2")  # One build serves every x86 CPU.
+    return cxx.build_library("pool", render("cpu/pool.cpp", target=target), target)
 
 
 class CpuBackend(Backend):
@@ -78,6 +80,10 @@ class CpuBackend(Backend):
             binary = cxx.build_library(module.name, module.source, self.target, module.exact)
             library = self._libraries[module] = open_library(binary)
         return library
+
+    def store(self, module: Module) -> None:
+        _build_pool()
+        cxx.build_library(module.name, module.source, self.target, module.exact)
 
     def launcher(self, plan: Plan, fields: Sequence[str], processors: int) -> Launcher:
         launches = (_Launch * (len(plan.launches) + 1))()  # One with no kernel ends the list.

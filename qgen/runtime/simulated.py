@@ -55,6 +55,9 @@ class SimulatedBackend(Backend):
             self._ptx[module] = nvrtc.compile_ptx(module.source, self.target, module.name)
         return self._ptx[module]
 
+    def store(self, module: Module) -> None:
+        nvrtc.compile_ptx(module.source, self.target, module.name)
+
     def launcher(self, plan: Plan, fields: Sequence[str], processors: int) -> Launcher:
         loaded = [(each, self.load(each.module), each.module.signature) for each in plan.launches]
 

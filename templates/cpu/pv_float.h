@@ -12,6 +12,12 @@ struct FloatPV {
   Floats sums[C::ROWS][VECTORS];
   Dequantizer<C, V> dequantizer;
 
+  INLINE void start(int rows) { __builtin_memset(sums, 0, round_up(rows, GROUP) * sizeof sums[0]); }
+
+  INLINE void rescale(int row, float factor) {
+    for (Floats& sum : sums[row]) sum *= factor;
+  }
+
   template <class Ahead>
   NOINLINE void multiply(const Scores<C>* weights, int rows, const Tokens<C, V>& tokens, int vectors,
                          const Ahead& ahead) {

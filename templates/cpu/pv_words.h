@@ -4,8 +4,9 @@
 // A fragment takes LANES words of a row. A lane pairs one of them from two tokens LANES apart, and each field has sums
 // of its own, so channels are out of order until the end. Scales go into the weights before those are rounded.
 //
-// Where the rounding's error is not small beside what a key tile adds, as when the heaviest key has a quiet value, the
-// residue is rounded and multiplied in its turn. Each such limb gains 16 bits.
+// Weights that are alike round the same way, so a key tile's error is judged by the sum of its residues' magnitudes.
+// Where that is not small beside what the tile adds, as when the heaviest key has a quiet value, the residues are
+// rounded and multiplied in their turn. Each such limb gains 16 bits.
 
 template <class C>
 struct WordPV {
@@ -20,18 +21,32 @@ struct WordPV {
   static constexpr int word_of(int lane) { return lane % TURNS * (LANES / TURNS) + lane / TURNS; }
   static constexpr int PASS_FIELDS = min(FIELDS, ACCUMULATORS >= 4 * GROUP ? 4 : 2);  // These fit the registers.
   static constexpr int LIMBS = 8;  // These span the range of float32.
+  static constexpr float LEAST_ERROR = 0x1p-118f;  // No grid can do better.
+  static constexpr float TYPICAL_FIELD = 0.4f * W::REACH;  // The tolerance has room for fields twice as large.
 
   struct Weights {
     Uints pairs[BLOCKS / TURNS][KEYS / (2 * LANES)][TURNS];
     int starts[BLOCKS];  // A block's sums start here, which centres its fields.
     float steps[BLOCKS], offsets[BLOCKS];
-    float error, inverse_error;  // The error estimates what the rounding adds to a channel.
+    float inverse_error;  // The error is what the rounding may add to a channel.
   } group[GROUP];
   Floats sums[C::ROWS][VECTORS];
+  // A row's heaviest tile lends half its tolerance to all the tiles that miss their own. Most of those weigh nothing.
+  float heaviest[C::ROWS], borrowed[C::ROWS];
   Dequantizer<C, V> dequantizer;
   // With a bias, a block is centred on its code nearest to 0, so that a rounded weight errs in proportion to a value.
   static constexpr bool OWN_CENTRES = V::HAS_BIAS && !W::IS_E2M1;
   Uints centres[SCALES][KEYS / (2 * LANES)];  // They are negated, and in pairs.
+
+  INLINE void start(int rows) {
+    __builtin_memset(sums, 0, round_up(rows, GROUP) * sizeof sums[0]);
+    for (int row = 0; row < rows; row++) heaviest[row] = borrowed[row] = 0;
+  }
+
+  INLINE void rescale(int row, float factor) {
+    for (Floats& sum : sums[row]) sum *= factor;
+    heaviest[row] *= factor, borrowed[row] *= factor;
+  }
 
   INLINE void load_scales_and_biases(const Tokens<C, V>& tokens) {
     dequantizer.load(tokens);
@@ -50,14 +65,13 @@ struct WordPV {
   }
 
   INLINE void round_weights(Weights& rounded, const Scores<C>& weights, int vectors, int limb) const {
-    const float noise = 0.2f * __builtin_sqrtf(vectors * LANES);
-    float error = 0;
+    float error = LEAST_ERROR;
     NO_UNROLL for (int block = 0; block < BLOCKS; block++) {
       const int stored = min(block, SCALES - 1);
-      Floats x[KEYS / LANES], offsets = {}, total = {};
-      Ints magnitudes = {}, starts = {}, rounded_total = {};
+      Floats x[KEYS / LANES], offsets = {}, residues = {};
+      Ints magnitudes = {}, starts = {};
       const auto keep = [&](int v, Floats value) INLINE_LAMBDA {
-        x[v] = value, total += absolute(value), magnitudes = maximum(magnitudes, magnitude(value));
+        x[v] = value, magnitudes = maximum(magnitudes, magnitude(value));
       };
       for (int pair = 0; pair < vectors; pair += 2)
         UNROLL for (int i = 0; i < 2; i++) {
@@ -67,22 +81,20 @@ struct WordPV {
         }
       Grid grid(magnitudes);
       for (int earlier = 0; earlier < limb; earlier++, grid = Grid(magnitudes)) {
-        offsets = total = Floats{}, magnitudes = Ints{};
+        offsets = Floats{}, magnitudes = Ints{};
         for (int v = 0; v < vectors; v++) keep(v, grid.residue(x[v]));
       }
       _Pragma("GCC unroll 2") for (int v = 0; v < vectors; v += 2) {
         const Uints pairs = pair_of(grid.round(x[v]), grid.round(x[v + 1]));
         rounded.pairs[block / TURNS][v / 2][block % TURNS] = pairs;
         add_products(starts, pairs, OWN_CENTRES ? centres[stored][v / 2] : Uints(int16(-W::CENTRE) + Vec<int16>{}));
-        add_products(rounded_total, absolute_words(pairs), 0x00010001 + Uints{});
+        residues += absolute(grid.residue(x[v])) + absolute(grid.residue(x[v + 1]));
       }
-      // Weights that are alike round the same way, and that adds up if their values are alike too.
-      const float drift = sum_of_lanes(to_floats(rounded_total) - total * grid.inverse)[0];
-      error = max(error, (__builtin_fabsf(drift) + noise) * grid.step[0]);
+      error = max(error, sum_of_lanes(residues)[0]);
       rounded.starts[block] = sum_of_lanes(starts)[0];
       rounded.steps[block] = grid.step[0] * W::STEP, rounded.offsets[block] = sum_of_lanes(offsets)[0];
     }
-    rounded.error = error * (W::REACH * W::STEP), rounded.inverse_error = 1 / rounded.error;
+    rounded.inverse_error = 1 / (error * (TYPICAL_FIELD * W::STEP));
     if constexpr (TURNS > 1)
       for (auto& pairs : rounded.pairs)
         for (int v = 0; v < vectors; v += 2) interleave<TURNS>(pairs[v / 2]);
@@ -120,12 +132,20 @@ struct WordPV {
         add_limb(squares, row, tokens, vectors, ahead);
         is_fine = true;
         for (int r = 0; r < min(GROUP, rows - row); r++) {
-          const float error = group[r].error;
-          sizes[r] = max(sizes[r], error * __builtin_sqrtf(sum_of_lanes(squares[r])[0] / (VECTORS * LANES)));
-          if (error > sizes[r] * WORD_TOLERANCE && error > 0x1p-112f) is_fine = false;  // No grid is finer than that.
+          const float error = 1 / group[r].inverse_error;
+          sizes[r] = max(sizes[r], error * __builtin_sqrtf(sum_of_lanes(squares[r])[0] * (1.0f / (VECTORS * LANES))));
+          is_fine &= accepts(row + r, error, sizes[r]);
         }
       }
     }
+  }
+
+  INLINE bool accepts(int row, float error, float size) {
+    heaviest[row] = max(heaviest[row], size);
+    if (!(error > max(size * WORD_TOLERANCE, LEAST_ERROR * W::REACH))) return true;
+    if (borrowed[row] + error > heaviest[row] * (WORD_TOLERANCE / 2)) return false;
+    borrowed[row] += error;
+    return true;
   }
 
   // `squares` sums what is added to each row, in units of its error so that they stay in range.

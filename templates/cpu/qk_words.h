@@ -75,9 +75,13 @@ struct WordQK : FloatQK<C> {
     // Each channel's residue has a variance of 1/12. Channels that are alike round the same way, unless scaled apart.
     query.error = query.step * __builtin_sqrtf(K::WIDTH / 12.0f);
     if constexpr (!ALONG_TOKENS) {
-      Floats drift = {};
-      for (int v = 0; v < Q_VECTORS; v++) drift += grid.residue(x[v]);
-      query.error = max(query.error, __builtin_fabsf(sum_of_lanes(drift)[0]) * (W::STEP / 2));
+      Floats drift = {}, outward = {};  // They meet keys of one sign, and keys that have q's signs.
+      for (int v = 0; v < Q_VECTORS; v++) {
+        const Floats residue = grid.residue(x[v]);
+        drift += residue, outward += x[v] < 0 ? -residue : residue;
+      }
+      const Floats most = maximum(absolute(sum_of_lanes(drift)), absolute(sum_of_lanes(outward)));
+      query.error = max(query.error, most[0] * (W::STEP / 2));
     }
     for (int segment = 0, v = 0; segment < SEGMENTS; segment++) {
       Floats sums = {};

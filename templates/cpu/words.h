@@ -36,11 +36,6 @@ INLINE void insert_quad(Uints& lanes, const char* address) {
       : "+" VREG(lanes) : "m"(*reinterpret_cast<const Memory<16>*>(address)), "n"(PLACE));
 }
 
-INLINE Uints absolute_words(Uints pairs) {
-  asm("vpabsw %0, %0" : "+" VREG(pairs));
-  return pairs;
-}
-
 // Rounding to words may cause this relative error, by an estimate that runs high. It is half of the output's bound.
 constexpr float WORD_TOLERANCE = Spec::Q_TYPE == Type::FLOAT16 ? 1e-3f : 5e-3f;
 

@@ -69,8 +69,8 @@ def _apply(operation, terms):
     x, y, _ = values.values()
     result = eval(operation, _NAMESPACE, values)
     if operation in COMPARISONS:
-        has_integer = any(np.ndim(side) and side.dtype.kind in "iu" for side in (x, y))
-        narrows = not has_integer and (_is_float(x) or _is_float(y))
+        is_exact = all(side.dtype.kind in "iu" for side in (x, y) if np.ndim(side))
+        narrows = not is_exact and (_is_float(x) or _is_float(y))
     else:
         narrows = _is_float(result)
     if narrows:

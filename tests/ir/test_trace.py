@@ -29,6 +29,7 @@ KNOWN = {
     "table[2**70]": 7,
     "b + 2**24 + 1 > 16777216.0": True,
     "b + 2**24 < 16777216.5": True,
+    "b + 2**24 + 1 <= (b + 2**24 + 1) + 0.5": True,
     "(x * 0 + 2.0**63).astype(np.uint64)": np.uint64(2**63),
     "np.round(x * 1e30).astype(np.int32)": np.int32(0),
     "x * 10 - 1": np.float32(0),

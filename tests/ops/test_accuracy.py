@@ -83,12 +83,21 @@ def test_a_loud_channel_or_key_on_the_cpu(loud):
         check(q, k, v, "q8_0")
 
 
-def test_channels_of_q_that_round_the_same_way_on_the_cpu():
+@pytest.mark.parametrize("signs", [1, np.resize([1, -1], 128)], ids=["alike", "alternating"])
+def test_channels_of_q_that_round_the_same_way_on_the_cpu(signs):
     _, k, v = unit_normal()
     k = k / 4 + normal(3, (600, 1))
     k[..., 3] = 0
     for loudest in range(20, 60, 7):
-        check(np.where(np.arange(128) == 3, loudest, np.full((1, 4, 1, 1), 0.1)), k, v, "q8_0")
+        check(signs * np.where(np.arange(128) == 3, loudest, np.full((1, 4, 1, 1), 0.1)), signs * k, v, "q8_0")
+
+
+@pytest.mark.parametrize("gap", [9.5, 11])
+def test_two_kinds_of_weights_that_round_opposite_ways_on_the_cpu(gap):
+    q, k, v = np.zeros((1, 4, 1, 128)), np.zeros((1, 1, 64, 128)), np.resize([-100.0, 100], (1, 1, 128, 64)).mT
+    q[..., 0], k[:, :, 1::2, 0], k[:, :, 0, 0] = 128**0.5, 1, gap
+    v[:, :, 0] = 100 * (np.arange(128) % 32 == 5)
+    check(q, k, v, "q8_0")
 
 
 @pytest.mark.parametrize("gap", [10, 11, 12])
@@ -128,6 +137,17 @@ def test_a_million_keys_on_the_cpu(monkeypatch, queries, threads, batch_invarian
     tensors, true, _ = a_million_keys(queries)
     out = qgen.attention(*tensors, batch_invariant=batch_invariant, backend="cpu")
     np.testing.assert_allclose(out, true, rtol=BOUNDS["float32"])
+
+
+def test_a_million_quantized_keys_on_the_cpu(monkeypatch):
+    monkeypatch.setenv("QGEN_NUM_THREADS", "1")
+    q, k, v = np.zeros((1, 4, 1, 128), "f2"), np.zeros((1, 1, 2, 128), "f2"), np.ones((1, 1, 2, 128), "f2")
+    q[..., 0], k[:, :, 0, 0], v[:, :, 0] = 1, 18, 0.01
+    k, v = (reference.quantize(x, "q8_0") for x in (k, v))
+    (score, _), (first, other) = (reference.dequantize(x, "float64")[0, 0, :, 0] for x in (k, v))
+    rest, tokens = (2**20 - 1) * np.exp(-score), np.arange(2**20).clip(max=1)
+    out = qgen.attention(q, k[:, :, tokens], v[:, :, tokens], scale=1, backend="cpu")
+    np.testing.assert_allclose(out, (first + rest * other) / (1 + rest), rtol=BOUNDS["float16"])
 
 
 def test_the_weights_of_a_million_keys_on_the_cpu():

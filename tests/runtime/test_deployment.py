@@ -72,7 +72,9 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_a_spec_that_was_built_ahead_serves_any_call(folder):
-    assert output_of("print(qgen.compile(qgen.AttentionSpec(head_dim=64)).build_all())") == "4\n"
+    kernel = qgen.compile(qgen.AttentionSpec(head_dim=64))
+    store.clear()  # What this process has loaded must be stored again.
+    assert kernel.build_all() == 4
     assert deployed(folder, ATTENTION) == output_of(ATTENTION)
 
 

@@ -90,6 +90,17 @@ def test_a_strangers_folder_is_not_read(folder, monkeypatch, doubt):
         assert store.fetch(("key",), lambda: b"built") == b"built"
 
 
+@as_root
+def test_a_strangers_link_to_their_folder_is_not_followed(folder, monkeypatch, tmp_path_factory):
+    give_away(folder)
+    (public := tmp_path_factory.mktemp("public")).chmod(0o1777)
+    (link := public / "qgen").symlink_to(folder)
+    os.lchown(link, folder.stat().st_uid, -1)
+    monkeypatch.setenv("QGEN_CACHE_DIR", str(link))
+    with pytest.warns(RuntimeWarning, match="other users can write"):
+        assert store.fetch(("key",), lambda: b"built") == b"built"
+
+
 @pytest.mark.parametrize("seconds", [10**400, float("nan"), "1", None], ids=lambda value: str(value)[:6])
 def test_a_tuning_with_odd_seconds_costs_a_warning(folder, seconds):
     data = json.loads((Path(__file__).parents[1] / "stored/tunings_v1.json").read_bytes())
