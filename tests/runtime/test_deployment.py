@@ -31,6 +31,13 @@ for queries in (1, 2, 16, 17, 300):
     show(qgen.attention(x[:, :, :queries], x, x))
     show(*qgen.attention(x[:1, :, :queries], x[:1], x[:1], return_weights="sum"))
 """
+# What the process has loaded must be stored again.
+BUILD = """
+kernel = qgen.compile(qgen.AttentionSpec(head_dim=64))
+for path, _ in qgen.store.entries():
+    if b"ELF" in path.read_bytes()[:60]: path.unlink()
+print(kernel.build_all())
+"""
 OTHERS = """
 show(qgen.dequantize(pool := qgen.quantize(x, "q8_0")))
 qgen.write_kv(x[0, :, :3].swapaxes(0, 1), x[1, :, :3].swapaxes(0, 1), pool, qgen.quantize(x, "q8_0"), [5, 6, 7])
@@ -72,9 +79,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_a_spec_that_was_built_ahead_serves_any_call(folder):
-    kernel = qgen.compile(qgen.AttentionSpec(head_dim=64))
-    store.clear()  # What this process has loaded must be stored again.
-    assert kernel.build_all() == 4
+    assert output_of(BUILD) == "4\n"
     assert deployed(folder, ATTENTION) == output_of(ATTENTION)
 
 
