@@ -1503,6 +1503,26 @@ struct WordQK : FloatQK<C> {
 // Where that is not small beside what the tile adds, as when the heaviest key has a quiet value, the residues are
 // rounded and multiplied in their turn. Each such limb gains 16 bits.
 
+// The error that a row may get from a key tile. Its heaviest tile lends half as much again to all those that need more,
+// most of which weigh nothing.
+struct Allowance {
+  float own, heaviest, borrowed;
+
+  // `added` is the root mean square of what a limb has added to the row.
+  INLINE void note(float added, int limb) {
+    own = max(limb ? own : 0, added * WORD_TOLERANCE), heaviest = max(heaviest, own);
+  }
+
+  INLINE bool covers(float error) const { return !(error > own); }
+
+  INLINE bool spend(float error) {
+    if (covers(error)) return true;
+    if (borrowed + error > heaviest / 2) return false;
+    borrowed += error;
+    return true;
+  }
+};
+
 template <class C>
 struct WordPV {
   using V = typename C::V;
@@ -1515,19 +1535,18 @@ struct WordPV {
   static constexpr int BLOCKS = round_up(SCALES, TURNS);
   static constexpr int word_of(int lane) { return lane % TURNS * (LANES / TURNS) + lane / TURNS; }
   static constexpr int PASS_FIELDS = min(FIELDS, ACCUMULATORS >= 4 * GROUP ? 4 : 2);  // These fit the registers.
-  static constexpr int LIMBS = 8;  // These span the range of float32.
-  static constexpr float LEAST_ERROR = 0x1p-118f;  // No grid can do better.
-  static constexpr float TYPICAL_FIELD = 0.4f * W::REACH;  // The tolerance has room for fields twice as large.
+  static constexpr int CHANNELS = VECTORS * LANES, LIMBS = 8;  // The limbs span the range of float32.
+  static constexpr float TYPICAL_FIELD = 0.4f * W::REACH * W::STEP;  // The tolerance has room for twice this.
 
   struct Weights {
     Uints pairs[BLOCKS / TURNS][KEYS / (2 * LANES)][TURNS];
     int starts[BLOCKS];  // A block's sums start here, which centres its fields.
     float steps[BLOCKS], offsets[BLOCKS];
-    float inverse_error;  // The error is what the rounding may add to a channel.
+    // Residues average a quarter of a step, and seldom need to be summed.
+    float error, inverse_error;  // The error is what a channel would get if each residue were a third of a step.
   } group[GROUP];
   Floats sums[C::ROWS][VECTORS];
-  // A row's heaviest tile lends half its tolerance to all the tiles that miss their own. Most of those weigh nothing.
-  float heaviest[C::ROWS], borrowed[C::ROWS];
+  Allowance allowances[C::ROWS];
   Dequantizer<C, V> dequantizer;
   // With a bias, a block is centred on its code nearest to 0, so that a rounded weight errs in proportion to a value.
   static constexpr bool OWN_CENTRES = V::HAS_BIAS && !W::IS_E2M1;
@@ -1535,12 +1554,12 @@ struct WordPV {
 
   INLINE void start(int rows) {
     __builtin_memset(sums, 0, round_up(rows, GROUP) * sizeof sums[0]);
-    for (int row = 0; row < rows; row++) heaviest[row] = borrowed[row] = 0;
+    for (int row = 0; row < rows; row++) allowances[row] = {};
   }
 
   INLINE void rescale(int row, float factor) {
     for (Floats& sum : sums[row]) sum *= factor;
-    heaviest[row] *= factor, borrowed[row] *= factor;
+    allowances[row].heaviest *= factor, allowances[row].borrowed *= factor;
   }
 
   INLINE void load_scales_and_biases(const Tokens<C, V>& tokens) {
@@ -1559,37 +1578,53 @@ struct WordPV {
         }
   }
 
+  // Fills x with what a limb must hold of one block's weights, and returns its grid.
+  INLINE Grid load_limb(Floats* x, const Scores<C>& weights, int block, int vectors, int limb) const {
+    Ints magnitudes = {};
+    const auto keep = [&](int v, Floats value) INLINE_LAMBDA {
+      x[v] = value, magnitudes = maximum(magnitudes, magnitude(value));
+    };
+    for (int pair = 0; pair < vectors; pair += 2)
+      UNROLL for (int v = pair; v < pair + 2; v++)
+        keep(v, V::HAS_SCALE ? weights[v] * dequantizer.scales[block][v] : weights[v]);
+    Grid grid(magnitudes);
+    for (; __builtin_expect(limb > 0, false); limb--, grid = Grid(magnitudes)) {
+      magnitudes = Ints{};
+      for (int v = 0; v < vectors; v++) keep(v, grid.residue(x[v]));
+    }
+    return grid;
+  }
+
+  NOINLINE float sum_of_residues(const Scores<C>& weights, int vectors, int limb) const {
+    float most = 0;
+    NO_UNROLL for (int block = 0; block < SCALES; block++) {
+      Floats x[KEYS / LANES], residues = {};
+      const Grid grid = load_limb(x, weights, block, vectors, limb);
+      for (int v = 0; v < vectors; v++) residues += absolute(grid.residue(x[v]));
+      most = max(most, sum_of_lanes(residues)[0]);
+    }
+    return most;
+  }
+
   INLINE void round_weights(Weights& rounded, const Scores<C>& weights, int vectors, int limb) const {
-    float error = LEAST_ERROR;
+    float coarsest = 0;
     NO_UNROLL for (int block = 0; block < BLOCKS; block++) {
       const int stored = min(block, SCALES - 1);
-      Floats x[KEYS / LANES], offsets = {}, residues = {};
-      Ints magnitudes = {}, starts = {};
-      const auto keep = [&](int v, Floats value) INLINE_LAMBDA {
-        x[v] = value, magnitudes = maximum(magnitudes, magnitude(value));
-      };
-      for (int pair = 0; pair < vectors; pair += 2)
-        UNROLL for (int i = 0; i < 2; i++) {
-          const int v = pair + i;
-          keep(v, V::HAS_SCALE ? weights[v] * dequantizer.scales[stored][v] : weights[v]);
-          if constexpr (V::HAS_BIAS) offsets += weights[v] * dequantizer.biases[stored][v];
-        }
-      Grid grid(magnitudes);
-      for (int earlier = 0; earlier < limb; earlier++, grid = Grid(magnitudes)) {
-        offsets = Floats{}, magnitudes = Ints{};
-        for (int v = 0; v < vectors; v++) keep(v, grid.residue(x[v]));
-      }
-      _Pragma("GCC unroll 2") for (int v = 0; v < vectors; v += 2) {
+      Floats x[KEYS / LANES], offsets = {};
+      Ints starts = {};
+      const Grid grid = load_limb(x, weights, stored, vectors, limb);
+      for (int v = 0; v < vectors; v += 2) {
         const Uints pairs = pair_of(grid.round(x[v]), grid.round(x[v + 1]));
         rounded.pairs[block / TURNS][v / 2][block % TURNS] = pairs;
         add_products(starts, pairs, OWN_CENTRES ? centres[stored][v / 2] : Uints(int16(-W::CENTRE) + Vec<int16>{}));
-        residues += absolute(grid.residue(x[v])) + absolute(grid.residue(x[v + 1]));
+        if constexpr (V::HAS_BIAS)
+          offsets += weights[v] * dequantizer.biases[stored][v] + weights[v + 1] * dequantizer.biases[stored][v + 1];
       }
-      error = max(error, sum_of_lanes(residues)[0]);
       rounded.starts[block] = sum_of_lanes(starts)[0];
-      rounded.steps[block] = grid.step[0] * W::STEP, rounded.offsets[block] = sum_of_lanes(offsets)[0];
+      rounded.steps[block] = grid.step[0] * W::STEP, rounded.offsets[block] = limb ? 0 : sum_of_lanes(offsets)[0];
+      coarsest = max(coarsest, grid.step[0]);
     }
-    rounded.inverse_error = 1 / (error * (TYPICAL_FIELD * W::STEP));
+    rounded.error = coarsest * (vectors * (LANES / 3.0f * TYPICAL_FIELD)), rounded.inverse_error = 1 / rounded.error;
     if constexpr (TURNS > 1)
       for (auto& pairs : rounded.pairs)
         for (int v = 0; v < vectors; v += 2) interleave<TURNS>(pairs[v / 2]);
@@ -1619,7 +1654,6 @@ struct WordPV {
                          const Ahead& ahead) {
     load_scales_and_biases(tokens);
     for (int row = 0; row < rows; row += GROUP) {
-      float sizes[GROUP] = {};  // Each is the root mean square of what the tile adds to a row.
       bool is_fine = false;
       for (int limb = 0; limb < LIMBS && !is_fine; limb++) {
         NO_UNROLL for (int r = 0; r < GROUP; r++) round_weights(group[r], weights[row + r], vectors, limb);
@@ -1627,20 +1661,14 @@ struct WordPV {
         add_limb(squares, row, tokens, vectors, ahead);
         is_fine = true;
         for (int r = 0; r < min(GROUP, rows - row); r++) {
-          const float error = 1 / group[r].inverse_error;
-          sizes[r] = max(sizes[r], error * __builtin_sqrtf(sum_of_lanes(squares[r])[0] * (1.0f / (VECTORS * LANES))));
-          is_fine &= accepts(row + r, error, sizes[r]);
+          const float added = group[r].error * __builtin_sqrtf(sum_of_lanes(squares[r])[0] * (1.0f / CHANNELS));
+          Allowance& allowance = allowances[row + r];
+          allowance.note(added, limb);
+          is_fine &= allowance.covers(group[r].error) || group[r].error < 0x1p-112f * KEYS ||  // No grid is finer.
+                     allowance.spend(sum_of_residues(weights[row + r], vectors, limb) * TYPICAL_FIELD);
         }
       }
     }
-  }
-
-  INLINE bool accepts(int row, float error, float size) {
-    heaviest[row] = max(heaviest[row], size);
-    if (!(error > max(size * WORD_TOLERANCE, LEAST_ERROR * W::REACH))) return true;
-    if (borrowed[row] + error > heaviest[row] * (WORD_TOLERANCE / 2)) return false;
-    borrowed[row] += error;
-    return true;
   }
 
   // `squares` sums what is added to each row, in units of its error so that they stay in range.
