@@ -95,9 +95,9 @@ INLINE float load_float(const char* address, Type type) {
 
 // ---- Formats (common/layout.h)
 //
-// value = (element(code) - ZERO) * scale * GAIN + bias. In a stream, code i is bits [i * BITS, (i + 1) * BITS) of the
-// row, and scales and biases lie in arrays of their own. A record is one block: its scale, its bias, then its codes,
-// of which byte j holds elements j and j + 16 if they have 4 bits.
+// value = (element(code) - ZERO - HALF) * scale * GAIN + bias. In a stream, code i is bits [i * BITS, (i + 1) * BITS)
+// of the row, and scales and biases lie in arrays of their own. A record is one block: its scale, its bias, then its
+// codes, of which byte j holds elements j and j + 16 if they have 4 bits.
 
 enum class Element { UNSIGNED, SIGNED, TABLE, E2M1, E4M3, E5M2, FLOAT16, BFLOAT16, FLOAT32 };
 
@@ -375,10 +375,10 @@ INLINE float select_level(uint32 code) {
   }
 }
 
-// element(code) - ZERO, for a code with no stray bits above it.
+// element(code) - ZERO - HALF, for a code with no stray bits above it.
 template <class F>
 INLINE float element_of(uint32 code) {
-  if constexpr (F::ELEMENT == Element::UNSIGNED) return float(int(code) - F::ZERO);
+  if constexpr (F::ELEMENT == Element::UNSIGNED) return float(int(code)) - (F::ZERO + F::HALF);
   else if constexpr (F::ELEMENT == Element::SIGNED) return float(int(code << (32 - F::BITS)) >> (32 - F::BITS));
   else if constexpr (F::ELEMENT == Element::E2M1) return e2m1_to_float(code);
   else if constexpr (F::ELEMENT == Element::E4M3) return e4m3_to_float(code);
@@ -404,6 +404,7 @@ INLINE uint32 code_at(const char* row, int channel) {
 template <Type TYPE>
 INLINE float scale_from_bits(uint32 bits) {
   if constexpr (TYPE == Type::FLOAT8_E8M0FNU) return e8m0_to_float(bits);
+  else if constexpr (TYPE == Type::INT8) return int8(bits) * fabsf(int8(bits));  // It still lacks its block's unit.
   else if constexpr (TYPE == Type::FLOAT8_E4M3FN) return e4m3_to_float(bits);
   else if constexpr (TYPE == Type::FLOAT32) return float_from_bits(bits);
   else return widen<TYPE>(bits);
@@ -843,6 +844,10 @@ struct ConfigLayout {
   static constexpr int CHANNEL_BLOCK = 32, TOKEN_BLOCK = 1;  // share a scale
   static constexpr int SCALES_PER_ROW = 1, SCALE_BYTES = 1;
   static constexpr int ZERO = 0;
+  static constexpr float HALF = 0.0f;  // It is 0 or 0.5.
+  static constexpr bool IS_ROTATED = false;
+  static constexpr int MEAN_BLOCK = 0, TOKEN_UNIT = 1;  // TOKEN_UNIT share biases
+  static constexpr int BIAS_ROW_BYTES = 0;
   static constexpr float GAIN = 1.0f;
 };
 

@@ -61,7 +61,7 @@ struct Args {
   Array<1> workspace;
   Array<3> k_codes;  // request or page, KV head, token
   Array<3> k_scales;  // request or page, KV head, token / TOKEN_BLOCK
-  Array<3> k_biases;
+  Array<3> k_biases;  // request or page, KV head, token / TOKEN_UNIT
   Array<3> v_codes;
   Array<3> v_scales;
   Array<3> v_biases;
@@ -131,9 +131,9 @@ INLINE float load_float(const char* address, Type type) {
 
 // ---- Formats (common/layout.h)
 //
-// value = (element(code) - ZERO) * scale * GAIN + bias. In a stream, code i is bits [i * BITS, (i + 1) * BITS) of the
-// row, and scales and biases lie in arrays of their own. A record is one block: its scale, its bias, then its codes,
-// of which byte j holds elements j and j + 16 if they have 4 bits.
+// value = (element(code) - ZERO - HALF) * scale * GAIN + bias. In a stream, code i is bits [i * BITS, (i + 1) * BITS)
+// of the row, and scales and biases lie in arrays of their own. A record is one block: its scale, its bias, then its
+// codes, of which byte j holds elements j and j + 16 if they have 4 bits.
 
 enum class Element { UNSIGNED, SIGNED, TABLE, E2M1, E4M3, E5M2, FLOAT16, BFLOAT16, FLOAT32 };
 
@@ -735,7 +735,7 @@ INLINE Uints load_narrow_codes(const char* row, unsigned channel) {
   }
 }
 
-// The value of a code of at most 4 bits, less ZERO.
+// The value of a code of at most 4 bits, less its zero.
 template <class F>
 constexpr float small_element(int code) {
   code %= 1 << F::BITS;
@@ -745,7 +745,7 @@ constexpr float small_element(int code) {
     constexpr float MAGNITUDES[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
     return code < 8 ? MAGNITUDES[code] : -MAGNITUDES[code - 8];
   } else {
-    return code - F::ZERO - (F::ELEMENT == Element::SIGNED ? code >> (F::BITS - 1) << F::BITS : 0);
+    return code - F::ZERO - F::HALF - (F::ELEMENT == Element::SIGNED ? code >> (F::BITS - 1) << F::BITS : 0);
   }
 }
 
@@ -770,7 +770,7 @@ INLINE V e4m3_as_float16(V sign_extended) {
 // What load_elements' results must be multiplied by. Attention folds it into a scale.
 template <class F> constexpr float ELEMENT_FACTOR = F::ELEMENT == Element::E4M3 ? 256 : 1;
 
-// (element(code) - ZERO) / ELEMENT_FACTOR. Lanes from COUNT on are finite.
+// (element(code) - ZERO - HALF) / ELEMENT_FACTOR. Lanes from COUNT on are finite.
 template <class F, int COUNT = LANES>
 INLINE Floats load_elements(const char* row, int channel) {
   constexpr bool SIGNED = F::ELEMENT == Element::SIGNED, INTEGER = SIGNED || F::ELEMENT == Element::UNSIGNED;
@@ -778,7 +778,7 @@ INLINE Floats load_elements(const char* row, int channel) {
     const Uints codes = load_narrow_codes<F, COUNT>(row, channel);
     if constexpr (!INTEGER || 1 << F::BITS <= LANES) return look_up<F>(Ints(codes));
     else if constexpr (SIGNED) return to_floats(Ints(codes << (32 - F::BITS)) >> (32 - F::BITS));
-    else return to_floats(Ints(codes & ((1 << F::BITS) - 1)) - F::ZERO);
+    else return to_floats(Ints(codes & ((1 << F::BITS) - 1))) - (F::ZERO + F::HALF);
   } else if constexpr (COUNT < LANES) {
     char padded[VECTOR_BYTES] = {};
     __builtin_memcpy(padded, row + code_byte<F>(channel), COUNT * F::BITS / 8);
@@ -805,6 +805,9 @@ INLINE Floats load_scales(const char* address) {
     return load_scales<TYPE>(padded);
   } else if constexpr (TYPE == Type::FLOAT8_E4M3FN) {
     return from_float16(e4m3_as_float16(load_widened<Halves, int8>(address))) * 256;
+  } else if constexpr (TYPE == Type::INT8) {  // A relative scale still lacks its block's unit.
+    const Floats root = to_floats(load_widened<Ints, int8>(address));
+    return root * absolute(root);
   } else if constexpr (TYPE == Type::FLOAT8_E8M0FNU) {
     const Uints byte = load_widened<Uints, uint8>(address);
     return Floats(byte - 1 < 254 ? byte << 23 : byte << 23 | 0x400000);  // 0 is 2^-127 and 255 is NaN.
@@ -817,7 +820,8 @@ template <Type TYPE>
 INLINE float load_scale(const char* address) {
   if constexpr (size_of(TYPE) > 1) return load_float(address, TYPE);
   const uint32 byte = load<uint8>(address);
-  if constexpr (TYPE == Type::FLOAT8_E4M3FN) return half_to_float(e4m3_as_float16<uint16>(int8(byte))) * 256;
+  if constexpr (TYPE == Type::INT8) return int8(byte) * __builtin_fabsf(int8(byte));
+  else if constexpr (TYPE == Type::FLOAT8_E4M3FN) return half_to_float(e4m3_as_float16<uint16>(int8(byte))) * 256;
   else return float_from_bits(byte - 1 < 254 ? byte << 23 : byte << 23 | 0x400000);
 }
 
@@ -1681,6 +1685,10 @@ struct KFormat {
   static constexpr int CHANNEL_BLOCK = 128, TOKEN_BLOCK = 1;  // share a scale
   static constexpr int SCALES_PER_ROW = 0, SCALE_BYTES = 0;
   static constexpr int ZERO = 0;
+  static constexpr float HALF = 0.0f;  // It is 0 or 0.5.
+  static constexpr bool IS_ROTATED = false;
+  static constexpr int MEAN_BLOCK = 0, TOKEN_UNIT = 1;  // TOKEN_UNIT share biases
+  static constexpr int BIAS_ROW_BYTES = 0;
   static constexpr float GAIN = 1.0f;
 };
 
@@ -1693,6 +1701,10 @@ struct VFormat {
   static constexpr int CHANNEL_BLOCK = 128, TOKEN_BLOCK = 1;  // share a scale
   static constexpr int SCALES_PER_ROW = 0, SCALE_BYTES = 0;
   static constexpr int ZERO = 0;
+  static constexpr float HALF = 0.0f;  // It is 0 or 0.5.
+  static constexpr bool IS_ROTATED = false;
+  static constexpr int MEAN_BLOCK = 0, TOKEN_UNIT = 1;  // TOKEN_UNIT share biases
+  static constexpr int BIAS_ROW_BYTES = 0;
   static constexpr float GAIN = 1.0f;
 };
 

@@ -136,9 +136,9 @@ inline Status parallel_for(const Pool& pool, int threads, int64 count, int64 scr
 
 // ---- Formats (common/layout.h)
 //
-// value = (element(code) - ZERO) * scale * GAIN + bias. In a stream, code i is bits [i * BITS, (i + 1) * BITS) of the
-// row, and scales and biases lie in arrays of their own. A record is one block: its scale, its bias, then its codes,
-// of which byte j holds elements j and j + 16 if they have 4 bits.
+// value = (element(code) - ZERO - HALF) * scale * GAIN + bias. In a stream, code i is bits [i * BITS, (i + 1) * BITS)
+// of the row, and scales and biases lie in arrays of their own. A record is one block: its scale, its bias, then its
+// codes, of which byte j holds elements j and j + 16 if they have 4 bits.
 
 enum class Element { UNSIGNED, SIGNED, TABLE, E2M1, E4M3, E5M2, FLOAT16, BFLOAT16, FLOAT32 };
 
@@ -1019,6 +1019,10 @@ struct ConfigLayout {
   static constexpr int CHANNEL_BLOCK = 32, TOKEN_BLOCK = 1;  // share a scale
   static constexpr int SCALES_PER_ROW = 1, SCALE_BYTES = 2;
   static constexpr int ZERO = 8;
+  static constexpr float HALF = 0.0f;  // It is 0 or 0.5.
+  static constexpr bool IS_ROTATED = false;
+  static constexpr int MEAN_BLOCK = 0, TOKEN_UNIT = 1;  // TOKEN_UNIT share biases
+  static constexpr int BIAS_ROW_BYTES = 0;
   static constexpr float GAIN = 1.0f;
 };
 

@@ -3,6 +3,7 @@
 A drawn case is plain data whose repr is Python, so `reproducer` can print a failure as a program.
 """
 
+import re
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from unittest import mock
@@ -37,7 +38,7 @@ def formats():
     """Built-in formats. Each family is as likely as any other, however many group sizes it has."""
     families = {}
     for name in qgen.formats.names():
-        families.setdefault(name.rstrip("0123456789") if name.startswith("affine") else name, []).append(name)
+        families.setdefault(re.sub(r"(?<=rot)\d|(?<=_[gt])\d+", "", name), []).append(name)
     return st.sampled_from(list(families.values())).flatmap(st.sampled_from).map(qgen.formats.get)
 
 
@@ -108,7 +109,7 @@ def widths(format):
 
 def token_block(*formats):
     """What page sizes and slice starts must be multiples of."""
-    return max(format.block if format.axis == "token" else 1 for format in formats)
+    return max(format.block if format.axis == "token" else format.center or 1 for format in formats)
 
 
 # ---- The user's functions, as source text over PARAMS
@@ -303,10 +304,11 @@ class AttentionCase(_PrintsAsPython):
         shape = (self.batch, self.kv_heads, self.kv_len, self.spec.dims[which])
         values = normal(self.seed + 1 + which, shape, self.spec.kv_dtype or self.spec.dtype)
         packed = reference.quantize(values, format, tensor_scale)
+        blocks = 1, 1 if format.center else token_block(format), token_block(format)
         for b in range(self.batch):
             start = self.options.get("kv_start", [0] * self.batch)[b]
             stop = self.options.get("seq_lens", [self.kv_len] * self.batch)[b]
-            for part, block in ((packed.codes, 1), *((p, token_block(format)) for p in (packed.scales, packed.biases))):
+            for part, block in zip((packed.codes, packed.scales, packed.biases), blocks, strict=True):
                 if part is not None:
                     part.view("u1")[b, :, : start // block] = part.view("u1")[b, :, -(-stop // block) :] = 0xFF
         return packed.codes if format.is_plain and tensor_scale is None else packed

@@ -9,6 +9,7 @@ import pytest
 import qgen
 from qgen import reference
 from qgen.arrays.libraries import view_of
+from qgen.arrays.qtensor import packed_of
 from qgen.arrays.view import wrap_memory
 from qgen.ir.dtypes import NAMES, NUMPY
 from qgen.reference.accuracy import BOUNDS, relative_error
@@ -126,13 +127,13 @@ def to_pages(k, v, page_size, seed=0):
     table = np.random.default_rng(seed).permutation(batch * pages + 2)[2:].reshape(batch, pages).astype(np.int32)
 
     def paged(tensor):
-        block = tensor.format.block if isinstance(tensor, qgen.QTensor) and tensor.format.axis == "token" else 1
-        codes = getattr(tensor, "codes", tensor)
+        layout = packed_of("tensor", tensor).layout
+        blocks = {id(getattr(tensor, name, None)): layout.part_tokens(name) for name in ("scales", "biases")}
 
         def pool(part):
             if part is getattr(tensor, "tensor_scale", None):
                 return part
-            rows = page_size if part is codes else page_size // block
+            rows = page_size // blocks.get(id(part), 1)
             pool = np.full((table.size + 2, heads, rows, part.shape[-1] * part.itemsize), 0xFF, "u1").view(part.dtype)
             pool[table] = part.reshape(batch, heads, pages, rows, part.shape[-1]).swapaxes(1, 2)
             return pool

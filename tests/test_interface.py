@@ -27,7 +27,7 @@ SIGNATURES = {
     qgen.QTensor.from_buffer: "format buffer shape dtype='float16' * tensor_scale=None",
     qgen.formats.nbytes: "format shape dtype='float16'",
     qgen.Format: "* element name=None block=None axis='channel' ragged=False scale=None bias=False zero=0 gain=1.0 "
-    "layout='stream' storage='uint8' encode=None rounding='even' saturate=True",
+    "layout='stream' storage='uint8' encode=None rounding='even' saturate=True rotate=False center=None",
     qgen.AttentionSpec: "* head_dim v_head_dim=None gqa=1 dtype='float16' k_format=None v_format=None k_dtype=None "
     "v_dtype=None out_dtype=None causal=False window=False softcap=False mask=False bias=False alibi=False "
     "paged=False batch_invariant=False score_mod=None mask_mod=None params=()",

@@ -34,7 +34,7 @@ def assign(index: Index, source: Packed) -> None:
             values = _as_words_of(part, source.parts[name], must_copy)
             values = values[(0,) * (values.ndim - len(leading) - 1)]  # Leading axes of 1 are dropped, as in NumPy.
             if last_rows:
-                tail = values.shape[-2:] if target.layout.token_block > 1 else values.shape[-1:]
+                tail = values.shape[-2:] if target.layout.token_unit > 1 else values.shape[-1:]
                 whole = (*leading[: len(leading) + 1 - len(tail)], *tail)
                 values = _module(part).broadcast_to(values, whole)[_beside(part, last_rows)]
             moves.append((_words(part)[first], _beside(part, index.key(name, second)), values))

@@ -112,10 +112,10 @@ def _check_shapes(q: View, k: Packed, v: Packed, arrays: dict[str, View]) -> tup
             raise ArgumentError(f"{name} has shape {tensor.shape}; it must be [{axes}, head_dim]")
         if tensor.codes.device != q.device:
             raise ArgumentError(f"{name} is on {tensor.codes.place} but q is on {q.place}")
-        if table is not None and (tensor.shape[2] == 0 or tensor.shape[2] % tensor.layout.token_block):
+        if table is not None and (tensor.shape[2] == 0 or tensor.shape[2] % tensor.layout.token_unit):
             raise ArgumentError(
                 f"{name} has pages of {tensor.shape[2]} tokens; {tensor.layout.format.name} needs a positive multiple "
-                f"of {tensor.layout.token_block}"
+                f"of {tensor.layout.token_unit}"
             )
     pages, kv_heads, kv_len, k_dim = k.shape
     if (pages, kv_heads, kv_len) != v.shape[:3]:

@@ -28,21 +28,26 @@ class Index:
         self.packed, layout = packed, packed.layout
         *self.rows, last = _one_index_per_axis(key, len(packed.shape))
         self.is_advanced = not all(map(_is_basic, self.rows))
-        if isinstance(last, slice) and last == slice(None):
-            self.channels, self._code_channels, self._scale_channels = range(layout.width), last, last
+        if isinstance(last, slice) and last.indices(layout.width) == (0, layout.width, 1):
+            self.channels, self._code_channels, self._scale_channels = range(layout.width), slice(None), slice(None)
+        elif layout.format.rotate:
+            raise ArgumentError(
+                f"the index into the last axis is {last!r}; {layout.format.name} rotates whole rows, so quantize the "
+                "channels that you want on their own"
+            )
         else:
             self.channels = self._aligned("last", last, layout.width, self._channel_unit(), whole_blocks=True)
             self._code_channels = slice(self._code_at(self.channels.start), self._code_at(self.channels.stop))
             self._scale_channels = _covering(self.channels, layout.channel_block)
         self.tokens = range(0)  # Only formats whose blocks span tokens need it.
-        if layout.token_block > 1:
-            self.tokens = self._aligned("token", self.rows[-1], packed.shape[-2], layout.token_block, False)
+        if layout.token_unit > 1:
+            self.tokens = self._aligned("token", self.rows[-1], packed.shape[-2], layout.token_unit, False)
 
     def key(self, part: str, rows: list[Any]) -> tuple[Any, ...]:
         """The index into the array of that name."""
         if part == "codes":
             return (*rows, self._code_channels)
-        if (block := self.packed.layout.token_block) > 1:
+        if (block := self.packed.layout.part_tokens(part)) > 1:
             return (*rows[:-1], _covering(self.tokens, block), self._scale_channels)
         return (*rows, self._scale_channels)
 
@@ -71,7 +76,7 @@ class Index:
         `inherited` is the same of the tensor, which may itself be a view that ends within a block.
         """
         layout, shape, shared = self.packed.layout, self.packed.shape, set()
-        if self.tokens.stop % layout.token_block and (self.tokens.stop < shape[-2] or "tokens" in inherited):
+        if self.tokens.stop % layout.token_unit and (self.tokens.stop < shape[-2] or "tokens" in inherited):
             shared.add("tokens")
         if (
             layout.format.block == "row"

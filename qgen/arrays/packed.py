@@ -75,7 +75,7 @@ def check_parts(format: Format, parts: dict[str, View], tensor_scale: Any, dtype
     codes = parts["codes"]
     rows = [(name, part.dtype, part.device) for name, part in parts.items()]
     layout, source_dtype = _layout_of((format._text, len(codes.shape), codes.shape[-1:], *rows), format, parts)
-    for name, shape in layout.part_shapes(codes.shape[:-1]).items():
+    for name, (shape, _) in layout.parts(codes.shape[:-1]).items():
         if name != "codes" and parts[name].shape != shape:
             raise ArgumentError(
                 f"{name} has shape {parts[name].shape}; {format.name} codes of shape {codes.shape} need {shape}"
@@ -89,15 +89,15 @@ def check_parts(format: Format, parts: dict[str, View], tensor_scale: Any, dtype
 def _layout_of(format: Format, parts: dict[str, View]) -> tuple[RowLayout, str]:
     """Also returns the dtype that the values had, as far as the parts tell."""
     apart = format.scale is not None and format.layout == "stream"
-    for name, needed in (("scales", apart), ("biases", apart and format.bias)):
+    for name, needed in (("scales", apart), ("biases", apart and (format.bias or bool(format.center)))):
         if needed != (name in parts):
             raise ArgumentError(f"{format.name} {'needs' if needed else 'has no separate'} {name}")
     codes = parts["codes"]
-    least_rank = 2 if format.axis == "token" else 1
+    least_rank = 1 + format.spans_tokens
     if len(codes.shape) < least_rank:
         raise ArgumentError(f"codes has shape {codes.shape}; {format.name} needs at least {least_rank} axes")
     for name, part in parts.items():
-        allowed = _code_dtypes(format) if name == "codes" else _scale_dtypes(format, parts["scales"])
+        allowed = _code_dtypes(format) if name == "codes" else _scale_dtypes(format, name, parts["scales"])
         if part.dtype not in allowed:
             raise ArgumentTypeError(f"{name} has dtype {part.dtype}; {format.name} takes {' or '.join(allowed)}")
         if part.device != codes.device:
@@ -126,8 +126,10 @@ def _code_dtypes(format: Format) -> tuple[str, ...]:
     return tuple(dict.fromkeys([format.storage, "uint8", *signed_words, *as_float8]))
 
 
-def _scale_dtypes(format: Format, scales: View) -> tuple[str, ...]:
+def _scale_dtypes(format: Format, part: str, scales: View) -> tuple[str, ...]:
     assert format.scale is not None
+    if format.center:
+        return ("int8",) if part == "scales" else ("int32",)
     if format.scale == "input":
         return (scales.dtype,) if scales.dtype in FLOATS else FLOATS
     return ("uint8", FLOAT8[format.scale]) if format.scale in FLOAT8 else (format.scale,)

@@ -182,7 +182,7 @@ class QTensor:
         if len(order) == 2 and self.ndim > 2:
             swap = {order[0]: order[1], order[1]: order[0]}
             order = [swap.get(axis, axis) for axis in range(self.ndim)]
-        fixed = 2 if self._format.axis == "token" else 1
+        fixed = 1 + self._format.spans_tokens
         if sorted(order) != list(range(self.ndim)) or order[-fixed:] != list(range(self.ndim))[-fixed:]:
             raise ArgumentError(
                 f"axes are {given}; they must permute {self.ndim} axes and, for {self._format.name}, "
@@ -218,7 +218,7 @@ class QTensor:
             )
         index = Index(self.packed("the QTensor"), key)
         if shared := index.shared_scales(self._shared_scales):
-            whole = f"blocks of {self._format.block} tokens" if "tokens" in shared else "rows"
+            whole = f"blocks of {self._packed.layout.token_unit} tokens" if "tokens" in shared else "rows"
             raise ArgumentError(
                 f"{min(shared)} outside the index share its scales, and would change; {self._format.name} takes only "
                 f"whole {whole}"

@@ -37,7 +37,7 @@ def typical_problem(variant: Variant, phase: str, processors: int = 132) -> Prob
     """A problem that stands for `phase` where there are no arrays, as when a source is printed."""
     validate.one_of("phase", phase, PHASES)
     q_len, kv_len = PHASES[phase]
-    page_size = max(16, variant.k.token_block, variant.v.token_block) * variant.spec.paged
+    page_size = max(16, variant.k.token_unit, variant.v.token_unit) * variant.spec.paged
     return Problem(1, 8, q_len, kv_len, processors, page_size=page_size, window=1024 * variant.spec.window)
 
 

@@ -30,7 +30,7 @@ _FIELDS = (
     array("workspace", 1, written=True, optional=True),
     array("k_codes", 3, "request or page, KV head, token", optional=True),
     array("k_scales", 3, "request or page, KV head, token / TOKEN_BLOCK", optional=True),
-    array("k_biases", 3, optional=True),
+    array("k_biases", 3, "request or page, KV head, token / TOKEN_UNIT", optional=True),
     array("v_codes", 3, optional=True),
     array("v_scales", 3, optional=True),
     array("v_biases", 3, optional=True),

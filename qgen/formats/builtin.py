@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qgen.ir.element import Element
-from qgen.ir.encoder import amax, first_largest, round_to
+from qgen.ir.encoder import amax, first_largest, rms, round_to
 from qgen.ir.format import Format
 
 
@@ -77,6 +77,29 @@ def _q4_1(x: Any) -> Any:
     return np.trunc((x - low) * _over(1, step) + 0.5), step, low
 
 
+# By bits, the step between even levels that gives unit-normal data its least squared error.
+_NORMAL_STEPS = {2: 0.9957, 3: 0.586, 4: 0.3352, 5: 0.1881, 6: 0.1041}
+
+
+def _rotated(bits: int, center: int | None, name: str) -> Format:
+    """A rotated row is nearly normal, so its levels follow from its root mean square alone."""
+    middle = (2**bits - 1) / 2
+
+    def encode(x: Any) -> Any:
+        size = rms(x)
+        unit = x * (1 / np.maximum(size, 2.0**-126))
+        codes = np.clip(np.floor(unit * (1 / _NORMAL_STEPS[bits])) + 2 ** (bits - 1), 0, 2**bits - 1)
+        levels = codes - middle
+        if center:  # Keys keep their norm, and so scores their spread.
+            return codes, size / np.sqrt(np.square(levels).mean(axis=-1, keepdims=True))
+        return codes, _over(size, (unit * levels).mean(axis=-1, keepdims=True))  # Sums of values are then unbiased.
+
+    return Format(
+        name=name, element=f"uint{bits}", zero=middle, block="row", scale="relative" if center else "bfloat16",
+        rotate=True, center=center, encode=encode,
+    )  # fmt: skip
+
+
 def codebook(levels: Sequence[float], block: int = 64, name: str | None = None) -> Format:
     """A format whose codes index the nearest of 4, 8 or 16 `levels`, under a float16 scale of amax / max|level|."""
     table = Element.parse(levels if not isinstance(levels, str) else list(levels))
@@ -108,4 +131,6 @@ BUILTIN: dict[str, Callable[..., Format]] = {
     "q8_0": partial(_ggml, element="int8", rounding="away", encode=_q8_0),
     "q4_0": partial(_ggml, element="uint4", zero=8, encode=_q4_0),
     "q4_1": partial(_ggml, element="uint4", bias=True, encode=_q4_1),
+    **{f"rot{bits}": partial(_rotated, bits, None) for bits in _NORMAL_STEPS},
+    **{f"rot{bits}_m64": partial(_rotated, bits, 64) for bits in _NORMAL_STEPS},
 }

@@ -50,7 +50,7 @@ def tensor_layout(format: str | Format, shape: Sequence[int], dtype: Any) -> tup
     if not isinstance(shape, tuple | list):
         raise ArgumentTypeError(f"shape is {shape!r}; it must be a tuple of integers")
     sizes = tuple(validate.integer(f"shape[{axis}]", size, 0, 2**63 - 1) for axis, size in enumerate(shape))
-    if len(sizes) < 1 + (format.axis == "token"):
+    if len(sizes) < 1 + format.spans_tokens:
         raise ArgumentError(f"shape is {sizes}, which is too few axes for {format.name}")
     return row_layout(format, sizes[-1], float_dtype("dtype", dtype)), sizes
 
@@ -58,7 +58,8 @@ def tensor_layout(format: str | Format, shape: Sequence[int], dtype: Any) -> tup
 def row_layout(format: str | Format, width: int, dtype: str) -> RowLayout:
     """The layout of rows of `width` values of `dtype`."""
     format = get(format)
-    return _row_layout(format, format.name, width, dtype if format.scale == "input" else format.scale)
+    scale_type = dtype if format.scale == "input" else "int8" if format.center else format.scale
+    return _row_layout(format, format.name, width, scale_type)
 
 
 @lru_cache(maxsize=1024)

@@ -28,7 +28,7 @@ class CacheLayout:
     @cached_property
     def block(self) -> int:
         """Tokens that are quantized together."""
-        return max(self.k.token_block, self.v.token_block)
+        return max(self.k.token_unit, self.v.token_unit)
 
     @cached_property
     def page_v_offset(self) -> int:

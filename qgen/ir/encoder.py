@@ -24,6 +24,21 @@ def amax(x: Any) -> Any:
     return np.abs(x).max(axis=-1, keepdims=True)
 
 
+def norm(x: Any) -> Any:
+    """Each block's Euclidean norm. No square overflows or underflows on the way."""
+    return _root_of_squares(x, "sum")
+
+
+def rms(x: Any) -> Any:
+    """Each block's root mean square, as safely."""
+    return _root_of_squares(x, "mean")
+
+
+def _root_of_squares(x: Any, reduction: str) -> Any:
+    power = round_to(amax(x), "e8m0")
+    return np.sqrt(getattr(np.square(x * (1 / power)), reduction)(axis=-1, keepdims=True)) * power
+
+
 def first_largest(x: Any) -> Any:
     """Each block's first element of largest magnitude, with its sign; +0 for a block of zeros."""
     if isinstance(x, Traced):
@@ -79,6 +94,8 @@ def trace_encoder(encode: Callable[..., Any], outputs: tuple[str, ...]) -> Progr
             if node.op in REDUCTIONS and (len(outputs) == 1 or node.dtype == "bool"):
                 raise TraceError("only the float32 values of a format with blocks can be reduced")
         varying = per_element_nodes(program)
+        if any(node.op in ("block_sum", "block_mean") and node.args[0] not in varying for node in program.nodes):
+            raise TraceError("it sums a value that is the same throughout a block; sum something of x")
         for name, position in zip(outputs[1:], program.outputs[1:], strict=True):
             if position in varying:
                 raise TraceError(f"its {name} varies within a block; reduce it, as in x.max(axis=-1, keepdims=True)")
@@ -92,6 +109,8 @@ def replay(program: Program) -> Callable[..., Any]:
     operations: dict[str, Callable[..., Any]] = {op: getattr(np, op) for op in (*EXACT_OPS, "where")} | {
         "block_max": lambda x: x.max(axis=-1, keepdims=True),
         "block_min": lambda x: x.min(axis=-1, keepdims=True),
+        "block_sum": lambda x: x.sum(axis=-1, keepdims=True),
+        "block_mean": lambda x: x.mean(axis=-1, keepdims=True),
         "first_largest": first_largest,
     }
 

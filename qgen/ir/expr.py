@@ -26,7 +26,7 @@ ELEMENTWISE_OPS = EXACT_OPS | {
     "floor_divide", "remainder", "fmod", "power", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "tanh",
     "sin", "cos", "bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift",
 }  # fmt: skip
-REDUCTIONS = frozenset({"block_max", "block_min", "first_largest"})
+REDUCTIONS = frozenset({"block_max", "block_min", "block_sum", "block_mean", "first_largest"})
 
 
 class Node(NamedTuple):

@@ -17,6 +17,9 @@ from qgen.ir.expr import Program
 from qgen.ir.rounding import to_nearest
 
 BLOCKS = (16, 32, 64, 128, 256)
+MEAN_BLOCKS = (64, 128, 256)
+# A stored format names these only where they are in use, so that earlier releases can read all others.
+_LATER_FIELDS = ("rotate", "center")
 
 
 def _as_it_is(x: Any) -> Any:
@@ -34,7 +37,7 @@ class Format:
     ragged    whether a row's last block may be short (8-bit elements only); along tokens it always may
     scale     the scale's type: "float32", "float16", "bfloat16", "e4m3", "e8m0", or "input" for the input's dtype
     bias      whether each block also has a bias, of the scale's type
-    zero      the code that stands for 0, for unsigned elements
+    zero      the code that stands for 0, for unsigned elements. It may also be the middle of two codes, (2^b - 1) / 2.
     gain      a constant factor
     layout    "stream": a row's codes are a little-endian bit stream, and scales and biases lie in arrays of their own.
               "records": each block of 32 is its float16 scale, its bias, then its codes; with 4 bits, byte j holds
@@ -46,6 +49,9 @@ class Format:
     rounding  where elements that lie halfway go: to the "even" code or "away" from zero (integers and e2m1). In a
               table they go to the lower level.
     saturate  False lets an "e5m2" element overflow to infinity
+    rotate    whether each row is stored after a fixed Hadamard rotation. Callers never see that; `encode` does.
+    center    64, 128 or 256: each block of that many tokens stores its mean, and `encode` gets the rows less that mean.
+              `scale` is then "relative": a byte for each token, under the largest scale of its block.
 
     Formats are equal when they are built alike; the name is only a label.
     """
@@ -57,12 +63,14 @@ class Format:
     ragged: bool
     scale: str | None
     bias: bool
-    zero: int
+    zero: float
     gain: float
     layout: str
     storage: str
     rounding: str
     saturate: bool
+    rotate: bool
+    center: int | None
     encode: Callable[..., Any] = field(compare=False)
     encoder: Program
     _text: str = field(compare=False)
@@ -78,13 +86,15 @@ class Format:
         ragged: bool = False,
         scale: str | None = None,
         bias: bool = False,
-        zero: int = 0,
+        zero: float = 0,
         gain: float = 1.0,
         layout: str = "stream",
         storage: str = "uint8",
         encode: Callable[..., Any] | None = None,
         rounding: str = "even",
         saturate: bool = True,
+        rotate: bool = False,
+        center: int | None = None,
     ) -> None:
         parsed = Element.parse(element)
         if name is not None and not isinstance(name, str):
@@ -92,9 +102,13 @@ class Format:
         if not callable(encode) and (encode is not None or scale is not None):
             raise ArgumentTypeError(f"encode is {encode!r}; it must be a function that returns (elements, scale)")
         block = int(block) if isinstance(block, np.integer) else block
+        center = int(center) if isinstance(center, np.integer) else center
+        highest = 2**parsed.bits - 1 if parsed.kind == "unsigned" else 0
+        is_midway = isinstance(zero, float) and highest > 0 and zero == highest / 2
+        validate.one_of("center", center, (*MEAN_BLOCKS, None))
         validate.one_of("block", block, (*BLOCKS, "row", None))
         validate.one_of("axis", axis, ("channel", "token"))
-        validate.one_of("scale", scale, (*LARGEST, "input", None))
+        validate.one_of("scale", scale, (*LARGEST, "input", "relative", None))
         validate.one_of("layout", layout, ("stream", "records"))
         validate.one_of("storage", storage, ("uint8", "int8", "uint32"))
         validate.one_of("rounding", rounding, ("even", "away"))
@@ -106,12 +120,14 @@ class Format:
             ragged=validate.flag("ragged", ragged),
             scale=scale,
             bias=validate.flag("bias", bias),
-            zero=validate.integer("zero", zero, 0, 2**parsed.bits - 1 if parsed.kind == "unsigned" else 0),
+            zero=float(zero) if is_midway else validate.integer("zero", zero, 0, highest),
             gain=float(np.float32(validate.real("gain", gain))),
             layout=layout,
             storage=storage,
             rounding=rounding,
             saturate=validate.flag("saturate", saturate),
+            rotate=validate.flag("rotate", rotate),
+            center=center,
             encode=encode or _as_it_is,
         )
         self._check_combination()
@@ -142,6 +158,12 @@ class Format:
             'rounding="away" is for integers and e2m1': self.rounding == "even"
             or (element.is_integer or element.name == "e2m1"),
             "saturate=False is for e5m2": self.saturate or element.name == "e5m2",
+            "a `zero` between two codes is for at most 7 bits in a stream, with a scale and no bias": not self.zero % 1
+            or (element.bits < 8 and self.layout == "stream" and self.scale is not None and not self.bias),
+            "`rotate` is for a stream of whole channel blocks with scales": not self.rotate
+            or (self.scale is not None and (self.axis, self.ragged, self.layout) == ("channel", False, "stream")),
+            '`center` and scale="relative" go together': (self.center is None) == (self.scale != "relative"),
+            '`center` needs rotate=True and block="row"': self.center is None or (self.rotate and self.block == "row"),
         }
         for rule, holds in rules.items():
             if not holds:
@@ -151,6 +173,11 @@ class Format:
     def is_plain(self) -> bool:
         """Whether this is float16, bfloat16 or float32, whose codes are the values."""
         return self.element.bits > 8
+
+    @property
+    def spans_tokens(self) -> bool:
+        """Whether tokens share scales or means, so that the token axis must stay second to last."""
+        return self.axis == "token" or self.center is not None
 
     @cached_property
     def _hash(self) -> int:
@@ -169,6 +196,7 @@ class Format:
     def _arguments(self) -> dict[str, Any]:
         """The constructor's arguments, less `encode`, as plain data."""
         data = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in ("encode", "encoder", "_text")}
+        data = {name: value for name, value in data.items() if value or name not in _LATER_FIELDS}
         return data | {"element": list(self.element.levels) or self.element.name}
 
     def _to_data(self) -> dict[str, Any]:

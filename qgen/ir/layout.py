@@ -7,12 +7,16 @@ from functools import cached_property
 from qgen.ir.dtypes import FLOAT8, ITEMSIZE
 from qgen.ir.format import Format
 
+MAX_ROTATED_WIDTH = 1024
+
 
 def misfit(format: Format, width: int) -> str | None:
     """Why rows of `width` values cannot be stored in `format`, or None if they can."""
     block, bits, word_bits = format.block, format.element.bits, 8 * ITEMSIZE[format.storage]
     if isinstance(block, int) and format.axis == "channel" and not format.ragged and width % block:
         return f"is not a multiple of the block of {block}"
+    if format.rotate and (width % 16 or width > MAX_ROTATED_WIDTH):
+        return f"is not a multiple of 16 up to {MAX_ROTATED_WIDTH}, as a rotation needs"
     if width * bits % word_bits:
         return f"at {bits} bits does not fill whole {word_bits}-bit words"
     return None
@@ -24,7 +28,7 @@ class RowLayout:
 
     format: Format
     width: int  # values in a row
-    scale_type: str | None  # of scales and biases, with "input" resolved
+    scale_type: str | None  # of scales and biases, with "input" resolved; "int8" if scales are relative
 
     @cached_property
     def bits(self) -> int:
@@ -35,6 +39,16 @@ class RowLayout:
         """Tokens that share a row of scales."""
         block = self.format.block
         return block if self.format.axis == "token" and isinstance(block, int) else 1
+
+    @cached_property
+    def mean_block(self) -> int:
+        """Tokens that share a mean; 0 if there is none."""
+        return self.format.center or 0
+
+    @cached_property
+    def token_unit(self) -> int:
+        """Tokens that are encoded together, and share a row of biases. Pages and slices begin at multiples of it."""
+        return max(self.token_block, self.mean_block)
 
     @cached_property
     def channel_block(self) -> int:
@@ -81,28 +95,42 @@ class RowLayout:
     def part_alignments(self) -> tuple[int, int, int]:
         """What a GPU needs of the rows of codes, scales and biases: whole words, and a record's scale."""
         codes = self.scale_bytes if self.record_bytes else ITEMSIZE[self.code_dtype]
-        return codes, self.scale_bytes, self.scale_bytes
+        return codes, self.scale_bytes, 4 if self.mean_block else self.scale_bytes
+
+    @cached_property
+    def bias_row_bytes(self) -> int:
+        """The length of a row of the biases array. A block's mean is an int8 for each channel, and two float32."""
+        if self.mean_block:
+            return self.width + 8
+        return self.scales_per_row * self.scale_bytes if self.scale_dtype and self.format.bias else 0
 
     @cached_property
     def bytes_per_token(self) -> float:
         """Codes, scales and biases together."""
-        side = self.scales_per_row * self.scale_bytes * (1 + self.format.bias) if self.scale_dtype else 0
-        return self.row_bytes + side / self.token_block
+        scales = self.scales_per_row * self.scale_bytes if self.scale_dtype else 0
+        return self.row_bytes + scales / self.token_block + self.bias_row_bytes / self.token_unit
 
-    def part_shapes(self, leading: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        """The shape of each array that stores values of shape `(*leading, width)`."""
-        shapes = {"codes": (*leading, self.row_bytes // ITEMSIZE[self.code_dtype])}
+    def part_tokens(self, part: str) -> int:
+        """The tokens that share a row of the array of that name."""
+        return {"codes": 1, "scales": self.token_block, "biases": self.token_unit}[part]
+
+    @cached_property
+    def _rows(self) -> dict[str, tuple[int, str]]:
+        """The bytes of a row of each array, and its dtype."""
+        rows = {"codes": (self.row_bytes, self.code_dtype)}
         if self.scale_dtype:
-            rows = (*leading[:-1], -(-leading[-1] // self.token_block)) if leading else ()
-            shapes["scales"] = (*rows, self.scales_per_row)
-            if self.format.bias:
-                shapes["biases"] = shapes["scales"]
-        return shapes
+            rows["scales"] = self.scales_per_row * self.scale_bytes, self.scale_dtype
+            if self.format.bias or self.mean_block:
+                rows["biases"] = self.bias_row_bytes, "int32" if self.mean_block else self.scale_dtype
+        return rows
 
     def parts(self, leading: tuple[int, ...]) -> dict[str, tuple[tuple[int, ...], str]]:
-        """As `part_shapes`, with each array's dtype."""
-        shapes = self.part_shapes(leading).items()
-        return {name: (shape, self.code_dtype if name == "codes" else str(self.scale_dtype)) for name, shape in shapes}
+        """The shape and the dtype of each array that stores values of shape `(*leading, width)`."""
+        parts = {}
+        for name, (size, dtype) in self._rows.items():
+            rows = (*leading[:-1], -(-leading[-1] // self.part_tokens(name))) if leading else ()
+            parts[name] = (*rows, size // ITEMSIZE[dtype]), dtype
+        return parts
 
     def buffer_offsets(self, leading: tuple[int, ...]) -> dict[str, int]:
         """Where each part begins in one buffer: codes, scales, then biases, each at a multiple of its element's size.

@@ -230,6 +230,12 @@ class Traced(_StandIn):
     def min(self, axis: Any = None, keepdims: bool = False) -> "Traced":
         return self._reduce("block_min", axis, keepdims)
 
+    def sum(self, axis: Any = None, keepdims: bool = False) -> "Traced":
+        return self.astype(np.float32)._reduce("block_sum", axis, keepdims)
+
+    def mean(self, axis: Any = None, keepdims: bool = False) -> "Traced":
+        return self.astype(np.float32)._reduce("block_mean", axis, keepdims)
+
     def _reduce(self, op: str, axis: Any, keepdims: bool) -> "Traced":
         if axis != -1 or not keepdims:
             refuse("this reduction", "np.maximum(a, b) or, over an encoder's block, x.max(axis=-1, keepdims=True)")
@@ -269,8 +275,10 @@ class Traced(_StandIn):
             return self.graph.add("where", dtype, [lift(args[0], "bool"), lift(args[1], dtype), lift(args[2], dtype)])
         if name == "clip":
             return _clip(self.graph, *args, **{key.removeprefix("a_"): bound for key, bound in kwargs.items()})
-        if name in ("max", "amax", "min", "amin", "round", "around", "astype"):
+        if name in ("max", "amax", "min", "amin", "sum", "mean", "round", "around", "astype"):
             return getattr(self, name if name == "astype" else name.removeprefix("a"))(*args[1:], **kwargs)
+        if name == "norm":
+            refuse("np.linalg.norm", "qgen.formats.norm(x), in an encoder,")
         if name not in ("zeros_like", "ones_like") or len(args) != 1 or kwargs:
             refuse(f"np.{name}", "it with operators, ufuncs, np.where and np.clip")
         return self.graph.lift(int(name == "ones_like"), self.node.dtype)

@@ -31,12 +31,13 @@ def fold(layout: RowLayout, arrays: Geometry) -> Folded | None:
     """None if more than three axes remain, which is never so of dense arrays. All arrays must have dense rows."""
     *leading, width = arrays[0][0]
     axes = [_Axis(size, tuple(strides[at] for _, strides, _ in arrays)) for at, size in enumerate(leading)]
-    pinned = [axes.pop()] if layout.token_block > 1 else []
+    pinned = [axes.pop()] if layout.token_unit > 1 else []
     axes = _merged([axis for axis in axes if axis.size > 1])
 
     joined = 1
     whole_blocks = width % layout.channel_block == 0 if has_channel_blocks(layout) else not pinned
-    if axes and whole_blocks and axes[-1].strides == tuple(shape[-1] * ITEMSIZE[dtype] for shape, _, dtype in arrays):
+    can_join = whole_blocks and not layout.format.rotate
+    if axes and can_join and axes[-1].strides == tuple(shape[-1] * ITEMSIZE[dtype] for shape, _, dtype in arrays):
         joined = axes.pop().size
 
     if len(axes) + len(pinned) > 3:

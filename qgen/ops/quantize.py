@@ -91,7 +91,7 @@ def _encoder(
     """Also returns the result's layout, and the shape and dtype of each of its parts."""
     if values.dtype not in FLOATS:
         raise ArgumentTypeError(f"x has dtype {values.dtype}; it must be float16, bfloat16 or float32")
-    if len(values.shape) < 1 + (format.axis == "token"):
+    if len(values.shape) < 1 + format.spans_tokens:
         raise ArgumentError(f"x has shape {values.shape}, which is too few axes for {format.name}")
     layout = row_layout(format, values.shape[-1], values.dtype)
     parts = layout.parts(values.shape[:-1])

@@ -94,9 +94,9 @@ def _check_pair(name: str, values: View, pool: Packed, like: View) -> None:
     for argument, view in ((name, values), (f"{name}_pool", pool.codes)):
         if view.device != like.device:
             raise ArgumentError(f"{argument} is on {view.place} but k is on {like.place}")
-    if pool.layout.token_block > 1:
+    if format.spans_tokens:
         raise ArgumentError(
-            f"{name}_pool has the format {format.name}, in which {format.block} tokens share their scales, so one "
+            f"{name}_pool has the format {format.name}, whose blocks span {pool.layout.token_unit} tokens, so one "
             "cannot be written alone; use a KVCache, or quantize whole blocks"
         )
     if format.scale == "input" and pool.layout.scale_type != values.dtype:

@@ -15,7 +15,7 @@ from qgen.ir.dtypes import FLOAT8, LARGEST, NUMPY, float_dtype
 from qgen.ir.encoder import call_encoder, round_to
 from qgen.ir.format import Format
 from qgen.ir.layout import RowLayout
-from qgen.reference import elements, packing
+from qgen.reference import elements, packing, rotation
 from qgen.reference.operands import Operand
 
 Array = np.ndarray[Any, Any]
@@ -37,7 +37,7 @@ def quantize(x: Any, format: str | Format, tensor_scale: Any = None) -> QTensor:
     """As `qgen.quantize`. float64 input is taken as float32."""
     view, format = view_of("x", x), get(format)
     dtype = "float32" if view.dtype == "float64" else float_dtype("x's dtype", view.dtype)
-    if len(view.shape) < 1 + (format.axis == "token"):
+    if len(view.shape) < 1 + format.spans_tokens:
         raise ArgumentError(f"x has shape {view.shape}, which is too few axes for {format.name}")
     layout = row_layout(format, view.shape[-1], dtype)
     values = host_array("x", view).astype(np.float32)
@@ -47,15 +47,17 @@ def quantize(x: Any, format: str | Format, tensor_scale: Any = None) -> QTensor:
 
     if format.is_plain:
         arrays = [_saturate(values, values, layout.code_dtype).astype(NUMPY[layout.code_dtype], order="C")]
+    elif format.center:
+        arrays = _encode_centred(layout, values, dtype)
     else:
-        unrounded, *sides = _encode_blocks(layout, values, dtype)
+        unrounded, *sides = _encode_blocks(layout, rotation.rotate(values) if format.rotate else values, dtype)
         arrays = packing.pack(layout, elements.nearest_codes(format, unrounded), [_store(layout, s) for s in sides])
     parts = dict(zip(("codes", "scales", "biases"), arrays, strict=False))
     return QTensor(format, **parts, tensor_scale=tensor_scale, dtype=dtype)
 
 
 class _Blocks(Operand):
-    """Orders -0 below +0, as kernels do. Which of the two NumPy's own max returns depends on the CPU."""
+    """Reduces as kernels do. NumPy's own order of sums, and whether its max is -0 or +0, depend on the CPU."""
 
     def max(self, *args: Any, **options: Any) -> Any:
         options.pop("out", None)
@@ -64,6 +66,17 @@ class _Blocks(Operand):
 
     def min(self, *args: Any, **options: Any) -> Any:
         return -(-self).max(*args, **options)
+
+    def sum(self, *args: Any, **options: Any) -> Any:
+        """Neighbours are added in pairs, then those sums, and so on. A missing neighbour counts as 0."""
+        terms = np.asarray(self, np.float32)
+        while terms.shape[-1] > 1:
+            terms = np.pad(terms, [(0, 0)] * (terms.ndim - 1) + [(0, terms.shape[-1] % 2)])
+            terms = terms[..., ::2] + terms[..., 1::2]
+        return (terms + np.float32(0)).view(_Blocks)
+
+    def mean(self, *args: Any, **options: Any) -> Any:
+        return self.sum() / np.float32(self.shape[-1])
 
 
 def _encode_blocks(layout: RowLayout, values: Array, dtype: str) -> list[Array]:
@@ -87,6 +100,23 @@ def _encode_blocks(layout: RowLayout, values: Array, dtype: str) -> list[Array]:
         ])  # fmt: skip
     joined = [np.concatenate(results, axis=-1).astype(np.float32) for results in zip(*encoded, strict=True)]
     return [result.swapaxes(-1, -2) if along_tokens else result for result in joined]
+
+
+def _encode_centred(layout: RowLayout, values: Array, dtype: str) -> list[Array]:
+    means, steps = rotation.block_means(layout, values)
+    centred = rotation.rotate(values) - rotation.per_token(layout, means * steps, values.shape[-2])
+    unrounded, scales = _encode_blocks(layout, centred, dtype)
+    scales, units = rotation.relative_scales(layout, scales)
+    biases = np.concatenate([packing.as_bytes(field) for field in (means, steps, units)], axis=-1).view(np.int32)
+    return packing.pack(layout, elements.nearest_codes(layout.format, unrounded), [scales, biases])
+
+
+def _centred_sides(layout: RowLayout, scales: Array, biases: Array) -> list[Array]:
+    """Each token's scale, and each value's mean."""
+    rows = rotation.per_token(layout, packing.as_bytes(biases), scales.shape[-2])
+    steps, units = np.split(np.ascontiguousarray(rows[..., layout.width :]).view(np.float32), 2, axis=-1)
+    j = scales.astype(np.float32)
+    return [j * np.abs(j) * units, rows[..., : layout.width].view(np.int8) * steps]
 
 
 def _store(layout: RowLayout, side: Array) -> Array:
@@ -116,6 +146,7 @@ def decode(argument: str, packed: Packed, dtype: str) -> Array:
         element = arrays[0].astype(np.float32)
     else:
         codes, sides = packing.unpack(layout, arrays)
+        sides = _centred_sides(layout, *sides) if format.center else sides
         element = elements.values_by_code(format.element)[codes] - np.float32(format.zero)
 
     def per_value(side: Array) -> Array:
@@ -123,9 +154,12 @@ def decode(argument: str, packed: Packed, dtype: str) -> Array:
         side = np.clip(side.astype(np.float32) * factor, -LARGEST["float32"], LARGEST["float32"])
         if format.axis == "token":
             return np.asarray(side.repeat(layout.token_block, axis=-2)[..., : packed.shape[-2], :])
-        return np.asarray(side.repeat(layout.channel_block, axis=-1)[..., : layout.width])
+        return np.asarray(side if format.block == "row" else side.repeat(format.block, axis=-1)[..., : layout.width])
 
     value = element * (per_value(sides[0]) if sides else factor) * np.float32(format.gain)
-    if format.bias:
+    if len(sides) > 1:
         value = value + per_value(sides[1])
+    if format.rotate:
+        value = rotation.rotate_back(_saturate(value, element, "float32"))
+        element = value
     return _saturate(value, element, dtype).astype(NUMPY[dtype])

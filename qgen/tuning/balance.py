@@ -27,7 +27,7 @@ def keys_by_block(variant: Variant, schedule: Schedule, launch: Launch, batch: B
     tiles = batch.kv_heads * ceil_div(batch.queries * variant.spec.gqa, schedule.rows)
     align = 1
     if schedule.kernel == "decode":
-        align = min(schedule.keys // schedule.warps, max(variant.k.token_block, variant.v.token_block))
+        align = min(schedule.keys // schedule.warps, max(variant.k.token_unit, variant.v.token_unit))
     firsts = [max(length - batch.queries + 1 - batch.window, 0) if batch.window else 0 for length in batch.lengths]
     spans = [length - first // align * align for length, first in zip(batch.lengths, firsts, strict=True)]
     costs = [ceil_div(keys, schedule.keys) * ITERATION_COST + SPLIT_COST if keys else EMPTY_TILE_COST for keys in spans]

@@ -87,7 +87,7 @@ class Workload:
     def page_size(self) -> int:
         """A page holds whole blocks of tokens. Without pages, it is 0."""
         variant = variant_of(self.spec)
-        return math.lcm(_PAGE_SIZE, variant.k.token_block, variant.v.token_block) if self.spec.paged else 0
+        return math.lcm(_PAGE_SIZE, variant.k.token_unit, variant.v.token_unit) if self.spec.paged else 0
 
     @property
     def problem(self) -> Problem:

@@ -2,9 +2,9 @@
 //% macro elements()
 // ---- Formats (common/layout.h)
 //
-// value = (element(code) - ZERO) * scale * GAIN + bias. In a stream, code i is bits [i * BITS, (i + 1) * BITS) of the
-// row, and scales and biases lie in arrays of their own. A record is one block: its scale, its bias, then its codes,
-// of which byte j holds elements j and j + 16 if they have 4 bits.
+// value = (element(code) - ZERO - HALF) * scale * GAIN + bias. In a stream, code i is bits [i * BITS, (i + 1) * BITS)
+// of the row, and scales and biases lie in arrays of their own. A record is one block: its scale, its bias, then its
+// codes, of which byte j holds elements j and j + 16 if they have 4 bits.
 
 enum class Element { UNSIGNED, SIGNED, TABLE, E2M1, E4M3, E5M2, FLOAT16, BFLOAT16, FLOAT32 };
 
@@ -43,7 +43,11 @@ struct ${name} {
   static constexpr bool HAS_SCALE = ${layout.scale_type is not none}, HAS_BIAS = ${layout.format.bias};
   static constexpr int CHANNEL_BLOCK = ${layout.channel_block}, TOKEN_BLOCK = ${layout.token_block};  // share a scale
   static constexpr int SCALES_PER_ROW = ${layout.scales_per_row}, SCALE_BYTES = ${layout.scale_bytes};
-  static constexpr int ZERO = ${layout.format.zero};
+  static constexpr int ZERO = ${layout.format.zero | int};
+  static constexpr float HALF = ${(layout.format.zero % 1) | literal};  // It is 0 or 0.5.
+  static constexpr bool IS_ROTATED = ${layout.format.rotate};
+  static constexpr int MEAN_BLOCK = ${layout.mean_block}, TOKEN_UNIT = ${layout.token_unit};  // TOKEN_UNIT share biases
+  static constexpr int BIAS_ROW_BYTES = ${layout.bias_row_bytes};
   static constexpr float GAIN = ${layout.format.gain | literal};
 //% if element.levels
   static CONSTEXPR float level(int code) {

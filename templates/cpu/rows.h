@@ -54,7 +54,7 @@ INLINE Uints load_narrow_codes(const char* row, unsigned channel) {
   }
 }
 
-// The value of a code of at most 4 bits, less ZERO.
+// The value of a code of at most 4 bits, less its zero.
 template <class F>
 constexpr float small_element(int code) {
   code %= 1 << F::BITS;
@@ -64,7 +64,7 @@ constexpr float small_element(int code) {
     constexpr float MAGNITUDES[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
     return code < 8 ? MAGNITUDES[code] : -MAGNITUDES[code - 8];
   } else {
-    return code - F::ZERO - (F::ELEMENT == Element::SIGNED ? code >> (F::BITS - 1) << F::BITS : 0);
+    return code - F::ZERO - F::HALF - (F::ELEMENT == Element::SIGNED ? code >> (F::BITS - 1) << F::BITS : 0);
   }
 }
 
@@ -89,7 +89,7 @@ INLINE V e4m3_as_float16(V sign_extended) {
 // What load_elements' results must be multiplied by. Attention folds it into a scale.
 template <class F> constexpr float ELEMENT_FACTOR = F::ELEMENT == Element::E4M3 ? 256 : 1;
 
-// (element(code) - ZERO) / ELEMENT_FACTOR. Lanes from COUNT on are finite.
+// (element(code) - ZERO - HALF) / ELEMENT_FACTOR. Lanes from COUNT on are finite.
 template <class F, int COUNT = LANES>
 INLINE Floats load_elements(const char* row, int channel) {
   constexpr bool SIGNED = F::ELEMENT == Element::SIGNED, INTEGER = SIGNED || F::ELEMENT == Element::UNSIGNED;
@@ -97,7 +97,7 @@ INLINE Floats load_elements(const char* row, int channel) {
     const Uints codes = load_narrow_codes<F, COUNT>(row, channel);
     if constexpr (!INTEGER || 1 << F::BITS <= LANES) return look_up<F>(Ints(codes));
     else if constexpr (SIGNED) return to_floats(Ints(codes << (32 - F::BITS)) >> (32 - F::BITS));
-    else return to_floats(Ints(codes & ((1 << F::BITS) - 1)) - F::ZERO);
+    else return to_floats(Ints(codes & ((1 << F::BITS) - 1))) - (F::ZERO + F::HALF);
   } else if constexpr (COUNT < LANES) {
     char padded[VECTOR_BYTES] = {};
     __builtin_memcpy(padded, row + code_byte<F>(channel), COUNT * F::BITS / 8);
@@ -124,6 +124,9 @@ INLINE Floats load_scales(const char* address) {
     return load_scales<TYPE>(padded);
   } else if constexpr (TYPE == Type::FLOAT8_E4M3FN) {
     return from_float16(e4m3_as_float16(load_widened<Halves, int8>(address))) * 256;
+  } else if constexpr (TYPE == Type::INT8) {  // A relative scale still lacks its block's unit.
+    const Floats root = to_floats(load_widened<Ints, int8>(address));
+    return root * absolute(root);
   } else if constexpr (TYPE == Type::FLOAT8_E8M0FNU) {
     const Uints byte = load_widened<Uints, uint8>(address);
     return Floats(byte - 1 < 254 ? byte << 23 : byte << 23 | 0x400000);  // 0 is 2^-127 and 255 is NaN.
@@ -136,6 +139,7 @@ template <Type TYPE>
 INLINE float load_scale(const char* address) {
   if constexpr (size_of(TYPE) > 1) return load_float(address, TYPE);
   const uint32 byte = load<uint8>(address);
-  if constexpr (TYPE == Type::FLOAT8_E4M3FN) return half_to_float(e4m3_as_float16<uint16>(int8(byte))) * 256;
+  if constexpr (TYPE == Type::INT8) return int8(byte) * __builtin_fabsf(int8(byte));
+  else if constexpr (TYPE == Type::FLOAT8_E4M3FN) return half_to_float(e4m3_as_float16<uint16>(int8(byte))) * 256;
   else return float_from_bits(byte - 1 < 254 ? byte << 23 : byte << 23 | 0x400000);
 }

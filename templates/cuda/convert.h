@@ -78,10 +78,10 @@ INLINE float select_level(uint32 code) {
   }
 }
 
-// element(code) - ZERO, for a code with no stray bits above it.
+// element(code) - ZERO - HALF, for a code with no stray bits above it.
 template <class F>
 INLINE float element_of(uint32 code) {
-  if constexpr (F::ELEMENT == Element::UNSIGNED) return float(int(code) - F::ZERO);
+  if constexpr (F::ELEMENT == Element::UNSIGNED) return float(int(code)) - (F::ZERO + F::HALF);
   else if constexpr (F::ELEMENT == Element::SIGNED) return float(int(code << (32 - F::BITS)) >> (32 - F::BITS));
   else if constexpr (F::ELEMENT == Element::E2M1) return e2m1_to_float(code);
   else if constexpr (F::ELEMENT == Element::E4M3) return e4m3_to_float(code);
@@ -107,6 +107,7 @@ INLINE uint32 code_at(const char* row, int channel) {
 template <Type TYPE>
 INLINE float scale_from_bits(uint32 bits) {
   if constexpr (TYPE == Type::FLOAT8_E8M0FNU) return e8m0_to_float(bits);
+  else if constexpr (TYPE == Type::INT8) return int8(bits) * fabsf(int8(bits));  // It still lacks its block's unit.
   else if constexpr (TYPE == Type::FLOAT8_E4M3FN) return e4m3_to_float(bits);
   else if constexpr (TYPE == Type::FLOAT32) return float_from_bits(bits);
   else return widen<TYPE>(bits);

@@ -1,0 +1,43 @@
+/*# Needs cpu/vector.h. #*/
+//% include "common/rotation.h"
+// ---- The Hadamard transform of a row (cpu/rotation.h)
+//
+// Signs change by their bit, and nothing here can fuse but the first product, so exact builds get exact results.
+
+template <int WIDTH>
+INLINE void flip_signs(Floats* row) {
+  struct Signs {
+    uint32 bits[WIDTH] = {};
+    constexpr Signs() {
+      for (int channel = 0; channel < WIDTH; channel++) bits[channel] = uint32(is_negated(channel)) << 31;
+    }
+  };
+  static constexpr Signs SIGNS;
+  for (int v = 0; v < WIDTH / LANES; v++) row[v] = Floats(Uints(row[v]) ^ load<Uints>(SIGNS.bits + v * LANES));
+}
+
+template <int DISTANCE = 1>
+INLINE Floats hadamard_of_lanes(Floats x) {
+  if constexpr (DISTANCE == LANES) {
+    return x;
+  } else {
+    const Uints signs = by_lane<Uints>([](int i) { return i & DISTANCE ? 1u << 31 : 0; });
+    const Floats partners = shuffle(x, x, [](int i) { return i ^ DISTANCE; });
+    return hadamard_of_lanes<2 * DISTANCE>(partners + Floats(Uints(x) ^ signs));
+  }
+}
+
+template <int WIDTH>
+INLINE void hadamard(Floats* row) {
+  constexpr float FACTOR = hadamard_factor(WIDTH);
+  for (int v = 0; v < WIDTH / LANES; v++) row[v] = hadamard_of_lanes(row[v] * FACTOR);
+  for (int distance = 1; distance < hadamard_size(WIDTH) / LANES; distance *= 2)
+    for (int pair = 0; pair < WIDTH / LANES / 2; pair++) {
+      const int v = pair + (pair & -distance);
+      const Floats a = row[v], b = row[v + distance];
+      row[v] = a + b, row[v + distance] = a - b;
+    }
+}
+
+template <int WIDTH> NOINLINE void rotate(Floats* row) { flip_signs<WIDTH>(row), hadamard<WIDTH>(row); }
+template <int WIDTH> NOINLINE void rotate_back(Floats* row) { hadamard<WIDTH>(row), flip_signs<WIDTH>(row); }
