@@ -16,7 +16,7 @@ from qgen import reference
 from qgen.formats import amax, round_to
 from qgen.ir.dtypes import FLOATS, NUMPY
 from qgen.ir.element import Element
-from qgen.ir.format import BLOCKS
+from qgen.ir.format import BLOCKS, MEAN_BLOCKS
 from qgen.ir.layout import misfit
 from qgen.reference.elements import values_by_code
 from qgen.runtime import tunings
@@ -50,7 +50,7 @@ def new_format(**arguments):
     scale, gain, zero = arguments.get("scale"), arguments.get("gain", 1.0), arguments.get("zero", 0)
 
     def encode(x, dtype):
-        stored = dtype if scale == "input" else scale
+        stored = {"input": dtype, "relative": "float32"}.get(scale, scale)
         if not arguments.get("bias"):
             step = round_to(amax(x) / (max(most, -least) * gain), stored)
             return np.where(step == 0, 0, x / (step * gain)) + zero, step
@@ -91,6 +91,13 @@ def new_formats(draw):
         arguments["gain"] = draw(st.sampled_from([1.0, 1.0, 0.25, 1 / 3]))
     if parsed.kind == "unsigned" and "scale" in arguments:
         arguments["zero"] = draw(st.sampled_from([0, 2 ** (parsed.bits - 1)]) | st.integers(0, 2**parsed.bits - 1))
+        if parsed.bits < 8 and not arguments.get("bias") and "storage" in arguments and draw(sometimes(st.just(True))):
+            arguments["zero"] = (2**parsed.bits - 1) / 2
+    can_rotate = {"block", "storage"} <= arguments.keys() and not arguments.get("ragged") and "axis" not in arguments
+    if can_rotate and draw(st.booleans()):
+        arguments["rotate"] = True
+        if center := draw(sometimes(st.sampled_from(MEAN_BLOCKS))):
+            arguments |= {"center": center, "block": "row", "scale": "relative", "bias": False}
     if parsed.is_integer or element == "e2m1":
         arguments["rounding"] = draw(st.sampled_from(["even", "away"]))
     return new_format(**arguments)

@@ -35,7 +35,10 @@ def test_every_format_lies_in_a_buffer_without_a_copy(place):
     for format in qgen.formats.names():
         packed = reference.quantize(X, format, 2)
         size = nbytes(format, X.shape[2:])
-        rows = np.concatenate([part.view("u1").reshape(3, 2, -1) for part in parts_of(packed)], axis=-1)
+        rows = np.zeros((3, 2, 0), "u1")
+        for part in parts_of(packed):
+            padding = np.zeros((3, 2, -rows.shape[-1] % part.itemsize), "u1")
+            rows = np.concatenate([rows, padding, part.view("u1").reshape(3, 2, -1)], axis=-1)
         assert 0 <= size - rows.shape[-1] < 4
         # Heads come first in memory, and each row is padded at both ends.
         buffer = place.put(np.pad(rows, ((0, 0), (0, 0), (4, size - rows.shape[-1] + 8))).swapaxes(0, 1).copy())
