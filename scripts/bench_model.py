@@ -1,4 +1,4 @@
-"""A real model's decoding step in bfloat16 on the CPU, over a long cache of each kind."""
+"""A real model on the CPU, over a long cache of each kind: a chunk of prefill in float32, and a step in bfloat16."""
 
 import copy
 from functools import partial
@@ -7,9 +7,9 @@ import torch
 import transformers
 from benchmarking import Race, Report, argument_parser
 from benchmarking.peers.torch_peer import materialised, sdpa
-from transformers.masking_utils import causal_mask_function
+from transformers.masking_utils import sliding_window_causal_mask_function
 
-from qgen.cli.evaluate import default_text
+from qgen.cli.evaluate import default_text, read_policy
 from qgen.integrations.transformers import attach
 from qgen.integrations.transformers.masking import Masking
 
@@ -41,33 +41,67 @@ def filled(cache, states):
     return cache
 
 
+def attached(model, policy, states):
+    cache = attach(model, read_policy(policy))
+    for layer, (k, v) in zip(cache.layers, states, strict=True):
+        layer.update(k, v)
+        # The output is not wanted, so a window of one makes this quick. It frees nothing, as no later call has one.
+        layer.attend(k, k, v, Masking(sliding_window_causal_mask_function(1), None, 0, k.shape[2]), {})
+    return cache
+
+
+def prefill(model, cache):
+    logits = model(input_ids=chunk, cache=cache, logits_to_keep=1).logits[0, -1]
+    cache.crop(-chunk.shape[1])
+    return logits
+
+
 parser = argument_parser(__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--tokens", type=int, default=8000)
+parser.add_argument("--chunk", type=int, default=256, help="the tokens of prefill that follow them")
+parser.add_argument("--kv", nargs="+", default=["4bit", "3bit-rot"], help="policies, as qgen eval takes them")
+parser.add_argument("--tolerance", type=float, default=0.2, help="of a policy's logits; coarse ones need more")
 arguments = parser.parse_args()
 torch.set_grad_enabled(False)
 
 ids = transformers.AutoTokenizer.from_pretrained(arguments.model)(
     default_text(), return_tensors="pt", verbose=False
 ).input_ids
-prompt, token = ids[:, : arguments.tokens], ids[:, arguments.tokens, None]
-# The prompt is read once, in float32, which many CPUs multiply far faster.
-model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
-states = [(layer.keys.bfloat16(), layer.values.bfloat16()) for layer in model(prompt, logits_to_keep=1).cache.layers]
-model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16)
+prompt, chunk = ids[:, : arguments.tokens], ids[:, arguments.tokens :][:, : arguments.chunk]
+token = chunk[:, :1]
 
 with Report.from_arguments(arguments) as report:
+    # Many CPUs multiply float32 far faster, so in bfloat16 the weights would hide the cache's share of a prefill.
+    model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
+    ordinary = model(prompt, logits_to_keep=1).cache
+    states = [(layer.keys, layer.values) for layer in ordinary.layers]
+    race, expected = (
+        Race(f"{arguments.model}, {chunk.shape[1]} tokens after {arguments.tokens:,}"),
+        prefill(model, ordinary),
+    )
+    for policy in arguments.kv:
+        race.add(
+            f"qgen {policy}", partial(prefill, model, attached(model, policy, states)), expected, arguments.tolerance
+        )
+    race.add("default cache", partial(prefill, model, ordinary), expected, 1e-4, role="peer")
+    for _ in range(report.rounds):  # Within one run, a call of several seconds would get a single turn.
+        outcome = race.run(1)
+    report.add(outcome)
+
+    states = [(k.bfloat16(), v.bfloat16()) for k, v in states]
+    model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.bfloat16)
     race = Race(f"{arguments.model}, a step after {arguments.tokens:,} tokens")
     ordinary = filled(transformers.DynamicCache(), states)
     expected = stepper(model, copy.deepcopy(ordinary), "sdpa")()
 
-    ours = attach(model, "4bit")
-    for layer, (k, v) in zip(ours.layers, states, strict=True):
-        layer.update(k, v)
-        layer.attend(k, k, v, Masking(causal_mask_function, None, 0, k.shape[2]), {})
-    share = ours.nbytes / sum(k.nbytes + v.nbytes for k, v in states)
-    race.notes.append(f"the 4bit cache takes {share:.1%} of the bfloat16 cache's bytes")
-    race.add("qgen 4bit", stepper(model, ours, model.config._attn_implementation), expected, 0.2)
+    for policy in arguments.kv:
+        ours = attached(model, policy, states)
+        share = ours.nbytes / sum(k.nbytes + v.nbytes for k, v in states)
+        race.notes.append(f"the {policy} cache takes {share:.1%} of the bfloat16 cache's bytes")
+        race.add(
+            f"qgen {policy}", stepper(model, ours, model.config._attn_implementation), expected, arguments.tolerance
+        )
 
     race.add("default cache", stepper(model, ordinary, "sdpa", rewinds=True), expected, 0.1, role="peer")
     for form in ("matmul", "SDPA"):

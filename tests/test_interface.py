@@ -34,6 +34,10 @@ SIGNATURES = {
     qgen.formats.codebook: "levels block=64 name=None",
     qgen.sim.launch: "ptx name grid block args shared_mem=0 * memory=() count=False",
     qgen.KVPolicy: "k v=None keep_first=0 keep_recent=0",
+    qgen.KVPolicy.to_json: "self",
+    qgen.KVPolicy.from_json: "text",
+    qgen.KVPolicy.layers_to_json: "policies",
+    qgen.KVPolicy.layers_from_json: "text",
     qgen.KVCache: "policy batch kv_heads head_dim dtype='float16' * v_head_dim=None page_size=None device=None "
     "backend=None max_bytes=None",
     qgen.KVCache.reserve: "self tokens",
@@ -58,6 +62,7 @@ SIGNATURES = {
     qgen.compat.per_token_quant: "x block_size backend=None",
     qgen.compat.per_token_quant_padding: "x block_size backend=None",
     transformers.attach: "model policy * backend=None",
+    transformers.evaluate: "model tokens policies * tokenizer=None chunk=8 backend=None progress=None",
     torch.sharded_attention: "q k v * group=None sinks=None return_lse=False **options",
 }
 

@@ -67,6 +67,12 @@ def test_a_spec_with_a_users_format_opens():
     )
 
 
+def test_policies_open():
+    one, each = ((STORED / name).read_bytes() for name in ("policy_v1.json", "policy_layers_v1.json"))
+    assert qgen.KVPolicy.from_json(one) == qgen.KVPolicy("rot4_m64", "rot3", keep_first=4, keep_recent=128)
+    assert qgen.KVPolicy.layers_from_json(each) == ["4bit", qgen.KVPolicy("rot6", CODEBOOK, keep_recent=16), "q8_0"]
+
+
 def test_tunings_open(monkeypatch):
     monkeypatch.setattr(tunings, "path_for", lambda device: STORED / "tunings_v1.json")
     (tuning,) = tunings.load("NVIDIA H100, sm_90")

@@ -10,8 +10,9 @@ import webencodings
 
 from qgen.cli.output import AsJson, print_json, print_table, progress, show_bytes
 from qgen.errors import ArgumentError, BackendUnavailableError
+from qgen.formats.catalogue import names
 from qgen.ir.dtypes import float_dtype
-from qgen.kvcache.policy import PRESETS, policy_for
+from qgen.kvcache.policy import PRESETS, KVPolicy, ModelPolicy, checked, naming, read_json
 
 if TYPE_CHECKING:
     from qgen.integrations.transformers.quality import Quality
@@ -23,22 +24,24 @@ def evaluate(
     model: Annotated[str, typer.Argument(help="A causal language model: its name on Hugging Face, or a folder.")],
     kv: Annotated[
         list[str] | None,
-        typer.Option(help="A preset or a format; may repeat. By default every preset.", metavar="POLICY"),
+        typer.Option(
+            help="A preset, a format, K/V or a JSON file; may repeat. By default every preset.", metavar="POLICY"
+        ),
     ] = None,
     more_kv: Annotated[list[str] | None, typer.Argument(hidden=True, metavar="")] = None,
     text: Annotated[Path | None, typer.Option(help="By default, Python's language reference.", metavar="FILE")] = None,
     tokens: Annotated[int, typer.Option(min=_LEAST_TOKENS, help="The most of the text to use.")] = 1024,
     chunk: Annotated[int, typer.Option(min=1, help="Tokens fed at a time.")] = 8,
     dtype: Annotated[str, typer.Option(help="The model's. Rounding in 16 bits adds to KL.")] = "float32",
-    plot: Annotated[Path | None, typer.Option(help="Draw KL against size, as .png or .svg.", metavar="FILE")] = None,
+    recall: Annotated[bool, typer.Option(help="Plant a fact and ask for it, in a second pass.")] = True,
+    plot: Annotated[Path | None, typer.Option(help="Draw KL against bits, as .png or .svg.", metavar="FILE")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure what each policy costs a model: KL from the unquantized one, top-1 agreement, bytes and speed."""
+    """Measure what each policy costs a model: KL from the unquantized one, top-1 agreement, recall, size and speed."""
     if more_kv and not kv:
         raise ArgumentError(f"{more_kv[0]!r} is one argument too many; name policies after --kv")
-    policies, dtype = [*(kv or PRESETS), *(more_kv or ())], float_dtype("--dtype", dtype)
-    for policy in policies:
-        policy_for(policy, 64, 64)
+    labels, dtype = [*(kv or PRESETS), *(more_kv or ())], float_dtype("--dtype", dtype)
+    policies = {label: read_policy(label) for label in labels}
     if plot and (plot.suffix not in (".png", ".svg") or not plot.parent.is_dir()):
         raise ArgumentError(f"--plot is {plot}; it must be a .png or .svg file in a folder that exists")
     content = read_text(text) if text else default_text()
@@ -54,22 +57,34 @@ def evaluate(
     if len(ids) < max(_LEAST_TOKENS, 2 * chunk):
         raise ArgumentError(f"the text is too short: {len(ids)} tokens, of at least {max(_LEAST_TOKENS, 2 * chunk)}")
     with progress() as bar:
-        task = bar.add_task("Reading the text", total=len(ids) * len(policies))
-        true = quality.true_logits(network, ids)
-        results = [quality.measure(network, ids, true, p, chunk, lambda n: bar.advance(task, n)) for p in policies]
+        task = bar.add_task("Reading the text", total=1)
+        results = quality.evaluate(
+            network, ids, policies, tokenizer=tokenizer if recall else None, chunk=chunk,
+            progress=lambda share: bar.update(task, completed=share),
+        )  # fmt: skip
 
     if as_json:
         sizes = {"model": model, "dtype": dtype, "tokens": len(ids), "chunk": chunk}
         print_json({**sizes, "results": [asdict(result) for result in results]})
     else:
         print(f"{model} in {dtype} on {network.device}: {len(ids):,} tokens, {chunk} at a time\n")
-        cells = [
-            (r.policy, f"{r.kl:.2g}", f"{r.top1_agreement:.1%}", show_bytes(r.cache_bytes), f"{r.tokens_per_s:.0f}")
-            for r in results
-        ]
-        print_table(("policy", "KL", "top-1 agreement", "cache", "tokens/s"), cells)
+        _print_results(results)
     if plot:
         _draw(results, model, plot)
+
+
+def read_policy(word: str) -> ModelPolicy:
+    """A name wins over a file that is called the same."""
+    if word in PRESETS or word in names():
+        return word
+    if word.lower().endswith(".json") or (Path(word).exists() and not Path(word).is_dir()):
+        with naming(word):
+            return read_json(Path(word).read_bytes())
+    k, slash, v = word.partition("/")
+    if not slash:
+        return checked(word)
+    with naming(f"{word} is no file, so it is read as K/V"):
+        return KVPolicy(k, v)
 
 
 def default_text() -> str:
@@ -108,16 +123,40 @@ def _load(name: str, dtype: str) -> tuple[Any, Any]:
     return network.to("cuda" if has_gpu else "cpu").eval(), tokenizer
 
 
+def _print_results(results: list["Quality"]) -> None:
+    def recall(recalled: bool | None, logprob: float | None) -> str:
+        return f"{'yes' if recalled else 'no'}, {logprob:.2f}"
+
+    first = results[0]
+    columns: dict[str, list[str]] = {
+        "policy": [r.policy for r in results],
+        "KL": [f"{r.kl:.2g}" for r in results],
+        "KL,\n2nd half": [f"{r.kl_second_half:.2g}" for r in results],
+        "top-1": [f"{r.top1_agreement:.1%}" for r in results],
+        "top-1,\n2nd half": [f"{r.top1_agreement_second_half:.1%}" for r in results],
+        "bits,\nquantized": [f"{r.bits_per_quantized_value:.2f}" for r in results],
+        "bits,\nin all": [f"{r.bits_per_value:.2f}" for r in results],
+        "cache": [show_bytes(r.cache_bytes) for r in results],
+        "tokens/s": [f"{r.tokens_per_s:.0f}" for r in results],
+    }
+    if first.recalled is not None:
+        columns["recalled,\nlog p"] = [recall(r.recalled, r.answer_logprob) for r in results]
+    print_table(list(columns), zip(*columns.values(), strict=True))
+    if first.recalled is not None:
+        unquantized = recall(first.unquantized_recalled, first.unquantized_answer_logprob)
+        print(f"\nRecalled by the unquantized model: {unquantized}")
+
+
 def _draw(results: list["Quality"], model: str, file: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
     for result in results:
-        point = result.cache_bytes / 1e6, max(result.kl, 1e-9)
+        point = result.bits_per_value, max(result.kl_second_half, 1e-9)
         axes.scatter(*point)
-        axes.annotate(result.policy, point, xytext=(5, 5), textcoords="offset points")
+        axes.annotate(result.policy, point, xytext=(5, 5), textcoords="offset points", parse_math=False)
     axes.set_title(model, parse_math=False)
-    axes.set(xlabel="cache, MB", ylabel="KL from the unquantized model, nats", yscale="log")
+    axes.set(xlabel="bits a value, with everything counted", ylabel="KL over the second half, nats", yscale="log")
     axes.margins(0.15)
     figure.savefig(file, dpi=150)

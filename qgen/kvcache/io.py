@@ -16,6 +16,7 @@ from qgen.errors import ArgumentError, FileError
 from qgen.ir import spec_json
 from qgen.ir.dtypes import ITEMSIZE
 from qgen.ir.format import Format
+from qgen.kvcache import policy_json
 from qgen.kvcache.contents import Array, Contents, contents_of
 from qgen.kvcache.geometry import Geometry
 from qgen.kvcache.keeper import MAX_TOKENS
@@ -40,11 +41,7 @@ def settings_of(metadata: Mapping[str, str]) -> dict[str, Any]:
         raise ArgumentError(f"it has version {metadata.get('version')}; this qgen reads {VERSION}, so upgrade qgen")
     try:
         data = spec_json.parse(metadata["settings"], "its settings")
-        policy: Any = dict(data["policy"])
-        formats = {
-            key: spec_json.format_from_text(json.dumps(policy[key])) for key in "kv" if type(policy[key]) is dict
-        }
-        return {name: data[name] for name in _SIZES} | {"policy": KVPolicy(**policy | formats)}
+        return {name: data[name] for name in _SIZES} | {"policy": KVPolicy(**policy_json.arguments_of(data["policy"]))}
     except (LookupError, TypeError, ValueError) as error:
         raise ArgumentError(f"its settings are damaged: {error!r}") from None
 

@@ -100,6 +100,33 @@ def test_a_model_that_cannot_be_served_is_refused_and_left_alone(kind, options, 
     assert model.config._attn_implementation == "eager"
 
 
+@pytest.mark.parametrize("policy", [["float32", "8bit"], lambda layer, layers: ("8bit", "float32")[layers - 1 - layer]])
+@torch.no_grad()
+def test_each_layer_gets_its_policy(policy):
+    model = tiny("llama")
+    cache = attach(model, policy)
+    model(PROMPT, cache=cache)
+    assert [layer.cache.policy.k for layer in cache.layers] == ["float32", "affine8_g16"]
+
+
+@pytest.mark.parametrize(
+    ("policy", "message"),
+    [
+        (["8bit"] * 3, "policies for 3 layers, and the model has 2"),
+        (["8bit", "9bit"], "layer 1: policy '9bit' is unknown"),
+        (lambda layer, layers: None, "layer 0: policy is None"),
+        (lambda layer: "8bit", r"must take \(layer, layers\)"),
+        ({0: "8bit", 1: "8bit"}, "a list with one of those for each layer"),
+        (["8bit", "q8_0"], r"q8_0 cannot store a last axis \(head size\) of 16"),
+    ],
+)
+def test_a_bad_policy_is_named_and_leaves_the_model_alone(policy, message):
+    model = tiny("llama")
+    with pytest.raises(qgen.QgenError, match=message):
+        attach(model, policy)
+    assert model.config._attn_implementation == "eager"
+
+
 @torch.no_grad()
 def test_a_4d_mask_is_refused():
     model = tiny("llama")

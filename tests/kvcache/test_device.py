@@ -35,7 +35,10 @@ def assert_same_tokens(cache, other):
         )
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize(
+    "preset",
+    [pytest.param(name, marks=pytest.mark.slow) if name in ("4bit-rot", "2bit-rot") else name for name in PRESETS],
+)
 def test_a_step_within_the_reserve_is_two_launches_and_nothing_else(standin, preset):
     standin.simulates = False
     cache, prompt = KVCache(preset, 2, 1, 64, device="cuda"), upload(tokens(0, 400, dim=64))

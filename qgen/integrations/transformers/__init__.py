@@ -3,5 +3,6 @@
 from qgen.errors import UnsupportedModelError
 from qgen.integrations.transformers.attach import attach
 from qgen.integrations.transformers.cache import ModelCache
+from qgen.integrations.transformers.quality import Quality, evaluate
 
-__all__ = ["ModelCache", "UnsupportedModelError", "attach"]
+__all__ = ["ModelCache", "Quality", "UnsupportedModelError", "attach", "evaluate"]

@@ -10,8 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from qgen.errors import ArgumentTypeError, QgenError, UnsupportedModelError
 from qgen.integrations.transformers.cache import ModelCache, Pending
 from qgen.integrations.transformers.masking import Masking, OwnOffset
-from qgen.ir.format import Format
-from qgen.kvcache.policy import KVPolicy
+from qgen.kvcache.policy import ModelPolicy, layer_policies
 
 _IMPLEMENTATIONS = {"qgen": "eager", "qgen_sdpa": "sdpa"}  # and what serves ordinary caches under each
 _POSITIONS = ("position_ids", "cache_position")  # tensors that models pass on, but that eager attention ignores too
@@ -51,32 +50,38 @@ for _name, _ordinary in _IMPLEMENTATIONS.items():
     AttentionMaskInterface.register(_name, partial(_mask, _ordinary))
 
 
-def attach(model: Any, policy: KVPolicy | Format | str, *, backend: str | None = None) -> ModelCache:
-    """A new, empty cache for `model`, to pass to it or to its `generate` as `cache=`.
-
-    `policy` is a KVPolicy, a preset's name or a format. A model that would not get exactly its own attention is
-    refused with an UnsupportedModelError. Either way the model goes on working with its ordinary caches.
-    """
+def check_model(model: Any) -> None:
     if not hasattr(model, "set_attn_implementation"):
         raise ArgumentTypeError(f"model is a {type(model).__name__}; it must be a transformers model")
+
+
+def attach(model: Any, policy: ModelPolicy, *, backend: str | None = None) -> ModelCache:
+    """A new, empty cache for `model`, to pass to it or to its `generate` as `cache=`.
+
+    `policy` is a KVPolicy, a preset's name or a format; a list with one of those for each layer; or a function of
+    `(layer, layers)` that returns one. A model that would not get exactly its own attention is refused with an
+    UnsupportedModelError. Either way the model goes on working with its ordinary caches.
+    """
+    check_model(model)
     config, before = model.config.get_text_config(decoder=True), model.config._attn_implementation
     try:
         if model.config.is_encoder_decoder:
             raise UnsupportedModelError("it has an encoder")
         if others := set(getattr(config, "layer_types", None) or ()) - _SERVED_LAYERS:
             raise UnsupportedModelError(f"it has {min(others)} layers")
+        policies = layer_policies(policy, config.num_hidden_layers)
         if before not in _IMPLEMENTATIONS:
             model.set_attn_implementation("qgen_sdpa" if before != "eager" and model._supports_sdpa else "qgen")
         if config._attn_implementation not in _IMPLEMENTATIONS:
             raise UnsupportedModelError("it does not take its attention function from AttentionInterface")
-        _rehearse(model, ModelCache(config.num_hidden_layers, policy, backend, is_dry=True))
+        _rehearse(model, ModelCache(len(policies), policies, backend, is_dry=True))
     except BaseException as error:
         if model.config._attn_implementation != before:
             model.set_attn_implementation(before)
         if isinstance(error, UnsupportedModelError):
             raise UnsupportedModelError(f"qgen cannot serve {type(model).__name__}: {error}") from error.__cause__
         raise
-    return ModelCache(config.num_hidden_layers, policy, backend)
+    return ModelCache(len(policies), policies, backend)
 
 
 def _rehearse(model: Any, cache: ModelCache) -> None:

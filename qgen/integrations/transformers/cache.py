@@ -1,6 +1,5 @@
 """A transformers Cache whose layers are KVCaches."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 from qgen.errors import ArgumentError, UnsupportedModelError
 from qgen.integrations.transformers.masking import Masking, OwnOffset
 from qgen.kvcache.cache import KVCache
+from qgen.kvcache.policy import LayerPolicy, ModelPolicy, layer_policies
 
 
 class Pending:
@@ -34,9 +34,9 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
 
     is_croppable, is_sliding, supports_early_init = True, False, False
 
-    def __init__(self, policy: Any, backend: str | None, is_dry: bool) -> None:
+    def __init__(self, policy: LayerPolicy, backend: str | None, is_dry: bool) -> None:
         super().__init__()
-        self._policy, self._backend, self._is_dry = policy, backend, is_dry
+        self.policy, self._backend, self._is_dry = policy, backend, is_dry
         self.reset()
 
     def reset(self) -> None:
@@ -49,7 +49,7 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
     def lazy_initialization(self, key_states: Any, value_states: Any) -> None:
         batch, heads, _, width = key_states.shape
         self.cache = KVCache(
-            self._policy, batch, heads, width, key_states.dtype, v_head_dim=value_states.shape[3],
+            self.policy, batch, heads, width, key_states.dtype, v_head_dim=value_states.shape[3],
             device=key_states.device, backend=self._backend,
         )  # fmt: skip
         self.is_initialized = True
@@ -117,6 +117,14 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
         if self.cache is not None:
             self.reorder_cache(torch.arange(self.cache.batch).repeat_interleave(repeats))
 
+    @property
+    def value_count(self) -> int:
+        """How many numbers of K and V the cache stands for. Those that have left a sliding window do not count."""
+        if self.cache is None:
+            return 0
+        tokens = int(self.cache.seq_lens.clip(max=self._window or self._length).sum())
+        return tokens * self.cache.kv_heads * (self.cache.head_dim + self.cache.v_head_dim)
+
     def get_seq_length(self) -> int:
         return self._length
 
@@ -130,9 +138,8 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
 class ModelCache(Cache):  # type: ignore[misc]
     """What `attach` returns. `layers[i].cache` is layer i's KVCache, once the layer has seen a token."""
 
-    def __init__(self, layers: int, policy: Any, backend: str | None, is_dry: bool = False) -> None:
-        make = partial(Layer, policy, backend, is_dry)
-        super().__init__(layers=[make() for _ in range(layers)])
+    def __init__(self, layers: int, policy: ModelPolicy, backend: str | None, is_dry: bool = False) -> None:
+        super().__init__(layers=[Layer(each, backend, is_dry) for each in layer_policies(policy, layers)])
 
     @property
     def nbytes(self) -> int:
