@@ -21,13 +21,16 @@ def _tile_rows(cache: CacheLayout) -> int:
 @lru_cache(maxsize=1024)
 def _module(cache: CacheLayout, fields: tuple[Field, ...], target: Target) -> Module:
     signature = Signature(fields, (_TASK_HEADS,) if target.is_cuda else ())
+    k = conversion_of(cache.k, cache.plain_k.format.name, target, encodes=True)
+    v = conversion_of(cache.v, cache.plain_v.format.name, target, encodes=True)
     source = render(
         "cuda/append.cu" if target.is_cuda else "cpu/append.cpp",
         target=target,
         signature=signature,
         cache=cache,
-        k=conversion_of(cache.k, cache.plain_k.format.name, target, encodes=True),
-        v=conversion_of(cache.v, cache.plain_v.format.name, target, encodes=True),
+        k=k,
+        v=v,
+        conversions=[k, v],
         tile_rows=_tile_rows(cache),
         block_threads=CUDA_THREADS,
     )

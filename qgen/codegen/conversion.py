@@ -1,10 +1,10 @@
 """How kernels convert between values and one format. common/conversion.h prints it as a config.
 
 A kernel is made for one *span* of a row: a block, or a fixed number of channels where blocks do not run along the row.
-How many spans a row has can then be a run-time argument.
+How many spans a row has can then be a run-time argument. A rotated format's span is the whole row.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from qgen.codegen.encoder import Statement, print_encoder, table_steps
@@ -31,6 +31,21 @@ class Conversion:
     dtype: str  # of the values
     encodes: bool
     threads: Threads | None  # on CUDA
+    is_staged: bool = False  # whether the values come as float32, already scaled, rotated and centred
+
+    @property
+    def rotates(self) -> bool:
+        return self.span.format.rotate and not self.is_staged
+
+    @property
+    def centres(self) -> bool:
+        return self.rotates and self.span.mean_block > 0
+
+    @property
+    def staged(self) -> "Conversion":
+        """What encodes each block of a rotated row."""
+        block = replace(self.span, width=self.span.channel_block)
+        return Conversion(block, self.dtype, self.encodes, self.threads and _cuda_threads(block, True), is_staged=True)
 
     @property
     def is_ragged(self) -> bool:
@@ -38,7 +53,7 @@ class Conversion:
 
     @property
     def row_tokens(self) -> int:
-        return self.span.token_block if self.encodes else 1
+        return self.span.token_unit if self.encodes and not self.is_staged else 1
 
     @property
     def statements(self) -> list[Statement]:
@@ -49,8 +64,10 @@ class Conversion:
         return table_steps(self.span.format.element)
 
     def cuda_blocks(self, rows: int, width: int) -> int:
-        """Enough for each span to have its own threads."""
+        """Enough for each span to have its own threads. The tokens that share a mean take a whole block."""
         assert self.threads
+        if self.encodes and self.centres:
+            return rows
         return -(-rows * -(-width // self.span.width) * self.threads.lanes // CUDA_THREADS)
 
 
@@ -60,7 +77,9 @@ def has_channel_blocks(layout: RowLayout) -> bool:
 
 def conversion_of(layout: RowLayout, dtype: str, target: Target, encodes: bool) -> Conversion:
     threads = _cuda_threads(layout, encodes) if target.is_cuda else None
-    if has_channel_blocks(layout):
+    if layout.format.rotate:
+        span = layout.width
+    elif has_channel_blocks(layout):
         span = layout.channel_block
     elif threads:
         span = threads.vector
@@ -77,7 +96,7 @@ def _cuda_threads(layout: RowLayout, encodes: bool) -> Threads:
         return Threads(8, layout.token_block // vectors, vectors)
     if not has_channel_blocks(layout):
         return Threads(16)
-    needed = -(-layout.channel_block // 16)
+    needed = -(-(layout.width if layout.format.rotate else layout.channel_block) // 16)
     options = [Threads(16, lanes, -(-needed // lanes)) for lanes in (32, 16, 8, 4, 2, 1)]
     in_registers = [option for option in options if option.vectors <= 4] or options[:1]
     return min(in_registers, key=lambda option: option.lanes * option.vectors)

@@ -17,7 +17,7 @@ def _signature(encodes: bool) -> Signature:
         array("values", 3, "request, head, token", written=not encodes),
         array("codes", 3, written=encodes),
         array("scales", 3, "request, head, token / TOKEN_BLOCK", written=encodes, optional=True),
-        array("biases", 3, written=encodes, optional=True),
+        array("biases", 3, "request, head, token / TOKEN_UNIT", written=encodes, optional=True),
         array("head_scales", 3, "float32, in place of tensor_scale; only one stride is not 0", optional=True),
         scalar("tensor_scale", "float"),
     )
@@ -38,6 +38,7 @@ def _module(conversion: Conversion, target: Target) -> Module:
         target=target,
         signature=signature,
         conversion=conversion,
+        conversions=[conversion],
         block_threads=CUDA_THREADS,
         streamed_row=_CPU_STREAMED_ROW,
     )

@@ -40,7 +40,9 @@ _SIGNATURE = Signature(
 @lru_cache(maxsize=1024)
 def _module(k: Conversion, v: Conversion, target: Target) -> Module:
     template = "cuda/write_kv.cu" if target.is_cuda else "cpu/write_kv.cpp"
-    source = render(template, target=target, signature=_SIGNATURE, k=k, v=v, block_threads=CUDA_THREADS)
+    source = render(
+        template, target=target, signature=_SIGNATURE, k=k, v=v, conversions=[k, v], block_threads=CUDA_THREADS
+    )
     return Module("write_kv", source, _SIGNATURE, exact=True)
 
 

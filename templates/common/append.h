@@ -95,9 +95,12 @@ struct Task {
   INLINE Span<typename C::F> first_span(int head, int position) const {
     const uint32 offset = position - pages->first, slot = offset % PAGE_TOKENS;
     char* const page = pages[offset / PAGE_TOKENS].head(head);
-    char* const scales = page + slot / C::F::TOKEN_BLOCK * C::SCALE_ROW_BYTES;
-    return {row<C>(head, position), page + C::CODES + slot * C::ROW_BYTES, scales + C::SCALES, scales + C::BIASES,
-            C::F::TOKEN_BLOCK, 1};
+    return {row<C>(head, position),
+            page + C::CODES + slot * C::ROW_BYTES,
+            page + slot / C::F::TOKEN_BLOCK * C::SCALE_ROW_BYTES + C::SCALES,
+            page + slot / C::F::TOKEN_UNIT * C::BIAS_ROW_BYTES + C::BIASES,
+            C::F::TOKEN_UNIT,
+            1};
   }
 };
 
@@ -118,7 +121,7 @@ struct ${name} {
   static constexpr int WIDTH = ${layout.width}, SPANS = ceil_div(WIDTH, F::WIDTH), PLAIN_BYTES = WIDTH * F::VALUE_BYTES;
   static constexpr int ROW_BYTES = ${layout.row_bytes}, SCALE_ROW_BYTES = ${layout.scales_per_row} * F::SCALE_BYTES;
   static constexpr int CODES = ${name}_OFFSETS.codes, SCALES = ${name}_OFFSETS.scales, BIASES = ${name}_OFFSETS.biases;
-  static constexpr int SLOT_OFFSET = ${"SLOT_V_OFFSET" if name == "V" else 0};
+  static constexpr int BIAS_ROW_BYTES = ${layout.bias_row_bytes}, SLOT_OFFSET = ${"SLOT_V_OFFSET" if name == "V" else 0};
 
   static INLINE const Array<3>& new_rows(const Args& args) { return args.${name | lower}_new; }
 };

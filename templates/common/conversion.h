@@ -2,9 +2,12 @@
 //% from "common/layout.h" import describe
 //% macro configure(name, conversion)
 //% set format, threads = conversion.span.format, conversion.threads
+//% if conversion.encodes and conversion.rotates
+${configure(name ~ "Block", conversion.staged)}
+//% endif
 ${describe(name ~ "Layout", conversion.span)}
 struct ${name} : ${name}Layout {
-  static constexpr Type VALUE = ${conversion.dtype | type};
+  static constexpr Type VALUE = ${("float32" if conversion.is_staged else conversion.dtype) | type};
   static constexpr int VALUE_BYTES = size_of(VALUE);
   static constexpr bool RAGGED = ${conversion.is_ragged};  // A row's last span may be short.
   static constexpr int ROW_TOKENS = ${conversion.row_tokens};  // These are handled together.
@@ -12,6 +15,14 @@ struct ${name} : ${name}Layout {
   static constexpr int LANES = ${threads.lanes}, VECTORS = ${threads.vectors}, VECTOR = ${threads.vector};
 //% endif
 //% if conversion.encodes
+  static constexpr bool IS_STAGED = ${conversion.is_staged};  // Values come from an earlier pass, not from the caller.
+//% endif
+//% if conversion.is_staged and format.center
+  static constexpr int SCALE_BYTES = 4;  // Relative scales wait as float32 until their largest is known.
+//% endif
+//% if conversion.encodes and conversion.rotates
+  using Block = ${name}Block;
+//% elif conversion.encodes
   static constexpr bool TIES_AWAY = ${format.rounding == "away"}, SATURATES = ${format.saturate};
 //% if conversion.table_steps
 

@@ -8,9 +8,10 @@ INLINE Real scaled(Real x, float tensor_scale) { return exact::saturate<Type::FL
 template <class F>
 INLINE Real value_of(Real element, Real scale, Real bias) {
   constexpr bool MAY_BE_INFINITE = F::BITS > 8 || F::ELEMENT == Element::E5M2;
+  constexpr Type RANGE = F::IS_ROTATED ? Type::FLOAT32 : F::VALUE;
   Real value = element * scale;
   if constexpr (F::GAIN != 1) value = value * real(F::GAIN);
-  if constexpr (F::HAS_BIAS) value = value + bias;
-  if constexpr (MAY_BE_INFINITE) return exact::isinf(element) ? value : exact::saturate<F::VALUE>(value);
-  else return exact::saturate<F::VALUE>(value);
+  if constexpr (F::HAS_BIAS || F::MEAN_BLOCK > 0) value = value + bias;
+  if constexpr (MAY_BE_INFINITE) return exact::isinf(element) ? value : exact::saturate<RANGE>(value);
+  else return exact::saturate<RANGE>(value);
 }

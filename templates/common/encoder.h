@@ -29,6 +29,7 @@ template <Type TYPE>
 INLINE Int stored_scale(Real x) {
   if constexpr (TYPE == Type::FLOAT8_E4M3FN) return float8<3, -6>(x, 448);
   else if constexpr (TYPE == Type::FLOAT8_E8M0FNU) return bits_of(exact::round_to<TYPE>(x)) >> 23;
+  else if constexpr (TYPE == Type::INT8) return bits_of(x);  // A later pass makes it relative.
   else return bits_as<TYPE>(exact::saturate<TYPE>(x));
 }
 
@@ -94,4 +95,45 @@ INLINE Real first_largest(Blocks& blocks, Term term) {
     return (bits & exact::MAGNITUDE) == bits_of(own(largest)) ? (bits >> 31) - 2 * index : integer(exact::SIGN);
   });
   return ((first & 1) != 0 ? exact::negative(largest) : largest) + real(0);
+}
+
+// Adds up to MOST terms, which come in order: neighbours in pairs, then those sums, and so on. It counts in binary, and
+// each set bit of the count has a sum that waits for its neighbour. In an unrolled loop only the additions remain.
+template <int MOST>
+struct PairwiseSum {
+  static CONSTEXPR int digits(int count) { return count > 1 ? 1 + digits(count / 2) : 1; }
+  static constexpr int LEVELS = digits(MOST);
+  Real waiting[LEVELS] = {};
+  int count = 0;
+
+  INLINE void add(Real term) {
+    bool carries = true;
+    UNROLL for (int level = 0; level < LEVELS; level++) {
+      if (!carries) continue;
+      carries = count >> level & 1;
+      if (carries) term = waiting[level] + term;
+      else waiting[level] = term;
+    }
+    count++;
+  }
+
+  INLINE Real total() const {
+    Real sum = real(0);
+    UNROLL for (int level = 0; level < LEVELS; level++) sum = count >> level & 1 ? waiting[level] + sum : sum;
+    return sum;
+  }
+};
+
+// The same for a power of two of terms that are all at hand. Their sum may be -0.
+template <int COUNT>
+INLINE Real pairwise_sum(const Real* terms) {
+  if constexpr (COUNT == 1) return *terms;
+  else return pairwise_sum<COUNT / 2>(terms) + pairwise_sum<COUNT / 2>(terms + COUNT / 2);
+}
+
+template <class Blocks, class Term> INLINE Real block_sum(Blocks& blocks, Term term) { return blocks.sum(term); }
+
+template <class Blocks, class Term>
+INLINE Real block_mean(Blocks& blocks, Term term) {
+  return blocks.sum(term) / blocks.size();
 }

@@ -11,20 +11,24 @@ void quantize_tokens(const Task& task) {
   using F = typename C::F;
   const auto for_rows = [&](auto visit) {
     for (int head = task.first_head; head < task.first_head + task.heads; head++)
-      for (int position = task.quantized.begin; position < task.quantized.end; position += F::TOKEN_BLOCK)
+      for (int position = task.quantized.begin; position < task.quantized.end; position += F::TOKEN_UNIT)
         visit(head, position, task.first_span<C>(head, position));
   };
-  if constexpr (F::TOKEN_BLOCK == 1) {
+  if constexpr (F::TOKEN_UNIT == 1) {
     ChannelBlocks<F> blocks;
     for_rows([&](int, int, const Span<F>& row) { blocks.add(row, C::WIDTH, 0, C::SPANS); });
     blocks.flush();
   } else {
     for_rows([&](int head, int position, const Span<F>& row) {
-      const char* rows[F::TOKEN_BLOCK];
-      for (int token = 0; token < F::TOKEN_BLOCK; token++) rows[token] = task.row<C>(head, position + token);
-      for (int at = 0; at < C::SPANS; at++)
-        encode_token_blocks(row + at, span_channels<F>(C::WIDTH, at), C::ROW_BYTES,
-                            [&](int token) { return rows[token] + at * F::WIDTH * F::VALUE_BYTES; });
+      const char* rows[F::TOKEN_UNIT];
+      for (int token = 0; token < F::TOKEN_UNIT; token++) rows[token] = task.row<C>(head, position + token);
+      if constexpr (F::MEAN_BLOCK > 0) {
+        encode_centred_block(row, C::ROW_BYTES, C::SCALE_ROW_BYTES, [&](int token) { return rows[token]; });
+      } else {
+        for (int at = 0; at < C::SPANS; at++)
+          encode_token_blocks(row + at, span_channels<F>(C::WIDTH, at), C::ROW_BYTES,
+                              [&](int token) { return rows[token] + at * F::WIDTH * F::VALUE_BYTES; });
+      }
     });
   }
 }

@@ -19,13 +19,13 @@ struct Reader {
     Padded<FRAGMENT * F::VALUE_BYTES> padded;
     address = padded(address, count * F::VALUE_BYTES);
     UNROLL for (int v = 0; v < VECTORS; v++) x[v] = load_floats<F::VALUE>(address + v * LANES * F::VALUE_BYTES);
-    if (__builtin_expect(divides, false))
+    if (!F::IS_STAGED && __builtin_expect(divides, false))
       UNROLL for (int v = 0; v < VECTORS; v++) x[v] = unscaled(x[v], tensor_scale);
   }
 };
 
 // Up to LANES blocks along rows. What a block shares lies in its lane, so one vector operation serves them all.
-template <class F>
+template <class F, bool ROTATES = F::IS_ROTATED && !F::IS_STAGED>
 struct ChannelBlocks {
   const Output output;
   Reader<F> reader{1};  // The blocks have one tensor scale.
@@ -80,6 +80,37 @@ struct ChannelBlocks {
     return bits_of(reduce_each(maxima, [](Real a, Real b) { return from_bits(higher(bits_of(a), bits_of(b))); }));
   }
 
+  // Neighbours lie in one vector, so the blocks' vectors are summed together, and those sums are in the blocks' lanes.
+  template <class Term>
+  INLINE Real sum(Term term) const {
+    const Reader<F> read = reader;
+    PairwiseSum<ceil_div(F::WIDTH, FRAGMENT)> fragments;
+    Real terms[VECTORS][LANES], sums[VECTORS];
+    for (int block = count; block < LANES; block++)
+      UNROLL for (int v = 0; v < VECTORS; v++) terms[v][block] = real(0);
+    NO_UNROLL for (int channel = 0; channel < F::WIDTH; channel += FRAGMENT) {
+      for (int block = 0; block < count; block++) {
+        constexpr bool WHOLE = !F::RAGGED && F::WIDTH % FRAGMENT == 0;
+        const int present = WHOLE ? FRAGMENT : clamp(channels[block] - channel, 0, FRAGMENT);
+        Real x[VECTORS];
+        read(x, spans[block].values + channel * F::VALUE_BYTES, present);
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+          const Real each = term(x[v], Own{block});
+          terms[v][block] = WHOLE ? each : lane_index() + v * LANES < present ? each : real(0);
+        }
+      }
+      UNROLL for (int v = 0; v < VECTORS; v++) sums[v] = sum_of_each(terms[v]);
+      fragments.add(pairwise_sum<VECTORS>(sums));
+    }
+    return fragments.total();
+  }
+
+  INLINE Real size() const {
+    Real sizes = real(F::WIDTH);
+    for (int block = 0; F::RAGGED && block < count; block++) sizes[block] = channels[block];
+    return sizes;
+  }
+
   template <class Element>
   INLINE void finish(Real scale, Real bias, Element element) const {
     int scales[LANES], biases[LANES];
@@ -128,6 +159,15 @@ struct TokenBlocks {
     return best;
   }
 
+  template <class Term>
+  INLINE Real sum(Term term) const {
+    PairwiseSum<F::TOKEN_BLOCK> terms;
+    for (int token = 0; token < tokens; token++) terms.add(term(x[token][vector], Own{}));
+    return terms.total();
+  }
+
+  INLINE Real size() const { return real(tokens); }
+
   template <class Element>
   INLINE void finish(Real scale, Real bias, Element element) {
     scales[vector] = stored_scale<F::SCALE>(scale);
@@ -156,3 +196,9 @@ FLATTEN void encode_token_blocks(const Span<F>& span, int channels, int64 code_s
     if constexpr (F::HAS_BIAS) write_stream<8 * F::SCALE_BYTES>(CACHED, span.biases, blocks.biases, count);
   });
 }
+//% if conversions | selectattr("rotates") | list
+//% include "cpu/rotated_encoder.h"
+//% endif
+//% if conversions | selectattr("centres") | list
+//% include "cpu/centred_encoder.h"
+//% endif

@@ -9,6 +9,13 @@
 
 template <class F>
 void encode_spans(const Args& args, int64 first, int64 end, Output output) {
+//% if conversion.centres
+  const int64 value_stride = args.values.stride[2];
+  for_spans<F>(args, first, end, [&](const Span<F>& span, int) INLINE_LAMBDA {
+    encode_centred_block(span, args.codes.stride[2], args.scales.stride[2],
+                         [=](int token) { return span.values + token * value_stride; });
+  });
+//% else
   if constexpr (F::TOKEN_BLOCK == 1) {
     ChannelBlocks<F> blocks(output);
     for_rows<F>(args, first, end, [&](const Span<F>& row, int64 at, int64 stop) INLINE_LAMBDA {
@@ -21,6 +28,7 @@ void encode_spans(const Args& args, int64 first, int64 end, Output output) {
       encode_token_blocks(span, channels, code_stride, [=](int token) { return span.values + token * value_stride; });
     });
   }
+//% endif
 }
 
 ${configure("Config", conversion)}

@@ -24,6 +24,17 @@ INLINE void quantize_tokens(const Task& task) {
   }
 }
 
+//% if k.centres or v.centres
+template <class C>
+INLINE void centre_tokens(const Task& task) {
+  NO_UNROLL for (int head = task.first_head; head < task.first_head + task.heads; ++head)
+    NO_UNROLL for (int position = task.quantized.begin; position < task.quantized.end; position += C::F::MEAN_BLOCK)
+      encode_centred_block(task.first_span<C>(head, position), C::ROW_BYTES, C::SCALE_ROW_BYTES,
+                           [&](int token) { return task.row<C>(head, position + token); });
+}
+
+//% endif
+${""}
 template <class C>
 INLINE void copy_vector(const Task& task, int head, int position, int byte) {
   const int count = min(C::PLAIN_BYTES - byte, 16);
@@ -71,8 +82,8 @@ KERNEL(THREADS) append(const Args args) {
   const int tasks = fits ? count_tasks(args, args.task_heads) : 0;
   NO_UNROLL for (int index = blockIdx.x; index < tasks; index += gridDim.x) {
     const Task task(args, args.task_heads, index);
-    quantize_tokens<K>(task);
-    quantize_tokens<V>(task);
+    ${"centre" if k.centres else "quantize"}_tokens<K>(task);
+    ${"centre" if v.centres else "quantize"}_tokens<V>(task);
     if (!task.owns_residual) continue;
     __syncthreads();  // New tokens may take the slots of those that were just read.
     keep_tokens(task);

@@ -33,6 +33,13 @@ INLINE Int highest_of_lanes(Int key) {
   return key;
 }
 
+// Neighbouring lanes are added first, and every lane gets the same bits.
+template <class F>
+INLINE Real sum_of_lanes(Real x) {
+  UNROLL for (int bit = 1; bit < F::LANES; bit *= 2) x = x + real(__shfl_xor_sync(ALL_LANES, x.value, bit));
+  return x;
+}
+
 // One block along the row. It stays in registers, unless it is a very long row, which is read again for each pass.
 template <class F>
 struct ChannelBlock {
@@ -45,6 +52,13 @@ struct ChannelBlock {
     if constexpr (HELD) {
       UNROLL for (int v = 0; v < F::VECTORS; ++v) held[v] = read(v);
     }
+  }
+
+  // The values of a staged block are in registers already.
+  template <class Row>
+  INLINE ChannelBlock(const Fragment<F>& fragment, const Vector<Row>* vectors) : fragment(fragment) {
+    UNROLL for (int v = 0; v < F::VECTORS; ++v)
+      UNROLL for (int i = 0; i < F::VECTOR; ++i) held[v].x[i] = vectors[v].x[i];
   }
 
   INLINE Vector<F> read(int v) const {
@@ -74,6 +88,20 @@ struct ChannelBlock {
     });
     return highest_of_lanes<F>(lane_max);
   }
+
+  template <class Term>
+  INLINE Real sum(Term term) const {
+    PairwiseSum<F::VECTORS> vectors;
+    for_vectors([&](int v, const Vector<F>& vector) {
+      Real terms[F::VECTOR];
+      UNROLL for (int i = 0; i < F::VECTOR; ++i)
+        terms[i] = WHOLE || i < fragment.count(v) ? term(vector.x[i], Own{}) : real(0);
+      vectors.add(sum_of_lanes<F>(pairwise_sum<F::VECTOR>(terms)));
+    });
+    return vectors.total();
+  }
+
+  INLINE Real size() const { return real(F::RAGGED ? fragment.channels : F::WIDTH); }
 
   INLINE void write_scale(char* address, Real scale) const {
     Bytes<max(F::SCALE_BYTES, 1)> bytes;
@@ -118,6 +146,16 @@ struct TokenBlocks {
     return highest_of_lanes<F>(lane_max);
   }
 
+  template <class Term>
+  INLINE Real sum(Term term) const {
+    PairwiseSum<F::VECTORS> vectors;
+    UNROLL for (int v = 0; v < F::VECTORS; ++v)
+      vectors.add(sum_of_lanes<F>(count(v) > 0 ? term(rows[v].x[channel], Own{}) : real(0)));
+    return vectors.total();
+  }
+
+  INLINE Real size() const { return real(fragment.span.tokens); }
+
   template <class Element>
   INLINE void finish(Real scale, Real bias, Element element) {
     scales.put(channel * SCALE_BITS, SCALE_BITS, stored_scale<F::SCALE>(scale));
@@ -131,7 +169,8 @@ struct TokenBlocks {
 template <class F>
 INLINE void encode_channel_block(const Fragment<F>& fragment) {
   ChannelBlock<F> block(fragment);
-  F::encode(block);
+  if constexpr (F::IS_ROTATED) encode_rotated_row(block);
+  else F::encode(block);
 }
 
 // `values(token)` is where the span begins in that token's row.
@@ -154,3 +193,9 @@ INLINE void encode_token_blocks(const Fragment<F>& fragment, int64 code_stride, 
   write_alone<F::SCALE_BYTES>(span.scales, scale_bytes, blocks.scales);
   if constexpr (F::HAS_BIAS) write_alone<F::SCALE_BYTES>(span.biases, scale_bytes, blocks.biases);
 }
+//% if conversions | selectattr("rotates") | list
+//% include "cuda/rotated_encoder.h"
+//% endif
+//% if conversions | selectattr("centres") | list
+//% include "cuda/centred_encoder.h"
+//% endif

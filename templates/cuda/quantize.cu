@@ -7,6 +7,11 @@
 
 template <class F>
 INLINE void encode_span(const Args& args) {
+//% if conversion.centres
+  const Span<F> span = first_span<F>(args, blockIdx.x);
+  encode_centred_block(span, args.codes.stride[2], args.scales.stride[2],
+                       [&](int token) { return span.values + token * args.values.stride[2]; });
+//% else
   const Fragment<F> fragment =
       fragment_in_rows<F>(blockIdx.x, args.width, [&](int64 row) { return first_span<F>(args, row); });
   if constexpr (F::TOKEN_BLOCK == 1) {
@@ -15,6 +20,7 @@ INLINE void encode_span(const Args& args) {
     encode_token_blocks(fragment, args.codes.stride[2],
                         [&](int token) { return fragment.span.values + token * args.values.stride[2]; });
   }
+//% endif
 }
 
 ${configure("Config", conversion)}
