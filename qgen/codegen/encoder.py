@@ -1,13 +1,13 @@
 """A format's encoding rule, as the statements of `encode` in common/encoder.h."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from qgen.codegen import printer
 from qgen.ir.element import Element
 from qgen.ir.encoder import per_element_nodes
-from qgen.ir.expr import REDUCTIONS, Program
+from qgen.ir.expr import REDUCTIONS, Node, Program
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Statement:
 
 def print_encoder(program: Program, input_dtype: str) -> list[Statement]:
     """What a block shares is computed once. What varies within it is computed anew in each pass over its elements."""
+    program = _with_clips(program)
     varying = per_element_nodes(program)
     constants = {
         position: f"{'real' if node.dtype == 'float32' else 'truth'}({printer.constant(node)})"
@@ -52,6 +53,20 @@ def print_encoder(program: Program, input_dtype: str) -> list[Statement]:
     elements, *sides = program.outputs
     scale, bias, *_ = *((constants | shared)[side] for side in sides), "Real{}", "Real{}"
     return [*statements, over_elements(f"blocks.finish({scale}, {bias}", elements)]
+
+
+def _with_clips(program: Program) -> Program:
+    """A maximum or a minimum with a constant takes one instruction, as only one side can be NaN and ties are known."""
+
+    def cheaper(node: Node) -> Node:
+        if node.op not in ("maximum", "minimum") or (bound := program.nodes[node.args[1]]).op != "const":
+            return node
+        if abs(bound.value) > 0:
+            return node._replace(op="clip_below" if node.op == "maximum" else "clip_above")
+        is_plus_zero = bound.value == 0 and not np.signbit(bound.value)
+        return node._replace(op="clip_at_zero") if node.op == "maximum" and is_plus_zero else node
+
+    return replace(program, nodes=tuple(map(cheaper, program.nodes)))
 
 
 def table_steps(element: Element) -> list[tuple[float, int]]:

@@ -23,6 +23,7 @@ INLINE Bool isinf(Real x) { return absolute(x) == real(INF); }
 INLINE Bool isfinite(Real x) { return absolute(x) < real(INF); }
 INLINE Real minimum(Real x, Real y) { return logical_or(x < y, isnan(x)) ? x : y; }  // A NaN wins.
 INLINE Real maximum(Real x, Real y) { return logical_or(x > y, isnan(x)) ? x : y; }
+INLINE Real clip_at_zero(Real x, Real zero) { return clip_below(x, zero) + zero; }  // The sum turns -0 into +0.
 
 // Holds x within the finite range of a type. A NaN stays.
 template <Type TYPE>

@@ -46,7 +46,8 @@ INLINE void decode_row(const Span<F>& span, Real* row) {
   }
   for (int block = 0; block < F::SCALES_PER_ROW; block++) {
     const Real scale = under_tensor_scale(load_scale<F::SCALE>(span.scales + scale_byte<F>(block)) * unit);
-    if constexpr (F::HAS_BIAS) bias = under_tensor_scale(real(load_scale<F::SCALE>(span.biases + scale_byte<F>(block))));
+    if constexpr (F::HAS_BIAS)
+      bias = under_tensor_scale(real(load_scale<F::SCALE>(span.biases + scale_byte<F>(block))));
     for_steps<F::CHANNEL_BLOCK>([&](int first, auto) INLINE_LAMBDA {
       const int channel = block * F::CHANNEL_BLOCK + first;
       if constexpr (F::MEAN_BLOCK > 0)

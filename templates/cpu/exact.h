@@ -20,8 +20,13 @@ INLINE Int wrapping_add(Int x, int y) { return Int(Uints(x) + uint32(y)); }
 INLINE Real at_least(Real x, float bound) { return maximum(x, real(bound)); }
 INLINE Real at_most(Real x, float bound) { return minimum(x, real(bound)); }
 
-// To [-bound, bound]. A NaN stays.
-INLINE Real clip(Real x, float bound) { return minimum(real(bound), maximum(real(-bound), x)); }
+// A NaN stays. Which zero a tie of zeros gives is open.
+namespace exact {
+INLINE Real clip_below(Real x, Real bound) { return qgen::maximum(bound, x); }
+INLINE Real clip_above(Real x, Real bound) { return qgen::minimum(bound, x); }
+}  // namespace exact
+
+INLINE Real clip(Real x, float bound) { return exact::clip_above(exact::clip_below(x, real(-bound)), real(bound)); }
 
 // The bits of the nearest float16, bfloat16 or float32, and its value.
 template <Type TYPE>

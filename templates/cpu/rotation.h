@@ -13,7 +13,7 @@ INLINE void flip_signs(Floats* row) {
     }
   };
   static constexpr Signs SIGNS;
-  for (int v = 0; v < WIDTH / LANES; v++) row[v] = Floats(Uints(row[v]) ^ load<Uints>(SIGNS.bits + v * LANES));
+  UNROLL for (int v = 0; v < WIDTH / LANES; v++) row[v] = Floats(Uints(row[v]) ^ load<Uints>(SIGNS.bits + v * LANES));
 }
 
 template <int DISTANCE = 1>
@@ -27,16 +27,23 @@ INLINE Floats hadamard_of_lanes(Floats x) {
   }
 }
 
+template <int WIDTH, int DISTANCE = 1>
+INLINE void hadamard_of_vectors(Floats* row) {
+  if constexpr (DISTANCE < hadamard_size(WIDTH) / LANES) {
+    UNROLL for (int pair = 0; pair < WIDTH / LANES / 2; pair++) {
+      const int v = pair + (pair & -DISTANCE);
+      const Floats a = row[v], b = row[v + DISTANCE];
+      row[v] = a + b, row[v + DISTANCE] = a - b;
+    }
+    hadamard_of_vectors<WIDTH, 2 * DISTANCE>(row);
+  }
+}
+
 template <int WIDTH>
 INLINE void hadamard(Floats* row) {
   constexpr float FACTOR = hadamard_factor(WIDTH);
-  for (int v = 0; v < WIDTH / LANES; v++) row[v] = hadamard_of_lanes(row[v] * FACTOR);
-  for (int distance = 1; distance < hadamard_size(WIDTH) / LANES; distance *= 2)
-    for (int pair = 0; pair < WIDTH / LANES / 2; pair++) {
-      const int v = pair + (pair & -distance);
-      const Floats a = row[v], b = row[v + distance];
-      row[v] = a + b, row[v + distance] = a - b;
-    }
+  UNROLL for (int v = 0; v < WIDTH / LANES; v++) row[v] = hadamard_of_lanes(row[v] * FACTOR);
+  hadamard_of_vectors<WIDTH>(row);
 }
 
 template <int WIDTH> NOINLINE void rotate(Floats* row) { flip_signs<WIDTH>(row), hadamard<WIDTH>(row); }

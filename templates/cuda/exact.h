@@ -63,6 +63,19 @@ template <Type TYPE> INLINE Int bits_as(Real x) { return TYPE == Type::FLOAT32 ?
 template <Type TYPE> INLINE Real nearest(Real x) { return {widen<TYPE>(narrow<TYPE>(x.value))}; }
 
 namespace exact {
+// A NaN stays. Which zero a tie of zeros gives is open.
+//% for name, instruction in [("clip_below", "max"), ("clip_above", "min")]
+INLINE Real ${name}(Real x, Real bound) {
+//% if target.capability >= 80
+  asm("${instruction}.NaN.f32 %0, %0, %1;" : "+f"(x.value) : "f"(bound.value));
+  return x;
+//% else
+  return ${"x < bound" if instruction == "max" else "x > bound"} ? bound : x;
+//% endif
+}
+
+//% endfor
+${""}
 //% for name, instruction in [("sqrt", "sqrt.rn"), ("floor", "cvt.rmi.f32"), ("ceil", "cvt.rpi.f32"),
                               ("trunc", "cvt.rzi.f32"), ("rint", "cvt.rni.f32")]
 INLINE Real ${name}(Real x) {
