@@ -17,6 +17,8 @@ def misfit(format: Format, width: int) -> str | None:
         return f"is not a multiple of the block of {block}"
     if format.rotate and (width % 16 or width > MAX_ROTATED_WIDTH):
         return f"is not a multiple of 16 up to {MAX_ROTATED_WIDTH}, as a rotation needs"
+    if format.center and not width:
+        return "leaves nothing to take a mean of"
     if width * bits % word_bits:
         return f"at {bits} bits does not fill whole {word_bits}-bit words"
     return None

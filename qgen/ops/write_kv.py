@@ -96,8 +96,9 @@ def _check_pair(name: str, values: View, pool: Packed, like: View) -> None:
             raise ArgumentError(f"{argument} is on {view.place} but k is on {like.place}")
     if format.spans_tokens:
         raise ArgumentError(
-            f"{name}_pool has the format {format.name}, whose blocks span {pool.layout.token_unit} tokens, so one "
-            "cannot be written alone; use a KVCache, or quantize whole blocks"
+            f"{name}_pool has the format {format.name}, in which {pool.layout.token_unit} tokens share their "
+            f"{'mean' if format.center else 'scales'}, so one cannot be written alone; use a KVCache, or quantize "
+            "whole blocks"
         )
     if format.scale == "input" and pool.layout.scale_type != values.dtype:
         raise ArgumentTypeError(

@@ -121,7 +121,8 @@ struct ${name} {
   static constexpr int WIDTH = ${layout.width}, SPANS = ceil_div(WIDTH, F::WIDTH), PLAIN_BYTES = WIDTH * F::VALUE_BYTES;
   static constexpr int ROW_BYTES = ${layout.row_bytes}, SCALE_ROW_BYTES = ${layout.scales_per_row} * F::SCALE_BYTES;
   static constexpr int CODES = ${name}_OFFSETS.codes, SCALES = ${name}_OFFSETS.scales, BIASES = ${name}_OFFSETS.biases;
-  static constexpr int BIAS_ROW_BYTES = ${layout.bias_row_bytes}, SLOT_OFFSET = ${"SLOT_V_OFFSET" if name == "V" else 0};
+  static constexpr int BIAS_ROW_BYTES = ${layout.bias_row_bytes};
+  static constexpr int SLOT_OFFSET = ${"SLOT_V_OFFSET" if name == "V" else 0};
 
   static INLINE const Array<3>& new_rows(const Args& args) { return args.${name | lower}_new; }
 };

@@ -225,6 +225,14 @@ def test_a_caches_blocks_come_from_its_ring_and_from_new_tokens(backend, names, 
             assert_same_bytes(ours[b, :, : length - 3], expected[:, : length - 3])
 
 
+def test_what_has_no_mean_is_refused():
+    with pytest.raises(qgen.ArgumentError, match="nothing to take a mean of"):
+        qgen.quantize(np.zeros((3, 0), "f4"), "rot3_m64")
+    pool, rows = reference.quantize(normal(0, (1, 1, 64, 16)), "rot3_m64"), normal(1, (1, 1, 16))
+    with pytest.raises(qgen.ArgumentError, match="64 tokens share their mean"):
+        qgen.write_kv(rows, rows, pool, np.zeros(pool.shape, "f4"), np.array([0]))
+
+
 def launches(name, width, target):
     layout = row_layout(name, width, "bfloat16")
     plans = [plan_conversion(layout, "bfloat16", target, encodes, (1, 1, 64, width)) for encodes in (True, False)]
