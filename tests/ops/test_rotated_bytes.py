@@ -9,6 +9,7 @@ from qgen.codegen.append import plan_append
 from qgen.codegen.quantize import plan_conversion
 from qgen.codegen.variant import Problem, over_cache, variant_of
 from qgen.codegen.write_kv import plan_write_kv
+from qgen.errors import ArgumentError
 from qgen.formats import amax, norm
 from qgen.formats.catalogue import get, row_layout
 from qgen.ir.dtypes import LARGEST, NUMPY
@@ -226,10 +227,10 @@ def test_a_caches_blocks_come_from_its_ring_and_from_new_tokens(backend, names, 
 
 
 def test_what_has_no_mean_is_refused():
-    with pytest.raises(qgen.ArgumentError, match="nothing to take a mean of"):
+    with pytest.raises(ArgumentError, match="nothing to take a mean of"):
         qgen.quantize(np.zeros((3, 0), "f4"), "rot3_m64")
     pool, rows = reference.quantize(normal(0, (1, 1, 64, 16)), "rot3_m64"), normal(1, (1, 1, 16))
-    with pytest.raises(qgen.ArgumentError, match="64 tokens share their mean"):
+    with pytest.raises(ArgumentError, match="64 tokens share their mean"):
         qgen.write_kv(rows, rows, pool, np.zeros(pool.shape, "f4"), np.array([0]))
 
 
