@@ -10,7 +10,7 @@ import webencodings
 
 from qgen.cli.output import AsJson, print_json, print_table, progress, show_bytes
 from qgen.errors import ArgumentError, BackendUnavailableError
-from qgen.formats.catalogue import names
+from qgen.formats.catalogue import get, names
 from qgen.ir.dtypes import float_dtype
 from qgen.kvcache.policy import PRESETS, KVPolicy, ModelPolicy, checked, naming, read_json
 
@@ -83,7 +83,8 @@ def read_policy(word: str) -> ModelPolicy:
     k, slash, v = word.partition("/")
     if not slash:
         return checked(word)
-    with naming(f"{word} is no file, so it is read as K/V"):
+    with naming(f"{word} is no file, so it is read as K/V, two formats"):
+        get(k), get(v)
         return KVPolicy(k, v)
 
 

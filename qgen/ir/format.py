@@ -104,7 +104,7 @@ class Format:
         block = int(block) if isinstance(block, np.integer) else block
         center = int(center) if isinstance(center, np.integer) else center
         highest = 2**parsed.bits - 1 if parsed.kind == "unsigned" else 0
-        is_midway = isinstance(zero, float) and highest > 0 and zero == highest / 2
+        is_midway = isinstance(zero, float | np.floating) and highest > 0 and zero == highest / 2
         validate.one_of("center", center, (*MEAN_BLOCKS, None))
         validate.one_of("block", block, (*BLOCKS, "row", None))
         validate.one_of("axis", axis, ("channel", "token"))

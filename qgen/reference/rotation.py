@@ -27,7 +27,11 @@ def _hadamard(x: Array) -> Array:
     while distance < size:
         a, b = np.moveaxis(x.reshape(*x.shape[:-1], width // (2 * distance), 2, distance), -2, 0)
         x, distance = np.stack([a + b, a - b], axis=-2).reshape(x.shape), 2 * distance
-    return x
+    if size == width:
+        return x
+    runs = np.split(x, width // size, axis=-1)
+    excess = sum(runs[1:], runs[0]) * np.float32(2 / len(runs))
+    return np.concatenate([run - excess for run in runs], axis=-1)
 
 
 def rotate(x: Array) -> Array:

@@ -1,6 +1,7 @@
 // ---- Rotated formats (common/rotation.h)
 //
 // A rotated row holds H (signs * x), where H is the orthonormal Hadamard matrix on each run of hadamard_size channels.
+// Where there are several runs, H also takes twice their mean from each: a reflection, which spreads a loud run.
 // H is its own inverse. So attention rotates q as it would a key, and turns its output back by H and then the signs.
 
 // These are the Rudin-Shapiro signs, which spread even a constant row over all channels.
@@ -11,6 +12,7 @@ CONSTEXPR bool is_negated(uint32 channel) {
 }
 
 CONSTEXPR int hadamard_size(int width) { return width & -width; }
+CONSTEXPR int hadamard_runs(int width) { return width / hadamard_size(width); }
 
 // This is hadamard_size^-1/2, rounded once.
 CONSTEXPR float hadamard_factor(int width) {

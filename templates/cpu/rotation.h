@@ -2,7 +2,7 @@
 //% include "common/rotation.h"
 // ---- The Hadamard transform of a row (cpu/rotation.h)
 //
-// Signs change by their bit, and nothing here can fuse but the first product, so exact builds get exact results.
+// Operations come in the order that the format specifies, so exact builds get exact results.
 
 template <int WIDTH>
 INLINE void flip_signs(Floats* row) {
@@ -40,10 +40,21 @@ INLINE void hadamard_of_vectors(Floats* row) {
 }
 
 template <int WIDTH>
+INLINE void reflect_runs(Floats* row) {
+  constexpr int RUNS = hadamard_runs(WIDTH), RUN = hadamard_size(WIDTH) / LANES;
+  for (int v = 0; v < RUN; v++) {
+    Floats total = row[v];
+    for (int run = 1; run < RUNS; run++) total += row[run * RUN + v];
+    for (int run = 0; run < RUNS; run++) row[run * RUN + v] -= total * (2.0f / RUNS);
+  }
+}
+
+template <int WIDTH>
 INLINE void hadamard(Floats* row) {
   constexpr float FACTOR = hadamard_factor(WIDTH);
   UNROLL for (int v = 0; v < WIDTH / LANES; v++) row[v] = hadamard_of_lanes(row[v] * FACTOR);
   hadamard_of_vectors<WIDTH>(row);
+  if constexpr (hadamard_runs(WIDTH) > 1) reflect_runs<WIDTH>(row);
 }
 
 template <int WIDTH> NOINLINE void rotate(Floats* row) { flip_signs<WIDTH>(row), hadamard<WIDTH>(row); }

@@ -20,6 +20,22 @@ INLINE void flip_signs(const Fragment<F>& fragment, Row& row) {
       row[v].x[i] = negated_if(is_negated(fragment.first_channel(v) + (i & 8)) != is_negated(i), row[v].x[i]);
 }
 
+// A run is RUN neighbouring lanes, so all of a thread's vectors have the same place in theirs.
+template <class F, int RUN, class Row>
+INLINE void reflect_runs(const Fragment<F>& fragment, Row& row) {
+  constexpr int RUNS = hadamard_runs(F::WIDTH);
+  UNROLL for (int i = 0; i < F::VECTOR; ++i) {
+    Real total;
+    UNROLL for (int first = 0; first < RUNS * RUN; first += RUN) {
+      const int lane = first % F::LANES + fragment.lane % RUN;
+      const Real term = real(__shfl_sync(ALL_LANES, row[first / F::LANES].x[i].value, lane, F::LANES));
+      total = first ? total + term : term;
+    }
+    UNROLL for (int v = 0; v < F::VECTORS; ++v)
+      if (fragment.first_channel(v) < F::WIDTH) row[v].x[i] = row[v].x[i] - total * real(2.0f / RUNS);
+  }
+}
+
 // Partners lie first within a vector, then in other lanes, and last in the thread's other vectors.
 template <class F, class Row>
 INLINE void hadamard(const Fragment<F>& fragment, Row& row) {
@@ -39,6 +55,7 @@ INLINE void hadamard(const Fragment<F>& fragment, Row& row) {
     static_assert(RUN == 2 * F::LANES && F::VECTORS == 2, "only the widest row outgrows a warp");
     UNROLL for (int i = 0; i < F::VECTOR; ++i) butterfly(row[0].x[i], row[1].x[i]);
   }
+  if constexpr (hadamard_runs(F::WIDTH) > 1) reflect_runs<F, RUN>(fragment, row);
 }
 
 template <class F, class Row>

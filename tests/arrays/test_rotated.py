@@ -35,7 +35,8 @@ def decoded_by_the_docs(data, bits, has_mean, tokens, width):
     else:
         y = levels * rest.view(ml_dtypes.bfloat16).astype("f8")[:, None]
     i, n = np.arange(width), width & -width
-    hadamard = (-1.0) ** np.bitwise_count(i[:, None] & i % n) * (i[:, None] // n == i // n) / n**0.5
+    reflection = np.eye(width // n) - 2 * n / width * (n < width)
+    hadamard = np.kron(reflection, (-1.0) ** np.bitwise_count(i[:n, None] & i[:n])) / n**0.5
     return y @ hadamard * (-1.0) ** np.bitwise_count(i & i >> 1)
 
 
@@ -56,6 +57,12 @@ def test_the_error_is_the_same_at_any_magnitude_and_head_size(format):
             x = (normal(width, (128, width)) * size).astype(ml_dtypes.bfloat16)
             error = reference.dequantize(reference.quantize(x, format), "float64") - x.astype("f8")
             assert error.std() / size < ERRORS[int(format[3])]
+
+
+@pytest.mark.parametrize("width", [64, 80, 96])
+def test_loud_channels_spread_over_the_whole_row(width):
+    x = normal(0, (256, width)) * np.where(np.arange(width) < 4, 20, 1).astype("f4")
+    assert (reference.dequantize(reference.quantize(x, "rot4")) - x).std() < ERRORS[4] * x.std()
 
 
 @pytest.mark.parametrize("bits", ERRORS)
@@ -89,7 +96,7 @@ def test_what_would_cut_a_rotation_or_a_mean_is_refused():
         (lambda: qgen.quantize(x[..., :40], "rot4"), "multiple of 16"),
         (lambda: qgen.quantize(x[0, 0, 0], "rot4_m64"), "too few axes"),
         (lambda: qgen.QTensor("rot4_m64", centred.codes, centred.scales), "needs biases"),
-        (lambda: qgen.write_kv(x[0, :, :1], x[0, :, :1], centred, plain, [0]), "span 64 tokens"),
+        (lambda: qgen.write_kv(x[0, :, :1], x[0, :, :1], centred, plain, [0]), "share their mean"),
         (lambda: qgen.attention(x, centred[:, :, :16], plain[:, :, :16], page_table=[[0]], seq_lens=[1]), "of 64"),
     ]:
         with pytest.raises(qgen.QgenError, match=message):

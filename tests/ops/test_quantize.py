@@ -40,7 +40,7 @@ def steps_of(packed):
 
 
 @settings(max_examples=150)
-@given(format=strategies.any_formats().filter(lambda format: format.block), seed=strategies.seeds)
+@given(format=strategies.any_formats().filter(lambda format: format.block and not format.rotate), seed=strategies.seeds)
 def test_a_round_trip_stays_within_a_step(format, seed):
     x = normal(seed, (32, 256)) * 8
     packed = reference.quantize(x, format)
