@@ -10,7 +10,7 @@ import qgen
 MAIN_FORMATS = ("affine4_g64", "affine8_g64", "float16", "bfloat16")
 OTHER_FORMATS = (
     "affine2_g64", "affine3_g64", "affine5_g64", "affine6_g64", "affine4_t64", "mxfp4", "mxfp8", "nvfp4", "kvfp4",
-    "int8", "fp8_e4m3", "fp8_e5m2", "fp8_block128", "q8_0", "q4_0", "q4_1",
+    "int8", "fp8_e4m3", "fp8_e5m2", "fp8_block128", "q8_0", "q4_0", "q4_1", "rot2", "rot3", "rot4", "rot3_m64",
 )  # fmt: skip
 
 

@@ -8,6 +8,7 @@ ${elements()}
 //% include "cpu/vector.h"
 //% include "cpu/pool.h"
 //% include "cpu/rows.h"
+//% include "cpu/rotation.h"
 //% include "cpu/runs.h"
 //% if cache
 //% include "common/pieces.h"

@@ -61,9 +61,10 @@ INLINE void for_runs(const KeyTile<C>& keys, const PageTensor& tensor, Visit vis
   for (const CachePage* page = keys.page; token < end; page++) {
     const int slot = keys.first_key + token - page->first, count = min(page->count - slot, end - token);
     const char* head = page->head(keys.tile.kv_head);
-    const char* block = head + uint32(slot) / F::TOKEN_BLOCK * SCALE_ROW_BYTES;
+    const char* scales = head + tensor.offsets.scales + uint32(slot) / F::TOKEN_BLOCK * SCALE_ROW_BYTES;
+    const char* biases = head + tensor.offsets.biases + uint32(slot) / F::TOKEN_UNIT * F::BIAS_ROW_BYTES;
     visit(Run{token, count, {head + tensor.offsets.codes + slot * F::ROW_BYTES, F::ROW_BYTES},
-              {block + tensor.offsets.scales, SCALE_ROW_BYTES}, {block + tensor.offsets.biases, SCALE_ROW_BYTES}});
+              {scales, SCALE_ROW_BYTES}, {biases, F::BIAS_ROW_BYTES}});
     token += count;
   }
 }

@@ -48,6 +48,7 @@ struct Decode {
     for (int row = 0; row < tile.rows; row++) {
       const float row_sum = softmax[row].row_sum();
       pv.write(partials[row].out, row, row_sum == 0 ? 0 : 1 / row_sum, C::v(args, tile).scale);
+      if constexpr (C::V::IS_ROTATED) rotate_back<C::V::WIDTH>(partials[row].out);
       partials[row].row_max = softmax[row].row_max, partials[row].row_sum = row_sum * float(1u << headroom);
     }
   }

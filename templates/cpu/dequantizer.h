@@ -1,8 +1,9 @@
-/*# Needs cpu/tokens.h. #*/
+/*# Needs cpu/tokens.h and common/rotation.h. #*/
 // ---- A key tile's scales and biases (cpu/dequantizer.h)
 //
 // They are held as floats, such that value / ELEMENT_FACTOR = element * scale + bias. They are indexed
-// [block][token], or [block][channel] where blocks run along tokens.
+// [block][token], or [block][channel] where blocks run along tokens. A centred format adds a mean, and a rotated one
+// stays in its own basis.
 
 template <class C, class F>
 struct Dequantizer {
@@ -11,12 +12,18 @@ struct Dequantizer {
   static constexpr int VECTORS = ceil_div(ALONG_TOKENS ? F::WIDTH : C::KEYS, LANES);
   // `values` leaves this out, for the caller to fold into a factor that it applies anyway.
   static constexpr float FACTOR = ELEMENT_FACTOR<F> * (F::HAS_SCALE ? 1 : F::GAIN);
+  static constexpr bool IS_CENTRED = F::MEAN_BLOCK > 0;
+  // A tile has this many means, each for this many vectors of tokens.
+  static constexpr int MEANS = IS_CENTRED ? ceil_div(C::KEYS, F::TOKEN_UNIT) : 1;
+  static constexpr int MEAN_VECTORS = C::KEYS / MEANS / LANES;
 
   Floats scales[BLOCKS][VECTORS], biases[F::HAS_BIAS ? BLOCKS : 1][VECTORS];
+  Floats means[MEANS][IS_CENTRED ? F::WIDTH / LANES : 1];
 
   NOINLINE void load(const Tokens<C, F>& tokens) {
     if constexpr (F::HAS_SCALE) gather<false>(scales, tokens);
     if constexpr (F::HAS_BIAS) gather<true>(biases, tokens);
+    if constexpr (IS_CENTRED) load_means(tokens);
     if constexpr (F::HAS_SCALE && (F::GAIN != 1 || (F::HAS_BIAS && ELEMENT_FACTOR<F> != 1)))
       for_each(tokens, [&](int block, int v) INLINE_LAMBDA {
         scales[block][v] *= F::GAIN;
@@ -35,7 +42,15 @@ struct Dequantizer {
 
   // A token's values from `channel` on, over FACTOR. Lanes from COUNT on are finite.
   template <int COUNT = LANES>
-  INLINE Floats values(const char* codes, int token, int channel, Constant<COUNT> = {}) const {
+  INLINE Floats values(const char* codes, int token, int channel, Constant<COUNT> count = {}) const {
+    const Floats x = centred_values(codes, token, channel, count);
+    if constexpr (IS_CENTRED) return x + means[unsigned(token) / F::MEAN_BLOCK][channel / LANES];
+    else return x;
+  }
+
+  // The same, less any mean.
+  template <int COUNT>
+  INLINE Floats centred_values(const char* codes, int token, int channel, Constant<COUNT>) const {
     const Floats elements = load_elements<F, COUNT>(codes, channel);
     if constexpr (!F::HAS_SCALE) return elements;
     Floats product = elements * pick(scales, token, channel);
@@ -49,6 +64,25 @@ struct Dequantizer {
   static INLINE Floats pick(const Floats (*table)[VECTORS], unsigned token, unsigned channel) {
     if constexpr (ALONG_TOKENS) return table[token / F::TOKEN_BLOCK][channel / LANES];
     else return splat(floats_of(table[BLOCKS > 1 ? channel / F::CHANNEL_BLOCK : 0])[token]);
+  }
+
+  // This also gives the relative scales their units. A block with no present token may hold anything, and is not read.
+  INLINE void load_means(const Tokens<C, F>& tokens) {
+    using Stored = BlockMean<F::WIDTH>;
+    if (tokens.has_gaps()) __builtin_memset(means, 0, sizeof means);
+    for (int i = 0; i < tokens.page_count; i++) {
+      const auto& page = tokens.pages[i];
+      const char* row = page.rows[1];
+      for (int block = page.token / F::MEAN_BLOCK; block * F::MEAN_BLOCK < page.token + page.count; block++) {
+        const float step = qgen::load<float>(row + __builtin_offsetof(Stored, step)) / ELEMENT_FACTOR<F>;
+        const float unit = qgen::load<float>(row + __builtin_offsetof(Stored, scale_unit));
+        for (int v = 0; v < F::WIDTH / LANES; v++)
+          means[block][v] = to_floats(load_widened<Ints, int8>(row + v * LANES)) * step;
+        for (int v = block * MEAN_VECTORS; v < min((block + 1) * MEAN_VECTORS, tokens.vectors()); v++)
+          scales[0][v] *= unit;
+        row += tokens.strides[1];
+      }
+    }
   }
 
   // There is a row for each block of tokens. This clears those that no present token fills.

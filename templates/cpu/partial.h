@@ -5,7 +5,7 @@
 
 constexpr int V_VECTORS = ceil_div(Spec::V_HEAD_DIM, LANES);
 
-// What some keys give for one row. If it saw none of them, row_max is -inf and all else is 0.
+// What some keys give for one row, never rotated. If it saw none of them, row_max is -inf and all else is 0.
 struct Partial {
   Floats out[V_VECTORS];
   float row_max, row_sum;

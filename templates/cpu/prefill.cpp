@@ -21,6 +21,8 @@ struct Prefill {
   static constexpr int TASKS_PER_THREAD = 2, INVARIANT_SPLITS = 1;
   static constexpr int KEYS = C::KEYS, ROW_VECTORS = C::ROWS / LANES, COLUMNS = FRAGMENT_COLUMNS, DEPTH = Dot::DEPTH;
   static constexpr int Q_STEPS = round_up(Q_VECTORS, DEPTH) * LANES / DEPTH;  // A packed row has this many lanes.
+  // A rotated q would no longer be exact in bfloat16, so there the keys are turned back instead.
+  static constexpr bool ROTATES_Q = K::IS_ROTATED && DEPTH == 1, TURNS_K_BACK = K::IS_ROTATED && DEPTH > 1;
 
   Floats q[ROW_VECTORS][Q_STEPS], sums[ROW_VECTORS][V_VECTORS * LANES];
   Floats row_max[ROW_VECTORS], row_sum[ROW_VECTORS];
@@ -72,6 +74,7 @@ struct Prefill {
       NO_UNROLL for (int lane = 0; lane < LANES; lane++) {
         if constexpr (Q_VECTORS % DEPTH != 0) rows[lane][Q_VECTORS] = Floats{};
         load_q(rows[lane], args, tile, n * LANES + lane, factor);
+        if constexpr (ROTATES_Q) rotate<K::WIDTH>(rows[lane]);
         const Span seen = keys_seen(args, tile.request, tile.query(n * LANES + lane));
         seen_begin[n][lane] = max(seen.begin, tile.keys.begin), seen_end[n][lane] = min(seen.end, tile.keys.end);
       }
@@ -89,13 +92,21 @@ struct Prefill {
   NOINLINE void dequantize(int count) {
     k_dequantizer.load(k);
     v_dequantizer.load(v);
-    for (int token = 0; token < count; token++)
+    for (int token = 0; token < count; token++) {
+      Floats turned[Q_VECTORS];
+      if constexpr (TURNS_K_BACK) {
+        for (int c = 0; c < Q_VECTORS; c++) turned[c] = k_dequantizer.values(k.codes[token], token, c * LANES);
+        rotate_back<K::WIDTH>(turned);
+      }
+      const auto key = [&](int channel, auto width) INLINE_LAMBDA {
+        return TURNS_K_BACK ? turned[channel / LANES] : k_dequantizer.values(k.codes[token], token, channel, width);
+      };
       for_steps<K::WIDTH, DEPTH * LANES>([&](int channel, auto width) INLINE_LAMBDA {
-        Floats x[2] = {k_dequantizer.values(k.codes[token], token, channel, Constant<min(width.VALUE, LANES)>{})};
-        if constexpr (width.VALUE > LANES)
-          x[1] = k_dequantizer.values(k.codes[token], token, channel + LANES, Constant<width.VALUE - LANES>{});
+        Floats x[2] = {key(channel, Constant<min(width.VALUE, LANES)>{})};
+        if constexpr (width.VALUE > LANES) x[1] = key(channel + LANES, Constant<width.VALUE - LANES>{});
         k_tile[token][channel / (DEPTH * LANES)] = Dot::pack(x);
       });
+    }
     for (int token = 0; token < count; token += DEPTH)
       for_steps<V::WIDTH>([&](int channel, auto width) INLINE_LAMBDA {
         Floats x[DEPTH];
@@ -195,8 +206,10 @@ struct Prefill {
       UNROLL for (int lane = 0; lane < LANES; lane++)
         if (lane < count) partials[lane].out[c] = square[lane];
     }
-    for (int lane = 0; lane < count; lane++)
+    for (int lane = 0; lane < count; lane++) {
+      if constexpr (V::IS_ROTATED) rotate_back<V::WIDTH>(partials[lane].out);
       partials[lane].row_max = row_max[n][lane], partials[lane].row_sum = true_sum[lane];
+    }
   }
 };
 //% include "cpu/cache_source.h" if cache else "common/source.h"

@@ -41,12 +41,14 @@ struct WordPV {
   static constexpr int word_of(int lane) { return lane % TURNS * (LANES / TURNS) + lane / TURNS; }
   static constexpr int PASS_FIELDS = min(FIELDS, ACCUMULATORS >= 4 * GROUP ? 4 : 2);  // These fit the registers.
   static constexpr int CHANNELS = VECTORS * LANES, LIMBS = 8;  // The limbs span the range of float32.
+  static constexpr int MEANS = Dequantizer<C, V>::MEANS, MEAN_VECTORS = Dequantizer<C, V>::MEAN_VECTORS;
   static constexpr float TYPICAL_FIELD = 0.4f * W::REACH * W::STEP;  // The tolerance has room for twice this.
 
   struct Weights {
     Uints pairs[BLOCKS / TURNS][KEYS / (2 * LANES)][TURNS];
     int starts[BLOCKS];  // A block's sums start here, which centres its fields.
     float steps[BLOCKS], offsets[BLOCKS];
+    float totals[MEANS];  // Each mean is multiplied by the total of its tokens' weights, in float32.
     // Residues average a quarter of a step, and seldom need to be summed.
     float error, inverse_error;  // The error is what a channel would get if each residue were a third of a step.
   } group[GROUP];
@@ -56,6 +58,7 @@ struct WordPV {
   // With a bias, a block is centred on its code nearest to 0, so that a rounded weight errs in proportion to a value.
   static constexpr bool OWN_CENTRES = V::HAS_BIAS && !W::IS_E2M1;
   Uints centres[SCALES][KEYS / (2 * LANES)];  // They are negated, and in pairs.
+  Floats means[MEANS][V::MEAN_BLOCK > 0 ? VECTORS : 1];  // Their channels are in the order of `sums`.
 
   INLINE void start(int rows) {
     __builtin_memset(sums, 0, round_up(rows, GROUP) * sizeof sums[0]);
@@ -69,6 +72,15 @@ struct WordPV {
 
   INLINE void load_scales_and_biases(const Tokens<C, V>& tokens) {
     dequantizer.load(tokens);
+    if constexpr (V::MEAN_BLOCK > 0)
+      for (int block = 0; block < MEANS; block++)
+        for (int first = 0; first < VECTORS; first += FIELDS) {
+          Floats x[FIELDS];
+          UNROLL for (int f = 0; f < FIELDS; f++)
+            x[f] = first + f < V::WIDTH / LANES ? dequantizer.means[block][first + f] : Floats{};
+          deinterleave<FIELDS>(x);
+          UNROLL for (int f = 0; f < FIELDS; f++) means[block][first + f] = x[f];
+        }
     if constexpr (OWN_CENTRES)
       for (int block = 0; block < SCALES; block++)
         for (int v = 0, vectors = tokens.vectors(); v < vectors; v += 2) {
@@ -127,8 +139,15 @@ struct WordPV {
       }
       rounded.starts[block] = sum_of_lanes(starts)[0];
       rounded.steps[block] = grid.step[0] * W::STEP, rounded.offsets[block] = limb ? 0 : sum_of_lanes(offsets)[0];
+      if constexpr (V::HALF != 0) rounded.offsets[block] = rounded.starts[block] * (V::HALF / W::CENTRE) * grid.step[0];
       coarsest = max(coarsest, grid.step[0]);
     }
+    if constexpr (V::MEAN_BLOCK > 0)
+      for (int block = 0; block < MEANS; block++) {
+        Floats total = {};
+        for (int v = block * MEAN_VECTORS; v < min((block + 1) * MEAN_VECTORS, vectors); v++) total += weights[v];
+        rounded.totals[block] = limb ? 0 : sum_of_lanes(total)[0];
+      }
     rounded.error = coarsest * (vectors * (LANES / 3.0f * TYPICAL_FIELD)), rounded.inverse_error = 1 / rounded.error;
     if constexpr (TURNS > 1)
       for (auto& pairs : rounded.pairs)
@@ -136,22 +155,34 @@ struct WordPV {
   }
 
   // The words go to both halves of the vector, so that no shuffle need leave its half.
-  static INLINE Vec<uint16> load_words(const char* codes, int fragment) {
-    const int quad = fragment * FRAGMENT_QUADS, next = min(quad + 1, W::QUADS - 1);
+  static INLINE Uints load_words(const char* codes, int quad, int next) {
     if constexpr (FRAGMENT_QUADS == 1) {
-      return Vec<uint16>(load_repeated<4>(codes + W::quad_byte(quad)));
-    } else if constexpr (W::QUADS % 2 == 0 && W::quad_byte(1) - W::quad_byte(0) == 16) {
-      return Vec<uint16>(load_repeated<8>(codes + W::quad_byte(quad)));
+      return load_repeated<4>(codes + W::quad_byte(quad));
+    } else if constexpr (W::QUADS % 2 == 0 && W::SPARE == 0 && W::quad_byte(1) - W::quad_byte(0) == 16) {
+      return load_repeated<8>(codes + W::quad_byte(quad));
     } else {
       Uints words = load_repeated<4>(codes + W::quad_byte(quad));
       insert_quad<1>(words, codes + W::quad_byte(next));
-      return Vec<uint16>(words);
+      return words;
     }
   }
 
   static INLINE Uints load_pairs(const char* const* codes, int fragment) {
-    const auto pick = [](int i) { return word_of(i / 2) + i % 2 * 2 * LANES + (FRAGMENT_QUADS == 1 ? i / 8 * 8 : 0); };
-    return W::unsigned_codes(Uints(shuffle(load_words(codes[0], fragment), load_words(codes[LANES], fragment), pick)));
+    const int quad = fragment * FRAGMENT_QUADS, next = min(quad + FRAGMENT_QUADS - 1, W::QUADS - 1);
+    // Where a fragment is one quad, the shuffle that spreads its words also puts them in their lanes.
+    constexpr bool IS_PLACED = W::SPARE > 0 && FRAGMENT_QUADS == 1;
+    const auto words_of = [&](int token) INLINE_LAMBDA {
+      Uints words = load_words(codes[token], quad, next);
+      if constexpr (W::SPARE > 0) {
+        const Ints skipped = lane_index() / 4 == 1 ? W::skipped_bytes(next) + Ints{} : W::skipped_bytes(quad) + Ints{};
+        words = W::spread(words, skipped, [](int i) { return IS_PLACED ? word_of(i / 2) : i; });
+      }
+      return Vec<uint16>(words);
+    };
+    const auto pick = [](int i) {
+      return (IS_PLACED ? i : word_of(i / 2) + (FRAGMENT_QUADS == 1 ? i / 8 * 8 : 0)) + i % 2 * 2 * LANES;
+    };
+    return W::aligned(Uints(shuffle(words_of(0), words_of(LANES), pick)), [](int i) { return word_of(i / 2); });
   }
 
   template <class Ahead>
@@ -205,8 +236,12 @@ struct WordPV {
           const Floats step = Floats(load_repeated<TURNS>(group[r].steps + block));
           const Floats offset = Floats(load_repeated<TURNS>(group[r].offsets + block));
           UNROLL for (int f = 0; f < PASS_FIELDS; f++) {
-            const Floats added = to_floats(dots[r][f]) * step + offset, ratio = added * group[r].inverse_error;
-            sums[row + r][fragment * FIELDS + pass * PASS_FIELDS + f] += added, squares[r] += ratio * ratio;
+            const int v = fragment * FIELDS + pass * PASS_FIELDS + f;
+            Floats added = to_floats(dots[r][f]) * step + offset;
+            if constexpr (V::MEAN_BLOCK > 0)
+              UNROLL for (int mean = 0; mean < MEANS; mean++) added += means[mean][v] * group[r].totals[mean];
+            const Floats ratio = added * group[r].inverse_error;
+            sums[row + r][v] += added, squares[r] += ratio * ratio;
           }
         }
       }

@@ -15,7 +15,10 @@ struct FloatQK {
 
   INLINE void start(const Args& args, const RowTile& tile) {
     const float factor = args.scale * C::k(args, tile).scale * dequantizer.FACTOR;
-    for (int row = 0; row < round_up(tile.rows, GROUP); row++) load_q(q[row], args, tile, row, factor);
+    for (int row = 0; row < round_up(tile.rows, GROUP); row++) {
+      load_q(q[row], args, tile, row, factor);
+      if constexpr (K::IS_ROTATED) rotate<K::WIDTH>(q[row]);
+    }
   }
 
   template <class Ahead>
@@ -31,7 +34,7 @@ struct FloatQK {
           for_steps<K::WIDTH>([&](int channel, auto count) INLINE_LAMBDA {
             Floats k[TOKENS];
             UNROLL for (int t = 0; t < TOKENS; t++)
-              k[t] = dequantizer.values(tokens.codes[token + t], token + t, channel, count);
+              k[t] = dequantizer.centred_values(tokens.codes[token + t], token + t, channel, count);
             UNROLL for (int r = 0; r < GROUP; r++)
               UNROLL for (int t = 0; t < TOKENS; t++) add_product(sums[r][t], q[row + r][channel / LANES], k[t]);
           });
@@ -40,5 +43,19 @@ struct FloatQK {
         }
         NO_UNROLL for (int r = 0; r < GROUP; r++) scores[row + r][v] = sum_of_each(dots[r]);
       }
+    add_means(scores, rows, vectors);
+  }
+
+  // A block's mean meets q once, so that however loud it is, it costs the keys no precision.
+  INLINE void add_means(Scores<C>* scores, int rows, int vectors) const {
+    constexpr int EACH = Dequantizer<C, K>::MEAN_VECTORS;
+    if constexpr (K::MEAN_BLOCK > 0)
+      for (int first = 0; first < vectors; first += EACH)
+        for (int row = 0; row < rows; row++) {
+          Floats dot = {};
+          for (int v = 0; v < Q_VECTORS; v++) dot += q[row][v] * dequantizer.means[first / EACH][v];
+          dot = sum_of_lanes(dot);
+          for (int v = first; v < min(first + EACH, vectors); v++) scores[row][v] += dot;
+        }
   }
 };

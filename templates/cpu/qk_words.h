@@ -24,7 +24,7 @@ struct WordQK : FloatQK<C> {
   struct Query {
     Uints pairs[ceil_div(Q_VECTORS, 2)];
     int starts[SEGMENTS];  // A segment's sum starts here, which centres its fields.
-    float sums[SEGMENTS];  // A segment's bias is multiplied by this.
+    float sums[SEGMENTS];  // A segment's bias, or the half of its zero, is multiplied by this.
     float step, offset;
     float error;  // This estimates what the rounding adds to the product with a key of 1s and -1s.
   } queries[C::ROWS];
@@ -37,8 +37,8 @@ struct WordQK : FloatQK<C> {
 
   template <class Ahead>
   INLINE void multiply(Scores<C>* scores, int rows, const Tokens<C, K>& tokens, int vectors, const Ahead& ahead) {
-    if (!multiply_words(scores, rows, tokens, vectors, ahead))
-      FloatQK<C>::multiply(scores, rows, tokens, vectors, ahead);
+    if (multiply_words(scores, rows, tokens, vectors, ahead)) this->add_means(scores, rows, vectors);
+    else FloatQK<C>::multiply(scores, rows, tokens, vectors, ahead);
   }
 
  private:
@@ -99,6 +99,7 @@ struct WordQK : FloatQK<C> {
 
   // Column c is bytes 4c to 4c + 3 of each token's codes.
   static INLINE void transpose_codes(Uints (&columns)[COLUMNS], const char* const* codes) {
+    const auto in_order = [](int word) { return word; };
     NO_UNROLL for (int quad = 0; quad < W::QUADS; quad++) {
       Uints x[4];
       UNROLL for (int i = 0; i < 4; i++) {
@@ -106,9 +107,11 @@ struct WordQK : FloatQK<C> {
 //% for place in range(1, target.lanes // 4)
         insert_quad<${place}>(x[i], codes[i + ${4 * place}] + W::quad_byte(quad));
 //% endfor
+        if constexpr (W::SPARE > 0) x[i] = W::spread(x[i], W::skipped_bytes(quad) + Ints{}, in_order);
+        x[i] = W::aligned(x[i], in_order);
       }
       transpose_fours(x[0], x[1], x[2], x[3]);
-      UNROLL for (int i = 0; i < 4; i++) columns[4 * quad + i] = W::unsigned_codes(x[i]);
+      UNROLL for (int i = 0; i < 4; i++) columns[4 * quad + i] = x[i];
     }
   }
 
@@ -163,7 +166,8 @@ struct WordQK : FloatQK<C> {
 
   INLINE Floats scaled(Ints dots, const Query& query, int segment, int v) const {
     const int block = K::SCALES_PER_ROW > 1 ? segment : 0;
-    const Floats x = to_floats(dots) * query.step;
+    Floats x = to_floats(dots) * query.step;
+    if constexpr (K::HALF != 0) x -= K::HALF * query.sums[segment];
     if constexpr (!K::HAS_SCALE || ALONG_TOKENS) return x;
     else if constexpr (!K::HAS_BIAS) return x * dequantizer.scales[block][v];
     else return x * dequantizer.scales[block][v] + dequantizer.biases[block][v] * query.sums[segment];

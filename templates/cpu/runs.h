@@ -6,7 +6,7 @@ struct Rows {
   int64 stride;
 };
 
-// The `count` keys from `token` on, within a key tile. A block of tokens has one row of scales, and one of biases.
+// The `count` keys from `token` on, within a key tile. Tokens may share a row of scales, or of biases.
 struct Run {
   int token, count;
   Rows codes, scales, biases;
@@ -20,7 +20,7 @@ INLINE void for_runs(const KeyTile<C>& keys, const Tensor& tensor, Visit visit) 
     const auto rows = [&](const Array<3>& array, int row) INLINE_LAMBDA {
       return Rows{array.at(page, keys.tile.kv_head, row), array.stride[2]};
     };
-    const int block = unsigned(place.slot) / F::TOKEN_BLOCK;
-    visit(Run{token, count, rows(tensor.codes, place.slot), rows(tensor.scales, block), rows(tensor.biases, block)});
+    const int block = unsigned(place.slot) / F::TOKEN_BLOCK, unit = unsigned(place.slot) / F::TOKEN_UNIT;
+    visit(Run{token, count, rows(tensor.codes, place.slot), rows(tensor.scales, block), rows(tensor.biases, unit)});
   });
 }

@@ -5,7 +5,7 @@ constexpr int CACHE_LINE = 64;
 
 // Key tiles begin at a multiple of this, so that they cut no block of tokens in an odd place.
 template <class S>
-constexpr int key_alignment(int keys) { return min(keys, max(S::K::TOKEN_BLOCK, S::V::TOKEN_BLOCK)); }
+constexpr int key_alignment(int keys) { return min(keys, max(S::K::TOKEN_UNIT, S::V::TOKEN_UNIT)); }
 
 // Tokens outside the row tile's keys may hold anything, so a row of zeros stands for each of them.
 template <class C, class F>
@@ -43,8 +43,12 @@ struct Tokens {
       if constexpr (F::HAS_SCALE && !F::RECORD_BYTES) {
         Page& page = pages[page_count++];
         page.token = token, page.count = count;
-        page.rows[0] = prefetch_scales(run.scales, count), strides[0] = run.scales.stride;
-        if constexpr (F::HAS_BIAS) page.rows[1] = prefetch_scales(run.biases, count), strides[1] = run.biases.stride;
+        page.rows[0] = prefetch_rows<F::SCALES_PER_ROW * F::SCALE_BYTES, F::TOKEN_BLOCK>(run.scales, count);
+        strides[0] = run.scales.stride;
+        if constexpr (F::BIAS_ROW_BYTES > 0) {
+          page.rows[1] = prefetch_rows<F::BIAS_ROW_BYTES, F::TOKEN_UNIT>(run.biases, count);
+          strides[1] = run.biases.stride;
+        }
       }
     });
   }
@@ -68,11 +72,11 @@ struct Tokens {
   }
 
  private:
-  // Returns the first row.
-  static INLINE const char* prefetch_scales(Rows scales, int count) {
-    constexpr int BYTES = F::SCALES_PER_ROW * F::SCALE_BYTES;
-    const auto [row, stride] = scales;
-    const int rows = ceil_div<unsigned>(count, F::TOKEN_BLOCK);
+  // Each row of scales or biases has BYTES, and serves this many TOKENS. Returns the first.
+  template <int BYTES, int TOKENS>
+  static INLINE const char* prefetch_rows(Rows shared, int count) {
+    const auto [row, stride] = shared;
+    const int rows = ceil_div<unsigned>(count, TOKENS);
     const int64 step = stride == BYTES ? CACHE_LINE : stride;
     const int steps = stride == BYTES ? ceil_div<unsigned>(rows * BYTES, CACHE_LINE) : rows;
     for (int i = 0; i < steps; i++) __builtin_prefetch(row + i * step);

@@ -36,6 +36,13 @@ INLINE void insert_quad(Uints& lanes, const char* address) {
       : "+" VREG(lanes) : "m"(*reinterpret_cast<const Memory<16>*>(address)), "n"(PLACE));
 }
 
+// Each byte picks one from its own quad. 0x80 picks zero.
+INLINE Uints pick_bytes(Uints bytes, Uints picks) {
+  Uints picked;
+  asm("vpshufb %2, %1, %0" : "=" VREG(picked) : VREG(bytes), VREG(picks));
+  return picked;
+}
+
 // Rounding to words may cause this relative error, by an estimate that runs high. It is half of the output's bound.
 constexpr float WORD_TOLERANCE = Spec::Q_TYPE == Type::FLOAT16 ? 1e-3f : 5e-3f;
 
@@ -66,29 +73,49 @@ struct Grid {
 
 // A row is QUADS quads. element - ZERO = (field - CENTRE) * STEP + SHIFT. Fields are centred so that the
 // rounding of what they are multiplied by does not add up.
+//
+// Codes of 3, 5 or 6 bits leave SPARE bits in a word, so a quad takes fewer than 16 bytes of the row. A word's codes
+// still lie within two bytes: `spread` gives it those, and `aligned` moves the codes to its top.
 template <class F>
 struct Words {
   static constexpr bool IS_E2M1 = F::ELEMENT == Element::E2M1, IS_SIGNED = F::ELEMENT == Element::SIGNED;
-  static constexpr int FIELDS = 16 / F::BITS, QUAD_CHANNELS = 8 * FIELDS, QUADS = F::WIDTH / QUAD_CHANNELS;
+  static constexpr int FIELDS = F::BITS > 4 ? 2 : F::BITS > 2 ? 4 : 8, USED = FIELDS * F::BITS, SPARE = 16 - USED;
+  static constexpr int QUAD_CHANNELS = 8 * FIELDS, QUADS = F::WIDTH / QUAD_CHANNELS;
   static constexpr int CENTRE = IS_E2M1 ? 12 : IS_SIGNED || F::HAS_BIAS ? 1 << (F::BITS - 1) : F::ZERO;
   static constexpr int SHIFT = IS_E2M1 || IS_SIGNED ? 0 : CENTRE - F::ZERO;
   static constexpr float STEP = IS_E2M1 ? 0.5f : 1;
-  static constexpr int REACH = IS_E2M1 ? 12 : max(CENTRE, (1 << F::BITS) - CENTRE);  // of a field from its centre
+  // No field is further from its centre than this.
+  static constexpr int REACH = IS_E2M1 ? 12 : F::HALF != 0 ? CENTRE + 1 : max(CENTRE, (1 << F::BITS) - CENTRE);
 
-  static constexpr int quad_byte(int quad) { return code_byte<F>(quad * QUAD_CHANNELS); }
+  // The last quad is loaded from this many bytes early, so that the load ends with the row.
+  static constexpr int skipped_bytes(int quad) { return quad == QUADS - 1 ? SPARE : 0; }
+  static constexpr int quad_byte(int quad) { return code_byte<F>(quad * QUAD_CHANNELS) - skipped_bytes(quad); }
   static constexpr unsigned channel_of(int word, int field) { return channel_of_code<F>(word * FIELDS + field); }
 
-  // Flips the sign bit of each signed code.
-  static INLINE Uints unsigned_codes(Uints words) {
-    return IS_SIGNED ? words ^ (0xffffffffu / ((1 << F::BITS) - 1) << (F::BITS - 1)) : words;
+  // Word i of the result is word word_at(i) of the quad in which it lies. `skipped` is skipped_bytes, in each lane.
+  template <class WordAt>
+  static INLINE Uints spread(Uints bytes, Ints skipped, WordAt word_at) {
+    const auto picks = by_lane<Vec<uint8>>([=](int i) { return uint8(word_at(i / 2) % 8 * USED / 8 + i % 2); });
+    return pick_bytes(bytes, Uints(picks) + Uints(skipped) * 0x01010101);
+  }
+
+  // This readies words for `field`, given the number in its row of each. It also flips the sign bits of signed codes.
+  template <class WordAt>
+  static INLINE Uints aligned(Uints words, WordAt word_at) {
+    if constexpr (SPARE > 0) {
+      const auto powers = by_lane<Vec<uint16>>([=](int i) { return uint16(1 << (SPARE - word_at(i) * USED % 8)); });
+      asm("vpmullw %2, %1, %0" : "=" VREG(words) : VREG(words), VREG "m"(powers));
+    }
+    constexpr uint32 SIGNS = ((1 << USED) - 1) / ((1 << F::BITS) - 1) << (SPARE + F::BITS - 1);
+    return IS_SIGNED ? words ^ SIGNS * 0x00010001 : words;
   }
 
   static INLINE Uints field(Uints words, int index) {
-    const Uints shifted = Uints(Vec<uint16>(words) >> index * F::BITS);
+    const Uints shifted = Uints(Vec<uint16>(words) >> (SPARE + index * F::BITS));
     Uints codes = index == FIELDS - 1 ? shifted : shifted & ((1 << F::BITS) - 1) * 0x00010001;
     if constexpr (IS_E2M1) {
       const auto table = by_lane<Vec<uint8>>([](int i) { return uint8(2 * small_element<F>(i % 16) + CENTRE); });
-      asm("vpshufb %2, %1, %0" : "=" VREG(codes) : VREG(table), VREG(codes | 0x80008000));  // 0x80 picks zero.
+      codes = pick_bytes(Uints(table), codes | 0x80008000);
     }
     return codes;
   }

@@ -12,6 +12,7 @@ from qgen.ir.target import Target
 
 TILE_ROWS = 16
 _KEY_TILE_BYTES = 8192  # A tile of K or V and the one being prefetched then fit the first-level cache together.
+_QUAD_CHANNELS = {2: 64, 3: 32, 4: 32, 5: 16, 6: 16, 8: 16}  # Eight 16-bit words hold this many codes of each size.
 
 _WEIGHT_FIELDS = (
     scalar("first_query", "int", "the first whose weights are wanted"),
@@ -29,10 +30,11 @@ class _Config(NamedTuple):
 
 
 def _fits_words(layout: RowLayout) -> bool:
-    """Whether cpu/words.h can read the codes: small integers, in a multiple of 16 bytes."""
+    """Whether cpu/words.h can read the codes: small integers that fill whole quads, in a row of 16 bytes or more."""
     element = layout.format.element
     is_small_integer = element.is_integer or element.name == "e2m1"
-    return is_small_integer and layout.bits in (2, 4, 8) and layout.width * layout.bits % 128 == 0
+    quad = _QUAD_CHANNELS.get(layout.bits)
+    return is_small_integer and quad is not None and layout.width % quad == 0 and layout.row_bytes >= 16
 
 
 def _in_words(variant: Variant, target: Target) -> tuple[bool, bool]:
