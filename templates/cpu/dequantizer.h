@@ -44,7 +44,7 @@ struct Dequantizer {
   template <int COUNT = LANES>
   INLINE Floats values(const char* codes, int token, int channel, Constant<COUNT> count = {}) const {
     const Floats x = centred_values(codes, token, channel, count);
-    if constexpr (IS_CENTRED) return x + means[unsigned(token) / F::MEAN_BLOCK][channel / LANES];
+    if constexpr (IS_CENTRED) return unfused(x) + means[unsigned(token) / F::MEAN_BLOCK][channel / LANES];
     else return x;
   }
 
@@ -53,14 +53,18 @@ struct Dequantizer {
   INLINE Floats centred_values(const char* codes, int token, int channel, Constant<COUNT>) const {
     const Floats elements = load_elements<F, COUNT>(codes, channel);
     if constexpr (!F::HAS_SCALE) return elements;
-    Floats product = elements * pick(scales, token, channel);
+    const Floats product = elements * pick(scales, token, channel);
     if constexpr (!F::HAS_BIAS) return product;
     // The format rounds the product, so that a bias can cancel it exactly. Under a 16-bit scale it is exact anyway.
-    if constexpr (F::SCALE == Type::FLOAT32) asm("" : ${'"+w"' if target.arch == "neon" else '"+" VREG'}(product));
-    return product + pick(biases, token, channel);
+    return (F::SCALE == Type::FLOAT32 ? unfused(product) : product) + pick(biases, token, channel);
   }
 
  private:
+  static INLINE Floats unfused(Floats product) {
+    asm("" : ${'"+w"' if target.arch == "neon" else '"+" VREG'}(product));
+    return product;
+  }
+
   static INLINE Floats pick(const Floats (*table)[VECTORS], unsigned token, unsigned channel) {
     if constexpr (ALONG_TOKENS) return table[token / F::TOKEN_BLOCK][channel / LANES];
     else return splat(floats_of(table[BLOCKS > 1 ? channel / F::CHANNEL_BLOCK : 0])[token]);

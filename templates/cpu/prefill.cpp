@@ -21,8 +21,9 @@ struct Prefill {
   static constexpr int TASKS_PER_THREAD = 2, INVARIANT_SPLITS = 1;
   static constexpr int KEYS = C::KEYS, ROW_VECTORS = C::ROWS / LANES, COLUMNS = FRAGMENT_COLUMNS, DEPTH = Dot::DEPTH;
   static constexpr int Q_STEPS = round_up(Q_VECTORS, DEPTH) * LANES / DEPTH;  // A packed row has this many lanes.
-  // A rotated q would no longer be exact in bfloat16, so there the keys are turned back instead.
-  static constexpr bool ROTATES_Q = K::IS_ROTATED && DEPTH == 1, TURNS_K_BACK = K::IS_ROTATED && DEPTH > 1;
+  // Rotating q rounds it. That is harmless only in a wider type than its own, so otherwise the keys are turned back.
+  static constexpr bool ROTATES_Q = K::IS_ROTATED && DEPTH == 1 && Spec::Q_TYPE != Type::FLOAT32;
+  static constexpr bool TURNS_K_BACK = K::IS_ROTATED && !ROTATES_Q;
 
   Floats q[ROW_VECTORS][Q_STEPS], sums[ROW_VECTORS][V_VECTORS * LANES];
   Floats row_max[ROW_VECTORS], row_sum[ROW_VECTORS];

@@ -154,36 +154,33 @@ struct WordPV {
         for (int v = 0; v < vectors; v += 2) interleave<TURNS>(pairs[v / 2]);
   }
 
-  // The words go to both halves of the vector, so that no shuffle need leave its half.
-  static INLINE Uints load_words(const char* codes, int quad, int next) {
-    if constexpr (FRAGMENT_QUADS == 1) {
-      return load_repeated<4>(codes + W::quad_byte(quad));
-    } else if constexpr (W::QUADS % 2 == 0 && W::SPARE == 0 && W::quad_byte(1) - W::quad_byte(0) == 16) {
-      return load_repeated<8>(codes + W::quad_byte(quad));
-    } else {
-      Uints words = load_repeated<4>(codes + W::quad_byte(quad));
-      insert_quad<1>(words, codes + W::quad_byte(next));
-      return words;
-    }
-  }
+  // Reads a fragment's words from rows, and pairs them.
+  struct Reader {
+    // Where a fragment is one quad, a shuffle of bytes puts its words straight in their lanes.
+    static constexpr bool IS_PLACED = FRAGMENT_QUADS == 1, PICKS_BYTES = IS_PLACED || W::SPARE > 0;
+    int64 first, second;  // The quads lie at these bytes.
+    Uints picks;
 
-  static INLINE Uints load_pairs(const char* const* codes, int fragment) {
-    const int quad = fragment * FRAGMENT_QUADS, next = min(quad + FRAGMENT_QUADS - 1, W::QUADS - 1);
-    // Where a fragment is one quad, the shuffle that spreads its words also puts them in their lanes.
-    constexpr bool IS_PLACED = W::SPARE > 0 && FRAGMENT_QUADS == 1;
-    const auto words_of = [&](int token) INLINE_LAMBDA {
-      Uints words = load_words(codes[token], quad, next);
-      if constexpr (W::SPARE > 0) {
-        const Ints skipped = lane_index() / 4 == 1 ? W::skipped_bytes(next) + Ints{} : W::skipped_bytes(quad) + Ints{};
-        words = W::spread(words, skipped, [](int i) { return IS_PLACED ? word_of(i / 2) : i; });
-      }
-      return Vec<uint16>(words);
-    };
-    const auto pick = [](int i) {
-      return (IS_PLACED ? i : word_of(i / 2) + (FRAGMENT_QUADS == 1 ? i / 8 * 8 : 0)) + i % 2 * 2 * LANES;
-    };
-    return W::aligned(Uints(shuffle(words_of(0), words_of(LANES), pick)), [](int i) { return word_of(i / 2); });
-  }
+    INLINE explicit Reader(int fragment) {
+      const int quad = fragment * FRAGMENT_QUADS, next = min(quad + FRAGMENT_QUADS - 1, W::QUADS - 1);
+      first = W::quad_byte(quad), second = W::quad_byte(next);
+      picks = W::spreading(quad, next, [](int i) { return IS_PLACED ? word_of(i / 2) : i; });
+    }
+
+    // The words go to both halves of the vector, so that no shuffle need leave its half.
+    INLINE Vec<uint16> words(const char* codes) const {
+      constexpr bool ARE_ADJACENT = W::QUADS % 2 == 0 && W::quad_byte(1) - W::quad_byte(0) == 16;
+      Uints x = load_repeated<(FRAGMENT_QUADS == 2 && ARE_ADJACENT ? 8 : 4)>(codes + first);
+      if constexpr (FRAGMENT_QUADS == 2 && !ARE_ADJACENT) insert_quad<1>(x, codes + second);
+      return Vec<uint16>(PICKS_BYTES ? pick_bytes(x, picks) : x);
+    }
+
+    INLINE Uints pairs(const char* const* codes) const {
+      const auto pick = [](int i) { return (IS_PLACED ? i : word_of(i / 2)) + i % 2 * 2 * LANES; };
+      const Uints paired = Uints(shuffle(words(codes[0]), words(codes[LANES]), pick));
+      return W::aligned(paired, [](int i) { return word_of(i / 2); });
+    }
+  };
 
   template <class Ahead>
   NOINLINE void multiply(const Scores<C>* weights, int rows, const Tokens<C, V>& tokens, int vectors,
@@ -213,6 +210,7 @@ struct WordPV {
     constexpr int STEPS = KEYS / (2 * LANES), PASSES = FIELDS / PASS_FIELDS;
     NO_UNROLL for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
       const int block = SCALES > 1 ? fragment * LANES * FIELDS / V::CHANNEL_BLOCK : 0;
+      const Reader reader(fragment);
       UNROLL for (int pass = 0; pass < PASSES; pass++) {
         Ints dots[GROUP][PASS_FIELDS];
         UNROLL for (int r = 0; r < GROUP; r++)
@@ -222,7 +220,7 @@ struct WordPV {
           if (row == 0)
             ahead.template prefetch<FRAGMENTS * PASSES * STEPS>((fragment * PASSES + pass) * STEPS + step);
           _Pragma("GCC unroll 2") for (int i = 0; i < LANES; i++) {
-            const Uints words = load_pairs(tokens.codes + step * 2 * LANES + i, fragment);
+            const Uints words = reader.pairs(tokens.codes + step * 2 * LANES + i);
             Uints codes[PASS_FIELDS];
             UNROLL for (int f = 0; f < PASS_FIELDS; f++) codes[f] = W::field(words, pass * PASS_FIELDS + f);
             UNROLL for (int r = 0; r < GROUP; r++) {

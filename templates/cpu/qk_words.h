@@ -18,6 +18,7 @@ struct WordQK : FloatQK<C> {
   // A segment's channels are summed as integers. They have one scale, and are too few to overflow.
   static constexpr int SEGMENT = min(K::HAS_SCALE && !ALONG_TOKENS ? K::CHANNEL_BLOCK : K::WIDTH, 256);
   static constexpr int SEGMENTS = ceil_div(K::WIDTH, SEGMENT), COLUMNS = 4 * W::QUADS;
+  static constexpr int STRIDE = max(4 / W::FIELDS, 1);  // A loop's step takes enough columns to hide its overhead.
   static constexpr int APART = W::channel_of(1, 0);  // The two channels of a pair lie this far apart.
   static constexpr unsigned pair_index(unsigned channel) { return channel / (2 * APART) * APART + channel % APART; }
 
@@ -101,13 +102,14 @@ struct WordQK : FloatQK<C> {
   static INLINE void transpose_codes(Uints (&columns)[COLUMNS], const char* const* codes) {
     const auto in_order = [](int word) { return word; };
     NO_UNROLL for (int quad = 0; quad < W::QUADS; quad++) {
+      const Uints picks = W::spreading(quad, quad, in_order);
       Uints x[4];
       UNROLL for (int i = 0; i < 4; i++) {
         x[i] = load_repeated<4>(codes[i] + W::quad_byte(quad));
 //% for place in range(1, target.lanes // 4)
         insert_quad<${place}>(x[i], codes[i + ${4 * place}] + W::quad_byte(quad));
 //% endfor
-        if constexpr (W::SPARE > 0) x[i] = W::spread(x[i], W::skipped_bytes(quad) + Ints{}, in_order);
+        if constexpr (W::SPARE > 0) x[i] = pick_bytes(x[i], picks);
         x[i] = W::aligned(x[i], in_order);
       }
       transpose_fours(x[0], x[1], x[2], x[3]);
@@ -135,10 +137,11 @@ struct WordQK : FloatQK<C> {
           Ints dots[GROUP][VECTORS];
           UNROLL for (int r = 0; r < GROUP; r++)
             UNROLL for (int v = 0; v < VECTORS; v++) dots[r][v] = group[r].starts[segment] + Ints{};
-          NO_UNROLL for (; column < min((segment + 1) * SEGMENT / (2 * W::FIELDS), COLUMNS); column++) {
-            constexpr int STEPS = C::KEYS / (VECTORS * LANES) * COLUMNS;
-            if (row == 0) ahead.template prefetch<STEPS>(first / VECTORS * COLUMNS + column);
-            add_column(dots, group, columns, column);
+          const int end = min((segment + 1) * SEGMENT / (2 * W::FIELDS), COLUMNS);
+          NO_UNROLL for (; column < end; column += STRIDE) {
+            constexpr int STEPS = C::KEYS / (VECTORS * LANES) * COLUMNS / STRIDE;
+            if (row == 0) ahead.template prefetch<STEPS>(unsigned(first / VECTORS * COLUMNS + column) / STRIDE);
+            UNROLL for (int i = 0; i < STRIDE; i++) add_column(dots, group, columns, column + i);
           }
           UNROLL for (int r = 0; r < GROUP; r++)
             UNROLL for (int v = 0; v < VECTORS; v++) {
@@ -153,8 +156,9 @@ struct WordQK : FloatQK<C> {
 
   static INLINE void add_column(Ints (&dots)[GROUP][VECTORS], const Query* group, const Uints (*columns)[COLUMNS],
                                 int column) {
+    const int64 first = HAS_SPLIT_NIBBLES<K> ? pair_index(W::channel_of(2 * column, 0)) : int64(column) * W::FIELDS;
     UNROLL for (int f = 0; f < W::FIELDS; f++) {
-      const unsigned pair = pair_index(W::channel_of(2 * column, 0)) + pair_index(W::channel_of(0, f));
+      const int64 pair = first + pair_index(W::channel_of(0, f));
       Uints codes[VECTORS];
       UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = W::field(columns[v][column], f);
       UNROLL for (int r = 0; r < GROUP; r++) {

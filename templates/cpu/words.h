@@ -75,7 +75,7 @@ struct Grid {
 // rounding of what they are multiplied by does not add up.
 //
 // Codes of 3, 5 or 6 bits leave SPARE bits in a word, so a quad takes fewer than 16 bytes of the row. A word's codes
-// still lie within two bytes: `spread` gives it those, and `aligned` moves the codes to its top.
+// still lie within two bytes: a shuffle gives it those, and `aligned` moves the codes to its top.
 template <class F>
 struct Words {
   static constexpr bool IS_E2M1 = F::ELEMENT == Element::E2M1, IS_SIGNED = F::ELEMENT == Element::SIGNED;
@@ -87,16 +87,20 @@ struct Words {
   // No field is further from its centre than this.
   static constexpr int REACH = IS_E2M1 ? 12 : F::HALF != 0 ? CENTRE + 1 : max(CENTRE, (1 << F::BITS) - CENTRE);
 
-  // The last quad is loaded from this many bytes early, so that the load ends with the row.
-  static constexpr int skipped_bytes(int quad) { return quad == QUADS - 1 ? SPARE : 0; }
-  static constexpr int quad_byte(int quad) { return code_byte<F>(quad * QUAD_CHANNELS) - skipped_bytes(quad); }
+  // The last quad is loaded SPARE bytes early, so that the load ends with the row.
+  static constexpr int quad_byte(int quad) {
+    return SPARE > 0 ? min(quad * USED, F::ROW_BYTES - 16) : code_byte<F>(quad * QUAD_CHANNELS);
+  }
   static constexpr unsigned channel_of(int word, int field) { return channel_of_code<F>(word * FIELDS + field); }
 
-  // Word i of the result is word word_at(i) of the quad in which it lies. `skipped` is skipped_bytes, in each lane.
+  // The picks that put word word_at(i) of a quad in word i. Their own quad 1 serves `next`, and the others `quad`.
   template <class WordAt>
-  static INLINE Uints spread(Uints bytes, Ints skipped, WordAt word_at) {
+  static INLINE Uints spreading(int quad, int next, WordAt word_at) {
     const auto picks = by_lane<Vec<uint8>>([=](int i) { return uint8(word_at(i / 2) % 8 * USED / 8 + i % 2); });
-    return pick_bytes(bytes, Uints(picks) + Uints(skipped) * 0x01010101);
+    const Ints is_last = (lane_index() / 4 == 1 ? next + Ints{} : quad + Ints{}) == QUADS - 1;
+    Uints moved = Uints(picks) + Uints(is_last & SPARE * 0x01010101);
+    if constexpr (SPARE > 0) asm("" : "+" VREG(moved));  // Otherwise g++ would build them again for each token.
+    return moved;
   }
 
   // This readies words for `field`, given the number in its row of each. It also flips the sign bits of signed codes.

@@ -12,6 +12,7 @@ from qgen.ir.target import Target
 
 TILE_ROWS = 16
 _KEY_TILE_BYTES = 8192  # A tile of K or V and the one being prefetched then fit the first-level cache together.
+_MOST_KEYS_IN_ONE_LIMB = 128  # The rounding of more weights than this usually adds up to too much for float16.
 _QUAD_CHANNELS = {2: 64, 3: 32, 4: 32, 5: 16, 6: 16, 8: 16}  # Eight 16-bit words hold this many codes of each size.
 
 _WEIGHT_FIELDS = (
@@ -55,12 +56,15 @@ def schedules(variant: Variant, target: Target, is_single: bool) -> tuple[Schedu
     rows = variant.spec.gqa if is_single else TILE_ROWS
     # A group pays for decoding about as much as for two of its rows.
     groups = sorted(range(1, target.vector_registers // 4 + 1), key=lambda n: -(-rows // n) * (n + 2))[:3]
+    lengths = _tile_lengths(variant.k, variant.v)
+    if variant.spec.dtype == "float16" and _in_words(variant, target)[1]:
+        lengths.sort(key=lambda keys: keys > _MOST_KEYS_IN_ONE_LIMB)
     return tuple(
         Schedule(kernel="decode", rows=group, keys=keys, stages=stages, method=method)
         for method in (("words", "float32") if any(_in_words(variant, target)) else ("float32",))
         for stages in (1, 0)
         for group in groups
-        for keys in _tile_lengths(variant.k, variant.v)
+        for keys in lengths
     )
 
 
