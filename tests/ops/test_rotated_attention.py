@@ -6,8 +6,9 @@ import pytest
 import qgen
 from qgen import Format, KVPolicy, reference
 from qgen.ir.dtypes import NUMPY
+from qgen.reference.rotation import rotate
 from tests.kvcache.test_cpu_kernels import check_step, worn_cache
-from tests.realistic import TRAITS, RealisticCase, assert_each_head_keeps_the_promise
+from tests.realistic import TRAITS, RealisticCase, allowed_errors, assert_each_head_keeps_the_promise
 from tests.support import BACKENDS, assert_matches_reference, make_qkv, normal, to_pages
 
 SMALL = ("rot3_m64", "rot2")
@@ -44,10 +45,10 @@ def spoiled(tensor, begin, end):
     return qgen.QTensor(tensor.format, *parts, tensor_scale=tensor.tensor_scale, dtype=tensor.dtype)
 
 
-def check_realistic(backend, cases, **kernel):
-    for seed in range(cases):
+def realistic_cases(count, **kernel):
+    for seed in range(count):
         traits = np.random.default_rng(seed).choice(TRAITS, 1 + seed % 3, replace=False)
-        RealisticCase(tuple(traits), seed=seed, **kernel).check(backend)
+        yield RealisticCase(tuple(traits), seed=seed, **kernel)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -83,6 +84,7 @@ def test_pages_a_window_and_weights(backend):
     assert_matches_reference(backend, q, k, v, return_weights="last", **options)
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("kept", [None, 1200])
 @pytest.mark.parametrize("lengths", [[1, 1, 1], [1, 90, 0]], ids=str)
 def test_a_cpu_cache_merges_rotated_pages_with_plain_rows(lengths, kept):
@@ -105,8 +107,21 @@ WIDER = [
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("dtype", "queries"), [("float16", 1), ("bfloat16", 40), ("float32", 1)])
+@pytest.mark.parametrize(("dtype", "queries"), [("float16", 1), ("bfloat16", 40), ("float32", 40)])
 @pytest.mark.parametrize(("k", "v", "dim"), WIDER, ids=lambda x: getattr(x, "name", None))
 def test_more_formats_on_the_cpu(k, v, dim, dtype, queries):
     assert_each_head_keeps_the_promise("cpu", *drifting((k, v), dtype, queries, keys=700, dim=dim))
-    check_realistic("cpu", 24, dtype=dtype, formats=(k, v), queries=queries, keys=330, dim=dim)
+    for case in realistic_cases(24, dtype=dtype, formats=(k, v), queries=queries, keys=330, dim=dim):
+        case.check("cpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("formats", "dim"), [(SMALL, 64), (("rot2", "rot2_m64"), 256)], ids=str)
+def test_float32_scores_round_in_the_basis_of_the_keys_on_the_cpu(formats, dim):
+    for case in realistic_cases(60, dtype="float32", keys=330, dim=dim):
+        q, *kv = case.arrays()
+        k, v = map(reference.quantize, kv, formats)
+        true, allowed = allowed_errors(q, k, v, False)
+        _, if_rotated = allowed_errors(rotate(q), rotate(reference.dequantize(k)), v, False)
+        errors = np.linalg.norm(qgen.attention(q, k, v, backend="cpu") - true, axis=(2, 3))
+        assert (errors <= np.maximum(allowed, if_rotated)).all()
