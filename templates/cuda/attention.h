@@ -10,9 +10,14 @@ ${elements()}
 //% include "cuda/rows.h"
 //% include "cuda/carry.h"
 //% include "cuda/pieces.h"
+//% if k.format.rotate or v.format.rotate
+//% include "cuda/basis.h"
+//% endif
 // ---- What all attention kernels use (cuda/attention.h)
 
 constexpr int SCHEDULER_BYTES = ${limits.SCHEDULER_BYTES};
+
+template <class F, int RUN, int LANES> struct Basis;  // Only kernels with a rotated format define it.
 
 // A block's shared memory begins with the scheduler's bytes. Users of the rest take turns, with a barrier between them.
 template <class T, int OFFSET = SCHEDULER_BYTES>

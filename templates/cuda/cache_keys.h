@@ -20,7 +20,8 @@ struct InPages : F {
     constexpr PageOffsets AT = IS_V ? V_OFFSETS : K_OFFSETS;
     const int block = F::TOKEN_BLOCK > 1 ? uint32(place.slot) / F::TOKEN_BLOCK : place.slot;
     const char* scales = place.head + block * (F::SCALES_PER_ROW * F::SCALE_BYTES);
-    return {place.head + place.slot * F::ROW_BYTES + AT.codes, scales + AT.scales, scales + AT.biases};
+    const char* biases = F::MEAN_BLOCK ? place.head + uint32(place.slot) / F::TOKEN_UNIT * F::BIAS_ROW_BYTES : scales;
+    return {place.head + place.slot * F::ROW_BYTES + AT.codes, scales + AT.scales, biases + AT.biases};
   }
 };
 

@@ -2,6 +2,9 @@
 //% include "cuda/splits.h"
 //% include "cuda/balanced_scheduler.h"
 //% include "cuda/decode.h"
+//% if k.format.rotate or v.format.rotate
+//% include "cuda/decode_rotated.h"
+//% endif
 //% include "cuda/source.h"
 //% from "cuda/config.h" import tiling
 //% macro stages(staging)
@@ -12,6 +15,7 @@ ${""}
   struct Staged${name} : ${name} {
     static constexpr Route ROUTE = Route::${staged.route | upper};
     static constexpr int FIELDS = ${staged.fields}, MATRICES = ${staged.matrices}, STEPS = ${staged.steps};
+    static constexpr bool IN_RUNS = ${staged.in_runs};
     static constexpr float DIVISOR = ${staged.divisor | literal};  // Elements are unpacked over this.
 //% for role in ("codes", "scales", "biases")
 //% set array = staged.arrays.get(role)
@@ -34,7 +38,7 @@ ${""}
 
 struct Config : ${"PageSource" if cache else "Source"} {
 ${tiling(schedule, 16)}  static constexpr int STAGES = ${schedule.stages}, WARP_KEYS = KEYS / WARPS;
-  static constexpr int ALIGN = ${"WARP_KEYS" if cache else "min(WARP_KEYS, max(K::TOKEN_BLOCK, V::TOKEN_BLOCK))"};
+  static constexpr int ALIGN = ${"WARP_KEYS" if cache else "min(WARP_KEYS, max(K::TOKEN_UNIT, V::TOKEN_UNIT))"};
   static constexpr int WARP_BYTES = ${pipelines | map(attribute="bytes") | max};  // These hold a warp's stages.
 ${stages(pipelines[0].staging)}};
 //% if cache

@@ -8,16 +8,30 @@
 // The products are transposed, S' = K q' and O' = V' P', so tokens fill an mma's 16 rows and the few queries its 8
 // columns. A lane has two rows of each tile of eight. Warps take turns at tiles of keys, and meet only at the end.
 
+// The values are over `power`, which brings the largest near 1.
+template <int CHANNELS>
+struct alignas(16) RotatedQuery {
+  float values[CHANNELS], power, sum;
+};
+
 template <class C>
 struct DecodeShared {
+  static constexpr int Q_CHANNELS = 16 * C::StagedK::STEPS;
   union {
     alignas(16) char stages[C::WARPS][C::WARP_BYTES];
     struct {
       float row_max, sum, values[16 * C::StagedV::STEPS + 2];
     } results[C::WARPS][C::ROWS];
   };
-  uint16 q[C::ROWS][16 * C::StagedK::STEPS + 8];  // It is zero past the head size.
+  union {  // Both are zero past the head size.
+    uint16 q[C::ROWS][Q_CHANNELS + 8];
+    RotatedQuery<Q_CHANNELS> rotated_q[C::K::IS_ROTATED ? C::ROWS : 1];
+  };
 };
+
+// Rotated formats have products of their own, in cuda/decode_rotated.h.
+template <class C, bool = C::K::IS_ROTATED> struct RotatedKeys {};
+template <class C, bool = C::V::IS_ROTATED> struct RotatedValues {};
 
 // A warp's rows, in the order of channels that source C's formats have.
 template <class C, class Shared>
@@ -31,6 +45,8 @@ struct DecodeWarp {
   float out[ROW_TILES][V::STEPS][4] = {};
   OnlineSoftmax<4, WARP_SIZE> softmax[ROW_TILES][2];
   float scores[ROW_TILES][KEY_TILES][4];
+  RotatedKeys<C> rotated_keys;
+  RotatedValues<C> rotated_values;
 
   // This lane's row i of tile n, and that row's score for key 8 j + lane / 4.
   static INLINE int row_of(int n, int i) { return n * 8 + lane_index() % 4 * 2 + i; }
@@ -93,12 +109,15 @@ struct DecodeWarp {
         needs_rescale |= softmax[n][i].needs_rescale(lane_max[n][i]);
       }
     if (!__any_sync(ALL_LANES, needs_rescale)) return;
+    if constexpr (V::IS_ROTATED) rotated_values.settle(out);
     UNROLL for (int n = 0; n < ROW_TILES; ++n)
       UNROLL for (int i = 0; i < 2; ++i) {
         const float rescale = softmax[n][i].update_max(lane_max[n][i]);
         UNROLL for (auto& sums : out[n]) sums[i] *= rescale, sums[i + 2] *= rescale;
+        if constexpr (V::IS_ROTATED) rotated_values.rescale(n, i, rescale);
       }
     carry.take(*this, tiles);
+    if constexpr (V::IS_ROTATED) rotated_values.resume(out);
   }
 
   INLINE void multiply_values(const char* stage, float inner, float shift) {
@@ -123,6 +142,7 @@ struct DecodeWarp {
         UNROLL for (int field = 0; field < 2 * V::STEPS; ++field)
           result.values[channel_of<V>(field, lane_index() / 4)] = out[n][field / 2][field % 2 * 2 + i];
       }
+    if constexpr (V::IS_ROTATED) rotated_values.rotate_back(shared);
   }
 
   // Goes on from what this warp stored for another source, whose values still lack `factor`.
@@ -156,7 +176,9 @@ struct DecodeWarp {
       __syncwarp();
     }
     NO_UNROLL for (int stage = 0; stage < C::STAGES - 1; ++stage) loader.start(stages[stage]).finish();
-    load_q(shared, args, tile);
+    if constexpr (K::IS_ROTATED) rotated_keys.load_q(shared, args, tile, scaled);
+    else load_q(shared, args, tile);
+    if constexpr (V::IS_ROTATED) rotated_values.resume(out);
 
     Carry<DecodeWarp, C::WARP_KEYS> carry;
     uint32 tiles = 0;
@@ -165,13 +187,16 @@ struct DecodeWarp {
       const StageCopy<C> copy = loader.start(stages[spare]);
       cp_async_wait<C::STAGES - 1>();
       __syncwarp();
-      multiply_keys(stages[stage], k_factors.inner, scaled);
+      if constexpr (K::IS_ROTATED) rotated_keys.multiply(stages[stage], scaled, scores);
+      else multiply_keys(stages[stage], k_factors.inner, scaled);
       if (keys.needs_mask()) mask(keys);
       update_row_max(carry, ++tiles);
-      multiply_values(stages[stage], v_factors.inner, shift);
+      if constexpr (V::IS_ROTATED) rotated_values.multiply(*this, stages[stage], shift);
+      else multiply_values(stages[stage], v_factors.inner, shift);
       copy.finish();
       spare = stage, stage = stage + 1 < C::STAGES ? stage + 1 : 0;
     }
+    if constexpr (V::IS_ROTATED) rotated_values.settle(out);
     carry.give_back(*this, tiles);
     cp_async_wait<0>();
     return __syncthreads_or(loader.has_bad_page);

@@ -7,16 +7,23 @@
 // loaded in K's order, and the output is stored from V's.
 //
 // The fields of a row are numbered through all its matrices. One mma step takes two: 16 channels of 16 tokens.
+//
+// With one scale a token, any order of columns will do. Columns of 12 bits are then dealt IN_RUNS: eight fill three
+// words, and make two neighbouring columns of each of four matrices.
 
 template <class F>
 CONSTEXPR int channel_of(int row_field, int column) {
-  return channel_of_code<F>((row_field / F::FIELDS * 8 + column) * F::FIELDS + row_field % F::FIELDS);
+  const int matrix = row_field / F::FIELDS;
+  const int place = F::IN_RUNS ? matrix / 4 * 32 + column / 2 * 8 + matrix % 4 / 2 * 4 + column % 2 * 2 + matrix % 2
+                               : matrix * 8 + column;
+  return channel_of_code<F>(place * F::FIELDS + row_field % F::FIELDS);
 }
 
 // How elements become values of q's type. The softmax magnifies an error in K, so no route rounds K twice.
 enum class Route {
   UNSCALED,   // They are already.
   FACTORED,   // They stay as they are, and each block's scale goes on its part of the score. This is only for K.
+  ROTATED,    // They stay as they are, even without the zero's half. cuda/decode_rotated.h does the rest.
   STORED,     // One 16-bit fma scales each pair, with scales as they are stored.
   CONVERTED,  // The same, but the scales are first rounded to q's type.
   WIDENED,    // A float32 fma scales each element.
@@ -59,7 +66,7 @@ struct Factors {
   float inner = 1, outer;
 
   INLINE explicit Factors(float tensor_scale) {
-    if constexpr (F::ROUTE == Route::UNSCALED) {
+    if constexpr (F::ROUTE == Route::UNSCALED || F::ROUTE == Route::ROTATED) {
       outer = tensor_scale * (F::GAIN * F::DIVISOR);
     } else if constexpr (F::ROUTE == Route::FACTORED) {
       inner = tensor_scale, outer = 1;
@@ -98,6 +105,8 @@ struct Fragment {
       const uint32 row = shared_address(stage + F::Codes::row(first_token + lane % 16) + first_matrix * 16);
       if (count == 4) load_matrices(words, row + lane / 16 * 16);
       else load_matrices(reinterpret_cast<uint32(&)[2]>(words), row);
+    } else if constexpr (F::IN_RUNS) {
+      UNROLL for (int octet = 0; octet < 2; ++octet) load_run(first_matrix, octet);
     } else {
       UNROLL for (int i = 0; i < count; ++i)
         words[i] = prmt(load_column(first_matrix + i / 2, i % 2, 0), load_column(first_matrix + i / 2, i % 2, 1),
@@ -120,6 +129,21 @@ struct Fragment {
   static INLINE void load_matrices(uint32 (&matrices)[COUNT], uint32 row) {
     if constexpr (TRANSPOSED) ldmatrix_trans(matrices, row);
     else ldmatrix(matrices, row);
+  }
+
+  // Two matrices have six bytes of a run, three for each column. The second matrix begins in the middle of a byte.
+  INLINE void load_run(int first_matrix, int octet) {
+    const int pair = first_matrix % 4 / 2;
+    const auto pick = [&](int half, uint32 bytes) {
+      const char* run = stage + F::Codes::row(token(octet, half)) + first_matrix / 4 * 48 + column(0) / 2 * 12;
+      return prmt(load<uint32>(run + 4 * pair), load<uint32>(run + 4 * pair + 4), bytes + 0x2222 * pair);
+    };
+    if constexpr (TRANSPOSED) {
+      const uint32 bytes = column(0) % 2 ? 0x5443 : 0x2110, low = pick(0, bytes), high = pick(1, bytes);
+      words[octet] = prmt(low, high, 0x5410), words[2 + octet] = prmt(low, high, 0x7632) >> 4;
+    } else {
+      words[octet] = pick(0, 0x4310), words[2 + octet] = pick(0, 0x5421) >> 4;
+    }
   }
 
   // ldmatrix cannot reach the columns of a record, or those of fewer than 16 bits.
@@ -168,7 +192,7 @@ struct Fragment {
   INLINE uint32 pair(int row_field, int octet, float inner) const {
     const uint32 word = words[row_field / F::FIELDS % 2 * 2 + octet];
     const int field = row_field % F::FIELDS;
-    if constexpr (F::ROUTE == Route::UNSCALED || F::ROUTE == Route::FACTORED) {
+    if constexpr (F::ROUTE == Route::UNSCALED || F::ROUTE == Route::FACTORED || F::ROUTE == Route::ROTATED) {
       return element_pair<F, TYPE>(word, field);
     } else if constexpr (F::ROUTE == Route::STORED) {
       const uint32 powers = TYPE == Type::FLOAT16 ? pack<TYPE>(inner, inner) : ONES<TYPE>;

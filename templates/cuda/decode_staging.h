@@ -10,7 +10,8 @@ template <class C> using WarpKeys = KeyTile<C, C::WARP_KEYS>;
 template <int OFFSET, int BYTES_, int PITCH, int VECTOR_, int LANES_, int TOKENS_>
 struct StagedArray {
   static constexpr int BYTES = BYTES_, VECTOR = VECTOR_, LANES = LANES_, TOKENS = TOKENS_;
-  static INLINE int row(int token) { return OFFSET + uint32(token) / TOKENS * PITCH; }
+  static INLINE int pitch(int tokens) { return uint32(tokens) / TOKENS * PITCH; }
+  static INLINE int row(int token) { return OFFSET + pitch(token); }
 };
 using Absent = StagedArray<0, 0, 0, 16, 1, 1>;
 

@@ -42,7 +42,7 @@ INLINE void attend_general(const Args& args, const Split& split) {
   Carry<Sums, C::KEYS> carry;
   uint32 tiles = 0;
   bool has_bad_page = false;
-  for_key_tiles<C>(args, tile, [&](const auto& keys) {
+  const auto attend = [&](const auto& keys) {
     const FloatLoader loader(keys, has_bad_page);
     float scores[C::WARP_ROWS][C::LANE_KEYS];
     compute_scores(keys, loader, scores);
@@ -57,7 +57,14 @@ INLINE void attend_general(const Args& args, const Split& split) {
       if (row_of_warp<C>(0) < tile.rows) accumulate<C>(sums.out[n]);
     }
     carry.take(sums, ++tiles);
-  });
+  };
+  for_key_tiles<C>(args, tile, attend);
+  if constexpr (C::V::IS_ROTATED) {
+    carry.give_back(sums, tiles);
+    tiles = 0;
+    Basis<typename C::V, 1, WARP_SIZE>::rotate_rows_back(sums);
+  }
+  for_unquantized_tiles<C>(args, tile, attend);
   carry.give_back(sums, tiles);
 
   if constexpr (C::PAGED) has_bad_page = __syncthreads_or(has_bad_page);

@@ -27,13 +27,12 @@ INLINE void for_pieces(const Args& args, const RowTile& tile, Visit visit) {
 //% endif
 }
 
-// Calls visit(keys) for each tile of keys of every source. The whole block must call this.
+// Calls visit(keys) for each tile of keys of one source. The whole block must call this.
 template <class C, class Visit>
 INLINE void for_key_tiles(const Args& args, const RowTile& tile, Visit visit) {
   for_pieces<C>(args, tile, [&](const RowTile& piece) {
     for (auto keys = KeyTile<C>::first(args, piece); keys; ++keys) visit(keys);
   });
-  if constexpr (C::STORAGE == Storage::CACHE_PAGES) for_key_tiles<Unquantized<C>>(args, tile, visit);
 }
 
 // A tile whose keys begin at `begin` has its steps begin here. In a cache, that suits pages that no crop has moved.

@@ -6,12 +6,18 @@
 //
 // A warp has ROW_TILES tiles of 16 rows, and a lane two rows of each. V is loaded while K is multiplied, and the next K
 // while V is.
+//
+// A rotated K returns to the original basis as it is decoded. That costs about what a second mma for the low part of a
+// rotated q would, and leaves only the rounding that plain attention has. V stays rotated until the output is turned,
+// unless its values could then pass float16's range, or several warps hold a row.
 
 template <class C>
 struct PrefillShared {
   static constexpr int K_STEPS = ceil_div(Spec::HEAD_DIM, 16), V_STEPS = ceil_div(Spec::V_HEAD_DIM, 16 * C::V_PARTS);
-  using KLoad = TileLoad<C, typename C::KReader, 16 * K_STEPS, C::COPIES_K>;
-  using VLoad = TileLoad<C, typename C::VReader, 16 * V_STEPS * C::V_PARTS, C::COPIES_V>;
+  static constexpr bool IS_OUTPUT_ROTATED = C::V::IS_ROTATED && Spec::Q_TYPE == Type::BFLOAT16 && C::V_PARTS == 1;
+  using KLoad = TileLoad<C, typename C::KReader, 16 * K_STEPS, C::COPIES_K, C::K::IS_ROTATED>;
+  using VLoad =
+      TileLoad<C, typename C::VReader, 16 * V_STEPS * C::V_PARTS, C::COPIES_V, C::V::IS_ROTATED && !IS_OUTPUT_ROTATED>;
 
   SharedTile<C::ROWS, 16 * K_STEPS> q;
   typename KLoad::To k;
@@ -183,6 +189,7 @@ INLINE void attend_prefill(const Args& args, const Split& split) {
 
   if (tile.keys.begin < tile.keys.end) load_q<C>(shared_memory<PrefillShared<C>>().q, args, tile);
   for_pieces<C>(args, tile, [&](const RowTile& piece) { attend_piece<C>(warp, args, piece, shift, has_bad_page); });
+  if constexpr (PrefillShared<C>::IS_OUTPUT_ROTATED) Basis<typename C::V, 2, 4>::rotate_rows_back(warp);
   float factor = output_factor<C>(args, tile);
   if constexpr (IS_CACHE<C>) {
     using S = Unquantized<C>;

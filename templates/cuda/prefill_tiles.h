@@ -27,8 +27,9 @@ INLINE void load_q(SharedTile<C::ROWS, CHANNELS>& to, const Args& args, const Ro
 }
 
 // A tile of K or V on its way. It has arrived after `finish` and a barrier. Rows that are already what the mma takes go
-// by cp.async. Others wait in registers, still packed, and are decoded once for all the block's rows.
-template <class C, class Reader, int CHANNELS, bool IS_COPIED>
+// by cp.async. Others wait in registers, still packed, and are decoded once for all the block's rows. With
+// ROTATES_BACK they also return to the original basis, before they are rounded.
+template <class C, class Reader, int CHANNELS, bool IS_COPIED, bool ROTATES_BACK>
 struct TileLoad {
   using F = typename Reader::F;
   using To = SharedTile<C::KEYS, CHANNELS>;
@@ -63,17 +64,35 @@ struct TileLoad {
   }
 
   INLINE void finish(To& to, const Reader& reader) const {
-    constexpr Type TYPE = Spec::Q_TYPE;
-    if constexpr (!IS_COPIED)
+    if constexpr (ROTATES_BACK)
+      UNROLL for (int i = 0; i < THREAD_KEYS; ++i) finish_rotated(to, reader, i);
+    else if constexpr (!IS_COPIED)
       for_vectors([&](int i, int j, int vector, bool is_whole) {
         float x[VECTOR] = {};
         if (is_whole) reader.decode(vectors[i][j], vector, reader.tensor.scale / 2, x);
         else if (vector * VECTOR < F::WIDTH)
           UNROLL for (int c = 0; c < F::WIDTH % VECTOR; ++c)
             x[c] = value_at<F>(rows[i], vector * VECTOR + c, reader.tensor.scale / 2);
-        to.vectors[key(i)][vector] = {pack<TYPE>(x[0], x[1]), pack<TYPE>(x[2], x[3]), pack<TYPE>(x[4], x[5]),
-                                      pack<TYPE>(x[6], x[7])};
+        to.vectors[key(i)][vector] = packed(x);
       });
     cp_async_wait<0>();
+  }
+
+ private:
+  static INLINE uint4 packed(const float* x) {
+    constexpr Type TYPE = Spec::Q_TYPE;
+    return {pack<TYPE>(x[0], x[1]), pack<TYPE>(x[2], x[3]), pack<TYPE>(x[4], x[5]), pack<TYPE>(x[6], x[7])};
+  }
+
+  INLINE void finish_rotated(To& to, const Reader& reader, int own) const {
+    using Row = Basis<F, VECTOR, KEY_THREADS>;
+    float x[KEY_VECTORS][VECTOR] = {};
+    for_vectors([&](int i, int j, int vector, bool is_whole) {
+      if (i == own && is_whole) reader.decode(vectors[i][j], vector, reader.tensor.scale * (Row::FACTOR / 2), x[j]);
+    });
+    Row::rotate_scaled_back(reinterpret_cast<float(&)[KEY_VECTORS * VECTOR]>(x));
+    for_vectors([&](int i, int j, int vector, bool) {
+      if (i == own) to.vectors[key(i)][vector] = packed(x[j]);
+    });
   }
 };

@@ -16,14 +16,44 @@ struct alignas(16) FloatShared {
 template <class C> INLINE int row_of_warp(int r) { return warp_index() * C::WARP_ROWS + r; }
 INLINE int key_of_lane(int j) { return lane_index() + j * WARP_SIZE; }
 
+// It is in the basis of source C's keys.
 template <class C>
 INLINE void load_float_q(const Args& args, const RowTile& tile) {
   auto& shared = shared_memory<FloatShared<C>>();
   NO_UNROLL for (int row = warp_index(); row < C::ROWS; row += C::WARPS) {
     const char* q = tile.q_row(args, row);
-    for (int at = lane_index(); at < shared.Q_WIDTH; at += WARP_SIZE)
-      shared.q[row][at] = at < Spec::HEAD_DIM ? load_float(q + size_of(Spec::Q_TYPE) * at, Spec::Q_TYPE) : 0.0f;
+    const auto element = [&](int at) {
+      return at < Spec::HEAD_DIM ? load_float(q + size_of(Spec::Q_TYPE) * at, Spec::Q_TYPE) : 0.0f;
+    };
+    if constexpr (C::K::IS_ROTATED) {
+      constexpr int COUNT = FloatShared<C>::Q_WIDTH / WARP_SIZE;
+      using Row = Basis<typename C::K, 1, WARP_SIZE>;
+      float x[COUNT];
+      UNROLL for (int i = 0; i < COUNT; ++i) x[i] = element(Row::channel(i));
+      Row::rotate(x);
+      UNROLL for (int i = 0; i < COUNT; ++i) shared.q[row][Row::channel(i)] = x[i];
+    } else {
+      for (int at = lane_index(); at < shared.Q_WIDTH; at += WARP_SIZE) shared.q[row][at] = element(at);
+    }
   }
+}
+
+// Calls visit(keys) for each tile of a cache's unquantized keys, which are never rotated.
+template <class C, class Visit>
+INLINE void for_unquantized_tiles(const Args& args, const RowTile& tile, Visit visit) {
+  if constexpr (IS_CACHE<C>) {
+    if (C::K::IS_ROTATED && tile.keys.begin < tile.keys.end) {
+      __syncthreads();
+      load_float_q<Unquantized<C>>(args, tile);
+    }
+    for_key_tiles<Unquantized<C>>(args, tile, visit);
+  }
+}
+
+template <class C, class Visit>
+INLINE void for_all_key_tiles(const Args& args, const RowTile& tile, Visit visit) {
+  for_key_tiles<C>(args, tile, visit);
+  for_unquantized_tiles<C>(args, tile, visit);
 }
 
 // Brings a tile of keys into shared memory. The threads that load one key lie side by side, so their reads coalesce.

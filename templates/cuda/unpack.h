@@ -53,7 +53,11 @@ INLINE uint32 integer_pair(uint32 word, int field, uint32 powers = ONES<TYPE>) {
     const uint32 raised = and_xor(word >> (field * F::BITS - position), twice(((1 << F::BITS) - 1) << position),
                                   twice(power | FLIP << position));
     const uint32 offset = twice(0x8000 | power | ZERO << position);
-    return pair_fma<TYPE>(raised, powers, TYPE == Type::FLOAT16 ? pair_multiply<TYPE>(offset, powers) : offset);
+    const uint32 pair =
+        pair_fma<TYPE>(raised, powers, TYPE == Type::FLOAT16 ? pair_multiply<TYPE>(offset, powers) : offset);
+    // The offset has no bit left for a half.
+    constexpr uint32 HALVES = twice(bits_of<TYPE>(-1) - (1 << MANTISSA));
+    return F::HALF > 0 && !F::IS_ROTATED ? pair_fma<TYPE>(powers, HALVES, pair) : pair;
   } else {
     // bfloat16 has room for seven bits. The eighth picks -128 or -256 as the offset.
     const uint32 code = word >> 8 * field;

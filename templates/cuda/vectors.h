@@ -56,6 +56,7 @@ struct Reader {
   struct Vector {
     Bytes<CODE_BYTES, CODE_WIDTH> codes;
     Bytes<SCALE_BYTES, IS_ALONG_TOKENS ? SCALE_WIDTH : SCALE_BYTES> scales, biases;
+    Bytes<8, 4> mean, units;  // In a centred format, these are a BlockMean's codes, and its step and scale_unit.
   };
 
   Tensor tensor;
@@ -64,7 +65,7 @@ struct Reader {
   INLINE PackedRow row(Place place) const {
     const int block = uint32(place.slot) / F::TOKEN_BLOCK;
     return {tensor.codes.at(place.page, kv_head, place.slot), tensor.scales.at(place.page, kv_head, block),
-            tensor.biases.at(place.page, kv_head, block)};
+            tensor.biases.at(place.page, kv_head, int(uint32(place.slot) / F::TOKEN_UNIT))};
   }
 
   // In a cache, a place has addresses of its own.
@@ -76,6 +77,10 @@ struct Reader {
     vector.codes.fetch(row.codes + (F::RECORD_BYTES > 0 ? code_byte<F>(index * VECTOR) : index * CODE_BYTES));
     if constexpr (F::HAS_SCALE) vector.scales.fetch(scale_address<F>(row, index * VECTOR));
     if constexpr (F::HAS_BIAS) vector.biases.fetch(scale_address<F, true>(row, index * VECTOR));
+    if constexpr (F::MEAN_BLOCK > 0) {
+      vector.mean.fetch(row.biases + index * VECTOR);
+      vector.units.fetch(row.biases + F::WIDTH);
+    }
     return vector;
   }
 
@@ -83,12 +88,17 @@ struct Reader {
     UNROLL for (int i = 0; i < VECTOR; ++i) {
       const int bit = IS_ALONG_TOKENS ? 8 * F::SCALE_BYTES * i : 0;
       float step = tensor_scale, bias = 0;
+      if constexpr (F::MEAN_BLOCK > 0) step *= float_from_bits(vector.units.parts[1]);
       if constexpr (F::HAS_SCALE) step = ieee_multiply(scale(vector.scales, bit), step);
       if constexpr (F::HAS_BIAS) bias = scale(vector.biases, bit) * tensor_scale;
       if constexpr (F::GAIN != 1) step *= F::GAIN;
       // A bias can cancel the product, and leave only its rounding. With a 16-bit scale there is none.
       const float x = element(vector, index, i);
       values[i] = !F::HAS_BIAS ? x * step : F::SCALE_BYTES == 4 ? __fmul_rn(x, step) + bias : fmaf(x, step, bias);
+      if constexpr (F::MEAN_BLOCK > 0) {
+        const float mean_step = float_from_bits(vector.units.parts[0]) * tensor_scale;
+        values[i] = fmaf(signed_byte(vector.mean.parts[i / 4], i % 4), mean_step, values[i]);
+      }
     }
   }
 
@@ -109,7 +119,9 @@ struct Reader {
       const int low = bit % 16;
       const uint32 field = vector.codes.from(bit - low, low + CODE_STRIDE) >> nibble;
       const uint32 exponent = (127 + 23 - low) << 23, sign = IS_SIGNED ? OFFSET << low : 0;
-      return float_from_bits(and_xor(field, ONES << low, exponent | sign)) - float((1 << (23 - low)) + OFFSET);
+      const float raised = float_from_bits(and_xor(field, ONES << low, exponent | sign));
+      const float offset = (1 << (23 - low)) + OFFSET;
+      return F::HALF > 0 && low == 0 ? raised - offset - F::HALF : raised - (offset + F::HALF);
     } else {
       return element_of<F>(vector.codes.from(bit, CODE_STRIDE) >> nibble & ONES);
     }

@@ -54,7 +54,7 @@ INLINE void sum_split(const Args& args) {
   Carry<FloatRows<C>, C::LANE_KEYS> carry;
   uint32 tiles = 0;
   bool has_bad_page = false;
-  for_key_tiles<C>(args, tile, [&](const auto& keys) {
+  for_all_key_tiles<C>(args, tile, [&](const auto& keys) {
     float scores[C::WARP_ROWS][C::LANE_KEYS];
     compute_scores(keys, FloatLoader(keys, has_bad_page), scores);
     UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) rows.softmax[r].add(scores[r]);
@@ -99,7 +99,7 @@ INLINE void write_key_tile(const Args& args) {
       UNROLL for (int j = 0; j < C::LANE_KEYS; ++j)
         shared.p[row_of_warp<C>(r)][key_of_lane(j)] = tile.request.valid ? 0.0f : NOT_A_NUMBER;
     // In a cache these positions may lie in several places, each with tiles of its own.
-    for_key_tiles<C>(args, tile, [&](const auto& keys) {
+    for_all_key_tiles<C>(args, tile, [&](const auto& keys) {
       bool has_bad_page = false;  // The totals already show it.
       float scores[C::WARP_ROWS][C::LANE_KEYS];
       compute_scores(keys, FloatLoader(keys, has_bad_page), scores);

@@ -41,7 +41,7 @@ def _schedules(variant: Variant, target: Target, has_many_rows: bool, sizes: Vec
     legal = []
     for warp_keys in (32, 16) if 32 * token_bytes <= _WARP_BYTES else (16, 32):
         if stagings := _stagings(variant, warp_keys, sizes):
-            registers = 2 * stagings[0].k.steps + 4 * stagings[0].v.steps
+            registers = (4 if variant.k.format.rotate else 2) * stagings[0].k.steps + 4 * stagings[0].v.steps
             rows = 16 if has_many_rows and 2 * registers <= _MAX_HELD_REGISTERS else 8
             candidates = (
                 Schedule(kernel="decode", rows=rows, keys=warp_keys * warps, warps=warps, stages=stages)
@@ -78,7 +78,8 @@ def _pipelines(variant: Variant, schedule: Schedule, sizes: VectorBytes) -> list
 def _shared_bytes(pipelines: list[Pipeline], schedule: Schedule) -> int:
     staging = pipelines[0].staging  # No format has fewer steps than an unquantized one.
     each_warps = max(*(each.bytes for each in pipelines), schedule.rows * (64 * staging.v.steps + 16))
-    return limits.SCHEDULER_BYTES + schedule.warps * each_warps + schedule.rows * (32 * staging.k.steps + 16)
+    q_row = (64 if staging.k.route == "rotated" else 32) * staging.k.steps + 16
+    return limits.SCHEDULER_BYTES + schedule.warps * each_warps + schedule.rows * q_row
 
 
 def _resident(target: Target, pipelines: list[Pipeline], schedule: Schedule) -> int:

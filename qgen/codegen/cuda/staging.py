@@ -36,6 +36,7 @@ class Staged:
     fields: int
     matrices: int
     steps: int
+    in_runs: bool
     arrays: dict[str, StagedArray]
     level_bytes: list[list[int]]
 
@@ -49,8 +50,8 @@ class Staging:
 
 
 def _row_bytes(layout: RowLayout) -> list[int]:
-    arrays = 1 + layout.format.bias if layout.scale_dtype else 0
-    return [layout.row_bytes] + [layout.scales_per_row * layout.scale_bytes] * arrays
+    scales = layout.scales_per_row * layout.scale_bytes if layout.scale_dtype else 0
+    return [size for size in (layout.row_bytes, scales, layout.bias_row_bytes) if size]
 
 
 def vector_bytes(variant: Variant, problem: Problem) -> VectorBytes:
@@ -68,8 +69,20 @@ def vector_bytes(variant: Variant, problem: Problem) -> VectorBytes:
     return sizes + tuple((math.gcd(layout.row_bytes, problem.alignment.get(name, 16)),) for name, layout in new.items())
 
 
+def _is_readable(layout: RowLayout, dtype: str, is_key: bool) -> bool:
+    """A rotated value may pass float16's range, and rounding a rotated key errs more than rounding the original."""
+    format = layout.format
+    if not format.rotate:
+        return layout.bits <= 16
+    levels = np.array(format.element.levels) / _divisor(layout, "rotated", dtype)
+    is_exact = (levels.astype(NUMPY[dtype]) == levels).all()
+    return layout.scales_per_row == 1 and not format.bias and bool(is_exact or not is_key)
+
+
 def _route(layout: RowLayout, dtype: str) -> str:
     format = layout.format
+    if format.rotate:
+        return "rotated"
     if layout.scale_type is None:
         return "widened" if format.is_plain and format.element.name != dtype else "unscaled"
     if format.element.is_integer and layout.scale_type == dtype and format.gain == 1:
@@ -81,7 +94,7 @@ def _route(layout: RowLayout, dtype: str) -> str:
 def _key_route(layout: RowLayout, dtype: str, step_channels: int) -> str:
     """K is exact, or rounded once. `step_channels` is the run of channels that whole mma steps take together."""
     format, route = layout.format, _route(layout, dtype)
-    if layout.scale_type is None or format.bias:
+    if layout.scale_type is None or format.bias or format.rotate:
         return route
     if layout.token_block == 1 and (layout.scales_per_row == 1 or layout.channel_block % step_channels == 0):
         return "factored"
@@ -122,16 +135,17 @@ def stage(layouts: tuple[RowLayout, RowLayout], dtype: str, keys: int, sizes: Ve
     staged: list[Staged] = []
     end, reads_padding = 0, False
     for layout, its_sizes in zip(layouts, sizes, strict=True):
-        if layout.bits > 16:
+        if not _is_readable(layout, dtype, is_key=not staged):
             return None
         fields = min(1 << (16 // layout.bits).bit_length() - 1, 8)
         steps = ceil_div(layout.width, max(8 * fields, 16)) * max(fields // 2, 1)
         matrices, column_bits = 2 * steps // fields, fields * layout.bits
-        # Columns of fewer than 16 bits are cut from two words.
-        codes_reach = max(matrices * column_bits + 4 * (column_bits < 16), layout.row_bytes)
+        in_runs = layout.format.rotate and column_bits == 12 and matrices % 4 == 0
+        # Other columns of fewer than 16 bits are cut from two words.
+        codes_reach = max(matrices * column_bits + 4 * (column_bits < 16 and not in_runs), layout.row_bytes)
         arrays = {}
         for role, size, vector in zip(_ROLES, _row_bytes(layout), its_sizes, strict=False):
-            reach, tokens = (max(codes_reach, 16), 1) if role == "codes" else (size + -size % 4, layout.token_block)
+            reach, tokens = max(codes_reach, 16) if role == "codes" else size + -size % 4, layout.part_tokens(role)
             array = arrays[role] = _array(end, size, reach, vector, tokens, keys)
             rows = ceil_div(keys, tokens)
             if vector < 4 and rows * array.lanes // WARP_SIZE * ceil_div(size, array.lanes * vector) > _MAX_HELD:
@@ -141,5 +155,5 @@ def stage(layouts: tuple[RowLayout, RowLayout], dtype: str, keys: int, sizes: Ve
         route = _route(layout, dtype) if staged else _key_route(layout, dtype, max(8 * fields, 16))
         divisor = _divisor(layout, route, dtype)
         levels = _level_bytes(layout, divisor, "float16" if route == "widened" else dtype)
-        staged.append(Staged(route, divisor, fields, matrices, steps, arrays, levels))
+        staged.append(Staged(route, divisor, fields, matrices, steps, in_runs, arrays, levels))
     return Staging(staged[0], staged[1], end, reads_padding)

@@ -1,0 +1,72 @@
+/*# Needs cuda/ptx.h. #*/
+//% include "common/rotation.h"
+// ---- To and from a rotated format's basis, in float32 (cuda/basis.h)
+//
+// LANES neighbouring lanes hold a row, and take turns at RUN consecutive channels. All the warp's lanes must come here.
+
+template <class F, int RUN, int LANES>
+struct Basis {
+  static constexpr float FACTOR = hadamard_factor(F::WIDTH);
+
+  static INLINE int channel(int i) { return (i / RUN * LANES + lane_index() % LANES) * RUN + i % RUN; }
+
+  template <int COUNT>
+  static INLINE void rotate(float (&x)[COUNT]) {
+    UNROLL for (int i = 0; i < COUNT; ++i) x[i] *= sign(i) * FACTOR;
+    butterflies(x);
+  }
+
+  template <int COUNT>
+  static INLINE void rotate_back(float (&x)[COUNT]) {
+    UNROLL for (float& each : x) each *= FACTOR;
+    rotate_scaled_back(x);
+  }
+
+  // For a row that already has its FACTOR.
+  template <int COUNT>
+  static INLINE void rotate_scaled_back(float (&x)[COUNT]) {
+    butterflies(x);
+    UNROLL for (int i = 0; i < COUNT; ++i) x[i] *= sign(i);
+  }
+
+  // For a thread's Sums, as cuda/carry.h describes them.
+  template <class Sums>
+  static INLINE void rotate_rows_back(Sums& sums) {
+    UNROLL for (int row = 0; row < Sums::ROWS; ++row) {
+      float x[Sums::VALUES];
+      UNROLL for (int i = 0; i < Sums::VALUES; ++i) x[i] = sums.value(row, i);
+      rotate_back(x);
+      UNROLL for (int i = 0; i < Sums::VALUES; ++i) sums.value(row, i) = x[i];
+    }
+  }
+
+ private:
+  // A sign is the parity of a channel's pairs of neighbouring ones. Only the pairs with a bit of the lane are not known
+  // to the compiler, so a lane has at most four signs to keep.
+  static INLINE float sign(int i) {
+    constexpr int NEIGHBOURS = RUN / 2 | RUN * LANES;
+    const int own = i / RUN * LANES * RUN + i % RUN, near = own & NEIGHBOURS, bits = lane_index() % LANES * RUN | near;
+    const float of_lane = __popc(bits & bits >> 1) % 2 ? -1.0f : 1.0f;
+    return is_negated(own) ? -of_lane : of_lane;
+  }
+
+  // Channels past the row's end mix only with each other.
+  template <int COUNT>
+  static INLINE void butterflies(float (&x)[COUNT]) {
+    UNROLL for (int level = 0; level < 10; ++level) {
+      const int distance = 1 << level;
+      if (distance >= hadamard_size(F::WIDTH)) continue;
+      if (RUN <= distance && distance < RUN * LANES) {
+        const float own = lane_index() & distance / RUN ? -1.0f : 1.0f;
+        UNROLL for (float& each : x) each = fmaf(each, own, __shfl_xor_sync(ALL_LANES, each, distance / RUN));
+      } else {
+        const int apart = distance < RUN ? distance : distance / LANES;
+        UNROLL for (int i = 0; i < COUNT; ++i) {
+          if (i & apart || i + apart >= COUNT) continue;
+          const float a = x[i], b = x[i + apart];
+          x[i] = a + b, x[i + apart] = a - b;
+        }
+      }
+    }
+  }
+};
