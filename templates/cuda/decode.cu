@@ -15,7 +15,7 @@ ${""}
   struct Staged${name} : ${name} {
     static constexpr Route ROUTE = Route::${staged.route | upper};
     static constexpr int FIELDS = ${staged.fields}, MATRICES = ${staged.matrices}, STEPS = ${staged.steps};
-    static constexpr bool IN_RUNS = ${staged.in_runs};
+    static constexpr bool IN_RUNS = ${staged.in_runs}, HAS_REMAINDERS = ${staged.level_bytes | length > 2};
     static constexpr float DIVISOR = ${staged.divisor | literal};  // Elements are unpacked over this.
 //% for role in ("codes", "scales", "biases")
 //% set array = staged.arrays.get(role)
@@ -23,7 +23,7 @@ ${""}
 //% endfor
 //% if staged.level_bytes
     static CONSTEXPR uint32 level_bytes(int byte, int index) {
-      constexpr uint32 WORDS[2][4] = {
+      constexpr uint32 WORDS[][4] = {
 //% for words in staged.level_bytes
           {/*% for word in words %*/${"0x%08x" % word}${"" if loop.last else ", "}/*% endfor %*/},
 //% endfor

@@ -23,7 +23,7 @@ CONSTEXPR int channel_of(int row_field, int column) {
 enum class Route {
   UNSCALED,   // They are already.
   FACTORED,   // They stay as they are, and each block's scale goes on its part of the score. This is only for K.
-  ROTATED,    // They stay as they are, even without the zero's half. cuda/decode_rotated.h does the rest.
+  ROTATED,    // They stay bare, and K's are always float16. cuda/decode_rotated.h does the rest.
   STORED,     // One 16-bit fma scales each pair, with scales as they are stored.
   CONVERTED,  // The same, but the scales are first rounded to q's type.
   WIDENED,    // A float32 fma scales each element.
@@ -192,7 +192,10 @@ struct Fragment {
   INLINE uint32 pair(int row_field, int octet, float inner) const {
     const uint32 word = words[row_field / F::FIELDS % 2 * 2 + octet];
     const int field = row_field % F::FIELDS;
-    if constexpr (F::ROUTE == Route::UNSCALED || F::ROUTE == Route::FACTORED || F::ROUTE == Route::ROTATED) {
+    if constexpr (F::ROUTE == Route::ROTATED && !TRANSPOSED) {
+      if constexpr (F::ELEMENT == Element::UNSIGNED) return subnormal_pair<F>(word, field);
+      else return element_pair<F, Type::FLOAT16>(word, field);
+    } else if constexpr (F::ROUTE == Route::UNSCALED || F::ROUTE == Route::FACTORED || F::ROUTE == Route::ROTATED) {
       return element_pair<F, TYPE>(word, field);
     } else if constexpr (F::ROUTE == Route::STORED) {
       const uint32 powers = TYPE == Type::FLOAT16 ? pack<TYPE>(inner, inner) : ONES<TYPE>;

@@ -2,7 +2,7 @@
 // ---- Decode over rotated formats (cuda/decode_rotated.h)
 //
 // These have one scale a token, so both products take the bare elements, and nothing of K or V is rounded. K's scale
-// goes on the score and V's on the weight. The products are linear, so a mean and a zero's half are added beside them.
+// goes on the score and V's on the weight. The products are linear, so means and zeros are added beside them.
 
 // A warp's tile of one format. It lies within one block of tokens.
 template <class F>
@@ -23,29 +23,37 @@ struct RotatedTile {
 };
 
 // Rounding the rotated q would spread the error of a massive channel over all the others. So q is a high and a low
-// part, with an mma for each.
+// part, with an mma for each. They are float16 whatever q's type, since each row has a power of two of its own.
 template <class C>
 struct RotatedKeys<C, true> {
   using K = typename C::StagedK;
-  static constexpr Type TYPE = Spec::Q_TYPE;
+  static constexpr Type TYPE = Type::FLOAT16;
   static constexpr int ROW_TILES = C::ROWS / 8, CHANNELS = 16 * K::STEPS;
+  static constexpr bool IS_SUBNORMAL = K::ELEMENT == Element::UNSIGNED;
+  static constexpr float UNIT = IS_SUBNORMAL ? 0x1p-10f : 1;  // The mma gives dot products times this.
+
+  // What a table's levels lost when they were rounded.
+  struct Remainders : K {
+    static CONSTEXPR uint32 level_bytes(int byte, int index) { return K::level_bytes(2 + byte, index); }
+  };
 
   uint32 high[ROW_TILES][K::STEPS][2], low[ROW_TILES][K::STEPS][2];
-  float halves[ROW_TILES][2];  // This is what K::HALF takes from each dot product.
+  float zeros[ROW_TILES][2];  // This is what K's zero takes from each dot product.
   float factors[ROW_TILES][2];
   const RotatedQuery<CHANNELS>* rows;
 
   INLINE void load_q(DecodeShared<C>& shared, const Args& args, const RowTile& tile, Scaler scaled) {
     using Row = Basis<K, 1, WARP_SIZE>;
+    constexpr int COUNT = ceil_div(CHANNELS, WARP_SIZE);
     for (int row = warp_index(); row < C::ROWS; row += C::WARPS) {
       const char* q = tile.q_row(args, row);
-      float x[ceil_div(CHANNELS, WARP_SIZE)], largest = 0x1p-100f, sum = 0;
-      UNROLL for (int i = 0; i < sizeof x / 4; ++i)
-        x[i] = Row::channel(i) < K::WIDTH ? load_float(q + 2 * Row::channel(i), TYPE) : 0;
+      float x[COUNT], largest = 0x1p-100f, sum = 0;
+      UNROLL for (int i = 0; i < COUNT; ++i)
+        x[i] = Row::channel(i) < K::WIDTH ? load_float(q + 2 * Row::channel(i), Spec::Q_TYPE) : 0;
       Row::rotate(x);
       UNROLL for (const float each : x) largest = fmaxf(largest, fabsf(each));
       const float power = power_below(fminf(warp_max(largest), 0x1p100f));
-      UNROLL for (int i = 0; i < sizeof x / 4; ++i)
+      UNROLL for (int i = 0; i < COUNT; ++i)
         if (Row::channel(i) < CHANNELS) sum += shared.rotated_q[row].values[Row::channel(i)] = x[i] * reciprocal(power);
       sum = warp_sum(sum);
       if (lane_index() == 0) shared.rotated_q[row].power = power, shared.rotated_q[row].sum = sum;
@@ -56,12 +64,15 @@ struct RotatedKeys<C, true> {
       const float* q = shared.rotated_q[n * 8 + lane_index() / 4].values;
       UNROLL for (int field = 0; field < 2 * K::STEPS; ++field) {
         const int column = lane_index() % 4 * 2;
-        const float a = q[channel_of<K>(field, column)], b = q[channel_of<K>(field, column + 1)];
+        const float lift = IS_SUBNORMAL ? 1 << (14 - subnormal_position<K>(field % K::FIELDS)) : 1;
+        const float a = q[channel_of<K>(field, column)] * lift, b = q[channel_of<K>(field, column + 1)] * lift;
         const uint32 pair = high[n][field / 2][field % 2] = pack<TYPE>(a, b);
         low[n][field / 2][field % 2] = pack<TYPE>(a - low_of<TYPE>(pair), b - high_of<TYPE>(pair));
       }
-      UNROLL for (int i = 0; i < 2; ++i)
-        halves[n][i] = K::HALF ? -K::HALF * rows[8 * n + i].sum : 0, factors[n][i] = scaled.factor * rows[8 * n + i].power;
+      UNROLL for (int i = 0; i < 2; ++i) {
+        zeros[n][i] = IS_SUBNORMAL ? -(K::ZERO + K::HALF) * UNIT * rows[8 * n + i].sum : 0;
+        factors[n][i] = scaled.factor * rows[8 * n + i].power * (1 / UNIT);
+      }
     }
   }
 
@@ -73,13 +84,17 @@ struct RotatedKeys<C, true> {
     UNROLL for (int m = 0; m < KEY_TILES; ++m) {
       float dots[ROW_TILES][4];
       UNROLL for (int n = 0; n < ROW_TILES; ++n)
-        UNROLL for (int i = 0; i < 4; ++i) dots[n][i] = halves[n][i % 2];
+        UNROLL for (int i = 0; i < 4; ++i) dots[n][i] = zeros[n][i % 2];
       for_operands<K, false>(stage, 16 * m, 1, [&](int step, const uint32(&k)[4], const auto&) {
         UNROLL for (int n = 0; n < ROW_TILES; ++n) {
           mma<TYPE>(dots[n], k, high[n][step][0], high[n][step][1]);
           mma<TYPE>(dots[n], k, low[n][step][0], low[n][step][1]);
         }
       });
+      if constexpr (K::HAS_REMAINDERS)
+        for_operands<Remainders, false>(stage, 16 * m, 1, [&](int step, const uint32(&k)[4], const auto&) {
+          UNROLL for (int n = 0; n < ROW_TILES; ++n) mma<TYPE>(dots[n], k, high[n][step][0], high[n][step][1]);
+        });
       UNROLL for (int n = 0; n < ROW_TILES; ++n)
         UNROLL for (int i = 0; i < 4; ++i) {
           const float scale = tile.scale(2 * m + i / 2);
@@ -105,7 +120,7 @@ struct RotatedKeys<C, true> {
         }
     }
     UNROLL for (auto& pair : dots)
-      UNROLL for (float& dot : pair) dot = warp_sum<4>(dot) * tile.mean_step();
+      UNROLL for (float& dot : pair) dot = warp_sum<4>(dot) * (tile.mean_step() * UNIT);
   }
 };
 
@@ -204,12 +219,14 @@ struct RotatedValues<C, true> {
   // Turns what this warp has just stored.
   static INLINE void rotate_back(DecodeShared<C>& shared) {
     using Row = Basis<V, 1, WARP_SIZE>;
+    constexpr int COUNT = ceil_div(V::WIDTH, WARP_SIZE);
     __syncwarp();
     NO_UNROLL for (auto& result : shared.results[warp_index()]) {
-      float x[ceil_div(V::WIDTH, WARP_SIZE)];
-      UNROLL for (int i = 0; i < sizeof x / 4; ++i) x[i] = Row::channel(i) < V::WIDTH ? result.values[Row::channel(i)] : 0;
+      float x[COUNT];
+      UNROLL for (int i = 0; i < COUNT; ++i)
+        x[i] = Row::channel(i) < V::WIDTH ? result.values[Row::channel(i)] : 0;
       Row::rotate_back(x);
-      UNROLL for (int i = 0; i < sizeof x / 4; ++i)
+      UNROLL for (int i = 0; i < COUNT; ++i)
         if (Row::channel(i) < V::WIDTH) result.values[Row::channel(i)] = x[i];
     }
   }

@@ -51,7 +51,7 @@ struct ArrayCopy {
   static constexpr int ROWS = A::BYTES ? ceil_div(C::WARP_KEYS, A::TOKENS) : 0, PASS_ROWS = WARP_SIZE / A::LANES;
   static constexpr int STRIDE = A::LANES * A::VECTOR, VECTORS = ceil_div(A::BYTES, STRIDE), PASSES = ROWS / PASS_ROWS;
   static constexpr bool IS_ASYNC = A::VECTOR >= 4;
-  uint16 held[IS_ASYNC ? 1 : PASSES * VECTORS];
+  uint32 held[IS_ASYNC ? 1 : PASSES * VECTORS];
 
   // Where a pass writes only a little of each row, it takes rows far enough apart to lie in different banks.
   static INLINE int token_of(int pass) {

@@ -9,12 +9,12 @@
 //
 // A rotated K returns to the original basis as it is decoded. That costs about what a second mma for the low part of a
 // rotated q would, and leaves only the rounding that plain attention has. V stays rotated until the output is turned,
-// unless its values could then pass float16's range, or several warps hold a row.
+// unless several warps hold a row.
 
 template <class C>
 struct PrefillShared {
   static constexpr int K_STEPS = ceil_div(Spec::HEAD_DIM, 16), V_STEPS = ceil_div(Spec::V_HEAD_DIM, 16 * C::V_PARTS);
-  static constexpr bool IS_OUTPUT_ROTATED = C::V::IS_ROTATED && Spec::Q_TYPE == Type::BFLOAT16 && C::V_PARTS == 1;
+  static constexpr bool IS_OUTPUT_ROTATED = C::V::IS_ROTATED && C::V_PARTS == 1;
   using KLoad = TileLoad<C, typename C::KReader, 16 * K_STEPS, C::COPIES_K, C::K::IS_ROTATED>;
   using VLoad =
       TileLoad<C, typename C::VReader, 16 * V_STEPS * C::V_PARTS, C::COPIES_V, C::V::IS_ROTATED && !IS_OUTPUT_ROTATED>;
@@ -151,6 +151,7 @@ template <class S, class C>
 INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile tile, float shift, bool& has_bad_page) {
   using KLoad = typename PrefillShared<S>::KLoad;
   using VLoad = typename PrefillShared<S>::VLoad;
+  constexpr bool MAY_SHRINK = PrefillShared<S>::IS_OUTPUT_ROTATED && Spec::Q_TYPE == Type::FLOAT16;
   auto& shared = shared_memory<PrefillShared<C>>();
   const typename S::KReader k = {S::k(args, tile), tile.kv_head};
   const typename S::VReader v = {S::v(args, tile), tile.kv_head};
@@ -169,10 +170,14 @@ INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile t
       if (keys.needs_mask()) warp.mask(keys);
       warp.update_row_max();
     }
-    values.finish(shared.v, v);
+    bool is_shrunk = false;
+    if constexpr (MAY_SHRINK) is_shrunk = values.finish_within_range(shared.v, v);
+    else values.finish(shared.v, v);
     __syncthreads();
     const KLoad next_keys(shared.k, k, keys.ahead(1), has_bad_page);
+    if (is_shrunk) warp.scale_output(VLoad::SHRINK);
     if (has_rows) warp.multiply_values(shared, shift);
+    if (is_shrunk) warp.scale_output(1 / VLoad::SHRINK);
     next_keys.finish(shared.k, k);
     carry.take(warp, ++tiles);
   }

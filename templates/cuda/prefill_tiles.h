@@ -78,6 +78,24 @@ struct TileLoad {
     cp_async_wait<0>();
   }
 
+  // This is `finish` for rows that stay rotated, whose values may be 16 times the originals. A tile that would pass
+  // float16's range is multiplied by SHRINK, and then this returns true. The whole block must call it.
+  static constexpr float SHRINK = 1.0f / 16;
+  INLINE bool finish_within_range(To& to, const Reader& reader) const {
+    static_assert(F::WIDTH <= 256);
+    float x[THREAD_KEYS][KEY_VECTORS][VECTOR] = {}, largest = 0;
+    for_vectors([&](int i, int j, int vector, bool is_whole) {
+      if (is_whole) reader.decode(vectors[i][j], vector, reader.tensor.scale / 2, x[i][j]);
+      UNROLL for (const float each : x[i][j]) largest = fmaxf(largest, fabsf(each));
+    });
+    const bool is_shrunk = __syncthreads_or(largest > 65504);
+    for_vectors([&](int i, int j, int vector, bool) {
+      UNROLL for (float& each : x[i][j]) each *= is_shrunk ? SHRINK : 1;
+      to.vectors[key(i)][vector] = packed(x[i][j]);
+    });
+    return is_shrunk;
+  }
+
  private:
   static INLINE uint4 packed(const float* x) {
     constexpr Type TYPE = Spec::Q_TYPE;

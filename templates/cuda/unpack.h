@@ -55,7 +55,7 @@ INLINE uint32 integer_pair(uint32 word, int field, uint32 powers = ONES<TYPE>) {
     const uint32 offset = twice(0x8000 | power | ZERO << position);
     const uint32 pair =
         pair_fma<TYPE>(raised, powers, TYPE == Type::FLOAT16 ? pair_multiply<TYPE>(offset, powers) : offset);
-    // The offset has no bit left for a half.
+    // The offset has no bit left for a half. A rotated format's comes off the sums.
     constexpr uint32 HALVES = twice(bits_of<TYPE>(-1) - (1 << MANTISSA));
     return F::HALF > 0 && !F::IS_ROTATED ? pair_fma<TYPE>(powers, HALVES, pair) : pair;
   } else {
@@ -66,6 +66,16 @@ INLINE uint32 integer_pair(uint32 word, int field, uint32 powers = ONES<TYPE>) {
     if constexpr (ZERO != 128) pair = pair_add<TYPE>(pair, twice(bits_of<TYPE>(128 - ZERO)));
     return pair;
   }
+}
+
+// A mask alone makes an unsigned code a subnormal float16, which is worth code * 2^(position - 24).
+template <class F>
+CONSTEXPR int subnormal_position(int field) { return field % (10 / F::BITS) * F::BITS; }
+
+template <class F>
+INLINE uint32 subnormal_pair(uint32 word, int field) {
+  const int position = subnormal_position<F>(field);
+  return word >> (field * F::BITS - position) & twice(((1 << F::BITS) - 1) << position);
 }
 
 // A small float is a 16-bit one with fewer bits: move its sign and its magnitude into place, and the result is off

@@ -26,6 +26,7 @@ BUDGETS = dict.fromkeys(
     ["same as q", "fp8_e4m3", "fp8_e5m2", "int8", "affine8_g64", "affine4_g64", "affine4_t64"], 0.22
 )
 BUDGETS |= dict.fromkeys(["affine2_g64", "kvfp4", "nvfp4", "q8_0", "q4_0"], 0.31)
+BUDGETS |= {"rot4": 0.15, "rot3": 0.22, "rot2": 0.28}
 QUICK_BUDGETS = [("bfloat16", 4, True)]  # This is the tightest for most formats.
 
 

@@ -69,14 +69,10 @@ def vector_bytes(variant: Variant, problem: Problem) -> VectorBytes:
     return sizes + tuple((math.gcd(layout.row_bytes, problem.alignment.get(name, 16)),) for name, layout in new.items())
 
 
-def _is_readable(layout: RowLayout, dtype: str, is_key: bool) -> bool:
-    """A rotated value may pass float16's range, and rounding a rotated key errs more than rounding the original."""
-    format = layout.format
-    if not format.rotate:
-        return layout.bits <= 16
-    levels = np.array(format.element.levels) / _divisor(layout, "rotated", dtype)
-    is_exact = (levels.astype(NUMPY[dtype]) == levels).all()
-    return layout.scales_per_row == 1 and not format.bias and bool(is_exact or not is_key)
+def _is_readable(layout: RowLayout) -> bool:
+    """Rotated elements must stay bare: scaled, they could pass float16's range, and would err more than plain ones."""
+    can_stay_bare = layout.scales_per_row == 1 and not layout.format.bias
+    return layout.bits <= 16 and (can_stay_bare or not layout.format.rotate)
 
 
 def _route(layout: RowLayout, dtype: str) -> str:
@@ -112,12 +108,15 @@ def _divisor(layout: RowLayout, route: str, dtype: str) -> float:
     return 2.0 ** max(element.bits - 2, 0) if element.is_integer else {"e2m1": 2, "e4m3": 256}[element.name]
 
 
-def _level_bytes(layout: RowLayout, divisor: float, dtype: str) -> list[list[int]]:
-    """The low bytes of sixteen levels as four words, then the high bytes."""
+def _level_bytes(layout: RowLayout, divisor: float, dtype: str, with_remainders: bool) -> list[list[int]]:
+    """The low bytes of sixteen levels as four words, then the high bytes; then the same of what rounding took off."""
     if not (levels := layout.format.element.levels):
         return []
-    halves = np.resize(np.array(levels) / divisor, 16).astype(NUMPY[dtype])
-    return [plane.copy().view("<u4").tolist() for plane in halves.view(np.uint8).reshape(16, 2).T]
+    exact = np.resize(np.array(levels) / divisor, 16)
+    parts = [exact.astype(NUMPY[dtype])]
+    if with_remainders and (parts[0] != exact).any():
+        parts.append((exact - parts[0]).astype(NUMPY[dtype]))
+    return [plane.copy().view("<u4").tolist() for part in parts for plane in part.view(np.uint8).reshape(16, 2).T]
 
 
 def _array(offset: int, size: int, reach: int, vector: int, tokens: int, keys: int) -> StagedArray:
@@ -135,7 +134,7 @@ def stage(layouts: tuple[RowLayout, RowLayout], dtype: str, keys: int, sizes: Ve
     staged: list[Staged] = []
     end, reads_padding = 0, False
     for layout, its_sizes in zip(layouts, sizes, strict=True):
-        if not _is_readable(layout, dtype, is_key=not staged):
+        if not _is_readable(layout):
             return None
         fields = min(1 << (16 // layout.bits).bit_length() - 1, 8)
         steps = ceil_div(layout.width, max(8 * fields, 16)) * max(fields // 2, 1)
@@ -154,6 +153,8 @@ def stage(layouts: tuple[RowLayout, RowLayout], dtype: str, keys: int, sizes: Ve
             reads_padding |= reach > size
         route = _route(layout, dtype) if staged else _key_route(layout, dtype, max(8 * fields, 16))
         divisor = _divisor(layout, route, dtype)
-        levels = _level_bytes(layout, divisor, "float16" if route == "widened" else dtype)
+        is_rotated_key = route == "rotated" and not staged
+        operand = "float16" if route == "widened" or is_rotated_key else dtype
+        levels = _level_bytes(layout, divisor, operand, with_remainders=is_rotated_key and dtype == "float16")
         staged.append(Staged(route, divisor, fields, matrices, steps, in_runs, arrays, levels))
     return Staging(staged[0], staged[1], end, reads_padding)
