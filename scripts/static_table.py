@@ -11,7 +11,7 @@ from qgen.tuning.workload import Workload
 FORMATS = (
     "same as q", "affine8_g64", "affine6_g64", "affine5_g64", "affine4_g64", "affine3_g64", "affine2_g64",
     "affine4_t64", "affine2_t32", "int8", "fp8_e4m3", "fp8_e5m2", "fp8_block128", "mxfp8", "mxfp4", "nvfp4", "kvfp4",
-    "q8_0", "q4_0", "q4_1", "rot6", "rot5", "rot4", "rot3", "rot2", "rot4_m64", "rot3_m64", "rot2_m64",
+    "q8_0", "q4_0", "q4_1", "rot4", "rot3", "rot2",
 )  # fmt: skip
 COLUMNS = [(dtype, paged) for paged in (False, True) for dtype in ("float16", "bfloat16")]
 GQA = (4, 8)  # A column shows the worse of these.

@@ -133,6 +133,8 @@ struct RotatedValues<C, true> {
   static constexpr int ROW_TILES = C::ROWS / 8, KEY_TILES = C::WARP_KEYS / 16;
   static constexpr bool HAS_GAIN = TYPE == Type::FLOAT16;
   static constexpr float MAX_GAIN = 0x1p100f;
+  // A quiet value's elements cancel its block's mean, but only if their weight is as exact: a high and a low part.
+  static constexpr int PARTS = V::MEAN_BLOCK > 0 ? 2 : 1;
   using Sums = float[ROW_TILES][V::STEPS][4];
 
   float gains[ROW_TILES][2];
@@ -194,15 +196,22 @@ struct RotatedValues<C, true> {
     }
 
     UNROLL for (int m = 0; m < KEY_TILES; ++m) {
-      uint32 b[ROW_TILES][2];
+      uint32 b[ROW_TILES][PARTS][2];
       UNROLL for (int n = 0; n < ROW_TILES; ++n) {
-        UNROLL for (int j = 2 * m; j < 2 * m + 2; ++j)
-          b[n][j % 2] = movmatrix(pack<TYPE>(gained(p[n][0][j], n, 0), gained(p[n][1][j], n, 1)));
+        UNROLL for (int j = 2 * m; j < 2 * m + 2; ++j) {
+          float first = gained(p[n][0][j], n, 0), second = gained(p[n][1][j], n, 1);
+          UNROLL for (auto& part : b[n]) {
+            const uint32 pair = pack<TYPE>(first, second);
+            part[j % 2] = movmatrix(pair), first -= low_of<TYPE>(pair), second -= high_of<TYPE>(pair);
+          }
+        }
         constexpr uint32 HALVES = twice(0x8000) | powers_of<TYPE>(0.5f);
-        if constexpr (V::HALF > 0) mma<TYPE>(halves[n], {HALVES, HALVES, HALVES, HALVES}, b[n][0], b[n][1]);
+        if constexpr (V::HALF > 0)
+          UNROLL for (const auto& part : b[n]) mma<TYPE>(halves[n], {HALVES, HALVES, HALVES, HALVES}, part[0], part[1]);
       }
       for_operands<V, true>(stage, 16 * m, 1, [&](int step, const uint32(&v)[4], const auto&) {
-        UNROLL for (int n = 0; n < ROW_TILES; ++n) mma<TYPE>(warp.out[n][step], v, b[n][0], b[n][1]);
+        UNROLL for (int n = 0; n < ROW_TILES; ++n)
+          UNROLL for (const auto& part : b[n]) mma<TYPE>(warp.out[n][step], v, part[0], part[1]);
       });
     }
     if constexpr (V::MEAN_BLOCK > 0)
