@@ -148,7 +148,7 @@ def test_a_cache_changes_basis_between_its_sources(dtype, dim, rows, kernel):
 )
 @pytest.mark.parametrize(
     ("formats", "dim"),
-    [(("rot6_m64", "rot6"), 64), (("rot2", "rot5_m64"), 80), (("rot4_m64", "rot3"), 96), (PRESET, 256)],
+    [(("rot6_m64", "rot6"), 64), (("rot2", "rot6_m64"), 80), (("rot4_m64", "rot3"), 96), (PRESET, 256)],
 )
 def test_pages_may_be_cut_anywhere(formats, dim, dtype, queries, kernel):
     q, k, v = make_qkv(dtype, *formats, batch=2, lengths=(queries, 256), dims=(dim, dim))
