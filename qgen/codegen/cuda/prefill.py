@@ -42,6 +42,8 @@ def _held_registers(variant: Variant, schedule: Schedule) -> int:
         for layout in layouts
     )
     spare = 0 if _is_lean(variant) else waiting + 16
+    if (variant.k.mean_block or variant.v.mean_block) and schedule.keys < 4 * schedule.warps:
+        spare += 8  # Where only some threads load a key, the means make ptxas spill.
     return row_tiles * (_v_channels(variant) // _v_parts(variant) + schedule.keys) // 2 + spare
 
 
