@@ -120,17 +120,24 @@ def test_long_splits_carry_their_sums(dtype, queries, monkeypatch):
     RealisticCase(("value mean", "key biases"), dtype, PRESET, queries, keys=17000).check("sim")
 
 
+def test_a_cache_changes_basis_between_its_sources():
+    cache = qgen.KVCache(KVPolicy("rot4", "rot4", keep_first=3, keep_recent=20), 1, 2, 32, backend="sim")
+    cache.append(*tokens(0, cache, 60))
+    assert names(check(cache, 1)) == ["decode"]
+
+
+@SLOW
 @pytest.mark.parametrize(
     ("dtype", "dim", "rows", "kernel"),
     [
         ("float16", 80, 2, "decode"),
-        pytest.param("bfloat16", 96, 40, "prefill", marks=SLOW),
-        pytest.param("float16", 64, 40, "prefill", marks=SLOW),
-        pytest.param("bfloat16", 256, 1, "decode", marks=SLOW),
-        pytest.param("float32", 96, 3, "general", marks=SLOW),
+        ("bfloat16", 96, 40, "prefill"),
+        ("float16", 64, 40, "prefill"),
+        ("bfloat16", 256, 1, "decode"),
+        ("float32", 96, 3, "general"),
     ],
 )
-def test_a_cache_changes_basis_between_its_sources(dtype, dim, rows, kernel):
+def test_crops_and_gaps_may_cut_a_caches_centred_blocks(dtype, dim, rows, kernel):
     policy = KVPolicy("rot3_m64", "rot4_m64", keep_first=3, keep_recent=20)
     cache = qgen.KVCache(policy, 3, 2, dim, dtype, backend="sim")
     cache.append(*(x + x.dtype.type(1) for x in tokens(0, cache, 160)), lengths=[160, 100, 2])
