@@ -36,6 +36,7 @@ class Staged:
     fields: int
     matrices: int
     steps: int
+    in_runs: bool
     arrays: dict[str, StagedArray]
     level_bytes: list[list[int]]
 
@@ -49,8 +50,8 @@ class Staging:
 
 
 def _row_bytes(layout: RowLayout) -> list[int]:
-    arrays = 1 + layout.format.bias if layout.scale_dtype else 0
-    return [layout.row_bytes] + [layout.scales_per_row * layout.scale_bytes] * arrays
+    scales = layout.scales_per_row * layout.scale_bytes if layout.scale_dtype else 0
+    return [size for size in (layout.row_bytes, scales, layout.bias_row_bytes) if size]
 
 
 def vector_bytes(variant: Variant, problem: Problem) -> VectorBytes:
@@ -68,8 +69,16 @@ def vector_bytes(variant: Variant, problem: Problem) -> VectorBytes:
     return sizes + tuple((math.gcd(layout.row_bytes, problem.alignment.get(name, 16)),) for name, layout in new.items())
 
 
+def _is_readable(layout: RowLayout) -> bool:
+    """Rotated elements must stay bare: scaled, they could pass float16's range, and would err more than plain ones."""
+    can_stay_bare = layout.scales_per_row == 1 and not layout.format.bias
+    return layout.bits <= 16 and (can_stay_bare or not layout.format.rotate)
+
+
 def _route(layout: RowLayout, dtype: str) -> str:
     format = layout.format
+    if format.rotate:
+        return "rotated"
     if layout.scale_type is None:
         return "widened" if format.is_plain and format.element.name != dtype else "unscaled"
     if format.element.is_integer and layout.scale_type == dtype and format.gain == 1:
@@ -81,7 +90,7 @@ def _route(layout: RowLayout, dtype: str) -> str:
 def _key_route(layout: RowLayout, dtype: str, step_channels: int) -> str:
     """K is exact, or rounded once. `step_channels` is the run of channels that whole mma steps take together."""
     format, route = layout.format, _route(layout, dtype)
-    if layout.scale_type is None or format.bias:
+    if layout.scale_type is None or format.bias or format.rotate:
         return route
     if layout.token_block == 1 and (layout.scales_per_row == 1 or layout.channel_block % step_channels == 0):
         return "factored"
@@ -99,12 +108,15 @@ def _divisor(layout: RowLayout, route: str, dtype: str) -> float:
     return 2.0 ** max(element.bits - 2, 0) if element.is_integer else {"e2m1": 2, "e4m3": 256}[element.name]
 
 
-def _level_bytes(layout: RowLayout, divisor: float, dtype: str) -> list[list[int]]:
-    """The low bytes of sixteen levels as four words, then the high bytes."""
+def _level_bytes(layout: RowLayout, divisor: float, dtype: str, with_remainders: bool) -> list[list[int]]:
+    """The low bytes of sixteen levels as four words, then the high bytes; then the same of what rounding took off."""
     if not (levels := layout.format.element.levels):
         return []
-    halves = np.resize(np.array(levels) / divisor, 16).astype(NUMPY[dtype])
-    return [plane.copy().view("<u4").tolist() for plane in halves.view(np.uint8).reshape(16, 2).T]
+    exact = np.resize(np.array(levels) / divisor, 16)
+    parts = [exact.astype(NUMPY[dtype])]
+    if with_remainders and (parts[0] != exact).any():
+        parts.append((exact - parts[0]).astype(NUMPY[dtype]))
+    return [plane.copy().view("<u4").tolist() for part in parts for plane in part.view(np.uint8).reshape(16, 2).T]
 
 
 def _array(offset: int, size: int, reach: int, vector: int, tokens: int, keys: int) -> StagedArray:
@@ -122,16 +134,17 @@ def stage(layouts: tuple[RowLayout, RowLayout], dtype: str, keys: int, sizes: Ve
     staged: list[Staged] = []
     end, reads_padding = 0, False
     for layout, its_sizes in zip(layouts, sizes, strict=True):
-        if layout.bits > 16:
+        if not _is_readable(layout):
             return None
         fields = min(1 << (16 // layout.bits).bit_length() - 1, 8)
         steps = ceil_div(layout.width, max(8 * fields, 16)) * max(fields // 2, 1)
         matrices, column_bits = 2 * steps // fields, fields * layout.bits
-        # Columns of fewer than 16 bits are cut from two words.
-        codes_reach = max(matrices * column_bits + 4 * (column_bits < 16), layout.row_bytes)
+        in_runs = layout.format.rotate and column_bits == 12 and matrices % 4 == 0
+        # Other columns of fewer than 16 bits are cut from two words.
+        codes_reach = max(matrices * column_bits + 4 * (column_bits < 16 and not in_runs), layout.row_bytes)
         arrays = {}
         for role, size, vector in zip(_ROLES, _row_bytes(layout), its_sizes, strict=False):
-            reach, tokens = (max(codes_reach, 16), 1) if role == "codes" else (size + -size % 4, layout.token_block)
+            reach, tokens = max(codes_reach, 16) if role == "codes" else size + -size % 4, layout.part_tokens(role)
             array = arrays[role] = _array(end, size, reach, vector, tokens, keys)
             rows = ceil_div(keys, tokens)
             if vector < 4 and rows * array.lanes // WARP_SIZE * ceil_div(size, array.lanes * vector) > _MAX_HELD:
@@ -140,6 +153,8 @@ def stage(layouts: tuple[RowLayout, RowLayout], dtype: str, keys: int, sizes: Ve
             reads_padding |= reach > size
         route = _route(layout, dtype) if staged else _key_route(layout, dtype, max(8 * fields, 16))
         divisor = _divisor(layout, route, dtype)
-        levels = _level_bytes(layout, divisor, "float16" if route == "widened" else dtype)
-        staged.append(Staged(route, divisor, fields, matrices, steps, arrays, levels))
+        is_rotated_key = route == "rotated" and not staged
+        operand = "float16" if route == "widened" or is_rotated_key else dtype
+        levels = _level_bytes(layout, divisor, operand, with_remainders=is_rotated_key and dtype == "float16")
+        staged.append(Staged(route, divisor, fields, matrices, steps, in_runs, arrays, levels))
     return Staging(staged[0], staged[1], end, reads_padding)
