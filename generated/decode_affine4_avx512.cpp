@@ -825,6 +825,98 @@ INLINE float load_scale(const char* address) {
   else return float_from_bits(byte - 1 < 254 ? byte << 23 : byte << 23 | 0x400000);
 }
 
+// ---- Rotated formats (common/rotation.h)
+//
+// A rotated row holds H (signs * x), where H is the orthonormal Hadamard matrix on each run of hadamard_size channels.
+// Where there are several runs, H also takes twice their mean from each: a reflection, which spreads a loud run.
+// H is its own inverse. So attention rotates q as it would a key, and turns its output back by H and then the signs.
+
+// These are the Rudin-Shapiro signs, which spread even a constant row over all channels.
+CONSTEXPR bool is_negated(uint32 channel) {
+  uint32 pairs = channel & channel >> 1;
+  for (int shift = 8; shift > 0; shift /= 2) pairs ^= pairs >> shift;
+  return pairs & 1;
+}
+
+CONSTEXPR int hadamard_size(int width) { return width & -width; }
+CONSTEXPR int hadamard_runs(int width) { return width / hadamard_size(width); }
+
+// This is hadamard_size^-1/2, rounded once.
+CONSTEXPR float hadamard_factor(int width) {
+  float factor = 1;
+  int size = hadamard_size(width);
+  for (; size >= 4; size /= 4) factor /= 2;
+  return size == 2 ? factor * 0x1.6a09e6p-1f : factor;
+}
+
+// Where a format is centred, each MEAN_BLOCK tokens have one of these as their row of biases. It is aligned to 4.
+// value = element * (j * |j| * scale_unit) + codes[channel] * step, where j is the token's int8 scale.
+template <int WIDTH>
+struct BlockMean {
+  int8 codes[WIDTH];
+  float step, scale_unit;
+};
+
+// ---- The Hadamard transform of a row (cpu/rotation.h)
+//
+// Operations come in the order that the format specifies, so exact builds get exact results.
+
+template <int WIDTH>
+INLINE void flip_signs(Floats* row) {
+  struct Signs {
+    uint32 bits[WIDTH] = {};
+    constexpr Signs() {
+      for (int channel = 0; channel < WIDTH; channel++) bits[channel] = uint32(is_negated(channel)) << 31;
+    }
+  };
+  static constexpr Signs SIGNS;
+  UNROLL for (int v = 0; v < WIDTH / LANES; v++) row[v] = Floats(Uints(row[v]) ^ load<Uints>(SIGNS.bits + v * LANES));
+}
+
+template <int DISTANCE = 1>
+INLINE Floats hadamard_of_lanes(Floats x) {
+  if constexpr (DISTANCE == LANES) {
+    return x;
+  } else {
+    const Uints signs = by_lane<Uints>([](int i) { return i & DISTANCE ? 1u << 31 : 0; });
+    const Floats partners = shuffle(x, x, [](int i) { return i ^ DISTANCE; });
+    return hadamard_of_lanes<2 * DISTANCE>(partners + Floats(Uints(x) ^ signs));
+  }
+}
+
+template <int WIDTH, int DISTANCE = 1>
+INLINE void hadamard_of_vectors(Floats* row) {
+  if constexpr (DISTANCE < hadamard_size(WIDTH) / LANES) {
+    UNROLL for (int pair = 0; pair < WIDTH / LANES / 2; pair++) {
+      const int v = pair + (pair & -DISTANCE);
+      const Floats a = row[v], b = row[v + DISTANCE];
+      row[v] = a + b, row[v + DISTANCE] = a - b;
+    }
+    hadamard_of_vectors<WIDTH, 2 * DISTANCE>(row);
+  }
+}
+
+template <int WIDTH>
+INLINE void reflect_runs(Floats* row) {
+  constexpr int RUNS = hadamard_runs(WIDTH), RUN = hadamard_size(WIDTH) / LANES;
+  for (int v = 0; v < RUN; v++) {
+    Floats total = row[v];
+    for (int run = 1; run < RUNS; run++) total += row[run * RUN + v];
+    for (int run = 0; run < RUNS; run++) row[run * RUN + v] -= total * (2.0f / RUNS);
+  }
+}
+
+template <int WIDTH>
+INLINE void hadamard(Floats* row) {
+  constexpr float FACTOR = hadamard_factor(WIDTH);
+  UNROLL for (int v = 0; v < WIDTH / LANES; v++) row[v] = hadamard_of_lanes(row[v] * FACTOR);
+  hadamard_of_vectors<WIDTH>(row);
+  if constexpr (hadamard_runs(WIDTH) > 1) reflect_runs<WIDTH>(row);
+}
+
+template <int WIDTH> NOINLINE void rotate(Floats* row) { flip_signs<WIDTH>(row), hadamard<WIDTH>(row); }
+template <int WIDTH> NOINLINE void rotate_back(Floats* row) { hadamard<WIDTH>(row), flip_signs<WIDTH>(row); }
+
 // ---- Runs of keys that lie side by side (cpu/runs.h)
 
 struct Rows {
@@ -832,7 +924,7 @@ struct Rows {
   int64 stride;
 };
 
-// The `count` keys from `token` on, within a key tile. A block of tokens has one row of scales, and one of biases.
+// The `count` keys from `token` on, within a key tile. Tokens may share a row of scales, or of biases.
 struct Run {
   int token, count;
   Rows codes, scales, biases;
@@ -846,8 +938,8 @@ INLINE void for_runs(const KeyTile<C>& keys, const Tensor& tensor, Visit visit) 
     const auto rows = [&](const Array<3>& array, int row) INLINE_LAMBDA {
       return Rows{array.at(page, keys.tile.kv_head, row), array.stride[2]};
     };
-    const int block = unsigned(place.slot) / F::TOKEN_BLOCK;
-    visit(Run{token, count, rows(tensor.codes, place.slot), rows(tensor.scales, block), rows(tensor.biases, block)});
+    const int block = unsigned(place.slot) / F::TOKEN_BLOCK, unit = unsigned(place.slot) / F::TOKEN_UNIT;
+    visit(Run{token, count, rows(tensor.codes, place.slot), rows(tensor.scales, block), rows(tensor.biases, unit)});
   });
 }
 
@@ -857,7 +949,7 @@ constexpr int CACHE_LINE = 64;
 
 // Key tiles begin at a multiple of this, so that they cut no block of tokens in an odd place.
 template <class S>
-constexpr int key_alignment(int keys) { return min(keys, max(S::K::TOKEN_BLOCK, S::V::TOKEN_BLOCK)); }
+constexpr int key_alignment(int keys) { return min(keys, max(S::K::TOKEN_UNIT, S::V::TOKEN_UNIT)); }
 
 // Tokens outside the row tile's keys may hold anything, so a row of zeros stands for each of them.
 template <class C, class F>
@@ -895,8 +987,12 @@ struct Tokens {
       if constexpr (F::HAS_SCALE && !F::RECORD_BYTES) {
         Page& page = pages[page_count++];
         page.token = token, page.count = count;
-        page.rows[0] = prefetch_scales(run.scales, count), strides[0] = run.scales.stride;
-        if constexpr (F::HAS_BIAS) page.rows[1] = prefetch_scales(run.biases, count), strides[1] = run.biases.stride;
+        page.rows[0] = prefetch_rows<F::SCALES_PER_ROW * F::SCALE_BYTES, F::TOKEN_BLOCK>(run.scales, count);
+        strides[0] = run.scales.stride;
+        if constexpr (F::BIAS_ROW_BYTES > 0) {
+          page.rows[1] = prefetch_rows<F::BIAS_ROW_BYTES, F::TOKEN_UNIT>(run.biases, count);
+          strides[1] = run.biases.stride;
+        }
       }
     });
   }
@@ -920,11 +1016,11 @@ struct Tokens {
   }
 
  private:
-  // Returns the first row.
-  static INLINE const char* prefetch_scales(Rows scales, int count) {
-    constexpr int BYTES = F::SCALES_PER_ROW * F::SCALE_BYTES;
-    const auto [row, stride] = scales;
-    const int rows = ceil_div<unsigned>(count, F::TOKEN_BLOCK);
+  // Each row of scales or biases has BYTES, and serves this many TOKENS. Returns the first.
+  template <int BYTES, int TOKENS>
+  static INLINE const char* prefetch_rows(Rows shared, int count) {
+    const auto [row, stride] = shared;
+    const int rows = ceil_div<unsigned>(count, TOKENS);
     const int64 step = stride == BYTES ? CACHE_LINE : stride;
     const int steps = stride == BYTES ? ceil_div<unsigned>(rows * BYTES, CACHE_LINE) : rows;
     for (int i = 0; i < steps; i++) __builtin_prefetch(row + i * step);
@@ -936,7 +1032,8 @@ struct Tokens {
 // ---- A key tile's scales and biases (cpu/dequantizer.h)
 //
 // They are held as floats, such that value / ELEMENT_FACTOR = element * scale + bias. They are indexed
-// [block][token], or [block][channel] where blocks run along tokens.
+// [block][token], or [block][channel] where blocks run along tokens. A centred format adds a mean, and a rotated one
+// stays in its own basis.
 
 template <class C, class F>
 struct Dequantizer {
@@ -945,12 +1042,18 @@ struct Dequantizer {
   static constexpr int VECTORS = ceil_div(ALONG_TOKENS ? F::WIDTH : C::KEYS, LANES);
   // `values` leaves this out, for the caller to fold into a factor that it applies anyway.
   static constexpr float FACTOR = ELEMENT_FACTOR<F> * (F::HAS_SCALE ? 1 : F::GAIN);
+  static constexpr bool IS_CENTRED = F::MEAN_BLOCK > 0;
+  // A tile has this many means, each for this many vectors of tokens.
+  static constexpr int MEANS = IS_CENTRED ? ceil_div(C::KEYS, F::TOKEN_UNIT) : 1;
+  static constexpr int MEAN_VECTORS = C::KEYS / MEANS / LANES;
 
   Floats scales[BLOCKS][VECTORS], biases[F::HAS_BIAS ? BLOCKS : 1][VECTORS];
+  Floats means[MEANS][IS_CENTRED ? F::WIDTH / LANES : 1];
 
   NOINLINE void load(const Tokens<C, F>& tokens) {
     if constexpr (F::HAS_SCALE) gather<false>(scales, tokens);
     if constexpr (F::HAS_BIAS) gather<true>(biases, tokens);
+    if constexpr (IS_CENTRED) load_means(tokens);
     if constexpr (F::HAS_SCALE && (F::GAIN != 1 || (F::HAS_BIAS && ELEMENT_FACTOR<F> != 1)))
       for_each(tokens, [&](int block, int v) INLINE_LAMBDA {
         scales[block][v] *= F::GAIN;
@@ -969,20 +1072,51 @@ struct Dequantizer {
 
   // A token's values from `channel` on, over FACTOR. Lanes from COUNT on are finite.
   template <int COUNT = LANES>
-  INLINE Floats values(const char* codes, int token, int channel, Constant<COUNT> = {}) const {
+  INLINE Floats values(const char* codes, int token, int channel, Constant<COUNT> count = {}) const {
+    const Floats x = centred_values(codes, token, channel, count);
+    if constexpr (IS_CENTRED) return unfused(x) + means[unsigned(token) / F::MEAN_BLOCK][channel / LANES];
+    else return x;
+  }
+
+  // The same, less any mean.
+  template <int COUNT>
+  INLINE Floats centred_values(const char* codes, int token, int channel, Constant<COUNT>) const {
     const Floats elements = load_elements<F, COUNT>(codes, channel);
     if constexpr (!F::HAS_SCALE) return elements;
-    Floats product = elements * pick(scales, token, channel);
+    const Floats product = elements * pick(scales, token, channel);
     if constexpr (!F::HAS_BIAS) return product;
     // The format rounds the product, so that a bias can cancel it exactly. Under a 16-bit scale it is exact anyway.
-    if constexpr (F::SCALE == Type::FLOAT32) asm("" : "+" VREG(product));
-    return product + pick(biases, token, channel);
+    return (F::SCALE == Type::FLOAT32 ? unfused(product) : product) + pick(biases, token, channel);
   }
 
  private:
+  static INLINE Floats unfused(Floats product) {
+    asm("" : "+" VREG(product));
+    return product;
+  }
+
   static INLINE Floats pick(const Floats (*table)[VECTORS], unsigned token, unsigned channel) {
     if constexpr (ALONG_TOKENS) return table[token / F::TOKEN_BLOCK][channel / LANES];
     else return splat(floats_of(table[BLOCKS > 1 ? channel / F::CHANNEL_BLOCK : 0])[token]);
+  }
+
+  // This also gives the relative scales their units. A block with no present token may hold anything, and is not read.
+  INLINE void load_means(const Tokens<C, F>& tokens) {
+    using Stored = BlockMean<F::WIDTH>;
+    if (tokens.has_gaps()) __builtin_memset(means, 0, sizeof means);
+    for (int i = 0; i < tokens.page_count; i++) {
+      const auto& page = tokens.pages[i];
+      const char* row = page.rows[1];
+      for (int block = page.token / F::MEAN_BLOCK; block * F::MEAN_BLOCK < page.token + page.count; block++) {
+        const float step = qgen::load<float>(row + __builtin_offsetof(Stored, step)) / ELEMENT_FACTOR<F>;
+        const float unit = qgen::load<float>(row + __builtin_offsetof(Stored, scale_unit));
+        for (int v = 0; v < F::WIDTH / LANES; v++)
+          means[block][v] = to_floats(load_widened<Ints, int8>(row + v * LANES)) * step;
+        for (int v = block * MEAN_VECTORS; v < min((block + 1) * MEAN_VECTORS, tokens.vectors()); v++)
+          scales[0][v] *= unit;
+        row += tokens.strides[1];
+      }
+    }
   }
 
   // There is a row for each block of tokens. This clears those that no present token fills.
@@ -1225,6 +1359,13 @@ INLINE void insert_quad(Uints& lanes, const char* address) {
       : "+" VREG(lanes) : "m"(*reinterpret_cast<const Memory<16>*>(address)), "n"(PLACE));
 }
 
+// Each byte picks one from its own quad. 0x80 picks zero.
+INLINE Uints pick_bytes(Uints bytes, Uints picks) {
+  Uints picked;
+  asm("vpshufb %2, %1, %0" : "=" VREG(picked) : VREG(bytes), VREG(picks));
+  return picked;
+}
+
 // Rounding to words may cause this relative error, by an estimate that runs high. It is half of the output's bound.
 constexpr float WORD_TOLERANCE = Spec::Q_TYPE == Type::FLOAT16 ? 1e-3f : 5e-3f;
 
@@ -1255,29 +1396,53 @@ struct Grid {
 
 // A row is QUADS quads. element - ZERO = (field - CENTRE) * STEP + SHIFT. Fields are centred so that the
 // rounding of what they are multiplied by does not add up.
+//
+// Codes of 3, 5 or 6 bits leave SPARE bits in a word, so a quad takes fewer than 16 bytes of the row. A word's codes
+// still lie within two bytes: a shuffle gives it those, and `aligned` moves the codes to its top.
 template <class F>
 struct Words {
   static constexpr bool IS_E2M1 = F::ELEMENT == Element::E2M1, IS_SIGNED = F::ELEMENT == Element::SIGNED;
-  static constexpr int FIELDS = 16 / F::BITS, QUAD_CHANNELS = 8 * FIELDS, QUADS = F::WIDTH / QUAD_CHANNELS;
+  static constexpr int FIELDS = F::BITS > 4 ? 2 : F::BITS > 2 ? 4 : 8, USED = FIELDS * F::BITS, SPARE = 16 - USED;
+  static constexpr int QUAD_CHANNELS = 8 * FIELDS, QUADS = F::WIDTH / QUAD_CHANNELS;
   static constexpr int CENTRE = IS_E2M1 ? 12 : IS_SIGNED || F::HAS_BIAS ? 1 << (F::BITS - 1) : F::ZERO;
   static constexpr int SHIFT = IS_E2M1 || IS_SIGNED ? 0 : CENTRE - F::ZERO;
   static constexpr float STEP = IS_E2M1 ? 0.5f : 1;
-  static constexpr int REACH = IS_E2M1 ? 12 : max(CENTRE, (1 << F::BITS) - CENTRE);  // of a field from its centre
+  // No field is further from its centre than this.
+  static constexpr int REACH = IS_E2M1 ? 12 : F::HALF != 0 ? CENTRE + 1 : max(CENTRE, (1 << F::BITS) - CENTRE);
 
-  static constexpr int quad_byte(int quad) { return code_byte<F>(quad * QUAD_CHANNELS); }
+  // The last quad is loaded SPARE bytes early, so that the load ends with the row.
+  static constexpr int quad_byte(int quad) {
+    return SPARE > 0 ? min(quad * USED, F::ROW_BYTES - 16) : code_byte<F>(quad * QUAD_CHANNELS);
+  }
   static constexpr unsigned channel_of(int word, int field) { return channel_of_code<F>(word * FIELDS + field); }
 
-  // Flips the sign bit of each signed code.
-  static INLINE Uints unsigned_codes(Uints words) {
-    return IS_SIGNED ? words ^ (0xffffffffu / ((1 << F::BITS) - 1) << (F::BITS - 1)) : words;
+  // The picks that put word word_at(i) of a quad in word i. Their own quad 1 serves `next`, and the others `quad`.
+  template <class WordAt>
+  static INLINE Uints spreading(int quad, int next, WordAt word_at) {
+    const auto picks = by_lane<Vec<uint8>>([=](int i) { return uint8(word_at(i / 2) % 8 * USED / 8 + i % 2); });
+    const Ints is_last = (lane_index() / 4 == 1 ? next + Ints{} : quad + Ints{}) == QUADS - 1;
+    Uints moved = Uints(picks) + Uints(is_last & SPARE * 0x01010101);
+    if constexpr (SPARE > 0) asm("" : "+" VREG(moved));  // Otherwise g++ would build them again for each token.
+    return moved;
+  }
+
+  // This readies words for `field`, given the number in its row of each. It also flips the sign bits of signed codes.
+  template <class WordAt>
+  static INLINE Uints aligned(Uints words, WordAt word_at) {
+    if constexpr (SPARE > 0) {
+      const auto powers = by_lane<Vec<uint16>>([=](int i) { return uint16(1 << (SPARE - word_at(i) * USED % 8)); });
+      asm("vpmullw %2, %1, %0" : "=" VREG(words) : VREG(words), VREG "m"(powers));
+    }
+    constexpr uint32 SIGNS = ((1 << USED) - 1) / ((1 << F::BITS) - 1) << (SPARE + F::BITS - 1);
+    return IS_SIGNED ? words ^ SIGNS * 0x00010001 : words;
   }
 
   static INLINE Uints field(Uints words, int index) {
-    const Uints shifted = Uints(Vec<uint16>(words) >> index * F::BITS);
+    const Uints shifted = Uints(Vec<uint16>(words) >> (SPARE + index * F::BITS));
     Uints codes = index == FIELDS - 1 ? shifted : shifted & ((1 << F::BITS) - 1) * 0x00010001;
     if constexpr (IS_E2M1) {
       const auto table = by_lane<Vec<uint8>>([](int i) { return uint8(2 * small_element<F>(i % 16) + CENTRE); });
-      asm("vpshufb %2, %1, %0" : "=" VREG(codes) : VREG(table), VREG(codes | 0x80008000));  // 0x80 picks zero.
+      codes = pick_bytes(Uints(table), codes | 0x80008000);
     }
     return codes;
   }
@@ -1299,7 +1464,10 @@ struct FloatQK {
 
   INLINE void start(const Args& args, const RowTile& tile) {
     const float factor = args.scale * C::k(args, tile).scale * dequantizer.FACTOR;
-    for (int row = 0; row < round_up(tile.rows, GROUP); row++) load_q(q[row], args, tile, row, factor);
+    for (int row = 0; row < round_up(tile.rows, GROUP); row++) {
+      load_q(q[row], args, tile, row, factor);
+      if constexpr (K::IS_ROTATED) rotate<K::WIDTH>(q[row]);
+    }
   }
 
   template <class Ahead>
@@ -1315,7 +1483,7 @@ struct FloatQK {
           for_steps<K::WIDTH>([&](int channel, auto count) INLINE_LAMBDA {
             Floats k[TOKENS];
             UNROLL for (int t = 0; t < TOKENS; t++)
-              k[t] = dequantizer.values(tokens.codes[token + t], token + t, channel, count);
+              k[t] = dequantizer.centred_values(tokens.codes[token + t], token + t, channel, count);
             UNROLL for (int r = 0; r < GROUP; r++)
               UNROLL for (int t = 0; t < TOKENS; t++) add_product(sums[r][t], q[row + r][channel / LANES], k[t]);
           });
@@ -1324,6 +1492,20 @@ struct FloatQK {
         }
         NO_UNROLL for (int r = 0; r < GROUP; r++) scores[row + r][v] = sum_of_each(dots[r]);
       }
+    add_means(scores, rows, vectors);
+  }
+
+  // A block's mean meets q once, so that however loud it is, it costs the keys no precision.
+  INLINE void add_means(Scores<C>* scores, int rows, int vectors) const {
+    constexpr int EACH = Dequantizer<C, K>::MEAN_VECTORS;
+    if constexpr (K::MEAN_BLOCK > 0)
+      for (int first = 0; first < vectors; first += EACH)
+        for (int row = 0; row < rows; row++) {
+          Floats dot = {};
+          for (int v = 0; v < Q_VECTORS; v++) dot += q[row][v] * dequantizer.means[first / EACH][v];
+          dot = sum_of_lanes(dot);
+          for (int v = first; v < min(first + EACH, vectors); v++) scores[row][v] += dot;
+        }
   }
 };
 
@@ -1346,13 +1528,14 @@ struct WordQK : FloatQK<C> {
   // A segment's channels are summed as integers. They have one scale, and are too few to overflow.
   static constexpr int SEGMENT = min(K::HAS_SCALE && !ALONG_TOKENS ? K::CHANNEL_BLOCK : K::WIDTH, 256);
   static constexpr int SEGMENTS = ceil_div(K::WIDTH, SEGMENT), COLUMNS = 4 * W::QUADS;
+  static constexpr int STRIDE = max(4 / W::FIELDS, 1);  // A loop's step takes enough columns to hide its overhead.
   static constexpr int APART = W::channel_of(1, 0);  // The two channels of a pair lie this far apart.
   static constexpr unsigned pair_index(unsigned channel) { return channel / (2 * APART) * APART + channel % APART; }
 
   struct Query {
     Uints pairs[ceil_div(Q_VECTORS, 2)];
     int starts[SEGMENTS];  // A segment's sum starts here, which centres its fields.
-    float sums[SEGMENTS];  // A segment's bias is multiplied by this.
+    float sums[SEGMENTS];  // A segment's bias, or the half of its zero, is multiplied by this.
     float step, offset;
     float error;  // This estimates what the rounding adds to the product with a key of 1s and -1s.
   } queries[C::ROWS];
@@ -1365,8 +1548,8 @@ struct WordQK : FloatQK<C> {
 
   template <class Ahead>
   INLINE void multiply(Scores<C>* scores, int rows, const Tokens<C, K>& tokens, int vectors, const Ahead& ahead) {
-    if (!multiply_words(scores, rows, tokens, vectors, ahead))
-      FloatQK<C>::multiply(scores, rows, tokens, vectors, ahead);
+    if (multiply_words(scores, rows, tokens, vectors, ahead)) this->add_means(scores, rows, vectors);
+    else FloatQK<C>::multiply(scores, rows, tokens, vectors, ahead);
   }
 
  private:
@@ -1427,16 +1610,20 @@ struct WordQK : FloatQK<C> {
 
   // Column c is bytes 4c to 4c + 3 of each token's codes.
   static INLINE void transpose_codes(Uints (&columns)[COLUMNS], const char* const* codes) {
+    const auto in_order = [](int word) { return word; };
     NO_UNROLL for (int quad = 0; quad < W::QUADS; quad++) {
+      const Uints picks = W::spreading(quad, quad, in_order);
       Uints x[4];
       UNROLL for (int i = 0; i < 4; i++) {
         x[i] = load_repeated<4>(codes[i] + W::quad_byte(quad));
         insert_quad<1>(x[i], codes[i + 4] + W::quad_byte(quad));
         insert_quad<2>(x[i], codes[i + 8] + W::quad_byte(quad));
         insert_quad<3>(x[i], codes[i + 12] + W::quad_byte(quad));
+        if constexpr (W::SPARE > 0) x[i] = pick_bytes(x[i], picks);
+        x[i] = W::aligned(x[i], in_order);
       }
       transpose_fours(x[0], x[1], x[2], x[3]);
-      UNROLL for (int i = 0; i < 4; i++) columns[4 * quad + i] = W::unsigned_codes(x[i]);
+      UNROLL for (int i = 0; i < 4; i++) columns[4 * quad + i] = x[i];
     }
   }
 
@@ -1460,10 +1647,11 @@ struct WordQK : FloatQK<C> {
           Ints dots[GROUP][VECTORS];
           UNROLL for (int r = 0; r < GROUP; r++)
             UNROLL for (int v = 0; v < VECTORS; v++) dots[r][v] = group[r].starts[segment] + Ints{};
-          NO_UNROLL for (; column < min((segment + 1) * SEGMENT / (2 * W::FIELDS), COLUMNS); column++) {
-            constexpr int STEPS = C::KEYS / (VECTORS * LANES) * COLUMNS;
-            if (row == 0) ahead.template prefetch<STEPS>(first / VECTORS * COLUMNS + column);
-            add_column(dots, group, columns, column);
+          const int end = min((segment + 1) * SEGMENT / (2 * W::FIELDS), COLUMNS);
+          NO_UNROLL for (; column < end; column += STRIDE) {
+            constexpr int STEPS = C::KEYS / (VECTORS * LANES) * COLUMNS / STRIDE;
+            if (row == 0) ahead.template prefetch<STEPS>(unsigned(first / VECTORS * COLUMNS + column) / STRIDE);
+            UNROLL for (int i = 0; i < STRIDE; i++) add_column(dots, group, columns, column + i);
           }
           UNROLL for (int r = 0; r < GROUP; r++)
             UNROLL for (int v = 0; v < VECTORS; v++) {
@@ -1478,8 +1666,9 @@ struct WordQK : FloatQK<C> {
 
   static INLINE void add_column(Ints (&dots)[GROUP][VECTORS], const Query* group, const Uints (*columns)[COLUMNS],
                                 int column) {
+    const int64 first = HAS_SPLIT_NIBBLES<K> ? pair_index(W::channel_of(2 * column, 0)) : int64(column) * W::FIELDS;
     UNROLL for (int f = 0; f < W::FIELDS; f++) {
-      const unsigned pair = pair_index(W::channel_of(2 * column, 0)) + pair_index(W::channel_of(0, f));
+      const int64 pair = first + pair_index(W::channel_of(0, f));
       Uints codes[VECTORS];
       UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = W::field(columns[v][column], f);
       UNROLL for (int r = 0; r < GROUP; r++) {
@@ -1491,7 +1680,8 @@ struct WordQK : FloatQK<C> {
 
   INLINE Floats scaled(Ints dots, const Query& query, int segment, int v) const {
     const int block = K::SCALES_PER_ROW > 1 ? segment : 0;
-    const Floats x = to_floats(dots) * query.step;
+    Floats x = to_floats(dots) * query.step;
+    if constexpr (K::HALF != 0) x -= K::HALF * query.sums[segment];
     if constexpr (!K::HAS_SCALE || ALONG_TOKENS) return x;
     else if constexpr (!K::HAS_BIAS) return x * dequantizer.scales[block][v];
     else return x * dequantizer.scales[block][v] + dequantizer.biases[block][v] * query.sums[segment];
@@ -1540,12 +1730,14 @@ struct WordPV {
   static constexpr int word_of(int lane) { return lane % TURNS * (LANES / TURNS) + lane / TURNS; }
   static constexpr int PASS_FIELDS = min(FIELDS, ACCUMULATORS >= 4 * GROUP ? 4 : 2);  // These fit the registers.
   static constexpr int CHANNELS = VECTORS * LANES, LIMBS = 8;  // The limbs span the range of float32.
+  static constexpr int MEANS = Dequantizer<C, V>::MEANS, MEAN_VECTORS = Dequantizer<C, V>::MEAN_VECTORS;
   static constexpr float TYPICAL_FIELD = 0.4f * W::REACH * W::STEP;  // The tolerance has room for twice this.
 
   struct Weights {
     Uints pairs[BLOCKS / TURNS][KEYS / (2 * LANES)][TURNS];
     int starts[BLOCKS];  // A block's sums start here, which centres its fields.
     float steps[BLOCKS], offsets[BLOCKS];
+    float totals[MEANS];  // Each mean is multiplied by the total of its tokens' weights, in float32.
     // Residues average a quarter of a step, and seldom need to be summed.
     float error, inverse_error;  // The error is what a channel would get if each residue were a third of a step.
   } group[GROUP];
@@ -1555,6 +1747,7 @@ struct WordPV {
   // With a bias, a block is centred on its code nearest to 0, so that a rounded weight errs in proportion to a value.
   static constexpr bool OWN_CENTRES = V::HAS_BIAS && !W::IS_E2M1;
   Uints centres[SCALES][KEYS / (2 * LANES)];  // They are negated, and in pairs.
+  Floats means[MEANS][V::MEAN_BLOCK > 0 ? VECTORS : 1];  // Their channels are in the order of `sums`.
 
   INLINE void start(int rows) {
     __builtin_memset(sums, 0, round_up(rows, GROUP) * sizeof sums[0]);
@@ -1568,6 +1761,15 @@ struct WordPV {
 
   INLINE void load_scales_and_biases(const Tokens<C, V>& tokens) {
     dequantizer.load(tokens);
+    if constexpr (V::MEAN_BLOCK > 0)
+      for (int block = 0; block < MEANS; block++)
+        for (int first = 0; first < VECTORS; first += FIELDS) {
+          Floats x[FIELDS];
+          UNROLL for (int f = 0; f < FIELDS; f++)
+            x[f] = first + f < V::WIDTH / LANES ? dequantizer.means[block][first + f] : Floats{};
+          deinterleave<FIELDS>(x);
+          UNROLL for (int f = 0; f < FIELDS; f++) means[block][first + f] = x[f];
+        }
     if constexpr (OWN_CENTRES)
       for (int block = 0; block < SCALES; block++)
         for (int v = 0, vectors = tokens.vectors(); v < vectors; v += 2) {
@@ -1626,32 +1828,48 @@ struct WordPV {
       }
       rounded.starts[block] = sum_of_lanes(starts)[0];
       rounded.steps[block] = grid.step[0] * W::STEP, rounded.offsets[block] = limb ? 0 : sum_of_lanes(offsets)[0];
+      if constexpr (V::HALF != 0) rounded.offsets[block] = rounded.starts[block] * (V::HALF / W::CENTRE) * grid.step[0];
       coarsest = max(coarsest, grid.step[0]);
     }
+    if constexpr (V::MEAN_BLOCK > 0)
+      for (int block = 0; block < MEANS; block++) {
+        Floats total = {};
+        for (int v = block * MEAN_VECTORS; v < min((block + 1) * MEAN_VECTORS, vectors); v++) total += weights[v];
+        rounded.totals[block] = limb ? 0 : sum_of_lanes(total)[0];
+      }
     rounded.error = coarsest * (vectors * (LANES / 3.0f * TYPICAL_FIELD)), rounded.inverse_error = 1 / rounded.error;
     if constexpr (TURNS > 1)
       for (auto& pairs : rounded.pairs)
         for (int v = 0; v < vectors; v += 2) interleave<TURNS>(pairs[v / 2]);
   }
 
-  // The words go to both halves of the vector, so that no shuffle need leave its half.
-  static INLINE Vec<uint16> load_words(const char* codes, int fragment) {
-    const int quad = fragment * FRAGMENT_QUADS, next = min(quad + 1, W::QUADS - 1);
-    if constexpr (FRAGMENT_QUADS == 1) {
-      return Vec<uint16>(load_repeated<4>(codes + W::quad_byte(quad)));
-    } else if constexpr (W::QUADS % 2 == 0 && W::quad_byte(1) - W::quad_byte(0) == 16) {
-      return Vec<uint16>(load_repeated<8>(codes + W::quad_byte(quad)));
-    } else {
-      Uints words = load_repeated<4>(codes + W::quad_byte(quad));
-      insert_quad<1>(words, codes + W::quad_byte(next));
-      return Vec<uint16>(words);
-    }
-  }
+  // Reads a fragment's words from rows, and pairs them.
+  struct Reader {
+    // Where a fragment is one quad, a shuffle of bytes puts its words straight in their lanes.
+    static constexpr bool IS_PLACED = FRAGMENT_QUADS == 1, PICKS_BYTES = IS_PLACED || W::SPARE > 0;
+    int64 first, second;  // The quads lie at these bytes.
+    Uints picks;
 
-  static INLINE Uints load_pairs(const char* const* codes, int fragment) {
-    const auto pick = [](int i) { return word_of(i / 2) + i % 2 * 2 * LANES + (FRAGMENT_QUADS == 1 ? i / 8 * 8 : 0); };
-    return W::unsigned_codes(Uints(shuffle(load_words(codes[0], fragment), load_words(codes[LANES], fragment), pick)));
-  }
+    INLINE explicit Reader(int fragment) {
+      const int quad = fragment * FRAGMENT_QUADS, next = min(quad + FRAGMENT_QUADS - 1, W::QUADS - 1);
+      first = W::quad_byte(quad), second = W::quad_byte(next);
+      picks = W::spreading(quad, next, [](int i) { return IS_PLACED ? word_of(i / 2) : i; });
+    }
+
+    // The words go to both halves of the vector, so that no shuffle need leave its half.
+    INLINE Vec<uint16> words(const char* codes) const {
+      constexpr bool ARE_ADJACENT = W::QUADS % 2 == 0 && W::quad_byte(1) - W::quad_byte(0) == 16;
+      Uints x = load_repeated<(FRAGMENT_QUADS == 2 && ARE_ADJACENT ? 8 : 4)>(codes + first);
+      if constexpr (FRAGMENT_QUADS == 2 && !ARE_ADJACENT) insert_quad<1>(x, codes + second);
+      return Vec<uint16>(PICKS_BYTES ? pick_bytes(x, picks) : x);
+    }
+
+    INLINE Uints pairs(const char* const* codes) const {
+      const auto pick = [](int i) { return (IS_PLACED ? i : word_of(i / 2)) + i % 2 * 2 * LANES; };
+      const Uints paired = Uints(shuffle(words(codes[0]), words(codes[LANES]), pick));
+      return W::aligned(paired, [](int i) { return word_of(i / 2); });
+    }
+  };
 
   template <class Ahead>
   NOINLINE void multiply(const Scores<C>* weights, int rows, const Tokens<C, V>& tokens, int vectors,
@@ -1681,6 +1899,7 @@ struct WordPV {
     constexpr int STEPS = KEYS / (2 * LANES), PASSES = FIELDS / PASS_FIELDS;
     NO_UNROLL for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
       const int block = SCALES > 1 ? fragment * LANES * FIELDS / V::CHANNEL_BLOCK : 0;
+      const Reader reader(fragment);
       UNROLL for (int pass = 0; pass < PASSES; pass++) {
         Ints dots[GROUP][PASS_FIELDS];
         UNROLL for (int r = 0; r < GROUP; r++)
@@ -1690,7 +1909,7 @@ struct WordPV {
           if (row == 0)
             ahead.template prefetch<FRAGMENTS * PASSES * STEPS>((fragment * PASSES + pass) * STEPS + step);
           _Pragma("GCC unroll 2") for (int i = 0; i < LANES; i++) {
-            const Uints words = load_pairs(tokens.codes + step * 2 * LANES + i, fragment);
+            const Uints words = reader.pairs(tokens.codes + step * 2 * LANES + i);
             Uints codes[PASS_FIELDS];
             UNROLL for (int f = 0; f < PASS_FIELDS; f++) codes[f] = W::field(words, pass * PASS_FIELDS + f);
             UNROLL for (int r = 0; r < GROUP; r++) {
@@ -1704,8 +1923,12 @@ struct WordPV {
           const Floats step = Floats(load_repeated<TURNS>(group[r].steps + block));
           const Floats offset = Floats(load_repeated<TURNS>(group[r].offsets + block));
           UNROLL for (int f = 0; f < PASS_FIELDS; f++) {
-            const Floats added = to_floats(dots[r][f]) * step + offset, ratio = added * group[r].inverse_error;
-            sums[row + r][fragment * FIELDS + pass * PASS_FIELDS + f] += added, squares[r] += ratio * ratio;
+            const int v = fragment * FIELDS + pass * PASS_FIELDS + f;
+            Floats added = to_floats(dots[r][f]) * step + offset;
+            if constexpr (V::MEAN_BLOCK > 0)
+              UNROLL for (int mean = 0; mean < MEANS; mean++) added += means[mean][v] * group[r].totals[mean];
+            const Floats ratio = added * group[r].inverse_error;
+            sums[row + r][v] += added, squares[r] += ratio * ratio;
           }
         }
       }
@@ -1728,7 +1951,7 @@ struct WordPV {
 
 constexpr int V_VECTORS = ceil_div(Spec::V_HEAD_DIM, LANES);
 
-// What some keys give for one row. If it saw none of them, row_max is -inf and all else is 0.
+// What some keys give for one row, never rotated. If it saw none of them, row_max is -inf and all else is 0.
 struct Partial {
   Floats out[V_VECTORS];
   float row_max, row_sum;
@@ -2003,6 +2226,7 @@ struct Decode {
     for (int row = 0; row < tile.rows; row++) {
       const float row_sum = softmax[row].row_sum();
       pv.write(partials[row].out, row, row_sum == 0 ? 0 : 1 / row_sum, C::v(args, tile).scale);
+      if constexpr (C::V::IS_ROTATED) rotate_back<C::V::WIDTH>(partials[row].out);
       partials[row].row_max = softmax[row].row_max, partials[row].row_sum = row_sum * float(1u << headroom);
     }
   }

@@ -430,6 +430,11 @@ INLINE uint32 prmt(uint32 low, uint32 high, uint32 selector) {
   return result;
 }
 
+// Conversions are slow. A byte at the end of 2^23's mantissa is worth itself, and flipping its sign makes it unsigned.
+INLINE float signed_byte(uint32 word, int index) {
+  return float_from_bits(prmt(word ^ 0x80808080, 0x4b000000, 0x7440 + index)) - (0x1p23f + 128);
+}
+
 INLINE float ex2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -806,13 +811,12 @@ INLINE void for_pieces(const Args& args, const RowTile& tile, Visit visit) {
   visit(tile);
 }
 
-// Calls visit(keys) for each tile of keys of every source. The whole block must call this.
+// Calls visit(keys) for each tile of keys of one source. The whole block must call this.
 template <class C, class Visit>
 INLINE void for_key_tiles(const Args& args, const RowTile& tile, Visit visit) {
   for_pieces<C>(args, tile, [&](const RowTile& piece) {
     for (auto keys = KeyTile<C>::first(args, piece); keys; ++keys) visit(keys);
   });
-  if constexpr (C::STORAGE == Storage::CACHE_PAGES) for_key_tiles<Unquantized<C>>(args, tile, visit);
 }
 
 // A tile whose keys begin at `begin` has its steps begin here. In a cache, that suits pages that no crop has moved.
@@ -824,6 +828,8 @@ INLINE int origin_of(const Args& args, const Request& request, int begin) {
 // ---- What all attention kernels use (cuda/attention.h)
 
 constexpr int SCHEDULER_BYTES = 144;
+
+template <class F, int RUN, int LANES> struct Basis;  // Only kernels with a rotated format define it.
 
 // A block's shared memory begins with the scheduler's bytes. Users of the rest take turns, with a barrier between them.
 template <class T, int OFFSET = SCHEDULER_BYTES>
@@ -1354,7 +1360,11 @@ INLINE uint32 integer_pair(uint32 word, int field, uint32 powers = ONES<TYPE>) {
     const uint32 raised = and_xor(word >> (field * F::BITS - position), twice(((1 << F::BITS) - 1) << position),
                                   twice(power | FLIP << position));
     const uint32 offset = twice(0x8000 | power | ZERO << position);
-    return pair_fma<TYPE>(raised, powers, TYPE == Type::FLOAT16 ? pair_multiply<TYPE>(offset, powers) : offset);
+    const uint32 pair =
+        pair_fma<TYPE>(raised, powers, TYPE == Type::FLOAT16 ? pair_multiply<TYPE>(offset, powers) : offset);
+    // The offset has no bit left for a half. A rotated format's comes off the sums.
+    constexpr uint32 HALVES = twice(bits_of<TYPE>(-1) - (1 << MANTISSA));
+    return F::HALF > 0 && !F::IS_ROTATED ? pair_fma<TYPE>(powers, HALVES, pair) : pair;
   } else {
     // bfloat16 has room for seven bits. The eighth picks -128 or -256 as the offset.
     const uint32 code = word >> 8 * field;
@@ -1363,6 +1373,16 @@ INLINE uint32 integer_pair(uint32 word, int field, uint32 powers = ONES<TYPE>) {
     if constexpr (ZERO != 128) pair = pair_add<TYPE>(pair, twice(bits_of<TYPE>(128 - ZERO)));
     return pair;
   }
+}
+
+// A mask alone makes an unsigned code a subnormal float16, which is worth code * 2^(position - 24).
+template <class F>
+CONSTEXPR int subnormal_position(int field) { return field % (10 / F::BITS) * F::BITS; }
+
+template <class F>
+INLINE uint32 subnormal_pair(uint32 word, int field) {
+  const int position = subnormal_position<F>(field);
+  return word >> (field * F::BITS - position) & twice(((1 << F::BITS) - 1) << position);
 }
 
 // A small float is a 16-bit one with fewer bits: move its sign and its magnitude into place, and the result is off
@@ -1452,7 +1472,8 @@ template <class C> using WarpKeys = KeyTile<C, C::WARP_KEYS>;
 template <int OFFSET, int BYTES_, int PITCH, int VECTOR_, int LANES_, int TOKENS_>
 struct StagedArray {
   static constexpr int BYTES = BYTES_, VECTOR = VECTOR_, LANES = LANES_, TOKENS = TOKENS_;
-  static INLINE int row(int token) { return OFFSET + uint32(token) / TOKENS * PITCH; }
+  static INLINE int pitch(int tokens) { return uint32(tokens) / TOKENS * PITCH; }
+  static INLINE int row(int token) { return OFFSET + pitch(token); }
 };
 using Absent = StagedArray<0, 0, 0, 16, 1, 1>;
 
@@ -1492,7 +1513,7 @@ struct ArrayCopy {
   static constexpr int ROWS = A::BYTES ? ceil_div(C::WARP_KEYS, A::TOKENS) : 0, PASS_ROWS = WARP_SIZE / A::LANES;
   static constexpr int STRIDE = A::LANES * A::VECTOR, VECTORS = ceil_div(A::BYTES, STRIDE), PASSES = ROWS / PASS_ROWS;
   static constexpr bool IS_ASYNC = A::VECTOR >= 4;
-  uint16 held[IS_ASYNC ? 1 : PASSES * VECTORS];
+  uint32 held[IS_ASYNC ? 1 : PASSES * VECTORS];
 
   // Where a pass writes only a little of each row, it takes rows far enough apart to lie in different banks.
   static INLINE int token_of(int pass) {
@@ -1603,16 +1624,23 @@ struct Loader {
 // loaded in K's order, and the output is stored from V's.
 //
 // The fields of a row are numbered through all its matrices. One mma step takes two: 16 channels of 16 tokens.
+//
+// With one scale a token, any order of columns will do. Columns of 12 bits are then dealt IN_RUNS: eight fill three
+// words, and make two neighbouring columns of each of four matrices.
 
 template <class F>
 CONSTEXPR int channel_of(int row_field, int column) {
-  return channel_of_code<F>((row_field / F::FIELDS * 8 + column) * F::FIELDS + row_field % F::FIELDS);
+  const int matrix = row_field / F::FIELDS;
+  const int place = F::IN_RUNS ? matrix / 4 * 32 + column / 2 * 8 + matrix % 4 / 2 * 4 + column % 2 * 2 + matrix % 2
+                               : matrix * 8 + column;
+  return channel_of_code<F>(place * F::FIELDS + row_field % F::FIELDS);
 }
 
 // How elements become values of q's type. The softmax magnifies an error in K, so no route rounds K twice.
 enum class Route {
   UNSCALED,   // They are already.
   FACTORED,   // They stay as they are, and each block's scale goes on its part of the score. This is only for K.
+  ROTATED,    // They stay bare, and K's are always float16. cuda/decode_rotated.h does the rest.
   STORED,     // One 16-bit fma scales each pair, with scales as they are stored.
   CONVERTED,  // The same, but the scales are first rounded to q's type.
   WIDENED,    // A float32 fma scales each element.
@@ -1655,7 +1683,7 @@ struct Factors {
   float inner = 1, outer;
 
   INLINE explicit Factors(float tensor_scale) {
-    if constexpr (F::ROUTE == Route::UNSCALED) {
+    if constexpr (F::ROUTE == Route::UNSCALED || F::ROUTE == Route::ROTATED) {
       outer = tensor_scale * (F::GAIN * F::DIVISOR);
     } else if constexpr (F::ROUTE == Route::FACTORED) {
       inner = tensor_scale, outer = 1;
@@ -1694,6 +1722,8 @@ struct Fragment {
       const uint32 row = shared_address(stage + F::Codes::row(first_token + lane % 16) + first_matrix * 16);
       if (count == 4) load_matrices(words, row + lane / 16 * 16);
       else load_matrices(reinterpret_cast<uint32(&)[2]>(words), row);
+    } else if constexpr (F::IN_RUNS) {
+      UNROLL for (int octet = 0; octet < 2; ++octet) load_run(first_matrix, octet);
     } else {
       UNROLL for (int i = 0; i < count; ++i)
         words[i] = prmt(load_column(first_matrix + i / 2, i % 2, 0), load_column(first_matrix + i / 2, i % 2, 1),
@@ -1716,6 +1746,21 @@ struct Fragment {
   static INLINE void load_matrices(uint32 (&matrices)[COUNT], uint32 row) {
     if constexpr (TRANSPOSED) ldmatrix_trans(matrices, row);
     else ldmatrix(matrices, row);
+  }
+
+  // Two matrices have six bytes of a run, three for each column. The second matrix begins in the middle of a byte.
+  INLINE void load_run(int first_matrix, int octet) {
+    const int pair = first_matrix % 4 / 2;
+    const auto pick = [&](int half, uint32 bytes) {
+      const char* run = stage + F::Codes::row(token(octet, half)) + first_matrix / 4 * 48 + column(0) / 2 * 12;
+      return prmt(load<uint32>(run + 4 * pair), load<uint32>(run + 4 * pair + 4), bytes + 0x2222 * pair);
+    };
+    if constexpr (TRANSPOSED) {
+      const uint32 bytes = column(0) % 2 ? 0x5443 : 0x2110, low = pick(0, bytes), high = pick(1, bytes);
+      words[octet] = prmt(low, high, 0x5410), words[2 + octet] = prmt(low, high, 0x7632) >> 4;
+    } else {
+      words[octet] = pick(0, 0x4310), words[2 + octet] = pick(0, 0x5421) >> 4;
+    }
   }
 
   // ldmatrix cannot reach the columns of a record, or those of fewer than 16 bits.
@@ -1764,7 +1809,10 @@ struct Fragment {
   INLINE uint32 pair(int row_field, int octet, float inner) const {
     const uint32 word = words[row_field / F::FIELDS % 2 * 2 + octet];
     const int field = row_field % F::FIELDS;
-    if constexpr (F::ROUTE == Route::UNSCALED || F::ROUTE == Route::FACTORED) {
+    if constexpr (F::ROUTE == Route::ROTATED && !TRANSPOSED) {
+      if constexpr (F::ELEMENT == Element::UNSIGNED) return subnormal_pair<F>(word, field);
+      else return element_pair<F, Type::FLOAT16>(word, field);
+    } else if constexpr (F::ROUTE == Route::UNSCALED || F::ROUTE == Route::FACTORED || F::ROUTE == Route::ROTATED) {
       return element_pair<F, TYPE>(word, field);
     } else if constexpr (F::ROUTE == Route::STORED) {
       const uint32 powers = TYPE == Type::FLOAT16 ? pack<TYPE>(inner, inner) : ONES<TYPE>;
@@ -1802,16 +1850,30 @@ INLINE void for_operands(const char* stage, int first_token, float inner, Visit 
 // The products are transposed, S' = K q' and O' = V' P', so tokens fill an mma's 16 rows and the few queries its 8
 // columns. A lane has two rows of each tile of eight. Warps take turns at tiles of keys, and meet only at the end.
 
+// The values are over `power`, which brings the largest near 1.
+template <int CHANNELS>
+struct alignas(16) RotatedQuery {
+  float values[CHANNELS], power, sum;
+};
+
 template <class C>
 struct DecodeShared {
+  static constexpr int Q_CHANNELS = 16 * C::StagedK::STEPS;
   union {
     alignas(16) char stages[C::WARPS][C::WARP_BYTES];
     struct {
       float row_max, sum, values[16 * C::StagedV::STEPS + 2];
     } results[C::WARPS][C::ROWS];
   };
-  uint16 q[C::ROWS][16 * C::StagedK::STEPS + 8];  // It is zero past the head size.
+  union {  // Both are zero past the head size.
+    uint16 q[C::ROWS][Q_CHANNELS + 8];
+    RotatedQuery<Q_CHANNELS> rotated_q[C::K::IS_ROTATED ? C::ROWS : 1];
+  };
 };
+
+// Rotated formats have products of their own, in cuda/decode_rotated.h.
+template <class C, bool = C::K::IS_ROTATED> struct RotatedKeys {};
+template <class C, bool = C::V::IS_ROTATED> struct RotatedValues {};
 
 // A warp's rows, in the order of channels that source C's formats have.
 template <class C, class Shared>
@@ -1825,6 +1887,8 @@ struct DecodeWarp {
   float out[ROW_TILES][V::STEPS][4] = {};
   OnlineSoftmax<4, WARP_SIZE> softmax[ROW_TILES][2];
   float scores[ROW_TILES][KEY_TILES][4];
+  RotatedKeys<C> rotated_keys;
+  RotatedValues<C> rotated_values;
 
   // This lane's row i of tile n, and that row's score for key 8 j + lane / 4.
   static INLINE int row_of(int n, int i) { return n * 8 + lane_index() % 4 * 2 + i; }
@@ -1887,12 +1951,15 @@ struct DecodeWarp {
         needs_rescale |= softmax[n][i].needs_rescale(lane_max[n][i]);
       }
     if (!__any_sync(ALL_LANES, needs_rescale)) return;
+    if constexpr (V::IS_ROTATED) rotated_values.settle(out);
     UNROLL for (int n = 0; n < ROW_TILES; ++n)
       UNROLL for (int i = 0; i < 2; ++i) {
         const float rescale = softmax[n][i].update_max(lane_max[n][i]);
         UNROLL for (auto& sums : out[n]) sums[i] *= rescale, sums[i + 2] *= rescale;
+        if constexpr (V::IS_ROTATED) rotated_values.rescale(n, i, rescale);
       }
     carry.take(*this, tiles);
+    if constexpr (V::IS_ROTATED) rotated_values.resume(out);
   }
 
   INLINE void multiply_values(const char* stage, float inner, float shift) {
@@ -1917,6 +1984,7 @@ struct DecodeWarp {
         UNROLL for (int field = 0; field < 2 * V::STEPS; ++field)
           result.values[channel_of<V>(field, lane_index() / 4)] = out[n][field / 2][field % 2 * 2 + i];
       }
+    if constexpr (V::IS_ROTATED) rotated_values.rotate_back(shared);
   }
 
   // Goes on from what this warp stored for another source, whose values still lack `factor`.
@@ -1950,7 +2018,9 @@ struct DecodeWarp {
       __syncwarp();
     }
     NO_UNROLL for (int stage = 0; stage < C::STAGES - 1; ++stage) loader.start(stages[stage]).finish();
-    load_q(shared, args, tile);
+    if constexpr (K::IS_ROTATED) rotated_keys.load_q(shared, args, tile, scaled);
+    else load_q(shared, args, tile);
+    if constexpr (V::IS_ROTATED) rotated_values.resume(out);
 
     Carry<DecodeWarp, C::WARP_KEYS> carry;
     uint32 tiles = 0;
@@ -1959,13 +2029,16 @@ struct DecodeWarp {
       const StageCopy<C> copy = loader.start(stages[spare]);
       cp_async_wait<C::STAGES - 1>();
       __syncwarp();
-      multiply_keys(stages[stage], k_factors.inner, scaled);
+      if constexpr (K::IS_ROTATED) rotated_keys.multiply(stages[stage], scaled, scores);
+      else multiply_keys(stages[stage], k_factors.inner, scaled);
       if (keys.needs_mask()) mask(keys);
       update_row_max(carry, ++tiles);
-      multiply_values(stages[stage], v_factors.inner, shift);
+      if constexpr (V::IS_ROTATED) rotated_values.multiply(*this, stages[stage], shift);
+      else multiply_values(stages[stage], v_factors.inner, shift);
       copy.finish();
       spare = stage, stage = stage + 1 < C::STAGES ? stage + 1 : 0;
     }
+    if constexpr (V::IS_ROTATED) rotated_values.settle(out);
     carry.give_back(*this, tiles);
     cp_async_wait<0>();
     return __syncthreads_or(loader.has_bad_page);
@@ -2080,7 +2153,7 @@ struct Config : Source {
   static constexpr int THREADS = WARPS * WARP_SIZE;
   static constexpr int MERGE_LOADS = 16;  // A merging thread has this many vectors in flight.
   static constexpr int STAGES = 3, WARP_KEYS = KEYS / WARPS;
-  static constexpr int ALIGN = min(WARP_KEYS, max(K::TOKEN_BLOCK, V::TOKEN_BLOCK));
+  static constexpr int ALIGN = min(WARP_KEYS, max(K::TOKEN_UNIT, V::TOKEN_UNIT));
   static constexpr int WARP_BYTES = 16896;  // These hold a warp's stages.
   static constexpr int STAGE_BYTES = 5632;
   static constexpr bool READS_PADDING = false;
@@ -2088,6 +2161,7 @@ struct Config : Source {
   struct StagedK : K {
     static constexpr Route ROUTE = Route::STORED;
     static constexpr int FIELDS = 4, MATRICES = 4, STEPS = 8;
+    static constexpr bool IN_RUNS = false, HAS_REMAINDERS = false;
     static constexpr float DIVISOR = 1.0f;  // Elements are unpacked over this.
     using Codes = StagedArray<0, 64, 80, 16, 4, 1>;
     using Scales = StagedArray<2560, 4, 4, 4, 1, 1>;
@@ -2097,6 +2171,7 @@ struct Config : Source {
   struct StagedV : V {
     static constexpr Route ROUTE = Route::STORED;
     static constexpr int FIELDS = 4, MATRICES = 4, STEPS = 8;
+    static constexpr bool IN_RUNS = false, HAS_REMAINDERS = false;
     static constexpr float DIVISOR = 1.0f;  // Elements are unpacked over this.
     using Codes = StagedArray<2816, 64, 80, 16, 4, 1>;
     using Scales = StagedArray<5376, 4, 4, 4, 1, 1>;

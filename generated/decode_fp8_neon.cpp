@@ -806,6 +806,98 @@ INLINE float load_scale(const char* address) {
   else return float_from_bits(byte - 1 < 254 ? byte << 23 : byte << 23 | 0x400000);
 }
 
+// ---- Rotated formats (common/rotation.h)
+//
+// A rotated row holds H (signs * x), where H is the orthonormal Hadamard matrix on each run of hadamard_size channels.
+// Where there are several runs, H also takes twice their mean from each: a reflection, which spreads a loud run.
+// H is its own inverse. So attention rotates q as it would a key, and turns its output back by H and then the signs.
+
+// These are the Rudin-Shapiro signs, which spread even a constant row over all channels.
+CONSTEXPR bool is_negated(uint32 channel) {
+  uint32 pairs = channel & channel >> 1;
+  for (int shift = 8; shift > 0; shift /= 2) pairs ^= pairs >> shift;
+  return pairs & 1;
+}
+
+CONSTEXPR int hadamard_size(int width) { return width & -width; }
+CONSTEXPR int hadamard_runs(int width) { return width / hadamard_size(width); }
+
+// This is hadamard_size^-1/2, rounded once.
+CONSTEXPR float hadamard_factor(int width) {
+  float factor = 1;
+  int size = hadamard_size(width);
+  for (; size >= 4; size /= 4) factor /= 2;
+  return size == 2 ? factor * 0x1.6a09e6p-1f : factor;
+}
+
+// Where a format is centred, each MEAN_BLOCK tokens have one of these as their row of biases. It is aligned to 4.
+// value = element * (j * |j| * scale_unit) + codes[channel] * step, where j is the token's int8 scale.
+template <int WIDTH>
+struct BlockMean {
+  int8 codes[WIDTH];
+  float step, scale_unit;
+};
+
+// ---- The Hadamard transform of a row (cpu/rotation.h)
+//
+// Operations come in the order that the format specifies, so exact builds get exact results.
+
+template <int WIDTH>
+INLINE void flip_signs(Floats* row) {
+  struct Signs {
+    uint32 bits[WIDTH] = {};
+    constexpr Signs() {
+      for (int channel = 0; channel < WIDTH; channel++) bits[channel] = uint32(is_negated(channel)) << 31;
+    }
+  };
+  static constexpr Signs SIGNS;
+  UNROLL for (int v = 0; v < WIDTH / LANES; v++) row[v] = Floats(Uints(row[v]) ^ load<Uints>(SIGNS.bits + v * LANES));
+}
+
+template <int DISTANCE = 1>
+INLINE Floats hadamard_of_lanes(Floats x) {
+  if constexpr (DISTANCE == LANES) {
+    return x;
+  } else {
+    const Uints signs = by_lane<Uints>([](int i) { return i & DISTANCE ? 1u << 31 : 0; });
+    const Floats partners = shuffle(x, x, [](int i) { return i ^ DISTANCE; });
+    return hadamard_of_lanes<2 * DISTANCE>(partners + Floats(Uints(x) ^ signs));
+  }
+}
+
+template <int WIDTH, int DISTANCE = 1>
+INLINE void hadamard_of_vectors(Floats* row) {
+  if constexpr (DISTANCE < hadamard_size(WIDTH) / LANES) {
+    UNROLL for (int pair = 0; pair < WIDTH / LANES / 2; pair++) {
+      const int v = pair + (pair & -DISTANCE);
+      const Floats a = row[v], b = row[v + DISTANCE];
+      row[v] = a + b, row[v + DISTANCE] = a - b;
+    }
+    hadamard_of_vectors<WIDTH, 2 * DISTANCE>(row);
+  }
+}
+
+template <int WIDTH>
+INLINE void reflect_runs(Floats* row) {
+  constexpr int RUNS = hadamard_runs(WIDTH), RUN = hadamard_size(WIDTH) / LANES;
+  for (int v = 0; v < RUN; v++) {
+    Floats total = row[v];
+    for (int run = 1; run < RUNS; run++) total += row[run * RUN + v];
+    for (int run = 0; run < RUNS; run++) row[run * RUN + v] -= total * (2.0f / RUNS);
+  }
+}
+
+template <int WIDTH>
+INLINE void hadamard(Floats* row) {
+  constexpr float FACTOR = hadamard_factor(WIDTH);
+  UNROLL for (int v = 0; v < WIDTH / LANES; v++) row[v] = hadamard_of_lanes(row[v] * FACTOR);
+  hadamard_of_vectors<WIDTH>(row);
+  if constexpr (hadamard_runs(WIDTH) > 1) reflect_runs<WIDTH>(row);
+}
+
+template <int WIDTH> NOINLINE void rotate(Floats* row) { flip_signs<WIDTH>(row), hadamard<WIDTH>(row); }
+template <int WIDTH> NOINLINE void rotate_back(Floats* row) { hadamard<WIDTH>(row), flip_signs<WIDTH>(row); }
+
 // ---- Runs of keys that lie side by side (cpu/runs.h)
 
 struct Rows {
@@ -813,7 +905,7 @@ struct Rows {
   int64 stride;
 };
 
-// The `count` keys from `token` on, within a key tile. A block of tokens has one row of scales, and one of biases.
+// The `count` keys from `token` on, within a key tile. Tokens may share a row of scales, or of biases.
 struct Run {
   int token, count;
   Rows codes, scales, biases;
@@ -827,8 +919,8 @@ INLINE void for_runs(const KeyTile<C>& keys, const Tensor& tensor, Visit visit) 
     const auto rows = [&](const Array<3>& array, int row) INLINE_LAMBDA {
       return Rows{array.at(page, keys.tile.kv_head, row), array.stride[2]};
     };
-    const int block = unsigned(place.slot) / F::TOKEN_BLOCK;
-    visit(Run{token, count, rows(tensor.codes, place.slot), rows(tensor.scales, block), rows(tensor.biases, block)});
+    const int block = unsigned(place.slot) / F::TOKEN_BLOCK, unit = unsigned(place.slot) / F::TOKEN_UNIT;
+    visit(Run{token, count, rows(tensor.codes, place.slot), rows(tensor.scales, block), rows(tensor.biases, unit)});
   });
 }
 
@@ -838,7 +930,7 @@ constexpr int CACHE_LINE = 64;
 
 // Key tiles begin at a multiple of this, so that they cut no block of tokens in an odd place.
 template <class S>
-constexpr int key_alignment(int keys) { return min(keys, max(S::K::TOKEN_BLOCK, S::V::TOKEN_BLOCK)); }
+constexpr int key_alignment(int keys) { return min(keys, max(S::K::TOKEN_UNIT, S::V::TOKEN_UNIT)); }
 
 // Tokens outside the row tile's keys may hold anything, so a row of zeros stands for each of them.
 template <class C, class F>
@@ -876,8 +968,12 @@ struct Tokens {
       if constexpr (F::HAS_SCALE && !F::RECORD_BYTES) {
         Page& page = pages[page_count++];
         page.token = token, page.count = count;
-        page.rows[0] = prefetch_scales(run.scales, count), strides[0] = run.scales.stride;
-        if constexpr (F::HAS_BIAS) page.rows[1] = prefetch_scales(run.biases, count), strides[1] = run.biases.stride;
+        page.rows[0] = prefetch_rows<F::SCALES_PER_ROW * F::SCALE_BYTES, F::TOKEN_BLOCK>(run.scales, count);
+        strides[0] = run.scales.stride;
+        if constexpr (F::BIAS_ROW_BYTES > 0) {
+          page.rows[1] = prefetch_rows<F::BIAS_ROW_BYTES, F::TOKEN_UNIT>(run.biases, count);
+          strides[1] = run.biases.stride;
+        }
       }
     });
   }
@@ -901,11 +997,11 @@ struct Tokens {
   }
 
  private:
-  // Returns the first row.
-  static INLINE const char* prefetch_scales(Rows scales, int count) {
-    constexpr int BYTES = F::SCALES_PER_ROW * F::SCALE_BYTES;
-    const auto [row, stride] = scales;
-    const int rows = ceil_div<unsigned>(count, F::TOKEN_BLOCK);
+  // Each row of scales or biases has BYTES, and serves this many TOKENS. Returns the first.
+  template <int BYTES, int TOKENS>
+  static INLINE const char* prefetch_rows(Rows shared, int count) {
+    const auto [row, stride] = shared;
+    const int rows = ceil_div<unsigned>(count, TOKENS);
     const int64 step = stride == BYTES ? CACHE_LINE : stride;
     const int steps = stride == BYTES ? ceil_div<unsigned>(rows * BYTES, CACHE_LINE) : rows;
     for (int i = 0; i < steps; i++) __builtin_prefetch(row + i * step);
@@ -917,7 +1013,8 @@ struct Tokens {
 // ---- A key tile's scales and biases (cpu/dequantizer.h)
 //
 // They are held as floats, such that value / ELEMENT_FACTOR = element * scale + bias. They are indexed
-// [block][token], or [block][channel] where blocks run along tokens.
+// [block][token], or [block][channel] where blocks run along tokens. A centred format adds a mean, and a rotated one
+// stays in its own basis.
 
 template <class C, class F>
 struct Dequantizer {
@@ -926,12 +1023,18 @@ struct Dequantizer {
   static constexpr int VECTORS = ceil_div(ALONG_TOKENS ? F::WIDTH : C::KEYS, LANES);
   // `values` leaves this out, for the caller to fold into a factor that it applies anyway.
   static constexpr float FACTOR = ELEMENT_FACTOR<F> * (F::HAS_SCALE ? 1 : F::GAIN);
+  static constexpr bool IS_CENTRED = F::MEAN_BLOCK > 0;
+  // A tile has this many means, each for this many vectors of tokens.
+  static constexpr int MEANS = IS_CENTRED ? ceil_div(C::KEYS, F::TOKEN_UNIT) : 1;
+  static constexpr int MEAN_VECTORS = C::KEYS / MEANS / LANES;
 
   Floats scales[BLOCKS][VECTORS], biases[F::HAS_BIAS ? BLOCKS : 1][VECTORS];
+  Floats means[MEANS][IS_CENTRED ? F::WIDTH / LANES : 1];
 
   NOINLINE void load(const Tokens<C, F>& tokens) {
     if constexpr (F::HAS_SCALE) gather<false>(scales, tokens);
     if constexpr (F::HAS_BIAS) gather<true>(biases, tokens);
+    if constexpr (IS_CENTRED) load_means(tokens);
     if constexpr (F::HAS_SCALE && (F::GAIN != 1 || (F::HAS_BIAS && ELEMENT_FACTOR<F> != 1)))
       for_each(tokens, [&](int block, int v) INLINE_LAMBDA {
         scales[block][v] *= F::GAIN;
@@ -950,20 +1053,51 @@ struct Dequantizer {
 
   // A token's values from `channel` on, over FACTOR. Lanes from COUNT on are finite.
   template <int COUNT = LANES>
-  INLINE Floats values(const char* codes, int token, int channel, Constant<COUNT> = {}) const {
+  INLINE Floats values(const char* codes, int token, int channel, Constant<COUNT> count = {}) const {
+    const Floats x = centred_values(codes, token, channel, count);
+    if constexpr (IS_CENTRED) return unfused(x) + means[unsigned(token) / F::MEAN_BLOCK][channel / LANES];
+    else return x;
+  }
+
+  // The same, less any mean.
+  template <int COUNT>
+  INLINE Floats centred_values(const char* codes, int token, int channel, Constant<COUNT>) const {
     const Floats elements = load_elements<F, COUNT>(codes, channel);
     if constexpr (!F::HAS_SCALE) return elements;
-    Floats product = elements * pick(scales, token, channel);
+    const Floats product = elements * pick(scales, token, channel);
     if constexpr (!F::HAS_BIAS) return product;
     // The format rounds the product, so that a bias can cancel it exactly. Under a 16-bit scale it is exact anyway.
-    if constexpr (F::SCALE == Type::FLOAT32) asm("" : "+w"(product));
-    return product + pick(biases, token, channel);
+    return (F::SCALE == Type::FLOAT32 ? unfused(product) : product) + pick(biases, token, channel);
   }
 
  private:
+  static INLINE Floats unfused(Floats product) {
+    asm("" : "+w"(product));
+    return product;
+  }
+
   static INLINE Floats pick(const Floats (*table)[VECTORS], unsigned token, unsigned channel) {
     if constexpr (ALONG_TOKENS) return table[token / F::TOKEN_BLOCK][channel / LANES];
     else return splat(floats_of(table[BLOCKS > 1 ? channel / F::CHANNEL_BLOCK : 0])[token]);
+  }
+
+  // This also gives the relative scales their units. A block with no present token may hold anything, and is not read.
+  INLINE void load_means(const Tokens<C, F>& tokens) {
+    using Stored = BlockMean<F::WIDTH>;
+    if (tokens.has_gaps()) __builtin_memset(means, 0, sizeof means);
+    for (int i = 0; i < tokens.page_count; i++) {
+      const auto& page = tokens.pages[i];
+      const char* row = page.rows[1];
+      for (int block = page.token / F::MEAN_BLOCK; block * F::MEAN_BLOCK < page.token + page.count; block++) {
+        const float step = qgen::load<float>(row + __builtin_offsetof(Stored, step)) / ELEMENT_FACTOR<F>;
+        const float unit = qgen::load<float>(row + __builtin_offsetof(Stored, scale_unit));
+        for (int v = 0; v < F::WIDTH / LANES; v++)
+          means[block][v] = to_floats(load_widened<Ints, int8>(row + v * LANES)) * step;
+        for (int v = block * MEAN_VECTORS; v < min((block + 1) * MEAN_VECTORS, tokens.vectors()); v++)
+          scales[0][v] *= unit;
+        row += tokens.strides[1];
+      }
+    }
   }
 
   // There is a row for each block of tokens. This clears those that no present token fills.
@@ -1195,7 +1329,10 @@ struct FloatQK {
 
   INLINE void start(const Args& args, const RowTile& tile) {
     const float factor = args.scale * C::k(args, tile).scale * dequantizer.FACTOR;
-    for (int row = 0; row < round_up(tile.rows, GROUP); row++) load_q(q[row], args, tile, row, factor);
+    for (int row = 0; row < round_up(tile.rows, GROUP); row++) {
+      load_q(q[row], args, tile, row, factor);
+      if constexpr (K::IS_ROTATED) rotate<K::WIDTH>(q[row]);
+    }
   }
 
   template <class Ahead>
@@ -1211,7 +1348,7 @@ struct FloatQK {
           for_steps<K::WIDTH>([&](int channel, auto count) INLINE_LAMBDA {
             Floats k[TOKENS];
             UNROLL for (int t = 0; t < TOKENS; t++)
-              k[t] = dequantizer.values(tokens.codes[token + t], token + t, channel, count);
+              k[t] = dequantizer.centred_values(tokens.codes[token + t], token + t, channel, count);
             UNROLL for (int r = 0; r < GROUP; r++)
               UNROLL for (int t = 0; t < TOKENS; t++) add_product(sums[r][t], q[row + r][channel / LANES], k[t]);
           });
@@ -1220,6 +1357,20 @@ struct FloatQK {
         }
         NO_UNROLL for (int r = 0; r < GROUP; r++) scores[row + r][v] = sum_of_each(dots[r]);
       }
+    add_means(scores, rows, vectors);
+  }
+
+  // A block's mean meets q once, so that however loud it is, it costs the keys no precision.
+  INLINE void add_means(Scores<C>* scores, int rows, int vectors) const {
+    constexpr int EACH = Dequantizer<C, K>::MEAN_VECTORS;
+    if constexpr (K::MEAN_BLOCK > 0)
+      for (int first = 0; first < vectors; first += EACH)
+        for (int row = 0; row < rows; row++) {
+          Floats dot = {};
+          for (int v = 0; v < Q_VECTORS; v++) dot += q[row][v] * dequantizer.means[first / EACH][v];
+          dot = sum_of_lanes(dot);
+          for (int v = first; v < min(first + EACH, vectors); v++) scores[row][v] += dot;
+        }
   }
 };
 
@@ -1280,7 +1431,7 @@ struct FloatPV {
 
 constexpr int V_VECTORS = ceil_div(Spec::V_HEAD_DIM, LANES);
 
-// What some keys give for one row. If it saw none of them, row_max is -inf and all else is 0.
+// What some keys give for one row, never rotated. If it saw none of them, row_max is -inf and all else is 0.
 struct Partial {
   Floats out[V_VECTORS];
   float row_max, row_sum;
@@ -1555,6 +1706,7 @@ struct Decode {
     for (int row = 0; row < tile.rows; row++) {
       const float row_sum = softmax[row].row_sum();
       pv.write(partials[row].out, row, row_sum == 0 ? 0 : 1 / row_sum, C::v(args, tile).scale);
+      if constexpr (C::V::IS_ROTATED) rotate_back<C::V::WIDTH>(partials[row].out);
       partials[row].row_max = softmax[row].row_max, partials[row].row_sum = row_sum * float(1u << headroom);
     }
   }

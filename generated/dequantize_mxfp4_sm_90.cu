@@ -58,7 +58,7 @@ struct Args {
   Array<3> values;  // request, head, token
   Array<3> codes;
   Array<3> scales;  // request, head, token / TOKEN_BLOCK
-  Array<3> biases;
+  Array<3> biases;  // request, head, token / TOKEN_UNIT
   Array<3> head_scales;  // float32, in place of tensor_scale; only one stride is not 0
   float tensor_scale;
   int64 rows;  // The tokens that are encoded together count as one.
@@ -141,7 +141,7 @@ struct Span {
   INLINE Span operator+(int64 spans) const {
     const int64 scale_bytes = HAS_SCALE_ARRAY<F> ? spans * (F::SCALES_PER_ROW * F::SCALE_BYTES) : 0;
     return {values + spans * F::WIDTH * F::VALUE_BYTES, codes + spans * F::ROW_BYTES, scales + scale_bytes,
-            F::HAS_BIAS ? biases + scale_bytes : nullptr, tokens, tensor_scale};
+            F::BIAS_ROW_BYTES > 0 ? biases + scale_bytes : nullptr, tokens, tensor_scale};
   }
 };
 
@@ -190,6 +190,11 @@ INLINE uint32 prmt(uint32 low, uint32 high, uint32 selector) {
   uint32 result;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
   return result;
+}
+
+// Conversions are slow. A byte at the end of 2^23's mantissa is worth itself, and flipping its sign makes it unsigned.
+INLINE float signed_byte(uint32 word, int index) {
+  return float_from_bits(prmt(word ^ 0x80808080, 0x4b000000, 0x7440 + index)) - (0x1p23f + 128);
 }
 
 INLINE float ex2(float x) {
@@ -518,6 +523,17 @@ template <Type TYPE> INLINE Int bits_as(Real x) { return TYPE == Type::FLOAT32 ?
 template <Type TYPE> INLINE Real nearest(Real x) { return {widen<TYPE>(narrow<TYPE>(x.value))}; }
 
 namespace exact {
+// A NaN stays. Which zero a tie of zeros gives is open.
+INLINE Real clip_below(Real x, Real bound) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x.value) : "f"(bound.value));
+  return x;
+}
+
+INLINE Real clip_above(Real x, Real bound) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x.value) : "f"(bound.value));
+  return x;
+}
+
 INLINE Real sqrt(Real x) {
   asm("sqrt.rn.f32 %0, %0;" : "+f"(x.value));
   return x;
@@ -564,6 +580,7 @@ INLINE Bool isinf(Real x) { return absolute(x) == real(INF); }
 INLINE Bool isfinite(Real x) { return absolute(x) < real(INF); }
 INLINE Real minimum(Real x, Real y) { return logical_or(x < y, isnan(x)) ? x : y; }  // A NaN wins.
 INLINE Real maximum(Real x, Real y) { return logical_or(x > y, isnan(x)) ? x : y; }
+INLINE Real clip_at_zero(Real x, Real zero) { return clip_below(x, zero) + zero; }  // The sum turns -0 into +0.
 
 // Holds x within the finite range of a type. A NaN stays.
 template <Type TYPE>
@@ -609,11 +626,12 @@ INLINE Real scaled(Real x, float tensor_scale) { return exact::saturate<Type::FL
 template <class F>
 INLINE Real value_of(Real element, Real scale, Real bias) {
   constexpr bool MAY_BE_INFINITE = F::BITS > 8 || F::ELEMENT == Element::E5M2;
+  constexpr Type RANGE = F::IS_ROTATED ? Type::FLOAT32 : F::VALUE;
   Real value = element * scale;
   if constexpr (F::GAIN != 1) value = value * real(F::GAIN);
-  if constexpr (F::HAS_BIAS) value = value + bias;
-  if constexpr (MAY_BE_INFINITE) return exact::isinf(element) ? value : exact::saturate<F::VALUE>(value);
-  else return exact::saturate<F::VALUE>(value);
+  if constexpr (F::HAS_BIAS || F::MEAN_BLOCK > 0) value = value + bias;
+  if constexpr (MAY_BE_INFINITE) return exact::isinf(element) ? value : exact::saturate<RANGE>(value);
+  else return exact::saturate<RANGE>(value);
 }
 
 // ---- A thread's fragment of a span, and how its bytes move (cuda/fragments.h)
@@ -782,16 +800,37 @@ template <class F>
 INLINE Span<F> first_span(const Args& args, int64 row) {
   if (row >= args.rows) return {};
   const int64 token = peel(row, ceil_div<int64>(args.tokens, F::ROW_TOKENS)) * F::ROW_TOKENS;
-  const int64 head = peel(row, args.heads), request = row, block = uint64(token) / F::TOKEN_BLOCK;
+  const int64 head = peel(row, args.heads), request = row;
   return {args.values.at(request, head, token),
           args.codes.at(request, head, token),
-          args.scales.at(request, head, block),
-          args.biases.at(request, head, block),
+          args.scales.at(request, head, uint64(token) / F::TOKEN_BLOCK),
+          args.biases.at(request, head, uint64(token) / F::TOKEN_UNIT),
           int(min<int64>(args.tokens - token, F::ROW_TOKENS)),
           args.head_scales.data ? load<float>(args.head_scales.at(request, head, token)) : args.tensor_scale};
 }
 
 // ---- Dequantizing (cuda/dequantize.cu)
+
+template <class F>
+INLINE Bytes<CODE_BYTES<F>> read_codes(const Fragment<F>& fragment, int v) {
+  return read_together<F, CODE_BYTES<F>, ceil_div(F::BITS, 8)>(fragment.codes(v), fragment.code_bytes(v));
+}
+
+template <class F>
+INLINE Real element_at(const Bytes<CODE_BYTES<F>>& codes, int i) {
+  return real(element_of<F>(codes.get(code_bit<F>(i), F::BITS)));
+}
+
+// `value(i)` is the vector's channel i.
+template <class F, class Value>
+INLINE void write_values(const Fragment<F>& fragment, int v, Value value) {
+  constexpr int VECTOR_BYTES = F::VECTOR * F::VALUE_BYTES;
+  Bytes<VECTOR_BYTES> values;
+  UNROLL for (int word = 0; word < VECTOR_BYTES / 4; ++word)
+    values.words[word] =
+        F::VALUE_BYTES == 4 ? bits_of(value(word)) : pack<F::VALUE>(value(2 * word).value, value(2 * word + 1).value);
+  write_together<F, F::VALUE_BYTES>(fragment.values(v), fragment.count(v) * F::VALUE_BYTES, values);
+}
 
 // The scales or the biases of a vector: one, or along tokens one for each channel.
 template <class F>
@@ -812,26 +851,15 @@ struct Scales {
 };
 
 template <class F>
-INLINE void decode_span(const Args& args) {
-  constexpr int VECTOR_BYTES = F::VECTOR * F::VALUE_BYTES;
-  const Fragment<F> fragment =
-      fragment_in_rows<F>(blockIdx.x, args.width, [&](int64 row) { return first_span<F>(args, row); });
+INLINE void decode_span(const Fragment<F>& fragment) {
   const Span<F>& span = fragment.span;
   NO_UNROLL for (int v = 0; v < F::VECTORS; ++v) {
     const int count = fragment.count(v);
-    const auto codes = read_together<F, CODE_BYTES<F>, ceil_div(F::BITS, 8)>(fragment.codes(v), fragment.code_bytes(v));
+    const auto codes = read_codes(fragment, v);
     const auto header = [&](int byte) { return codes.get(8 * byte, 16); };
     const Scales<F> scales(F::HAS_SCALE, span.scales, count, header(scale_byte<F>(0)), span.tensor_scale);
     const Scales<F> biases(F::HAS_BIAS, span.biases, count, header(scale_byte<F, true>(0)), span.tensor_scale);
-    const auto value = [&](int i) {
-      return value_of<F>(real(element_of<F>(codes.get(code_bit<F>(i), F::BITS))), scales[i], biases[i]).value;
-    };
-
-    Bytes<VECTOR_BYTES> values;
-    UNROLL for (int word = 0; word < VECTOR_BYTES / 4; ++word)
-      values.words[word] =
-          F::VALUE_BYTES == 4 ? __float_as_uint(value(word)) : pack<F::VALUE>(value(2 * word), value(2 * word + 1));
-    write_together<F, F::VALUE_BYTES>(fragment.values(v), count * F::VALUE_BYTES, values);
+    write_values(fragment, v, [&](int i) { return value_of<F>(element_at<F>(codes, i), scales[i], biases[i]); });
   }
 }
 
@@ -859,6 +887,9 @@ struct Config : ConfigLayout {
   static constexpr int LANES = 2, VECTORS = 1, VECTOR = 16;
 };
 
-KERNEL(THREADS) dequantize(const Args args) { decode_span<Config>(args); }
+KERNEL(THREADS) dequantize(const Args args) {
+  const auto row_at = [&](int64 row) { return first_span<Config>(args, row); };
+  decode_span(fragment_in_rows<Config>(blockIdx.x, args.width, row_at));
+}
 
 }  // namespace qgen

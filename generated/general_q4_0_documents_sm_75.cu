@@ -548,6 +548,11 @@ INLINE uint32 prmt(uint32 low, uint32 high, uint32 selector) {
   return result;
 }
 
+// Conversions are slow. A byte at the end of 2^23's mantissa is worth itself, and flipping its sign makes it unsigned.
+INLINE float signed_byte(uint32 word, int index) {
+  return float_from_bits(prmt(word ^ 0x80808080, 0x4b000000, 0x7440 + index)) - (0x1p23f + 128);
+}
+
 INLINE float ex2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -851,13 +856,12 @@ INLINE void for_pieces(const Args& args, const RowTile& tile, Visit visit) {
   visit(tile);
 }
 
-// Calls visit(keys) for each tile of keys of every source. The whole block must call this.
+// Calls visit(keys) for each tile of keys of one source. The whole block must call this.
 template <class C, class Visit>
 INLINE void for_key_tiles(const Args& args, const RowTile& tile, Visit visit) {
   for_pieces<C>(args, tile, [&](const RowTile& piece) {
     for (auto keys = KeyTile<C>::first(args, piece); keys; ++keys) visit(keys);
   });
-  if constexpr (C::STORAGE == Storage::CACHE_PAGES) for_key_tiles<Unquantized<C>>(args, tile, visit);
 }
 
 // A tile whose keys begin at `begin` has its steps begin here. In a cache, that suits pages that no crop has moved.
@@ -869,6 +873,8 @@ INLINE int origin_of(const Args& args, const Request& request, int begin) {
 // ---- What all attention kernels use (cuda/attention.h)
 
 constexpr int SCHEDULER_BYTES = 144;
+
+template <class F, int RUN, int LANES> struct Basis;  // Only kernels with a rotated format define it.
 
 // A block's shared memory begins with the scheduler's bytes. Users of the rest take turns, with a barrier between them.
 template <class T, int OFFSET = SCHEDULER_BYTES>
@@ -1221,6 +1227,7 @@ struct Reader {
   struct Vector {
     Bytes<CODE_BYTES, CODE_WIDTH> codes;
     Bytes<SCALE_BYTES, IS_ALONG_TOKENS ? SCALE_WIDTH : SCALE_BYTES> scales, biases;
+    Bytes<8, 4> mean, units;  // In a centred format, these are a BlockMean's codes, and its step and scale_unit.
   };
 
   Tensor tensor;
@@ -1229,7 +1236,7 @@ struct Reader {
   INLINE PackedRow row(Place place) const {
     const int block = uint32(place.slot) / F::TOKEN_BLOCK;
     return {tensor.codes.at(place.page, kv_head, place.slot), tensor.scales.at(place.page, kv_head, block),
-            tensor.biases.at(place.page, kv_head, block)};
+            tensor.biases.at(place.page, kv_head, int(uint32(place.slot) / F::TOKEN_UNIT))};
   }
 
   // In a cache, a place has addresses of its own.
@@ -1241,6 +1248,10 @@ struct Reader {
     vector.codes.fetch(row.codes + (F::RECORD_BYTES > 0 ? code_byte<F>(index * VECTOR) : index * CODE_BYTES));
     if constexpr (F::HAS_SCALE) vector.scales.fetch(scale_address<F>(row, index * VECTOR));
     if constexpr (F::HAS_BIAS) vector.biases.fetch(scale_address<F, true>(row, index * VECTOR));
+    if constexpr (F::MEAN_BLOCK > 0) {
+      vector.mean.fetch(row.biases + index * VECTOR);
+      vector.units.fetch(row.biases + F::WIDTH);
+    }
     return vector;
   }
 
@@ -1248,12 +1259,17 @@ struct Reader {
     UNROLL for (int i = 0; i < VECTOR; ++i) {
       const int bit = IS_ALONG_TOKENS ? 8 * F::SCALE_BYTES * i : 0;
       float step = tensor_scale, bias = 0;
+      if constexpr (F::MEAN_BLOCK > 0) step *= float_from_bits(vector.units.parts[1]);
       if constexpr (F::HAS_SCALE) step = ieee_multiply(scale(vector.scales, bit), step);
       if constexpr (F::HAS_BIAS) bias = scale(vector.biases, bit) * tensor_scale;
       if constexpr (F::GAIN != 1) step *= F::GAIN;
       // A bias can cancel the product, and leave only its rounding. With a 16-bit scale there is none.
       const float x = element(vector, index, i);
       values[i] = !F::HAS_BIAS ? x * step : F::SCALE_BYTES == 4 ? __fmul_rn(x, step) + bias : fmaf(x, step, bias);
+      if constexpr (F::MEAN_BLOCK > 0) {
+        const float mean_step = float_from_bits(vector.units.parts[0]) * tensor_scale;
+        values[i] = fmaf(signed_byte(vector.mean.parts[i / 4], i % 4), mean_step, values[i]);
+      }
     }
   }
 
@@ -1274,7 +1290,9 @@ struct Reader {
       const int low = bit % 16;
       const uint32 field = vector.codes.from(bit - low, low + CODE_STRIDE) >> nibble;
       const uint32 exponent = (127 + 23 - low) << 23, sign = IS_SIGNED ? OFFSET << low : 0;
-      return float_from_bits(and_xor(field, ONES << low, exponent | sign)) - float((1 << (23 - low)) + OFFSET);
+      const float raised = float_from_bits(and_xor(field, ONES << low, exponent | sign));
+      const float offset = (1 << (23 - low)) + OFFSET;
+      return F::HALF > 0 && low == 0 ? raised - offset - F::HALF : raised - (offset + F::HALF);
     } else {
       return element_of<F>(vector.codes.from(bit, CODE_STRIDE) >> nibble & ONES);
     }
@@ -1297,14 +1315,44 @@ struct alignas(16) FloatShared {
 template <class C> INLINE int row_of_warp(int r) { return warp_index() * C::WARP_ROWS + r; }
 INLINE int key_of_lane(int j) { return lane_index() + j * WARP_SIZE; }
 
+// It is in the basis of source C's keys.
 template <class C>
 INLINE void load_float_q(const Args& args, const RowTile& tile) {
   auto& shared = shared_memory<FloatShared<C>>();
   NO_UNROLL for (int row = warp_index(); row < C::ROWS; row += C::WARPS) {
     const char* q = tile.q_row(args, row);
-    for (int at = lane_index(); at < shared.Q_WIDTH; at += WARP_SIZE)
-      shared.q[row][at] = at < Spec::HEAD_DIM ? load_float(q + size_of(Spec::Q_TYPE) * at, Spec::Q_TYPE) : 0.0f;
+    const auto element = [&](int at) {
+      return at < Spec::HEAD_DIM ? load_float(q + size_of(Spec::Q_TYPE) * at, Spec::Q_TYPE) : 0.0f;
+    };
+    if constexpr (C::K::IS_ROTATED) {
+      constexpr int COUNT = FloatShared<C>::Q_WIDTH / WARP_SIZE;
+      using Row = Basis<typename C::K, 1, WARP_SIZE>;
+      float x[COUNT];
+      UNROLL for (int i = 0; i < COUNT; ++i) x[i] = element(Row::channel(i));
+      Row::rotate(x);
+      UNROLL for (int i = 0; i < COUNT; ++i) shared.q[row][Row::channel(i)] = x[i];
+    } else {
+      for (int at = lane_index(); at < shared.Q_WIDTH; at += WARP_SIZE) shared.q[row][at] = element(at);
+    }
   }
+}
+
+// Calls visit(keys) for each tile of a cache's unquantized keys, which are never rotated.
+template <class C, class Visit>
+INLINE void for_unquantized_tiles(const Args& args, const RowTile& tile, Visit visit) {
+  if constexpr (IS_CACHE<C>) {
+    if (C::K::IS_ROTATED && tile.keys.begin < tile.keys.end) {
+      __syncthreads();
+      load_float_q<Unquantized<C>>(args, tile);
+    }
+    for_key_tiles<Unquantized<C>>(args, tile, visit);
+  }
+}
+
+template <class C, class Visit>
+INLINE void for_all_key_tiles(const Args& args, const RowTile& tile, Visit visit) {
+  for_key_tiles<C>(args, tile, visit);
+  for_unquantized_tiles<C>(args, tile, visit);
 }
 
 // Brings a tile of keys into shared memory. The threads that load one key lie side by side, so their reads coalesce.
@@ -1451,7 +1499,7 @@ INLINE void attend_general(const Args& args, const Split& split) {
   Carry<Sums, C::KEYS> carry;
   uint32 tiles = 0;
   bool has_bad_page = false;
-  for_key_tiles<C>(args, tile, [&](const auto& keys) {
+  const auto attend = [&](const auto& keys) {
     const FloatLoader loader(keys, has_bad_page);
     float scores[C::WARP_ROWS][C::LANE_KEYS];
     compute_scores(keys, loader, scores);
@@ -1466,7 +1514,14 @@ INLINE void attend_general(const Args& args, const Split& split) {
       if (row_of_warp<C>(0) < tile.rows) accumulate<C>(sums.out[n]);
     }
     carry.take(sums, ++tiles);
-  });
+  };
+  for_key_tiles<C>(args, tile, attend);
+  if constexpr (C::V::IS_ROTATED) {
+    carry.give_back(sums, tiles);
+    tiles = 0;
+    Basis<typename C::V, 1, WARP_SIZE>::rotate_rows_back(sums);
+  }
+  for_unquantized_tiles<C>(args, tile, attend);
   carry.give_back(sums, tiles);
 
   if constexpr (C::PAGED) has_bad_page = __syncthreads_or(has_bad_page);

@@ -825,6 +825,98 @@ INLINE float load_scale(const char* address) {
   else return float_from_bits(byte - 1 < 254 ? byte << 23 : byte << 23 | 0x400000);
 }
 
+// ---- Rotated formats (common/rotation.h)
+//
+// A rotated row holds H (signs * x), where H is the orthonormal Hadamard matrix on each run of hadamard_size channels.
+// Where there are several runs, H also takes twice their mean from each: a reflection, which spreads a loud run.
+// H is its own inverse. So attention rotates q as it would a key, and turns its output back by H and then the signs.
+
+// These are the Rudin-Shapiro signs, which spread even a constant row over all channels.
+CONSTEXPR bool is_negated(uint32 channel) {
+  uint32 pairs = channel & channel >> 1;
+  for (int shift = 8; shift > 0; shift /= 2) pairs ^= pairs >> shift;
+  return pairs & 1;
+}
+
+CONSTEXPR int hadamard_size(int width) { return width & -width; }
+CONSTEXPR int hadamard_runs(int width) { return width / hadamard_size(width); }
+
+// This is hadamard_size^-1/2, rounded once.
+CONSTEXPR float hadamard_factor(int width) {
+  float factor = 1;
+  int size = hadamard_size(width);
+  for (; size >= 4; size /= 4) factor /= 2;
+  return size == 2 ? factor * 0x1.6a09e6p-1f : factor;
+}
+
+// Where a format is centred, each MEAN_BLOCK tokens have one of these as their row of biases. It is aligned to 4.
+// value = element * (j * |j| * scale_unit) + codes[channel] * step, where j is the token's int8 scale.
+template <int WIDTH>
+struct BlockMean {
+  int8 codes[WIDTH];
+  float step, scale_unit;
+};
+
+// ---- The Hadamard transform of a row (cpu/rotation.h)
+//
+// Operations come in the order that the format specifies, so exact builds get exact results.
+
+template <int WIDTH>
+INLINE void flip_signs(Floats* row) {
+  struct Signs {
+    uint32 bits[WIDTH] = {};
+    constexpr Signs() {
+      for (int channel = 0; channel < WIDTH; channel++) bits[channel] = uint32(is_negated(channel)) << 31;
+    }
+  };
+  static constexpr Signs SIGNS;
+  UNROLL for (int v = 0; v < WIDTH / LANES; v++) row[v] = Floats(Uints(row[v]) ^ load<Uints>(SIGNS.bits + v * LANES));
+}
+
+template <int DISTANCE = 1>
+INLINE Floats hadamard_of_lanes(Floats x) {
+  if constexpr (DISTANCE == LANES) {
+    return x;
+  } else {
+    const Uints signs = by_lane<Uints>([](int i) { return i & DISTANCE ? 1u << 31 : 0; });
+    const Floats partners = shuffle(x, x, [](int i) { return i ^ DISTANCE; });
+    return hadamard_of_lanes<2 * DISTANCE>(partners + Floats(Uints(x) ^ signs));
+  }
+}
+
+template <int WIDTH, int DISTANCE = 1>
+INLINE void hadamard_of_vectors(Floats* row) {
+  if constexpr (DISTANCE < hadamard_size(WIDTH) / LANES) {
+    UNROLL for (int pair = 0; pair < WIDTH / LANES / 2; pair++) {
+      const int v = pair + (pair & -DISTANCE);
+      const Floats a = row[v], b = row[v + DISTANCE];
+      row[v] = a + b, row[v + DISTANCE] = a - b;
+    }
+    hadamard_of_vectors<WIDTH, 2 * DISTANCE>(row);
+  }
+}
+
+template <int WIDTH>
+INLINE void reflect_runs(Floats* row) {
+  constexpr int RUNS = hadamard_runs(WIDTH), RUN = hadamard_size(WIDTH) / LANES;
+  for (int v = 0; v < RUN; v++) {
+    Floats total = row[v];
+    for (int run = 1; run < RUNS; run++) total += row[run * RUN + v];
+    for (int run = 0; run < RUNS; run++) row[run * RUN + v] -= total * (2.0f / RUNS);
+  }
+}
+
+template <int WIDTH>
+INLINE void hadamard(Floats* row) {
+  constexpr float FACTOR = hadamard_factor(WIDTH);
+  UNROLL for (int v = 0; v < WIDTH / LANES; v++) row[v] = hadamard_of_lanes(row[v] * FACTOR);
+  hadamard_of_vectors<WIDTH>(row);
+  if constexpr (hadamard_runs(WIDTH) > 1) reflect_runs<WIDTH>(row);
+}
+
+template <int WIDTH> NOINLINE void rotate(Floats* row) { flip_signs<WIDTH>(row), hadamard<WIDTH>(row); }
+template <int WIDTH> NOINLINE void rotate_back(Floats* row) { hadamard<WIDTH>(row), flip_signs<WIDTH>(row); }
+
 // ---- Runs of keys that lie side by side (cpu/runs.h)
 
 struct Rows {
@@ -832,7 +924,7 @@ struct Rows {
   int64 stride;
 };
 
-// The `count` keys from `token` on, within a key tile. A block of tokens has one row of scales, and one of biases.
+// The `count` keys from `token` on, within a key tile. Tokens may share a row of scales, or of biases.
 struct Run {
   int token, count;
   Rows codes, scales, biases;
@@ -846,8 +938,8 @@ INLINE void for_runs(const KeyTile<C>& keys, const Tensor& tensor, Visit visit) 
     const auto rows = [&](const Array<3>& array, int row) INLINE_LAMBDA {
       return Rows{array.at(page, keys.tile.kv_head, row), array.stride[2]};
     };
-    const int block = unsigned(place.slot) / F::TOKEN_BLOCK;
-    visit(Run{token, count, rows(tensor.codes, place.slot), rows(tensor.scales, block), rows(tensor.biases, block)});
+    const int block = unsigned(place.slot) / F::TOKEN_BLOCK, unit = unsigned(place.slot) / F::TOKEN_UNIT;
+    visit(Run{token, count, rows(tensor.codes, place.slot), rows(tensor.scales, block), rows(tensor.biases, unit)});
   });
 }
 
@@ -857,7 +949,7 @@ constexpr int CACHE_LINE = 64;
 
 // Key tiles begin at a multiple of this, so that they cut no block of tokens in an odd place.
 template <class S>
-constexpr int key_alignment(int keys) { return min(keys, max(S::K::TOKEN_BLOCK, S::V::TOKEN_BLOCK)); }
+constexpr int key_alignment(int keys) { return min(keys, max(S::K::TOKEN_UNIT, S::V::TOKEN_UNIT)); }
 
 // Tokens outside the row tile's keys may hold anything, so a row of zeros stands for each of them.
 template <class C, class F>
@@ -895,8 +987,12 @@ struct Tokens {
       if constexpr (F::HAS_SCALE && !F::RECORD_BYTES) {
         Page& page = pages[page_count++];
         page.token = token, page.count = count;
-        page.rows[0] = prefetch_scales(run.scales, count), strides[0] = run.scales.stride;
-        if constexpr (F::HAS_BIAS) page.rows[1] = prefetch_scales(run.biases, count), strides[1] = run.biases.stride;
+        page.rows[0] = prefetch_rows<F::SCALES_PER_ROW * F::SCALE_BYTES, F::TOKEN_BLOCK>(run.scales, count);
+        strides[0] = run.scales.stride;
+        if constexpr (F::BIAS_ROW_BYTES > 0) {
+          page.rows[1] = prefetch_rows<F::BIAS_ROW_BYTES, F::TOKEN_UNIT>(run.biases, count);
+          strides[1] = run.biases.stride;
+        }
       }
     });
   }
@@ -920,11 +1016,11 @@ struct Tokens {
   }
 
  private:
-  // Returns the first row.
-  static INLINE const char* prefetch_scales(Rows scales, int count) {
-    constexpr int BYTES = F::SCALES_PER_ROW * F::SCALE_BYTES;
-    const auto [row, stride] = scales;
-    const int rows = ceil_div<unsigned>(count, F::TOKEN_BLOCK);
+  // Each row of scales or biases has BYTES, and serves this many TOKENS. Returns the first.
+  template <int BYTES, int TOKENS>
+  static INLINE const char* prefetch_rows(Rows shared, int count) {
+    const auto [row, stride] = shared;
+    const int rows = ceil_div<unsigned>(count, TOKENS);
     const int64 step = stride == BYTES ? CACHE_LINE : stride;
     const int steps = stride == BYTES ? ceil_div<unsigned>(rows * BYTES, CACHE_LINE) : rows;
     for (int i = 0; i < steps; i++) __builtin_prefetch(row + i * step);
@@ -936,7 +1032,8 @@ struct Tokens {
 // ---- A key tile's scales and biases (cpu/dequantizer.h)
 //
 // They are held as floats, such that value / ELEMENT_FACTOR = element * scale + bias. They are indexed
-// [block][token], or [block][channel] where blocks run along tokens.
+// [block][token], or [block][channel] where blocks run along tokens. A centred format adds a mean, and a rotated one
+// stays in its own basis.
 
 template <class C, class F>
 struct Dequantizer {
@@ -945,12 +1042,18 @@ struct Dequantizer {
   static constexpr int VECTORS = ceil_div(ALONG_TOKENS ? F::WIDTH : C::KEYS, LANES);
   // `values` leaves this out, for the caller to fold into a factor that it applies anyway.
   static constexpr float FACTOR = ELEMENT_FACTOR<F> * (F::HAS_SCALE ? 1 : F::GAIN);
+  static constexpr bool IS_CENTRED = F::MEAN_BLOCK > 0;
+  // A tile has this many means, each for this many vectors of tokens.
+  static constexpr int MEANS = IS_CENTRED ? ceil_div(C::KEYS, F::TOKEN_UNIT) : 1;
+  static constexpr int MEAN_VECTORS = C::KEYS / MEANS / LANES;
 
   Floats scales[BLOCKS][VECTORS], biases[F::HAS_BIAS ? BLOCKS : 1][VECTORS];
+  Floats means[MEANS][IS_CENTRED ? F::WIDTH / LANES : 1];
 
   NOINLINE void load(const Tokens<C, F>& tokens) {
     if constexpr (F::HAS_SCALE) gather<false>(scales, tokens);
     if constexpr (F::HAS_BIAS) gather<true>(biases, tokens);
+    if constexpr (IS_CENTRED) load_means(tokens);
     if constexpr (F::HAS_SCALE && (F::GAIN != 1 || (F::HAS_BIAS && ELEMENT_FACTOR<F> != 1)))
       for_each(tokens, [&](int block, int v) INLINE_LAMBDA {
         scales[block][v] *= F::GAIN;
@@ -969,20 +1072,51 @@ struct Dequantizer {
 
   // A token's values from `channel` on, over FACTOR. Lanes from COUNT on are finite.
   template <int COUNT = LANES>
-  INLINE Floats values(const char* codes, int token, int channel, Constant<COUNT> = {}) const {
+  INLINE Floats values(const char* codes, int token, int channel, Constant<COUNT> count = {}) const {
+    const Floats x = centred_values(codes, token, channel, count);
+    if constexpr (IS_CENTRED) return unfused(x) + means[unsigned(token) / F::MEAN_BLOCK][channel / LANES];
+    else return x;
+  }
+
+  // The same, less any mean.
+  template <int COUNT>
+  INLINE Floats centred_values(const char* codes, int token, int channel, Constant<COUNT>) const {
     const Floats elements = load_elements<F, COUNT>(codes, channel);
     if constexpr (!F::HAS_SCALE) return elements;
-    Floats product = elements * pick(scales, token, channel);
+    const Floats product = elements * pick(scales, token, channel);
     if constexpr (!F::HAS_BIAS) return product;
     // The format rounds the product, so that a bias can cancel it exactly. Under a 16-bit scale it is exact anyway.
-    if constexpr (F::SCALE == Type::FLOAT32) asm("" : "+" VREG(product));
-    return product + pick(biases, token, channel);
+    return (F::SCALE == Type::FLOAT32 ? unfused(product) : product) + pick(biases, token, channel);
   }
 
  private:
+  static INLINE Floats unfused(Floats product) {
+    asm("" : "+" VREG(product));
+    return product;
+  }
+
   static INLINE Floats pick(const Floats (*table)[VECTORS], unsigned token, unsigned channel) {
     if constexpr (ALONG_TOKENS) return table[token / F::TOKEN_BLOCK][channel / LANES];
     else return splat(floats_of(table[BLOCKS > 1 ? channel / F::CHANNEL_BLOCK : 0])[token]);
+  }
+
+  // This also gives the relative scales their units. A block with no present token may hold anything, and is not read.
+  INLINE void load_means(const Tokens<C, F>& tokens) {
+    using Stored = BlockMean<F::WIDTH>;
+    if (tokens.has_gaps()) __builtin_memset(means, 0, sizeof means);
+    for (int i = 0; i < tokens.page_count; i++) {
+      const auto& page = tokens.pages[i];
+      const char* row = page.rows[1];
+      for (int block = page.token / F::MEAN_BLOCK; block * F::MEAN_BLOCK < page.token + page.count; block++) {
+        const float step = qgen::load<float>(row + __builtin_offsetof(Stored, step)) / ELEMENT_FACTOR<F>;
+        const float unit = qgen::load<float>(row + __builtin_offsetof(Stored, scale_unit));
+        for (int v = 0; v < F::WIDTH / LANES; v++)
+          means[block][v] = to_floats(load_widened<Ints, int8>(row + v * LANES)) * step;
+        for (int v = block * MEAN_VECTORS; v < min((block + 1) * MEAN_VECTORS, tokens.vectors()); v++)
+          scales[0][v] *= unit;
+        row += tokens.strides[1];
+      }
+    }
   }
 
   // There is a row for each block of tokens. This clears those that no present token fills.
@@ -1247,7 +1381,7 @@ INLINE void with_constant(int count, Visit visit) {
 
 constexpr int V_VECTORS = ceil_div(Spec::V_HEAD_DIM, LANES);
 
-// What some keys give for one row. If it saw none of them, row_max is -inf and all else is 0.
+// What some keys give for one row, never rotated. If it saw none of them, row_max is -inf and all else is 0.
 struct Partial {
   Floats out[V_VECTORS];
   float row_max, row_sum;
@@ -1495,6 +1629,9 @@ struct Prefill {
   static constexpr int TASKS_PER_THREAD = 2, INVARIANT_SPLITS = 1;
   static constexpr int KEYS = C::KEYS, ROW_VECTORS = C::ROWS / LANES, COLUMNS = FRAGMENT_COLUMNS, DEPTH = Dot::DEPTH;
   static constexpr int Q_STEPS = round_up(Q_VECTORS, DEPTH) * LANES / DEPTH;  // A packed row has this many lanes.
+  // Rotating q rounds it. That is harmless only in a wider type than its own, so otherwise the keys are turned back.
+  static constexpr bool ROTATES_Q = K::IS_ROTATED && DEPTH == 1 && Spec::Q_TYPE != Type::FLOAT32;
+  static constexpr bool TURNS_K_BACK = K::IS_ROTATED && !ROTATES_Q;
 
   Floats q[ROW_VECTORS][Q_STEPS], sums[ROW_VECTORS][V_VECTORS * LANES];
   Floats row_max[ROW_VECTORS], row_sum[ROW_VECTORS];
@@ -1546,6 +1683,7 @@ struct Prefill {
       NO_UNROLL for (int lane = 0; lane < LANES; lane++) {
         if constexpr (Q_VECTORS % DEPTH != 0) rows[lane][Q_VECTORS] = Floats{};
         load_q(rows[lane], args, tile, n * LANES + lane, factor);
+        if constexpr (ROTATES_Q) rotate<K::WIDTH>(rows[lane]);
         const Span seen = keys_seen(args, tile.request, tile.query(n * LANES + lane));
         seen_begin[n][lane] = max(seen.begin, tile.keys.begin), seen_end[n][lane] = min(seen.end, tile.keys.end);
       }
@@ -1563,13 +1701,21 @@ struct Prefill {
   NOINLINE void dequantize(int count) {
     k_dequantizer.load(k);
     v_dequantizer.load(v);
-    for (int token = 0; token < count; token++)
+    for (int token = 0; token < count; token++) {
+      Floats turned[Q_VECTORS];
+      if constexpr (TURNS_K_BACK) {
+        for (int c = 0; c < Q_VECTORS; c++) turned[c] = k_dequantizer.values(k.codes[token], token, c * LANES);
+        rotate_back<K::WIDTH>(turned);
+      }
+      const auto key = [&](int channel, auto width) INLINE_LAMBDA {
+        return TURNS_K_BACK ? turned[channel / LANES] : k_dequantizer.values(k.codes[token], token, channel, width);
+      };
       for_steps<K::WIDTH, DEPTH * LANES>([&](int channel, auto width) INLINE_LAMBDA {
-        Floats x[2] = {k_dequantizer.values(k.codes[token], token, channel, Constant<min(width.VALUE, LANES)>{})};
-        if constexpr (width.VALUE > LANES)
-          x[1] = k_dequantizer.values(k.codes[token], token, channel + LANES, Constant<width.VALUE - LANES>{});
+        Floats x[2] = {key(channel, Constant<min(width.VALUE, LANES)>{})};
+        if constexpr (width.VALUE > LANES) x[1] = key(channel + LANES, Constant<width.VALUE - LANES>{});
         k_tile[token][channel / (DEPTH * LANES)] = Dot::pack(x);
       });
+    }
     for (int token = 0; token < count; token += DEPTH)
       for_steps<V::WIDTH>([&](int channel, auto width) INLINE_LAMBDA {
         Floats x[DEPTH];
@@ -1669,8 +1815,10 @@ struct Prefill {
       UNROLL for (int lane = 0; lane < LANES; lane++)
         if (lane < count) partials[lane].out[c] = square[lane];
     }
-    for (int lane = 0; lane < count; lane++)
+    for (int lane = 0; lane < count; lane++) {
+      if constexpr (V::IS_ROTATED) rotate_back<V::WIDTH>(partials[lane].out);
       partials[lane].row_max = row_max[n][lane], partials[lane].row_sum = true_sum[lane];
+    }
   }
 };
 

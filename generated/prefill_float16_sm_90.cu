@@ -429,6 +429,11 @@ INLINE uint32 prmt(uint32 low, uint32 high, uint32 selector) {
   return result;
 }
 
+// Conversions are slow. A byte at the end of 2^23's mantissa is worth itself, and flipping its sign makes it unsigned.
+INLINE float signed_byte(uint32 word, int index) {
+  return float_from_bits(prmt(word ^ 0x80808080, 0x4b000000, 0x7440 + index)) - (0x1p23f + 128);
+}
+
 INLINE float ex2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -805,13 +810,12 @@ INLINE void for_pieces(const Args& args, const RowTile& tile, Visit visit) {
   visit(tile);
 }
 
-// Calls visit(keys) for each tile of keys of every source. The whole block must call this.
+// Calls visit(keys) for each tile of keys of one source. The whole block must call this.
 template <class C, class Visit>
 INLINE void for_key_tiles(const Args& args, const RowTile& tile, Visit visit) {
   for_pieces<C>(args, tile, [&](const RowTile& piece) {
     for (auto keys = KeyTile<C>::first(args, piece); keys; ++keys) visit(keys);
   });
-  if constexpr (C::STORAGE == Storage::CACHE_PAGES) for_key_tiles<Unquantized<C>>(args, tile, visit);
 }
 
 // A tile whose keys begin at `begin` has its steps begin here. In a cache, that suits pages that no crop has moved.
@@ -823,6 +827,8 @@ INLINE int origin_of(const Args& args, const Request& request, int begin) {
 // ---- What all attention kernels use (cuda/attention.h)
 
 constexpr int SCHEDULER_BYTES = 144;
+
+template <class F, int RUN, int LANES> struct Basis;  // Only kernels with a rotated format define it.
 
 // A block's shared memory begins with the scheduler's bytes. Users of the rest take turns, with a barrier between them.
 template <class T, int OFFSET = SCHEDULER_BYTES>
@@ -1224,6 +1230,7 @@ struct Reader {
   struct Vector {
     Bytes<CODE_BYTES, CODE_WIDTH> codes;
     Bytes<SCALE_BYTES, IS_ALONG_TOKENS ? SCALE_WIDTH : SCALE_BYTES> scales, biases;
+    Bytes<8, 4> mean, units;  // In a centred format, these are a BlockMean's codes, and its step and scale_unit.
   };
 
   Tensor tensor;
@@ -1232,7 +1239,7 @@ struct Reader {
   INLINE PackedRow row(Place place) const {
     const int block = uint32(place.slot) / F::TOKEN_BLOCK;
     return {tensor.codes.at(place.page, kv_head, place.slot), tensor.scales.at(place.page, kv_head, block),
-            tensor.biases.at(place.page, kv_head, block)};
+            tensor.biases.at(place.page, kv_head, int(uint32(place.slot) / F::TOKEN_UNIT))};
   }
 
   // In a cache, a place has addresses of its own.
@@ -1244,6 +1251,10 @@ struct Reader {
     vector.codes.fetch(row.codes + (F::RECORD_BYTES > 0 ? code_byte<F>(index * VECTOR) : index * CODE_BYTES));
     if constexpr (F::HAS_SCALE) vector.scales.fetch(scale_address<F>(row, index * VECTOR));
     if constexpr (F::HAS_BIAS) vector.biases.fetch(scale_address<F, true>(row, index * VECTOR));
+    if constexpr (F::MEAN_BLOCK > 0) {
+      vector.mean.fetch(row.biases + index * VECTOR);
+      vector.units.fetch(row.biases + F::WIDTH);
+    }
     return vector;
   }
 
@@ -1251,12 +1262,17 @@ struct Reader {
     UNROLL for (int i = 0; i < VECTOR; ++i) {
       const int bit = IS_ALONG_TOKENS ? 8 * F::SCALE_BYTES * i : 0;
       float step = tensor_scale, bias = 0;
+      if constexpr (F::MEAN_BLOCK > 0) step *= float_from_bits(vector.units.parts[1]);
       if constexpr (F::HAS_SCALE) step = ieee_multiply(scale(vector.scales, bit), step);
       if constexpr (F::HAS_BIAS) bias = scale(vector.biases, bit) * tensor_scale;
       if constexpr (F::GAIN != 1) step *= F::GAIN;
       // A bias can cancel the product, and leave only its rounding. With a 16-bit scale there is none.
       const float x = element(vector, index, i);
       values[i] = !F::HAS_BIAS ? x * step : F::SCALE_BYTES == 4 ? __fmul_rn(x, step) + bias : fmaf(x, step, bias);
+      if constexpr (F::MEAN_BLOCK > 0) {
+        const float mean_step = float_from_bits(vector.units.parts[0]) * tensor_scale;
+        values[i] = fmaf(signed_byte(vector.mean.parts[i / 4], i % 4), mean_step, values[i]);
+      }
     }
   }
 
@@ -1277,7 +1293,9 @@ struct Reader {
       const int low = bit % 16;
       const uint32 field = vector.codes.from(bit - low, low + CODE_STRIDE) >> nibble;
       const uint32 exponent = (127 + 23 - low) << 23, sign = IS_SIGNED ? OFFSET << low : 0;
-      return float_from_bits(and_xor(field, ONES << low, exponent | sign)) - float((1 << (23 - low)) + OFFSET);
+      const float raised = float_from_bits(and_xor(field, ONES << low, exponent | sign));
+      const float offset = (1 << (23 - low)) + OFFSET;
+      return F::HALF > 0 && low == 0 ? raised - offset - F::HALF : raised - (offset + F::HALF);
     } else {
       return element_of<F>(vector.codes.from(bit, CODE_STRIDE) >> nibble & ONES);
     }
@@ -1312,8 +1330,9 @@ INLINE void load_q(SharedTile<C::ROWS, CHANNELS>& to, const Args& args, const Ro
 }
 
 // A tile of K or V on its way. It has arrived after `finish` and a barrier. Rows that are already what the mma takes go
-// by cp.async. Others wait in registers, still packed, and are decoded once for all the block's rows.
-template <class C, class Reader, int CHANNELS, bool IS_COPIED>
+// by cp.async. Others wait in registers, still packed, and are decoded once for all the block's rows. With
+// ROTATES_BACK they also return to the original basis, before they are rounded.
+template <class C, class Reader, int CHANNELS, bool IS_COPIED, bool ROTATES_BACK>
 struct TileLoad {
   using F = typename Reader::F;
   using To = SharedTile<C::KEYS, CHANNELS>;
@@ -1348,18 +1367,54 @@ struct TileLoad {
   }
 
   INLINE void finish(To& to, const Reader& reader) const {
-    constexpr Type TYPE = Spec::Q_TYPE;
-    if constexpr (!IS_COPIED)
+    if constexpr (ROTATES_BACK)
+      UNROLL for (int i = 0; i < THREAD_KEYS; ++i) finish_rotated(to, reader, i);
+    else if constexpr (!IS_COPIED)
       for_vectors([&](int i, int j, int vector, bool is_whole) {
         float x[VECTOR] = {};
         if (is_whole) reader.decode(vectors[i][j], vector, reader.tensor.scale / 2, x);
         else if (vector * VECTOR < F::WIDTH)
           UNROLL for (int c = 0; c < F::WIDTH % VECTOR; ++c)
             x[c] = value_at<F>(rows[i], vector * VECTOR + c, reader.tensor.scale / 2);
-        to.vectors[key(i)][vector] = {pack<TYPE>(x[0], x[1]), pack<TYPE>(x[2], x[3]), pack<TYPE>(x[4], x[5]),
-                                      pack<TYPE>(x[6], x[7])};
+        to.vectors[key(i)][vector] = packed(x);
       });
     cp_async_wait<0>();
+  }
+
+  // This is `finish` for rows that stay rotated, whose values may be 16 times the originals. A tile that would pass
+  // float16's range is multiplied by SHRINK, and then this returns true. The whole block must call it.
+  static constexpr float SHRINK = 1.0f / 16;
+  INLINE bool finish_within_range(To& to, const Reader& reader) const {
+    static_assert(F::WIDTH <= 256);
+    float x[THREAD_KEYS][KEY_VECTORS][VECTOR] = {}, largest = 0;
+    for_vectors([&](int i, int j, int vector, bool is_whole) {
+      if (is_whole) reader.decode(vectors[i][j], vector, reader.tensor.scale / 2, x[i][j]);
+      UNROLL for (const float each : x[i][j]) largest = fmaxf(largest, fabsf(each));
+    });
+    const bool is_shrunk = __syncthreads_or(largest > 65504);
+    for_vectors([&](int i, int j, int vector, bool) {
+      UNROLL for (float& each : x[i][j]) each *= is_shrunk ? SHRINK : 1;
+      to.vectors[key(i)][vector] = packed(x[i][j]);
+    });
+    return is_shrunk;
+  }
+
+ private:
+  static INLINE uint4 packed(const float* x) {
+    constexpr Type TYPE = Spec::Q_TYPE;
+    return {pack<TYPE>(x[0], x[1]), pack<TYPE>(x[2], x[3]), pack<TYPE>(x[4], x[5]), pack<TYPE>(x[6], x[7])};
+  }
+
+  INLINE void finish_rotated(To& to, const Reader& reader, int own) const {
+    using Row = Basis<F, VECTOR, KEY_THREADS>;
+    float x[KEY_VECTORS][VECTOR] = {};
+    for_vectors([&](int i, int j, int vector, bool is_whole) {
+      if (i == own && is_whole) reader.decode(vectors[i][j], vector, reader.tensor.scale * (Row::FACTOR / 2), x[j]);
+    });
+    Row::rotate_scaled_back(reinterpret_cast<float(&)[KEY_VECTORS * VECTOR]>(x));
+    for_vectors([&](int i, int j, int vector, bool) {
+      if (i == own) to.vectors[key(i)][vector] = packed(x[j]);
+    });
   }
 };
 
@@ -1367,12 +1422,18 @@ struct TileLoad {
 //
 // A warp has ROW_TILES tiles of 16 rows, and a lane two rows of each. V is loaded while K is multiplied, and the next K
 // while V is.
+//
+// A rotated K returns to the original basis as it is decoded. That costs about what a second mma for the low part of a
+// rotated q would, and leaves only the rounding that plain attention has. V stays rotated until the output is turned,
+// unless several warps hold a row.
 
 template <class C>
 struct PrefillShared {
   static constexpr int K_STEPS = ceil_div(Spec::HEAD_DIM, 16), V_STEPS = ceil_div(Spec::V_HEAD_DIM, 16 * C::V_PARTS);
-  using KLoad = TileLoad<C, typename C::KReader, 16 * K_STEPS, C::COPIES_K>;
-  using VLoad = TileLoad<C, typename C::VReader, 16 * V_STEPS * C::V_PARTS, C::COPIES_V>;
+  static constexpr bool IS_OUTPUT_ROTATED = C::V::IS_ROTATED && C::V_PARTS == 1;
+  using KLoad = TileLoad<C, typename C::KReader, 16 * K_STEPS, C::COPIES_K, C::K::IS_ROTATED>;
+  using VLoad =
+      TileLoad<C, typename C::VReader, 16 * V_STEPS * C::V_PARTS, C::COPIES_V, C::V::IS_ROTATED && !IS_OUTPUT_ROTATED>;
 
   SharedTile<C::ROWS, 16 * K_STEPS> q;
   typename KLoad::To k;
@@ -1506,6 +1567,7 @@ template <class S, class C>
 INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile tile, float shift, bool& has_bad_page) {
   using KLoad = typename PrefillShared<S>::KLoad;
   using VLoad = typename PrefillShared<S>::VLoad;
+  constexpr bool MAY_SHRINK = PrefillShared<S>::IS_OUTPUT_ROTATED && Spec::Q_TYPE == Type::FLOAT16;
   auto& shared = shared_memory<PrefillShared<C>>();
   const typename S::KReader k = {S::k(args, tile), tile.kv_head};
   const typename S::VReader v = {S::v(args, tile), tile.kv_head};
@@ -1524,10 +1586,14 @@ INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile t
       if (keys.needs_mask()) warp.mask(keys);
       warp.update_row_max();
     }
-    values.finish(shared.v, v);
+    bool is_shrunk = false;
+    if constexpr (MAY_SHRINK) is_shrunk = values.finish_within_range(shared.v, v);
+    else values.finish(shared.v, v);
     __syncthreads();
     const KLoad next_keys(shared.k, k, keys.ahead(1), has_bad_page);
+    if (is_shrunk) warp.scale_output(VLoad::SHRINK);
     if (has_rows) warp.multiply_values(shared, shift);
+    if (is_shrunk) warp.scale_output(1 / VLoad::SHRINK);
     next_keys.finish(shared.k, k);
     carry.take(warp, ++tiles);
   }
@@ -1544,6 +1610,7 @@ INLINE void attend_prefill(const Args& args, const Split& split) {
 
   if (tile.keys.begin < tile.keys.end) load_q<C>(shared_memory<PrefillShared<C>>().q, args, tile);
   for_pieces<C>(args, tile, [&](const RowTile& piece) { attend_piece<C>(warp, args, piece, shift, has_bad_page); });
+  if constexpr (PrefillShared<C>::IS_OUTPUT_ROTATED) Basis<typename C::V, 2, 4>::rotate_rows_back(warp);
   float factor = output_factor<C>(args, tile);
   if constexpr (IS_CACHE<C>) {
     using S = Unquantized<C>;

@@ -58,7 +58,7 @@ struct Args {
   Array<3> values;  // request, head, token
   Array<3> codes;
   Array<3> scales;  // request, head, token / TOKEN_BLOCK
-  Array<3> biases;
+  Array<3> biases;  // request, head, token / TOKEN_UNIT
   Array<3> head_scales;  // float32, in place of tensor_scale; only one stride is not 0
   float tensor_scale;
   int64 rows;  // The tokens that are encoded together count as one.
@@ -141,7 +141,7 @@ struct Span {
   INLINE Span operator+(int64 spans) const {
     const int64 scale_bytes = HAS_SCALE_ARRAY<F> ? spans * (F::SCALES_PER_ROW * F::SCALE_BYTES) : 0;
     return {values + spans * F::WIDTH * F::VALUE_BYTES, codes + spans * F::ROW_BYTES, scales + scale_bytes,
-            F::HAS_BIAS ? biases + scale_bytes : nullptr, tokens, tensor_scale};
+            F::BIAS_ROW_BYTES > 0 ? biases + scale_bytes : nullptr, tokens, tensor_scale};
   }
 };
 
@@ -190,6 +190,11 @@ INLINE uint32 prmt(uint32 low, uint32 high, uint32 selector) {
   uint32 result;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
   return result;
+}
+
+// Conversions are slow. A byte at the end of 2^23's mantissa is worth itself, and flipping its sign makes it unsigned.
+INLINE float signed_byte(uint32 word, int index) {
+  return float_from_bits(prmt(word ^ 0x80808080, 0x4b000000, 0x7440 + index)) - (0x1p23f + 128);
 }
 
 INLINE float ex2(float x) {
@@ -518,6 +523,17 @@ template <Type TYPE> INLINE Int bits_as(Real x) { return TYPE == Type::FLOAT32 ?
 template <Type TYPE> INLINE Real nearest(Real x) { return {widen<TYPE>(narrow<TYPE>(x.value))}; }
 
 namespace exact {
+// A NaN stays. Which zero a tie of zeros gives is open.
+INLINE Real clip_below(Real x, Real bound) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(x.value) : "f"(bound.value));
+  return x;
+}
+
+INLINE Real clip_above(Real x, Real bound) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x.value) : "f"(bound.value));
+  return x;
+}
+
 INLINE Real sqrt(Real x) {
   asm("sqrt.rn.f32 %0, %0;" : "+f"(x.value));
   return x;
@@ -564,6 +580,7 @@ INLINE Bool isinf(Real x) { return absolute(x) == real(INF); }
 INLINE Bool isfinite(Real x) { return absolute(x) < real(INF); }
 INLINE Real minimum(Real x, Real y) { return logical_or(x < y, isnan(x)) ? x : y; }  // A NaN wins.
 INLINE Real maximum(Real x, Real y) { return logical_or(x > y, isnan(x)) ? x : y; }
+INLINE Real clip_at_zero(Real x, Real zero) { return clip_below(x, zero) + zero; }  // The sum turns -0 into +0.
 
 // Holds x within the finite range of a type. A NaN stays.
 template <Type TYPE>
@@ -630,6 +647,7 @@ template <Type TYPE>
 INLINE Int stored_scale(Real x) {
   if constexpr (TYPE == Type::FLOAT8_E4M3FN) return float8<3, -6>(x, 448);
   else if constexpr (TYPE == Type::FLOAT8_E8M0FNU) return bits_of(exact::round_to<TYPE>(x)) >> 23;
+  else if constexpr (TYPE == Type::INT8) return bits_of(x);  // A later pass makes it relative.
   else return bits_as<TYPE>(exact::saturate<TYPE>(x));
 }
 
@@ -695,6 +713,47 @@ INLINE Real first_largest(Blocks& blocks, Term term) {
     return (bits & exact::MAGNITUDE) == bits_of(own(largest)) ? (bits >> 31) - 2 * index : integer(exact::SIGN);
   });
   return ((first & 1) != 0 ? exact::negative(largest) : largest) + real(0);
+}
+
+// Adds up to MOST terms, which come in order: neighbours in pairs, then those sums, and so on. It counts in binary, and
+// each set bit of the count has a sum that waits for its neighbour. In an unrolled loop only the additions remain.
+template <int MOST>
+struct PairwiseSum {
+  static CONSTEXPR int digits(int count) { return count > 1 ? 1 + digits(count / 2) : 1; }
+  static constexpr int LEVELS = digits(MOST);
+  Real waiting[LEVELS] = {};
+  int count = 0;
+
+  INLINE void add(Real term) {
+    bool carries = true;
+    UNROLL for (int level = 0; level < LEVELS; level++) {
+      if (!carries) continue;
+      carries = count >> level & 1;
+      if (carries) term = waiting[level] + term;
+      else waiting[level] = term;
+    }
+    count++;
+  }
+
+  INLINE Real total() const {
+    Real sum = real(0);
+    UNROLL for (int level = 0; level < LEVELS; level++) sum = count >> level & 1 ? waiting[level] + sum : sum;
+    return sum;
+  }
+};
+
+// The same for a power of two of terms that are all at hand. Their sum may be -0.
+template <int COUNT>
+INLINE Real pairwise_sum(const Real* terms) {
+  if constexpr (COUNT == 1) return *terms;
+  else return pairwise_sum<COUNT / 2>(terms) + pairwise_sum<COUNT / 2>(terms + COUNT / 2);
+}
+
+template <class Blocks, class Term> INLINE Real block_sum(Blocks& blocks, Term term) { return blocks.sum(term); }
+
+template <class Blocks, class Term>
+INLINE Real block_mean(Blocks& blocks, Term term) {
+  return blocks.sum(term) / blocks.size();
 }
 
 // ---- A thread's fragment of a span, and how its bytes move (cuda/fragments.h)
@@ -883,6 +942,13 @@ INLINE Int highest_of_lanes(Int key) {
   return key;
 }
 
+// Neighbouring lanes are added first, and every lane gets the same bits.
+template <class F>
+INLINE Real sum_of_lanes(Real x) {
+  UNROLL for (int bit = 1; bit < F::LANES; bit *= 2) x = x + real(__shfl_xor_sync(ALL_LANES, x.value, bit));
+  return x;
+}
+
 // One block along the row. It stays in registers, unless it is a very long row, which is read again for each pass.
 template <class F>
 struct ChannelBlock {
@@ -895,6 +961,13 @@ struct ChannelBlock {
     if constexpr (HELD) {
       UNROLL for (int v = 0; v < F::VECTORS; ++v) held[v] = read(v);
     }
+  }
+
+  // The values of a staged block are in registers already.
+  template <class Row>
+  INLINE ChannelBlock(const Fragment<F>& fragment, const Vector<Row>* vectors) : fragment(fragment) {
+    UNROLL for (int v = 0; v < F::VECTORS; ++v)
+      UNROLL for (int i = 0; i < F::VECTOR; ++i) held[v].x[i] = vectors[v].x[i];
   }
 
   INLINE Vector<F> read(int v) const {
@@ -924,6 +997,20 @@ struct ChannelBlock {
     });
     return highest_of_lanes<F>(lane_max);
   }
+
+  template <class Term>
+  INLINE Real sum(Term term) const {
+    PairwiseSum<F::VECTORS> vectors;
+    for_vectors([&](int v, const Vector<F>& vector) {
+      Real terms[F::VECTOR];
+      UNROLL for (int i = 0; i < F::VECTOR; ++i)
+        terms[i] = WHOLE || i < fragment.count(v) ? term(vector.x[i], Own{}) : real(0);
+      vectors.add(sum_of_lanes<F>(pairwise_sum<F::VECTOR>(terms)));
+    });
+    return vectors.total();
+  }
+
+  INLINE Real size() const { return real(F::RAGGED ? fragment.channels : F::WIDTH); }
 
   INLINE void write_scale(char* address, Real scale) const {
     Bytes<max(F::SCALE_BYTES, 1)> bytes;
@@ -968,6 +1055,16 @@ struct TokenBlocks {
     return highest_of_lanes<F>(lane_max);
   }
 
+  template <class Term>
+  INLINE Real sum(Term term) const {
+    PairwiseSum<F::VECTORS> vectors;
+    UNROLL for (int v = 0; v < F::VECTORS; ++v)
+      vectors.add(sum_of_lanes<F>(count(v) > 0 ? term(rows[v].x[channel], Own{}) : real(0)));
+    return vectors.total();
+  }
+
+  INLINE Real size() const { return real(fragment.span.tokens); }
+
   template <class Element>
   INLINE void finish(Real scale, Real bias, Element element) {
     scales.put(channel * SCALE_BITS, SCALE_BITS, stored_scale<F::SCALE>(scale));
@@ -981,7 +1078,8 @@ struct TokenBlocks {
 template <class F>
 INLINE void encode_channel_block(const Fragment<F>& fragment) {
   ChannelBlock<F> block(fragment);
-  F::encode(block);
+  if constexpr (F::IS_ROTATED) encode_rotated_row(block);
+  else F::encode(block);
 }
 
 // `values(token)` is where the span begins in that token's row.
@@ -1011,11 +1109,11 @@ template <class F>
 INLINE Span<F> first_span(const Args& args, int64 row) {
   if (row >= args.rows) return {};
   const int64 token = peel(row, ceil_div<int64>(args.tokens, F::ROW_TOKENS)) * F::ROW_TOKENS;
-  const int64 head = peel(row, args.heads), request = row, block = uint64(token) / F::TOKEN_BLOCK;
+  const int64 head = peel(row, args.heads), request = row;
   return {args.values.at(request, head, token),
           args.codes.at(request, head, token),
-          args.scales.at(request, head, block),
-          args.biases.at(request, head, block),
+          args.scales.at(request, head, uint64(token) / F::TOKEN_BLOCK),
+          args.biases.at(request, head, uint64(token) / F::TOKEN_UNIT),
           int(min<int64>(args.tokens - token, F::ROW_TOKENS)),
           args.head_scales.data ? load<float>(args.head_scales.at(request, head, token)) : args.tensor_scale};
 }
@@ -1056,6 +1154,7 @@ struct Config : ConfigLayout {
   static constexpr bool RAGGED = false;  // A row's last span may be short.
   static constexpr int ROW_TOKENS = 1;  // These are handled together.
   static constexpr int LANES = 4, VECTORS = 1, VECTOR = 16;
+  static constexpr bool IS_STAGED = false;  // Values come from an earlier pass, not from the caller.
   static constexpr bool TIES_AWAY = false, SATURATES = true;
 
   template <class Blocks>
@@ -1064,7 +1163,7 @@ struct Config : ConfigLayout {
     const auto t2 = block_max(blocks, [&](Real x, auto own) { return x; });
     const auto t3 = t2 - t1;
     const auto t5 = t3 / real(15.0f);
-    const auto t7 = exact::maximum(t5, real(1e-07f));
+    const auto t7 = exact::clip_below(t5, real(1e-07f));
     const auto t8 = exact::absolute(t1);
     const auto t9 = exact::absolute(t2);
     const auto t10 = t8 > t9;

@@ -57,7 +57,7 @@ struct Args {
   Array<3> values;  // request, head, token
   Array<3> codes;
   Array<3> scales;  // request, head, token / TOKEN_BLOCK
-  Array<3> biases;
+  Array<3> biases;  // request, head, token / TOKEN_UNIT
   Array<3> head_scales;  // float32, in place of tensor_scale; only one stride is not 0
   float tensor_scale;
   int64 rows;  // The tokens that are encoded together count as one.
@@ -182,7 +182,7 @@ struct Span {
   INLINE Span operator+(int64 spans) const {
     const int64 scale_bytes = HAS_SCALE_ARRAY<F> ? spans * (F::SCALES_PER_ROW * F::SCALE_BYTES) : 0;
     return {values + spans * F::WIDTH * F::VALUE_BYTES, codes + spans * F::ROW_BYTES, scales + scale_bytes,
-            F::HAS_BIAS ? biases + scale_bytes : nullptr, tokens, tensor_scale};
+            F::BIAS_ROW_BYTES > 0 ? biases + scale_bytes : nullptr, tokens, tensor_scale};
   }
 };
 
@@ -483,8 +483,13 @@ INLINE Int wrapping_add(Int x, int y) { return Int(Uints(x) + uint32(y)); }
 INLINE Real at_least(Real x, float bound) { return maximum(x, real(bound)); }
 INLINE Real at_most(Real x, float bound) { return minimum(x, real(bound)); }
 
-// To [-bound, bound]. A NaN stays.
-INLINE Real clip(Real x, float bound) { return minimum(real(bound), maximum(real(-bound), x)); }
+// A NaN stays. Which zero a tie of zeros gives is open.
+namespace exact {
+INLINE Real clip_below(Real x, Real bound) { return qgen::maximum(bound, x); }
+INLINE Real clip_above(Real x, Real bound) { return qgen::minimum(bound, x); }
+}  // namespace exact
+
+INLINE Real clip(Real x, float bound) { return exact::clip_above(exact::clip_below(x, real(-bound)), real(bound)); }
 
 // The bits of the nearest float16, bfloat16 or float32, and its value.
 template <Type TYPE>
@@ -546,6 +551,7 @@ INLINE Bool isinf(Real x) { return absolute(x) == real(INF); }
 INLINE Bool isfinite(Real x) { return absolute(x) < real(INF); }
 INLINE Real minimum(Real x, Real y) { return logical_or(x < y, isnan(x)) ? x : y; }  // A NaN wins.
 INLINE Real maximum(Real x, Real y) { return logical_or(x > y, isnan(x)) ? x : y; }
+INLINE Real clip_at_zero(Real x, Real zero) { return clip_below(x, zero) + zero; }  // The sum turns -0 into +0.
 
 // Holds x within the finite range of a type. A NaN stays.
 template <Type TYPE>
@@ -612,6 +618,7 @@ template <Type TYPE>
 INLINE Int stored_scale(Real x) {
   if constexpr (TYPE == Type::FLOAT8_E4M3FN) return float8<3, -6>(x, 448);
   else if constexpr (TYPE == Type::FLOAT8_E8M0FNU) return bits_of(exact::round_to<TYPE>(x)) >> 23;
+  else if constexpr (TYPE == Type::INT8) return bits_of(x);  // A later pass makes it relative.
   else return bits_as<TYPE>(exact::saturate<TYPE>(x));
 }
 
@@ -677,6 +684,47 @@ INLINE Real first_largest(Blocks& blocks, Term term) {
     return (bits & exact::MAGNITUDE) == bits_of(own(largest)) ? (bits >> 31) - 2 * index : integer(exact::SIGN);
   });
   return ((first & 1) != 0 ? exact::negative(largest) : largest) + real(0);
+}
+
+// Adds up to MOST terms, which come in order: neighbours in pairs, then those sums, and so on. It counts in binary, and
+// each set bit of the count has a sum that waits for its neighbour. In an unrolled loop only the additions remain.
+template <int MOST>
+struct PairwiseSum {
+  static CONSTEXPR int digits(int count) { return count > 1 ? 1 + digits(count / 2) : 1; }
+  static constexpr int LEVELS = digits(MOST);
+  Real waiting[LEVELS] = {};
+  int count = 0;
+
+  INLINE void add(Real term) {
+    bool carries = true;
+    UNROLL for (int level = 0; level < LEVELS; level++) {
+      if (!carries) continue;
+      carries = count >> level & 1;
+      if (carries) term = waiting[level] + term;
+      else waiting[level] = term;
+    }
+    count++;
+  }
+
+  INLINE Real total() const {
+    Real sum = real(0);
+    UNROLL for (int level = 0; level < LEVELS; level++) sum = count >> level & 1 ? waiting[level] + sum : sum;
+    return sum;
+  }
+};
+
+// The same for a power of two of terms that are all at hand. Their sum may be -0.
+template <int COUNT>
+INLINE Real pairwise_sum(const Real* terms) {
+  if constexpr (COUNT == 1) return *terms;
+  else return pairwise_sum<COUNT / 2>(terms) + pairwise_sum<COUNT / 2>(terms + COUNT / 2);
+}
+
+template <class Blocks, class Term> INLINE Real block_sum(Blocks& blocks, Term term) { return blocks.sum(term); }
+
+template <class Blocks, class Term>
+INLINE Real block_mean(Blocks& blocks, Term term) {
+  return blocks.sum(term) / blocks.size();
 }
 
 // ---- Walking over spans, sixteen channels at a time (cpu/spans.h)
@@ -800,13 +848,13 @@ struct Reader {
     Padded<FRAGMENT * F::VALUE_BYTES> padded;
     address = padded(address, count * F::VALUE_BYTES);
     UNROLL for (int v = 0; v < VECTORS; v++) x[v] = load_floats<F::VALUE>(address + v * LANES * F::VALUE_BYTES);
-    if (__builtin_expect(divides, false))
+    if (!F::IS_STAGED && __builtin_expect(divides, false))
       UNROLL for (int v = 0; v < VECTORS; v++) x[v] = unscaled(x[v], tensor_scale);
   }
 };
 
 // Up to LANES blocks along rows. What a block shares lies in its lane, so one vector operation serves them all.
-template <class F>
+template <class F, bool ROTATES = F::IS_ROTATED && !F::IS_STAGED>
 struct ChannelBlocks {
   const Output output;
   Reader<F> reader{1};  // The blocks have one tensor scale.
@@ -861,6 +909,37 @@ struct ChannelBlocks {
     return bits_of(reduce_each(maxima, [](Real a, Real b) { return from_bits(higher(bits_of(a), bits_of(b))); }));
   }
 
+  // Neighbours lie in one vector, so the blocks' vectors are summed together, and those sums are in the blocks' lanes.
+  template <class Term>
+  INLINE Real sum(Term term) const {
+    const Reader<F> read = reader;
+    PairwiseSum<ceil_div(F::WIDTH, FRAGMENT)> fragments;
+    Real terms[VECTORS][LANES], sums[VECTORS];
+    for (int block = count; block < LANES; block++)
+      UNROLL for (int v = 0; v < VECTORS; v++) terms[v][block] = real(0);
+    NO_UNROLL for (int channel = 0; channel < F::WIDTH; channel += FRAGMENT) {
+      for (int block = 0; block < count; block++) {
+        constexpr bool WHOLE = !F::RAGGED && F::WIDTH % FRAGMENT == 0;
+        const int present = WHOLE ? FRAGMENT : clamp(channels[block] - channel, 0, FRAGMENT);
+        Real x[VECTORS];
+        read(x, spans[block].values + channel * F::VALUE_BYTES, present);
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+          const Real each = term(x[v], Own{block});
+          terms[v][block] = WHOLE ? each : lane_index() + v * LANES < present ? each : real(0);
+        }
+      }
+      UNROLL for (int v = 0; v < VECTORS; v++) sums[v] = sum_of_each(terms[v]);
+      fragments.add(pairwise_sum<VECTORS>(sums));
+    }
+    return fragments.total();
+  }
+
+  INLINE Real size() const {
+    Real sizes = real(F::WIDTH);
+    for (int block = 0; F::RAGGED && block < count; block++) sizes[block] = channels[block];
+    return sizes;
+  }
+
   template <class Element>
   INLINE void finish(Real scale, Real bias, Element element) const {
     int scales[LANES], biases[LANES];
@@ -909,6 +988,15 @@ struct TokenBlocks {
     return best;
   }
 
+  template <class Term>
+  INLINE Real sum(Term term) const {
+    PairwiseSum<F::TOKEN_BLOCK> terms;
+    for (int token = 0; token < tokens; token++) terms.add(term(x[token][vector], Own{}));
+    return terms.total();
+  }
+
+  INLINE Real size() const { return real(tokens); }
+
   template <class Element>
   INLINE void finish(Real scale, Real bias, Element element) {
     scales[vector] = stored_scale<F::SCALE>(scale);
@@ -944,11 +1032,11 @@ template <class F>
 INLINE Span<F> first_span(const Args& args, int64 row) {
   if (row >= args.rows) return {};
   const int64 token = peel(row, ceil_div<int64>(args.tokens, F::ROW_TOKENS)) * F::ROW_TOKENS;
-  const int64 head = peel(row, args.heads), request = row, block = uint64(token) / F::TOKEN_BLOCK;
+  const int64 head = peel(row, args.heads), request = row;
   return {args.values.at(request, head, token),
           args.codes.at(request, head, token),
-          args.scales.at(request, head, block),
-          args.biases.at(request, head, block),
+          args.scales.at(request, head, uint64(token) / F::TOKEN_BLOCK),
+          args.biases.at(request, head, uint64(token) / F::TOKEN_UNIT),
           int(min<int64>(args.tokens - token, F::ROW_TOKENS)),
           args.head_scales.data ? load<float>(args.head_scales.at(request, head, token)) : args.tensor_scale};
 }
@@ -1031,6 +1119,7 @@ struct Config : ConfigLayout {
   static constexpr int VALUE_BYTES = size_of(VALUE);
   static constexpr bool RAGGED = false;  // A row's last span may be short.
   static constexpr int ROW_TOKENS = 1;  // These are handled together.
+  static constexpr bool IS_STAGED = false;  // Values come from an earlier pass, not from the caller.
   static constexpr bool TIES_AWAY = false, SATURATES = true;
 
   template <class Blocks>

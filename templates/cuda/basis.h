@@ -13,7 +13,7 @@ struct Basis {
   template <int COUNT>
   static INLINE void rotate(float (&x)[COUNT]) {
     UNROLL for (int i = 0; i < COUNT; ++i) x[i] *= sign(i) * FACTOR;
-    butterflies(x);
+    transform(x);
   }
 
   template <int COUNT>
@@ -25,7 +25,7 @@ struct Basis {
   // For a row that already has its FACTOR.
   template <int COUNT>
   static INLINE void rotate_scaled_back(float (&x)[COUNT]) {
-    butterflies(x);
+    transform(x);
     UNROLL for (int i = 0; i < COUNT; ++i) x[i] *= sign(i);
   }
 
@@ -52,7 +52,7 @@ struct Basis {
 
   // Channels past the row's end mix only with each other.
   template <int COUNT>
-  static INLINE void butterflies(float (&x)[COUNT]) {
+  static INLINE void transform(float (&x)[COUNT]) {
     UNROLL for (int level = 0; level < 10; ++level) {
       const int distance = 1 << level;
       if (distance >= hadamard_size(F::WIDTH)) continue;
@@ -67,6 +67,20 @@ struct Basis {
           x[i] = a + b, x[i + apart] = a - b;
         }
       }
+    }
+    if constexpr (hadamard_runs(F::WIDTH) > 1) reflect_runs(x);
+  }
+
+  // A channel has the same place in its run as those a PERIOD away in this lane, and as those of some other lanes.
+  template <int COUNT>
+  static INLINE void reflect_runs(float (&x)[COUNT]) {
+    constexpr int SIZE = hadamard_size(F::WIDTH), PERIOD = max(SIZE / LANES, RUN);
+    UNROLL for (int place = 0; place < PERIOD; ++place) {
+      float total = 0;
+      UNROLL for (int i = place; i < COUNT; i += PERIOD) total += channel(i) < F::WIDTH ? x[i] : 0;
+      UNROLL for (int bit = SIZE / RUN; bit < LANES; bit *= 2) total += __shfl_xor_sync(ALL_LANES, total, bit);
+      UNROLL for (int i = place; i < COUNT; i += PERIOD)
+        if (channel(i) < F::WIDTH) x[i] -= total * (2.0f / hadamard_runs(F::WIDTH));
     }
   }
 };
