@@ -1341,8 +1341,10 @@ struct TileLoad {
   typename Reader::Vector vectors[THREAD_KEYS][KEY_VECTORS];
   PackedRow rows[THREAD_KEYS];
 
-  // Decoded operands are half the values, since a value at the end of float16's range could round past it.
-  static INLINE float outer(const Reader& reader) { return IS_COPIED ? reader.tensor.scale : 2; }
+  // Decoded operands are half the values, since a value at the end of float16's range could round past it. A row
+  // that is turned back needs more room, as its errors can gather in one channel.
+  static constexpr float HEADROOM = ROTATES_BACK ? 8 : 2;
+  static INLINE float outer(const Reader& reader) { return IS_COPIED ? reader.tensor.scale : HEADROOM; }
 
   static INLINE int key(int i) { return threadIdx.x / KEY_THREADS + i * (C::THREADS / KEY_THREADS); }
 
@@ -1372,10 +1374,10 @@ struct TileLoad {
     else if constexpr (!IS_COPIED)
       for_vectors([&](int i, int j, int vector, bool is_whole) {
         float x[VECTOR] = {};
-        if (is_whole) reader.decode(vectors[i][j], vector, reader.tensor.scale / 2, x);
+        if (is_whole) reader.decode(vectors[i][j], vector, reader.tensor.scale / HEADROOM, x);
         else if (vector * VECTOR < F::WIDTH)
           UNROLL for (int c = 0; c < F::WIDTH % VECTOR; ++c)
-            x[c] = value_at<F>(rows[i], vector * VECTOR + c, reader.tensor.scale / 2);
+            x[c] = value_at<F>(rows[i], vector * VECTOR + c, reader.tensor.scale / HEADROOM);
         to.vectors[key(i)][vector] = packed(x);
       });
     cp_async_wait<0>();
@@ -1388,7 +1390,7 @@ struct TileLoad {
     static_assert(F::WIDTH <= 256);
     float x[THREAD_KEYS][KEY_VECTORS][VECTOR] = {}, largest = 0;
     for_vectors([&](int i, int j, int vector, bool is_whole) {
-      if (is_whole) reader.decode(vectors[i][j], vector, reader.tensor.scale / 2, x[i][j]);
+      if (is_whole) reader.decode(vectors[i][j], vector, reader.tensor.scale / HEADROOM, x[i][j]);
       UNROLL for (const float each : x[i][j]) largest = fmaxf(largest, fabsf(each));
     });
     const bool is_shrunk = __syncthreads_or(largest > 65504);
@@ -1408,8 +1410,9 @@ struct TileLoad {
   INLINE void finish_rotated(To& to, const Reader& reader, int own) const {
     using Row = Basis<F, VECTOR, KEY_THREADS>;
     float x[KEY_VECTORS][VECTOR] = {};
+    const float factor = reader.tensor.scale * (Row::FACTOR / HEADROOM);
     for_vectors([&](int i, int j, int vector, bool is_whole) {
-      if (i == own && is_whole) reader.decode(vectors[i][j], vector, reader.tensor.scale * (Row::FACTOR / 2), x[j]);
+      if (i == own && is_whole) reader.decode(vectors[i][j], vector, factor, x[j]);
     });
     Row::rotate_scaled_back(reinterpret_cast<float(&)[KEY_VECTORS * VECTOR]>(x));
     for_vectors([&](int i, int j, int vector, bool) {

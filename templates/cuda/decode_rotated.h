@@ -52,7 +52,7 @@ struct RotatedKeys<C, true> {
         x[i] = Row::channel(i) < K::WIDTH ? load_float(q + 2 * Row::channel(i), Spec::Q_TYPE) : 0;
       Row::rotate(x);
       UNROLL for (const float each : x) largest = fmaxf(largest, fabsf(each));
-      const float power = power_below(fminf(warp_max(largest), 0x1p100f));
+      const float power = power_below(fminf(warp_max(largest), 0x1p110f));
       UNROLL for (int i = 0; i < COUNT; ++i)
         if (Row::channel(i) < CHANNELS) sum += shared.rotated_q[row].values[Row::channel(i)] = x[i] * reciprocal(power);
       sum = warp_sum(sum);

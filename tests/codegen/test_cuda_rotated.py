@@ -102,6 +102,21 @@ def test_rotated_values_may_pass_float16s_range(queries):
     assert_each_head_keeps_the_promise("sim", q.astype("f2"), k, v, scale=1e-5)
 
 
+@SLOW
+def test_keys_may_decode_to_several_times_float16s_range():
+    q, v = (normal(0, (1, 4, 40, 64)) * 1e-4).astype("f2"), normal(1, (1, 1, 256, 64), "float16")
+    k, v = (reference.quantize(x, "rot2") for x in (np.sign(v) * 55000, v))
+    assert np.abs(reference.dequantize(k, "float32")).max() > 2 * 65504
+    assert_matches_reference("sim", q, k, v, scale=0.02)
+
+
+@SLOW
+def test_a_huge_q_may_gather_in_one_rotated_channel():
+    q = (rotate_back(np.eye(4, 128, dtype="f4")) * 1e31).astype(NUMPY["bfloat16"])[None, :, None]
+    k, v = (reference.quantize(normal(seed, (1, 1, 200, 128)) * size, "rot3") for seed, size in enumerate([1e-30, 1]))
+    assert_matches_reference("sim", q, k, v)
+
+
 def test_values_of_any_size_may_follow_each_other():
     """Scores rise by e^60 while values fall by 10^8, or the reverse, so the weights' gain must move both ways."""
     q, k, v = RealisticCase((), keys=640).arrays()

@@ -68,9 +68,9 @@ def test_the_range_of_bfloat16(sizes, queries, backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(("begin", "end"), [(0, 320), (70, 201), (130, 131)])
-def test_keys_may_begin_and_end_inside_a_block(begin, end, backend):
-    q, *kv = drifting(("rot2_m64", "rot5_m64"), dim=80)
+@pytest.mark.parametrize(("begin", "end", "queries"), [(0, 320, 1), (70, 201, 1), (130, 131, 1), (70, 201, 40)])
+def test_keys_may_begin_and_end_inside_a_block(begin, end, queries, backend):
+    q, *kv = drifting(("rot2_m64", "rot5_m64"), queries=queries, dim=80)
     k, v = (qgen.QTensor(x.format, x.codes, x.scales, x.biases, tensor_scale=0.75, dtype=x.dtype) for x in kv)
     k, v = (spoiled(x, begin, end) for x in (k, v))
     assert_matches_reference(backend, q, k, v, kv_start=np.array([begin]), seq_lens=np.array([end]))
