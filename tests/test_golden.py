@@ -38,7 +38,7 @@ def test_the_reference_attends_as_the_producer(case):
 @pytest.mark.parametrize(
     ("backend", "dtype"),
     [
-        *(("cpu", dtype) for dtype in FLOATS),
+        *(pytest.param("cpu", dtype, marks=pytest.mark.slow if dtype == "bfloat16" else ()) for dtype in FLOATS),
         *(pytest.param("cuda", dtype, marks=pytest.mark.gpu) for dtype in FLOATS),
         pytest.param("sim", "float16", marks=needs_nvrtc),
         *(pytest.param("sim", dtype, marks=[needs_nvrtc, pytest.mark.slow]) for dtype in ("bfloat16", "float32")),

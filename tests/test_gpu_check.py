@@ -192,7 +192,7 @@ def benchmarks(standin, monkeypatch):
     ("race", "wanted"),
     [
         ("calls", ["eager, CuPy", "prepared, CuPy", "eager, captured", "prepared, captured", "KVCache step, 4bit"]),
-        ("ragged", ["affine4_g64, ragged", "affine4_g64, equal lengths"]),
+        pytest.param("ragged", ["affine4_g64, ragged", "affine4_g64, equal lengths"], marks=pytest.mark.slow),
         pytest.param("layouts", ["bfloat16", "affine4_g64, pages of 16"], marks=pytest.mark.slow),
     ],
 )

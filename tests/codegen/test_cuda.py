@@ -28,6 +28,7 @@ BUDGETS = dict.fromkeys(
 BUDGETS |= dict.fromkeys(["affine2_g64", "kvfp4", "nvfp4", "q8_0", "q4_0"], 0.31)
 BUDGETS |= {"rot4": 0.15, "rot3": 0.22, "rot2": 0.28}
 QUICK_BUDGETS = [("bfloat16", 4, True)]  # This is the tightest for most formats.
+QUICK_FORMATS = ["same as q", "int8", "affine4_g64", "affine4_t64", "nvfp4", "q4_0", "rot4", "rot3"]  # one of each kind
 
 
 def spec_of(format, dtype="float16", **fields):
@@ -77,7 +78,7 @@ def test_every_quantized_format_takes_the_tensor_cores(dtype):
             assert default_of(spec_of(format, dtype), "sm_80", phase)[1].kernel == phase, format
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+@pytest.mark.parametrize("arch", ["sm_80", pytest.param("sm_90", marks=SLOW)])
 @pytest.mark.parametrize("format", ["affine4_g64", "affine8_g64", "float16"])
 def test_decode_copies_asynchronously_and_reads_each_byte_once(format, arch):
     workload, schedule = default_of(spec_of(format), arch, "decode")
@@ -102,7 +103,7 @@ def test_the_whole_decode_workload_reads_each_byte_once():
         for case in itertools.product(["float16", "bfloat16"], [4, 8], [False, True])
     ],
 )
-@pytest.mark.parametrize("format", BUDGETS)
+@pytest.mark.parametrize("format", [pytest.param(f, marks=() if f in QUICK_FORMATS else SLOW) for f in BUDGETS])
 def test_decode_keeps_to_its_budget(format, dtype, gqa, paged):
     workload, schedule = default_of(spec_of(format, dtype, gqa=gqa, paged=paged), "sm_90", "decode")
     code, counted = static.read_machine_code(workload, schedule), static.simulate(workload, schedule)
@@ -113,7 +114,7 @@ def test_decode_keeps_to_its_budget(format, dtype, gqa, paged):
 
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("head_dim", [pytest.param(64, marks=SLOW), 128])
 @pytest.mark.parametrize("format", ["float16", "affine4_g64"])
 def test_prefill_does_not_spill_and_loads_while_it_multiplies(format, head_dim, arch):
     workload, schedule = default_of(spec_of(format, head_dim=head_dim), arch, "prefill")

@@ -154,10 +154,21 @@ def test_eval_names_a_short_text_and_a_missing_model(saved_model, tmp_path, caps
 
 @pytest.mark.model
 def test_presets_keep_a_real_model_close(capsys):
-    assert main(["eval", SMOL, "--json"]) == 0
+    assert main(["eval", SMOL, "--json", "--no-recall", "--kv", "8bit", "k8v4", "4bit", "2bit"]) == 0
     kl = {result["policy"]: result["kl"] for result in json.loads(capsys.readouterr().out)["results"]}
     for policy, bound in {"8bit": 0.001, "k8v4": 0.012, "4bit": 0.004, "2bit": 0.08}.items():
         assert 0 < kl[policy] <= bound
+
+
+@pytest.mark.model
+@pytest.mark.parametrize(
+    ("policy", "tokens", "kl", "bits"),
+    [("4bit-rot", 2048, 0.0016, 4.3), ("3bit-rot", 8192, 0.01, 3.1), ("2bit-rot", 2048, 0.025, 2.3)],
+)
+def test_rotated_presets_keep_a_real_model_close(capsys, policy, tokens, kl, bits):
+    assert main(["eval", SMOL, "--json", "--no-recall", f"--tokens={tokens}", f"--kv={policy}"]) == 0
+    (result,) = json.loads(capsys.readouterr().out)["results"]
+    assert 0 < result["kl_second_half"] <= kl and result["bits_per_quantized_value"] <= bits
 
 
 @pytest.mark.model

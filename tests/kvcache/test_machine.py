@@ -15,13 +15,12 @@ import qgen
 from qgen import KVPolicy, reference
 from qgen.kvcache.allocator import addresses_in
 from qgen.reference.accuracy import BOUNDS, relative_error
+from tests.strategies import token_block
 from tests.support import BACKENDS, download, map_parts, normal, upload
 
-HEADS, GQA, DIM, DTYPE, BLOCK = 2, 2, 32, "float16", 16
-POLICIES = st.builds(
-    KVPolicy, st.sampled_from(["affine4_t16", "affine8_g32"]), st.just("affine4_g32"),
-    keep_first=st.sampled_from([0, 3, 20]), keep_recent=st.sampled_from([0, 5, 18]),
-)  # fmt: skip
+HEADS, GQA, DIM, DTYPE = 2, 2, 32, "float16"
+AFFINE = [("affine4_t16", "affine4_g32"), ("affine8_g32", "affine4_g32")]
+ROTATED = [("rot3_m64", "rot4"), ("rot4", "rot2_m64")]
 
 
 class Model:
@@ -44,7 +43,7 @@ class Model:
         self.is_seen = np.append(self.is_seen, np.ones(kv.shape[2], bool))
 
     def seal(self):
-        block = BLOCK if "_t" in self.policy.k else 1
+        block = token_block(*map(qgen.formats.get, (self.policy.k, self.policy.v)))
         while (begin := max(self.sealed_end, self.policy.keep_first)) + block <= len(self) - self.policy.keep_recent:
             self.sealed_end = begin + block
             for tokens, format in zip(
@@ -58,10 +57,12 @@ class Model:
 
 
 class CacheMachine(RuleBasedStateMachine):
-    backend = None
+    backend = formats = None
 
-    @initialize(policy=POLICIES, batch=st.integers(1, 3), page_size=st.sampled_from([16, 128]))
-    def start(self, policy, batch, page_size):
+    @initialize(data=st.data(), batch=st.integers(1, 3), page_size=st.sampled_from([16, 128]))
+    def start(self, data, batch, page_size):
+        formats, *kept = (data.draw(st.sampled_from(each)) for each in (self.formats, [0, 3, 20], [0, 5, 18]))
+        policy, page_size = KVPolicy(*formats, *kept), max(page_size, token_block(*map(qgen.formats.get, formats)))
         self.cache = qgen.KVCache(policy, batch, HEADS, DIM, DTYPE, page_size=page_size, backend=self.backend)
         self.models, self.seed, self.left_behind = [Model(policy) for _ in range(batch)], 0, None
 
@@ -226,7 +227,11 @@ class CacheMachine(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_cache_follows_its_model(backend):
-    machine = type("Machine", (CacheMachine,), {"backend": backend})
-    examples, steps = (80, 25) if backend == "cpu" else (8, 14)
+@pytest.mark.parametrize(
+    ("formats", "is_long"),
+    [(AFFINE, False), *(pytest.param(each, True, marks=pytest.mark.slow) for each in (AFFINE, ROTATED))],
+)
+def test_cache_follows_its_model(formats, is_long, backend):
+    machine = type("Machine", (CacheMachine,), {"backend": backend, "formats": formats})
+    examples, steps = (40 + 40 * is_long, 25) if backend == "cpu" else (5 + 5 * is_long, 14)
     run_state_machine_as_test(machine, settings=settings(max_examples=examples, stateful_step_count=steps))

@@ -50,6 +50,20 @@ def test_version_1_still_loads_and_is_what_save_writes(tmp_path):
     np.testing.assert_equal(*map(safetensors.numpy.load_file, (tmp_path / "cache", STORED / "cache_v1.safetensors")))
 
 
+def rotated():
+    cache = KVCache(KVPolicy("rot3_m64", "rot3", keep_first=4, keep_recent=8), 1, 1, 32)
+    cache.append(*(normal(seed, (1, 1, 150, 32), "float16") for seed in (0, 1)))
+    cache.crop(50)
+    return cache
+
+
+def test_version_1_with_rotated_pages_still_loads_and_is_what_save_writes(tmp_path):
+    stored = STORED / "rotated_cache_v1.safetensors"
+    np.testing.assert_array_equal(KVCache.load(stored).dequantize(), rotated().dequantize())
+    rotated().save(tmp_path / "cache")
+    np.testing.assert_equal(*map(safetensors.numpy.load_file, (tmp_path / "cache", stored)))
+
+
 def test_a_file_has_nothing_of_cropped_or_released_tokens(tmp_path):
     for secret in (1, 2):
         cache = KVCache("affine4_g32", 3, 1, 32)

@@ -20,11 +20,14 @@ FORMAT_PAIRS = [
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@settings(max_examples=20)
-@given(spec=strategies.specs(), data=st.data())
-def test_any_mix_of_formats_and_options(backend, spec, data):
-    for _ in range(3):
-        data.draw(strategies.attention_cases(spec, max_rows=80)).check(backend)
+def test_any_mix_of_formats_and_options(backend):
+    @settings(max_examples=10 if backend == "sim" else 20)  # scripts/fuzz.py draws more.
+    @given(spec=strategies.specs(), data=st.data())
+    def check(spec, data):
+        for _ in range(3):
+            data.draw(strategies.attention_cases(spec, max_rows=80)).check(backend)
+
+    check()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
