@@ -66,8 +66,14 @@ def fuzz(backend: str, number: int, deadline: float, move, counts: Counter) -> s
     def holds(drawn, schedule):
         for case in drawn if failed or time.monotonic() < deadline else ():
             failed.append((case, schedule))
-            with strategies.schedule_number(schedule):
-                case.check(backend, move)
+            try:
+                with strategies.schedule_number(schedule):
+                    case.check(backend, move)
+            except Exception:
+                if len(failed) == 1:  # Shrinking can take many minutes.
+                    print(f"seed {number} fails; shrinking this:\n{strategies.reproducer(case, schedule, backend)}")
+                    sys.stdout.flush()
+                raise
             failed.pop()
             counts[type(case).__name__] += 1
 

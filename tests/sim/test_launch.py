@@ -36,6 +36,14 @@ def module():
     return cuda(SOURCE)
 
 
+def test_a_parameter_is_loaded_whole_whatever_its_mask_says():
+    body = """.reg .b64 base, to; .reg .b32 low, high; mov.b64 base, pair; ld.param.u64 to, [out];
+    .pragma "used_bytes_mask 15"; ld.param.v2.u32 {low, high}, [base]; st.global.u32 [to], high;"""
+    out = np.zeros(1, np.int32)
+    launch(ptx(body, ".param .u64 out, .param .align 8 .b8 pair[8]"), "k", 1, 1, [out, struct.pack("ii", 1, 2)])
+    assert out.tolist() == [2]
+
+
 def copy(module, source, target, memory, **options):
     args = struct.pack("QQqq", source.ctypes.data, target.ctypes.data, source.strides[0] // 2, target.strides[0] // 2)
     return launch(module, "copy", 1, len(target), [args, 1], memory=memory, **options)

@@ -63,7 +63,9 @@ class MemoryOperand:
         self.ins, self.size = ins, size
         self.space = base.space if isinstance(base, Variable) else space
         self.address = address_reader(operand, wraps=self.space == "shared")
-        self.pieces = _aligned_pieces(ins.used_bytes, 0, size) if ins.used_bytes else None
+        # NVRTC can use a parameter's byte that its own mask calls unused, and ptxas then loads it all the same.
+        is_masked = ins.used_bytes and not self.space.startswith("param")
+        self.pieces = _aligned_pieces(ins.used_bytes or 0, 0, size) if is_masked else None
 
     def in_shared(self, addresses: Array) -> Array:
         inside: Array = (addresses >> _WINDOW_SHIFT == _WINDOWS["shared"]) | (self.space == "shared")
