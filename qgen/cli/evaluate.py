@@ -83,7 +83,7 @@ def read_policy(word: str) -> ModelPolicy:
     k, slash, v = word.partition("/")
     if not slash:
         return checked(word)
-    with naming(f"{word} is no file, so it is read as K/V, two formats"):
+    with naming(f"{word} is no file, so it is read as K/V"):
         get(k), get(v)
         return KVPolicy(k, v)
 
