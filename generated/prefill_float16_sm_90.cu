@@ -76,6 +76,7 @@ struct Args {
   Array<4> bias;  // batch, heads, queries, keys
   Array<1> alibi_slopes;  // heads
   Array<1> sinks;  // heads
+  Array<4> key_blocks;  // batch, kv_heads, query blocks, entries
   Array<2> page_table;  // batch, max_pages
   Array<1> cu_seqlens_q;  // batch + 1
   float scale;
@@ -91,13 +92,16 @@ struct Args {
   int kv_len;
   int pages;
   int page_size;
+  int block_queries;  // This many queries share each list of key_blocks.
+  int block_keys;
+  int listed_blocks;  // Each list has this many entries.
   float k_tensor_scale;
   float v_tensor_scale;
   int min_queries;  // A request with fewer was served by the launch before.
   int row_tiles;  // Without cu_seqlens_q, each request has this many.
   int splits;
 };
-static_assert(sizeof(Args) == 864, "Python packs this struct");
+static_assert(sizeof(Args) == 920, "Python packs this struct");
 
 template <class T> INLINE T load(const void* address) { return *static_cast<const T*>(address); }
 template <class T> INLINE void store(void* address, T value) { *static_cast<T*>(address) = value; }
@@ -164,7 +168,7 @@ struct Spec {
   static constexpr Type Q_TYPE = Type::FLOAT16, OUT_TYPE = Type::FLOAT16;
   static constexpr bool CAUSAL = true, WINDOW = false, SOFTCAP = false;
   static constexpr bool MASK = false, BIAS = false, ALIBI = false;
-  static constexpr bool BATCH_INVARIANT = false;
+  static constexpr bool BATCH_INVARIANT = false, KEY_BLOCKS = false;
   // These say whether adjust_score and is_kept do anything.
   static constexpr bool ADJUSTS_SCORES = false;
   static constexpr bool MASKS_KEYS = false;
@@ -216,6 +220,19 @@ INLINE Span keys_seen(const Args& args, const Request& request, int query) {
   return seen;
 }
 
+// An entry of a query's list in key_blocks.
+INLINE int64 listed_block(const Args& args, const Request& request, int kv_head, int query, int entry) {
+  const int list = uint32(query) / uint32(args.block_queries);
+  return load_integer(args.key_blocks.at(request.index, kv_head, list, entry), args.key_blocks.type);
+}
+
+// The part of `within` that lies in a block. A negative block has no keys.
+INLINE Span keys_of_block(const Args& args, int64 block, Span within) {
+  const int64 first = clamp<int64>(block, -1, 1ll << 31) * args.block_keys;
+  return {int(clamp<int64>(first, within.begin, within.end)),
+          int(clamp<int64>(first + args.block_keys, within.begin, within.end))};
+}
+
 // Schedulers divide keys by these numbers, which leave out a cache's hidden ones.
 INLINE int scheduled_number(const Request& request, int position) {
   return position;
@@ -260,7 +277,6 @@ struct RowTile {
   Span keys;            // Some row sees each of these keys, and a kernel must read no others.
   Span seen_by_all;     // keys_seen gives this part of `keys` to every row.
   int origin;           // The first tile of keys begins here, which may be a little before keys.begin.
-
   // Rows past the last stand for the last, so that padding needs no guards until it is stored.
   INLINE int query(int row) const { return uint32(first_row + min(row, rows - 1)) / Spec::GQA; }
   INLINE int head(int row) const { return kv_head * Spec::GQA + uint32(first_row + min(row, rows - 1)) % Spec::GQA; }
@@ -268,7 +284,10 @@ struct RowTile {
     return args.q.at(request.index, head(row), request.first_query + query(row));
   }
 
-  // The same rows over the keys from `begin` up to `end`, counted from the origin.
+  // A scheduler divides this many keys.
+  INLINE int extent() const { return keys.end - origin; }
+
+  // The same rows over a part of the extent.
   INLINE RowTile slice(int begin, int end) const {
     RowTile part = *this;
     part.keys.begin = keys.begin + clamp(begin - (keys.begin - origin), 0, keys.end - keys.begin);
@@ -280,11 +299,35 @@ struct RowTile {
   }
 };
 
+// With key_blocks a tile lies in one block of queries, so that its rows share a list.
+INLINE int rows_in_block(const Args& args, const Request& request) {
+  return (Spec::KEY_BLOCKS ? min(args.block_queries, request.queries) : request.queries) * Spec::GQA;
+}
+
+// A request has this many tiles on each KV head.
+template <class C>
+INLINE int count_row_tiles(const Args& args, const Request& request) {
+  const int each = ceil_div<uint32>(rows_in_block(args, request), C::ROWS);
+  return Spec::KEY_BLOCKS ? each * ceil_div<uint32>(request.queries, args.block_queries) : each;
+}
+
+// It may lie past the last row, in the last block of queries. Such a tile has no rows.
+template <class C>
+INLINE int first_row_of(const Args& args, const Request& request, int number) {
+  if constexpr (!Spec::KEY_BLOCKS) return number * C::ROWS;
+  const uint32 rows = rows_in_block(args, request), each = ceil_div<uint32>(rows, C::ROWS);
+  return number / each * rows + number % each * C::ROWS;
+}
+
 // The origin is the first key that is seen, rounded down to C::ALIGN. So neither padding nor hidden keys change how a
 // sum is rounded.
 template <class C>
 INLINE RowTile row_tile(const Args& args, const Request& request, int kv_head, int first_row) {
   RowTile tile = {request, kv_head, first_row, clamp(request.queries * Spec::GQA - first_row, 0, C::ROWS)};
+  if constexpr (Spec::KEY_BLOCKS) {
+    const int rows = max(rows_in_block(args, request), 1);
+    tile.rows = min(tile.rows, rows - first_row % rows);
+  }
   const Span first = keys_scheduled(args, request, tile.query(0));
   const Span last = keys_scheduled(args, request, tile.query(C::ROWS));
   tile.keys = {first.begin, last.end};
@@ -296,7 +339,7 @@ INLINE RowTile row_tile(const Args& args, const Request& request, int kv_head, i
 // One of `splits` equal splits of a tile's keys, in whole multiples of C::KEYS.
 template <class C>
 INLINE RowTile split_of(const RowTile& tile, int split, int splits) {
-  const int size = ceil_div<uint32>(tile.keys.end - tile.origin, C::KEYS * splits) * C::KEYS;
+  const int size = ceil_div<uint32>(tile.extent(), C::KEYS * splits) * C::KEYS;
   return tile.slice(split * size, (split + 1) * size);
 }
 

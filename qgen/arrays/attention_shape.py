@@ -11,7 +11,7 @@ from qgen.arrays.shapes import by_shape
 from qgen.arrays.view import View
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.ir.dtypes import float_dtype
-from qgen.ir.options import ARRAYS, MAX_LENGTH, OPTIONS, SCORES
+from qgen.ir.options import ARRAYS, MAX_LENGTH, OPTIONS, SCORES, BlockLists
 from qgen.ir.spec import AttentionSpec
 
 
@@ -27,6 +27,7 @@ class AttentionShape:
     constants: Mapping[str, Any]  # These are the scalars of Args that the shape settles.
     return_lse: bool
     return_weights: str | None
+    lists: BlockLists | None
 
     def scores_shape(self, kv_len: int) -> tuple[int, int, int, int]:
         return self.batch, self.kv_heads * self.spec.gqa, self.q_len, kv_len
@@ -48,6 +49,10 @@ def check_attention(arguments: AttentionArguments) -> AttentionShape:
 
     constants: dict[str, Any] = {"batch": batch, "kv_heads": k.shape[1], "q_len": q_len}
     constants["max_query_len"] = min(most_queries, q_len)
+    if lists := _check_lists(arguments, batch, constants["max_query_len"]):
+        if (query_blocks := arrays["key_blocks"].shape[2]) > 1:  # The lists promise that no request is longer.
+            constants["max_query_len"] = min(constants["max_query_len"], query_blocks * lists.block_queries)
+        constants |= lists._asdict()
     constants["has_q_offset"] = "q_offset" in scalars or "q_offsets" in arrays
     if "scale" not in scalars:
         constants["scale"] = 1 / math.sqrt(spec.head_dim)
@@ -58,7 +63,7 @@ def check_attention(arguments: AttentionArguments) -> AttentionShape:
             _check_param(f"params[{param.name!r}]", view, q)
             constants |= {f"param{slot}_size{axis}": size for axis, size in enumerate(view.shape)}
     out_shape, wants_lse = (*q.shape[:-1], spec.v_head_dim), arguments.settings.get("return_lse", False)
-    return AttentionShape(spec, out_shape, batch, k.shape[1], q_len, constants, wants_lse, weights)
+    return AttentionShape(spec, out_shape, batch, k.shape[1], q_len, constants, wants_lse, weights, lists)
 
 
 attention_shape = by_shape(check_attention)
@@ -76,6 +81,26 @@ def _spec(arguments: AttentionArguments, gqa: int) -> AttentionSpec:
         fields[f"{name}_dtype"] = layout.scale_type if layout.format.scale == "input" else None
     fields["head_dim"], fields["v_head_dim"] = arguments.k.shape[3], arguments.v.shape[3]
     return AttentionSpec(gqa=gqa, dtype=arguments.q.dtype, **fields)
+
+
+def _check_lists(arguments: AttentionArguments, batch: int, most_queries: int) -> BlockLists | None:
+    view, size = arguments.arrays.get("key_blocks"), arguments.settings.get("block_size")
+    if view is None or size is None:
+        if view is not size:
+            raise ArgumentError("key_blocks and block_size=(queries, keys) come together")
+        return None
+    (queries, keys), kv_heads = size, arguments.k.shape[1]
+    full = batch, kv_heads, -(-most_queries // queries)
+    # The host cannot see how long the longest packed request is.
+    checked = 2 if "cu_seqlens_q" in arguments.arrays and view.shape[2:3] != (0,) else 3
+    if len(view.shape) != 4 or any(view.shape[axis] not in (1, full[axis]) for axis in range(checked)):
+        raise ArgumentError(
+            f"key_blocks has shape {view.shape}; it must be [{batch} or 1, {kv_heads} or 1, {full[2]} or 1, n]: a list "
+            f"for each request, KV head and block of {queries} queries"
+        )
+    if view.shape[3] * keys > MAX_LENGTH:
+        raise ArgumentError(f"key_blocks lists {view.shape[3]} blocks of {keys} keys; at most 2**30 keys are allowed")
+    return BlockLists(max(min(queries, most_queries) if view.shape[2] > 1 else most_queries, 1), keys, view.shape[3])
 
 
 def _check_param(argument: str, view: View, q: View) -> None:

@@ -29,11 +29,29 @@ def check_contents(values: Mapping[str, Any]) -> None:
                 at = next(i for i, entry in enumerate(entries) if not least <= entry <= most)
                 raise ArgumentError(f"{ARRAYS[field][0]}[{at}] is {entries[at]}; it must be from {least} to {most}")
 
+    if "key_blocks" in values:
+        _check_lists(values, lists.get("cu_seqlens_q", []))
     if starts := lists.get("cu_seqlens_q"):
         _check_queries(starts, values["max_query_len"])
     if "page_table" in values and all(values[field].device is None for field in _PAGING if field in values):
         begins = lists.get("kv_start", [0] * len(lists["seq_lens"]))
         _check_pages(values["page_table"].numpy(), begins, lists["seq_lens"], values["pages"], values["page_size"])
+
+
+def _check_lists(values: Mapping[str, Any], starts: list[int]) -> None:
+    view, queries = values["key_blocks"], values["block_queries"]
+    for request, (begin, end) in enumerate(itertools.pairwise(starts)):
+        if view.shape[2] > 1 and end - begin > view.shape[2] * queries == values["max_query_len"]:
+            raise ArgumentError(
+                f"cu_seqlens_q gives request {request} {end - begin} queries; key_blocks has lists for "
+                f"{values['max_query_len']}"
+            )
+    if view.device is None:
+        entries = np.sort(view.numpy())
+        repeats = (entries[..., 1:] == entries[..., :-1]) & (entries[..., 1:] >= 0)
+        if repeats.any():
+            *place, entry = np.argwhere(repeats)[0].tolist()
+            raise ArgumentError(f"key_blocks{place} has block {entries[*place, entry]} twice; pad a list with -1")
 
 
 def _check_queries(starts: list[int], most: int) -> None:

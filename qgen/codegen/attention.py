@@ -9,6 +9,7 @@ from qgen.codegen.cuda import attention as cuda
 from qgen.codegen.plan import Module, Plan
 from qgen.codegen.variant import Problem, Variant, variant_of
 from qgen.ir import validate
+from qgen.ir.options import BlockLists
 from qgen.ir.schedule import Schedule
 from qgen.ir.spec import AttentionSpec
 from qgen.ir.target import Target
@@ -38,7 +39,8 @@ def typical_problem(variant: Variant, phase: str, processors: int = 132) -> Prob
     validate.one_of("phase", phase, PHASES)
     q_len, kv_len = PHASES[phase]
     page_size = max(16, variant.k.token_unit, variant.v.token_unit) * variant.spec.paged
-    return Problem(1, 8, q_len, kv_len, processors, page_size=page_size, window=1024 * variant.spec.window)
+    lists = BlockLists(min(q_len, 128), 128, kv_len // 1024) if variant.spec.key_blocks else None
+    return Problem(1, 8, q_len, kv_len, processors, page_size=page_size, window=1024 * variant.spec.window, lists=lists)
 
 
 def every_module(variant: Variant, target: Target, preferred: Sequence[Schedule] = ()) -> list[Module]:
@@ -55,7 +57,9 @@ def _every_kind_of_problem(variant: Variant) -> Iterator[Problem]:
     """A plan's sources follow from its longest request, from whether most have one query, and from its weights."""
     typical, many = typical_problem(variant, "decode"), _QUERY_COUNTS[-1]
     for queries in _QUERY_COUNTS:
+        typical.lists = typical.lists and typical.lists._replace(block_queries=queries)
         yield replace(typical, q_len=queries, weights="all")
+        yield replace(typical, q_len=many)
         for batch in (1, many):
             yield replace(typical, batch=batch, q_len=queries, ragged=True)
             yield replace(typical, batch=batch, q_len=many, ragged=True, max_query_len=queries)

@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from qgen.codegen import printer
+from qgen.codegen.bounds import print_bounds
 from qgen.codegen.plan import Module
 from qgen.codegen.render import render
 from qgen.codegen.signature import Field, Signature, array, scalar
@@ -13,7 +14,7 @@ from qgen.formats.catalogue import row_layout
 from qgen.ir.cache_layout import CacheLayout
 from qgen.ir.dtypes import NUMPY
 from qgen.ir.layout import RowLayout
-from qgen.ir.options import ARRAYS, OPTIONS
+from qgen.ir.options import ARRAYS, OPTIONS, BlockLists
 from qgen.ir.spec import AttentionSpec
 from qgen.ir.target import Target
 from qgen.ir.trace import traced_dtype
@@ -44,6 +45,9 @@ _FIELDS = (
     scalar("kv_len", "int"),
     scalar("pages", "int", optional=True),
     scalar("page_size", "int", optional=True),
+    scalar("block_queries", "int", "This many queries share each list of key_blocks.", optional=True),
+    scalar("block_keys", "int", optional=True),
+    scalar("listed_blocks", "int", "Each list has this many entries.", optional=True),
     scalar("k_tensor_scale", "float"),
     scalar("v_tensor_scale", "float"),
 )
@@ -99,6 +103,7 @@ class Variant:
             mods={
                 role: program and printer.print_program(program, printer.SCALAR) for role, program in programs.items()
             },
+            mask_bounds=spec.mask_program and print_bounds(spec.mask_program, spec.gqa),
             param_types=[printer.c_type(traced_dtype(NUMPY[param.dtype])) for param in spec.params],
             **context,
         )
@@ -150,6 +155,7 @@ class Problem:
     max_query_len: int | None = None  # With `ragged`, the caller may promise that no request has more queries.
     new_len: int = 0  # A KVCache appends this many rows of k_new and v_new, which `alignment` also names.
     padded: bool = False  # With a KVCache, seq_lens may say that only some of a request's rows of q are real.
+    lists: BlockLists | None = None
 
     @property
     def most_queries(self) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from qgen.errors import ArgumentError
+from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.ir import validate
 from qgen.ir.dtypes import FLOATS, INTEGERS, float_dtype
 
@@ -26,6 +26,15 @@ NUMBERS = Contents("a number", ("float32", *FLOATS, "float64"), INTEGERS)
 KEPT = Contents("bool (true keeps a key; pass an additive mask as bias)", ("bool",))
 ADDED = Contents("a float (pass a bool array as mask)", (*FLOATS, "float64"))
 SCORES = ("batch", "heads", "queries", "keys")
+LISTS = ("batch", "kv_heads", "query blocks", "entries")
+
+
+class BlockLists(NamedTuple):
+    """The sizes of `key_blocks`, by their fields of Args."""
+
+    block_queries: int  # This is at most the longest request's queries, and just that if they all share one list.
+    block_keys: int
+    listed_blocks: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +43,7 @@ class Option:
 
     check     turns a setting or a scalar into what kernels take, or into None if it amounts to leaving the option out
     c_type    a scalar's type in Args. A setting has none: its value picks the kernel
-    axes      an array's. An array over SCORES may be of any shape that broadcasts to them
+    axes      an array's. An array over SCORES or LISTS broadcasts to them
     field     an array's name in Args, where the scalar has the option's own
     flag      the field of AttentionSpec that a setting fills, or that says whether a scalar or an array is present
     """
@@ -67,6 +76,13 @@ def _count(name: str, value: Any) -> int:
     return validate.integer(name, value, 0, 2**63)
 
 
+def _block_size(name: str, value: Any) -> tuple[int, int]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise ArgumentTypeError(f"{name} is {value!r}; it must be a pair, (queries, keys)")
+    queries, keys = (validate.integer(f"{name}[{at}]", size, 1, MAX_LENGTH) for at, size in enumerate(value))
+    return queries, keys
+
+
 def _weight_form(name: str, value: Any) -> Any:
     validate.one_of(name, value, WEIGHT_FORMS)
     return value
@@ -88,6 +104,8 @@ OPTIONS = {
     "score_mod": Option(flag="score_mod"),
     "mask_mod": Option(flag="mask_mod"),
     "params": Option(flag="params"),
+    "key_blocks": Option(axes=LISTS, flag="key_blocks"),
+    "block_size": Option(check=_block_size),
     "page_table": Option(axes=("batch", "max_pages"), flag="paged"),
     "cu_seqlens_q": Option(axes=("batch + 1",)),
     "max_query_len": Option(check=_count, c_type="int"),

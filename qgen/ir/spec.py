@@ -15,7 +15,7 @@ from qgen.ir.mods import MAX_PARAM_AXES, MAX_PARAMS, Param, trace_mod
 
 MAX_HEAD_DIM = 1024
 MAX_GQA = 4096
-FLAGS = ("causal", "window", "softcap", "mask", "bias", "alibi", "paged", "batch_invariant")
+FLAGS = ("causal", "window", "softcap", "mask", "bias", "alibi", "paged", "batch_invariant", "key_blocks")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +47,7 @@ class AttentionSpec:
     alibi: bool = False
     paged: bool = False
     batch_invariant: bool = False
+    key_blocks: bool = False
     score_mod: Callable[..., Any] | None = field(default=None, compare=False)
     mask_mod: Callable[..., Any] | None = field(default=None, compare=False)
     params: Any = ()
@@ -80,7 +81,9 @@ class AttentionSpec:
     def to_json(self) -> str:
         if self.score_mod is not None or self.mask_mod is not None:
             raise ArgumentError("a spec with a score_mod or mask_mod cannot be written as JSON")
-        return spec_json.dumps({name: getattr(self, name) for name in _STORED})
+        # Without the flag that it lacks, qgen 0.1 can still read the spec, and so a shared tuning file.
+        names = (name for name in _STORED if name != "key_blocks" or self.key_blocks)
+        return spec_json.dumps({name: getattr(self, name) for name in names})
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "AttentionSpec":

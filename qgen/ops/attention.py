@@ -14,7 +14,7 @@ from qgen.codegen.attention import plan_attention
 from qgen.codegen.plan import Plan
 from qgen.codegen.signature import Axis
 from qgen.codegen.variant import Problem, over_cache, variant_of
-from qgen.ir.options import ARRAYS, INDICES, OPTIONS, SCORES
+from qgen.ir.options import ARRAYS, INDICES, LISTS, OPTIONS, SCORES
 from qgen.ir.schedule import Schedule
 from qgen.runtime import tunings
 from qgen.runtime.backend import Backend
@@ -126,7 +126,7 @@ def _program(
             shape.batch, shape.kv_heads, shape.q_len, bound(scalars["kv_len"]), processors, is_ragged,
             shape.constants.get("page_size", 0), bound(scalars.get("window", 0)), shape.return_weights, alignment,
             scalars.get("max_query_len"), new_len=scalars.get("new_len", 0),
-            padded=arguments.cache is not None and "seq_lens" in arguments.arrays,
+            padded=arguments.cache is not None and "seq_lens" in arguments.arrays, lists=shape.lists,
         )  # fmt: skip
         plan = plan_attention(variant, problem, backend.target, preferred or tunings.preferred(variant, backend))
     check = indices.check_contents if has_host_indices else None
@@ -140,7 +140,7 @@ def _take_array(operands: Operands, field: str, view: View) -> bool:
         operands.elements(field, view, strides, view.dtype)
         return False
     option = ARRAYS[field][1]
-    if option.axes is SCORES:
+    if option.axes in (SCORES, LISTS):
         strides = (0, 0, 0, 0, *[0 if view.shape[axis] == 1 else axis for axis in strides])[-4:]
     native = option.contents.native
     operands.elements(field, view, strides, view.dtype if view.dtype in native else native[0])

@@ -118,7 +118,16 @@ def _scores(
         visible &= arrays["mask"][b, heads][..., j]
     if spec.mask_mod is not None:
         visible &= np.asarray(call_mod("mask_mod", spec.mask_mod, positions, params))
+    if spec.key_blocks:
+        visible &= _listed(arrays["key_blocks"], scalars, b, heads.start // spec.gqa, n_queries, j)
     return np.where(visible, scores, -np.inf)
+
+
+def _listed(key_blocks: Array, scalars: dict[str, Any], b: int, kv_head: int, n_queries: int, j: Array) -> Array:
+    """[queries, keys]: whether the key's block is on the query's list."""
+    lists = key_blocks[b % key_blocks.shape[0], kv_head % key_blocks.shape[1]]
+    seen = np.array([np.isin(j // scalars["block_keys"], blocks) for blocks in lists]).reshape(len(lists), len(j))
+    return np.asarray(seen[np.arange(n_queries) // scalars["block_queries"]])
 
 
 def _softmax(scores: Array, sinks: Any) -> tuple[Array, Array]:

@@ -43,7 +43,7 @@ struct Spec {
   static constexpr Type Q_TYPE = ${spec.dtype | type}, OUT_TYPE = ${spec.out_dtype | type};
   static constexpr bool CAUSAL = ${spec.causal}, WINDOW = ${spec.window}, SOFTCAP = ${spec.softcap};
   static constexpr bool MASK = ${spec.mask}, BIAS = ${spec.bias}, ALIBI = ${spec.alibi};
-  static constexpr bool BATCH_INVARIANT = ${spec.batch_invariant};
+  static constexpr bool BATCH_INVARIANT = ${spec.batch_invariant}, KEY_BLOCKS = ${spec.key_blocks};
   // These say whether adjust_score and is_kept do anything.
   static constexpr bool ADJUSTS_SCORES = ${spec.bias or spec.alibi or mods.score_mod is not none};
   static constexpr bool MASKS_KEYS = ${spec.mask or mods.mask_mod is not none};
@@ -109,6 +109,19 @@ INLINE Span keys_seen(const Args& args, const Request& request, int query) {
   if constexpr (Spec::CAUSAL) seen.end = int(clamp<int64>(own_key + 1, seen.begin, seen.end));
   if constexpr (Spec::WINDOW) seen.begin = int(clamp<int64>(own_key + 1 - args.window, seen.begin, seen.end));
   return seen;
+}
+
+// An entry of a query's list in key_blocks.
+INLINE int64 listed_block(const Args& args, const Request& request, int kv_head, int query, int entry) {
+  const int list = uint32(query) / uint32(args.block_queries);
+  return load_integer(args.key_blocks.at(request.index, kv_head, list, entry), args.key_blocks.type);
+}
+
+// The part of `within` that lies in a block. A negative block has no keys.
+INLINE Span keys_of_block(const Args& args, int64 block, Span within) {
+  const int64 first = clamp<int64>(block, -1, 1ll << 31) * args.block_keys;
+  return {int(clamp<int64>(first, within.begin, within.end)),
+          int(clamp<int64>(first + args.block_keys, within.begin, within.end))};
 }
 
 // Schedulers divide keys by these numbers, which leave out a cache's hidden ones.
