@@ -171,6 +171,43 @@ def mask_mods():
     return _CONDITIONS.map(f"lambda b, h, q_pos, kv_pos, {PARAMS}: {{}}".format)
 
 
+# Masks that hide and keep whole tiles, and so test the bounds that kernels judge them by. Some integers overflow.
+_TERMS = st.recursive(
+    st.sampled_from(["q_pos", "kv_pos", "(q_pos - kv_pos)", "(kv_pos - q_pos + shift)", "(q_pos + kv_pos)", "h"]),
+    lambda inner: _combined(
+        "({x} + {y})", "({x} - {y})", "({x} * {y})", "({x} * {n})", "({x} // {n})", "({x} % {n})", "({x} // {y})",
+        "({x} % {y})", "({x} * {big})", "({x} + {big})", "({big} - {x})", "({x} >> 5)", "({x} >> {y})", "({x} & {n})",
+        "({x} & {y})", "(-{x})", "(~{x})", "abs({x})", "abs({x} * {big})", "np.minimum({x}, {y})",
+        "np.maximum({x}, {y})", "np.where({x} < {n}, {x}, {y})",
+        "({x}.astype('{narrow}') + {x}.astype('{narrow}')).astype('int64')",
+        "abs({x}.astype('{narrow}')).astype('int64')", "ids[{x} // 16].astype('int64')", "ids[{x}].astype('int64')",
+        x=inner, y=inner, n=st.sampled_from([64, 100, 256, 3, -48, -300, 1, -1, 0]),
+        big=st.sampled_from([2**55, 2**31, -(2**56), 2**62, 2**63 - 200, -(2**63)]),
+        narrow=st.sampled_from(["int8", "uint8", "int16", "int32", "uint32", "uint64"]),
+    ),
+    max_leaves=3,
+)  # fmt: skip
+_COARSE_CONDITIONS = st.recursive(
+    _combined(
+        "({x} {op} {n})", "({x} {op} {y})", "({x} // 64 {op} {y} // 64)", "({x} {op} {n} + 0.5)", "keep[{x} // 32]",
+        x=_TERMS, y=_TERMS, n=st.sampled_from([0, 1, 64, 127, -1, -90]),
+        op=st.sampled_from(["<", "<=", ">", ">=", "==", "!="]),
+    ),
+    lambda inner: _combined("({x} | {y})", "({x} & {y})", "({x} ^ {y})", "(~{x})", x=inner, y=inner),
+    max_leaves=2,
+)  # fmt: skip
+
+
+def masks_by_request(count):
+    """One function that gives each of `count` requests a mask of its own, so that they cost one compile."""
+
+    def joined(conditions):
+        choices = " | ".join(f"((b == {b}) & {condition})" for b, condition in enumerate(conditions))
+        return f"lambda b, h, q_pos, kv_pos, {PARAMS}: {choices}"
+
+    return st.lists(_COARSE_CONDITIONS, min_size=count, max_size=count, unique=True).map(joined)
+
+
 def function_of(source):
     return eval(source, {"np": np})
 
@@ -210,6 +247,12 @@ def laid_out(array, layout):
     return view
 
 
+def block_lists(random, shape, blocks):
+    """`key_blocks` in no order, with some negative entries and some past the last of `blocks`."""
+    choices = np.arange(-2 - blocks // 8, max(blocks + 1, shape[-1]), dtype=random.choice(["int32", "int64"]))
+    return random.permuted(np.broadcast_to(choices, (*shape[:-1], len(choices))), axis=-1)[..., : shape[-1]]
+
+
 class _PrintsAsPython:
     def __repr__(self):
         def source(value):
@@ -241,7 +284,7 @@ class Spec(_PrintsAsPython):
         return qgen.formats.get(self.k_format), qgen.formats.get(self.v_format)
 
 
-FLAGS = ("causal", "window", "softcap", "mask", "bias", "alibi_slopes", "page_table", "batch_invariant")
+FLAGS = ("causal", "window", "softcap", "mask", "bias", "alibi_slopes", "page_table", "batch_invariant", "key_blocks")
 
 
 @st.composite
@@ -273,7 +316,7 @@ class AttentionCase(_PrintsAsPython):
     kv_len: int
     seed: int = 0
     options: dict = field(default_factory=dict)
-    shapes: dict = field(default_factory=dict)  # of mask, bias, alibi_slopes and sinks
+    shapes: dict = field(default_factory=dict)  # of mask, bias, alibi_slopes, sinks and key_blocks
     page_size: int | None = None
     layouts: tuple[str, str, str] = ("dense",) * 3
     tensor_scales: tuple[float | None, float | None] = (None, None)
@@ -295,6 +338,9 @@ class AttentionCase(_PrintsAsPython):
         for name, shape in self.shapes.items():
             values = random.random(shape) / 16 if name == "alibi_slopes" else random.standard_normal(shape)
             options[name] = values > -0.5 if name == "mask" else np.asarray(values, NUMPY[random.choice(FLOATS)])
+        if "key_blocks" in self.shapes:
+            blocks = -(-self.kv_len // options["block_size"][1])
+            options["key_blocks"] = block_lists(random, self.shapes["key_blocks"], blocks)
         options |= {flag: True for flag in ("causal", "batch_invariant") if flag in spec.present}
         for role in ("score_mod", "mask_mod"):
             if source := getattr(spec, role):
@@ -370,6 +416,11 @@ def attention_cases(draw, spec=None, max_keys=300, max_rows=160):
         shapes["alibi_slopes"] = full[1:2]
     if draw(sometimes(st.just(True))):
         shapes["sinks"] = full[1:2]
+    if "key_blocks" in spec.present:
+        queries, keys = (draw(st.sampled_from(sizes)) for sizes in ([16, 1, 3, 64, 200], [16, 1, 64, 5, 8, 100, 128]))
+        options["block_size"] = queries, keys
+        leading = (draw(st.sampled_from([size, size, 1])) for size in (batch, kv_heads, -(-q_len // queries) or 1))
+        shapes["key_blocks"] = (*leading, draw(_lengths(kv_len // keys + 1)))
     return AttentionCase(
         spec, batch, kv_heads, q_len, kv_len, draw(seeds),
         {name: value for name, value in options.items() if value is not None}, shapes, page_size,

@@ -51,3 +51,8 @@ def _nearest(ascending: Array, x: Array, ties: str) -> Array:
     if ties == "lower":
         return np.asarray(lower)
     return np.where(x > 0 if ties == "away" else lower % 2 == 1, upper, lower)
+
+
+def saturate(result: Array, source: Array, limit: Any) -> Array:
+    """`result` held within `limit` of 0, unless it stems from an infinite `source`."""
+    return np.where(np.isinf(source), result, np.clip(result, -limit, limit))

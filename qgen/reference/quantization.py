@@ -27,11 +27,6 @@ def host_array(argument: str, view: View) -> Array:
     return view.numpy()
 
 
-def _saturate(result: Array, source: Array, dtype: str) -> Array:
-    """`result` held within `dtype`'s finite range, unless it stems from an infinite `source`."""
-    return np.where(np.isinf(source), result, np.clip(result, -LARGEST[dtype], LARGEST[dtype]))
-
-
 @np.errstate(all="ignore")
 def quantize(x: Any, format: str | Format, tensor_scale: Any = None) -> QTensor:
     """As `qgen.quantize`. float64 input is taken as float32."""
@@ -43,10 +38,11 @@ def quantize(x: Any, format: str | Format, tensor_scale: Any = None) -> QTensor:
     values = host_array("x", view).astype(np.float32)
     if tensor_scale is not None:
         factors = factors_on_host(*head_scales_for(tensor_scale, view.shape, view))
-        values = _saturate(values / factors, values, "float32")
+        values = elements.saturate(values / factors, values, LARGEST["float32"])
 
     if format.is_plain:
-        arrays = [_saturate(values, values, layout.code_dtype).astype(NUMPY[layout.code_dtype], order="C")]
+        finite = elements.saturate(values, values, LARGEST[layout.code_dtype])
+        arrays = [finite.astype(NUMPY[layout.code_dtype], order="C")]
     elif format.center:
         arrays = _encode_centred(layout, values, dtype)
     else:
@@ -160,6 +156,6 @@ def decode(argument: str, packed: Packed, dtype: str) -> Array:
     if len(sides) > 1:
         value = value + per_value(sides[1])
     if format.rotate:
-        value = rotation.rotate_back(_saturate(value, element, "float32"))
+        value = rotation.rotate_back(elements.saturate(value, element, LARGEST["float32"]))
         element = value
-    return _saturate(value, element, dtype).astype(NUMPY[dtype])
+    return elements.saturate(value, element, LARGEST[dtype]).astype(NUMPY[dtype])

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 
 from qgen.ir.layout import RowLayout
+from qgen.reference.elements import saturate
 
 Array = np.ndarray[Any, Any]
 _LIMIT = np.float32(2.0**112)  # No sum of a row or of a block's tokens can then overflow.
 
 
 def _bounded(x: Array) -> Array:
-    return np.where(np.isinf(x), x, np.clip(x, -_LIMIT, _LIMIT))
+    return saturate(x, x, _LIMIT)
 
 
 def _signs(width: int) -> Array:
