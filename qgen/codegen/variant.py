@@ -7,6 +7,7 @@ from typing import Any
 
 from qgen.codegen import printer
 from qgen.codegen.bounds import print_bounds
+from qgen.codegen.lanes import print_vectors
 from qgen.codegen.plan import Module
 from qgen.codegen.render import render
 from qgen.codegen.signature import Field, Signature, array, scalar
@@ -103,6 +104,7 @@ class Variant:
             mods={
                 role: program and printer.print_program(program, printer.SCALAR) for role, program in programs.items()
             },
+            vector_mods={role: program and print_vectors(program, spec.gqa) for role, program in programs.items()},
             mask_bounds=spec.mask_program and print_bounds(spec.mask_program, spec.gqa),
             param_types=[printer.c_type(traced_dtype(NUMPY[param.dtype])) for param in spec.params],
             **context,

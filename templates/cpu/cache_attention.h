@@ -18,7 +18,6 @@ struct OverCache {
       if (!is_first) merge(partials, later, tile.rows);
       is_first = false;
     });
-    if (is_first)
-      for (int row = 0; row < tile.rows; row++) partials[row] = {{}, -INF, 0};
+    if (is_first) clear(partials, tile.rows);
   }
 };

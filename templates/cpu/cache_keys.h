@@ -18,20 +18,10 @@ struct KeyTile<C, COUNT, Storage::CACHE_PAGES> {
     keys.move_to(tile.keys.begin);
     return keys;
   }
-  INLINE KeyTile ahead(int steps) const {
-    KeyTile later = *this;
-    while (steps--) ++later;
-    return later;
-  }
   INLINE void operator++() { move_to(end_key); }
   INLINE explicit operator bool() const { return first_key < end_key; }
 
   INLINE Span present() const { return {max(tile.keys.begin - first_key, 0), end_key - first_key}; }
-
-  INLINE bool needs_mask(int count = COUNT) const {
-    return Spec::ADJUSTS_SCORES || Spec::MASKS_KEYS || first_key < tile.seen_by_all.begin ||
-           first_key + count > min(tile.seen_by_all.end, end_key);
-  }
 
  private:
   static INLINE int end_of(const CachePage* page) { return page->first + page->count; }
@@ -54,19 +44,25 @@ struct PageTensor {
   static constexpr float scale = 1;
 };
 
-template <class F, class C, class Visit>
-INLINE void for_runs(const KeyTile<C>& keys, const PageTensor& tensor, Visit visit) {
+// A place's page is its entry in the request's table.
+template <class C>
+INLINE Run run_from(In<Storage::CACHE_PAGES>, const Args& args, const RowTile& tile, int key, int count) {
+  const CachedRequest& stored = stored_request(args, tile);
+  const CachePage* table = stored.table;
+  int entry = min<uint32>(uint32(key - table->first) / PAGE_TOKENS, stored.pages - 1);  // Only a crop or a gap moves it.
+  if (uint32(key - table[entry].first) >= uint32(table[entry].count)) entry = stored.entry_of(key);
+  const int slot = key - table[entry].first;
+  return {{entry, slot}, min(count, table[entry].count - slot)};
+}
+
+template <class F>
+INLINE RunRows rows_at(const Args& args, const RowTile& tile, const PageTensor& tensor, Place place) {
   constexpr int SCALE_ROW_BYTES = F::SCALES_PER_ROW * F::SCALE_BYTES;
-  auto [token, end] = keys.present();
-  for (const CachePage* page = keys.page; token < end; page++) {
-    const int slot = keys.first_key + token - page->first, count = min(page->count - slot, end - token);
-    const char* head = page->head(keys.tile.kv_head);
-    const char* scales = head + tensor.offsets.scales + uint32(slot) / F::TOKEN_BLOCK * SCALE_ROW_BYTES;
-    const char* biases = head + tensor.offsets.biases + uint32(slot) / F::TOKEN_UNIT * F::BIAS_ROW_BYTES;
-    visit(Run{token, count, {head + tensor.offsets.codes + slot * F::ROW_BYTES, F::ROW_BYTES},
-              {scales, SCALE_ROW_BYTES}, {biases, F::BIAS_ROW_BYTES}});
-    token += count;
-  }
+  const char* head = stored_request(args, tile).table[place.page].head(tile.kv_head);
+  const uint32 slot = place.slot;
+  return {{head + tensor.offsets.codes + slot * F::ROW_BYTES, F::ROW_BYTES},
+          {head + tensor.offsets.scales + slot / F::TOKEN_BLOCK * SCALE_ROW_BYTES, SCALE_ROW_BYTES},
+          {head + tensor.offsets.biases + slot / F::TOKEN_UNIT * F::BIAS_ROW_BYTES, F::BIAS_ROW_BYTES}};
 }
 
 // K or V of the unquantized tokens, whose tiles are like those of any array.
@@ -76,23 +72,19 @@ struct RowsTensor {
   static constexpr float scale = 1;
 };
 
-template <class F, class C, class Visit>
-INLINE void for_runs(const KeyTile<C>& keys, const RowsTensor& tensor, Visit visit) {
-  const Args& args = keys.args;
-  const RowTile& tile = keys.tile;
-  const CachedRequest& stored = stored_request(args, tile);
-  for (auto [token, end] = keys.present(); token < end;) {
-    const int key = keys.first_key + token;
-    Run run = {token, end - token};
-    if (key < stored.length) {
-      const int slot = slot_of(args, key), turn = slot - args.keep_first;
-      run.count = min(min(run.count, stored.length - key), turn < 0 ? -turn : ring_slots(args) - turn);
-      run.codes = {stored.slot(tile.kv_head, slot) + tensor.slot_offset, SLOT_BYTES};
-    } else {
-      const int row = tile.request.first_query + key - stored.length;
-      run.codes = {tensor.new_rows.at(tile.request.index, tile.kv_head, row), tensor.new_rows.stride[2]};
-    }
-    visit(run);
-    token += run.count;
-  }
+enum { IN_RESIDUAL, IN_CALL };  // These stand for a place's page.
+
+template <class C>
+INLINE Run run_from(In<Storage::CACHE_ROWS>, const Args& args, const RowTile& tile, int key, int count) {
+  const int length = stored_request(args, tile).length;
+  if (key >= length) return {{IN_CALL, tile.request.first_query + key - length}, count};
+  const int slot = slot_of(args, key), turn = slot - args.keep_first;
+  return {{IN_RESIDUAL, slot}, min(min(count, length - key), turn < 0 ? -turn : ring_slots(args) - turn)};
+}
+
+template <class F>
+INLINE RunRows rows_at(const Args& args, const RowTile& tile, const RowsTensor& tensor, Place place) {
+  if (place.page == IN_CALL)
+    return {{tensor.new_rows.at(tile.request.index, tile.kv_head, place.slot), tensor.new_rows.stride[2]}};
+  return {{stored_request(args, tile).slot(tile.kv_head, place.slot) + tensor.slot_offset, SLOT_BYTES}};
 }

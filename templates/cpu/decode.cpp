@@ -20,29 +20,37 @@ struct Decode {
   typename C::PV pv;
   Tokens<C, typename C::K> k;
   Tokens<C, typename C::V> v;
+  KeyTiles<C, Along::TOKENS> tiles;
+  Adjuster<C, Along::TOKENS> adjuster;
   Scores<C> scores[C::ROWS];
   OnlineSoftmax softmax[C::ROWS];
 
   NOINLINE void attend(const Args& args, const RowTile& tile, Partial* partials) {
     const int headroom = headroom_of(tile);
-    auto keys = KeyTile<C>::first(args, tile);
-    k.locate(keys, C::k(args, tile));
+    auto walk = tiles.start(args, tile);
+    auto* keys = tiles.next(walk);
+    if (!*keys) return clear(partials, tile.rows);
+    k.locate(args, tile, *keys, C::k(args, tile));
     qk.start(args, tile);
+    adjuster.set_rows(args, tile);
     for (int row = 0; row < tile.rows; row++) softmax[row].start();
     pv.start(tile.rows);
 
-    for (; keys; ++keys) {
-      const int vectors = score_vectors(keys);
-      v.locate(keys, C::v(args, tile));
+    while (*keys) {
+      const int vectors = keys->vectors();
+      v.locate(args, tile, *keys, C::v(args, tile));
       qk.multiply(scores, tile.rows, k, vectors, v);
 
-      k.locate(keys.ahead(1), C::k(args, tile));
+      const auto* next = tiles.next(walk);
+      k.locate(args, tile, *next, C::k(args, tile));
+      adjuster.set_keys(args, tile, *keys);
       for (int row = 0; row < tile.rows; row++) {
-        finish_scores(scores[row], vectors, keys, row);
+        finish_scores(scores[row], args, tile, *keys, row, adjuster);
         const float rescale = softmax[row].update(scores[row], vectors, headroom);
         if (rescale != 1) pv.rescale(row, rescale);
       }
       pv.multiply(scores, tile.rows, v, vectors, k);
+      keys = next;
     }
 
     for (int row = 0; row < tile.rows; row++) {

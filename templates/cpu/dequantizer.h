@@ -7,14 +7,15 @@
 
 template <class C, class F>
 struct Dequantizer {
-  static constexpr bool ALONG_TOKENS = F::TOKEN_BLOCK > 1;
-  static constexpr int BLOCKS = ALONG_TOKENS ? ceil_div(C::KEYS, F::TOKEN_BLOCK) : max(F::SCALES_PER_ROW, 1);
+  static constexpr int TOKEN_BLOCK = shared_in_tile(F::TOKEN_BLOCK), MEAN_BLOCK = shared_in_tile(F::MEAN_BLOCK);
+  static constexpr bool ALONG_TOKENS = TOKEN_BLOCK > 1;
+  static constexpr int BLOCKS = ALONG_TOKENS ? ceil_div(C::KEYS, TOKEN_BLOCK) : max(F::SCALES_PER_ROW, 1);
   static constexpr int VECTORS = ceil_div(ALONG_TOKENS ? F::WIDTH : C::KEYS, LANES);
   // `values` leaves this out, for the caller to fold into a factor that it applies anyway.
   static constexpr float FACTOR = ELEMENT_FACTOR<F> * (F::HAS_SCALE ? 1 : F::GAIN);
-  static constexpr bool IS_CENTRED = F::MEAN_BLOCK > 0;
+  static constexpr bool IS_CENTRED = MEAN_BLOCK > 0;
   // A tile has this many means, each for this many vectors of tokens.
-  static constexpr int MEANS = IS_CENTRED ? ceil_div(C::KEYS, F::TOKEN_UNIT) : 1;
+  static constexpr int MEANS = IS_CENTRED ? ceil_div(C::KEYS, shared_in_tile(F::TOKEN_UNIT)) : 1;
   static constexpr int MEAN_VECTORS = C::KEYS / MEANS / LANES;
 
   Floats scales[BLOCKS][VECTORS], biases[F::HAS_BIAS ? BLOCKS : 1][VECTORS];
@@ -34,7 +35,7 @@ struct Dequantizer {
   // Calls visit(block, v) for each vector that `load` has filled.
   template <class Visit>
   static INLINE void for_each(const Tokens<C, F>& tokens, Visit visit) {
-    const int blocks = ALONG_TOKENS ? ceil_div(tokens.vectors() * LANES, F::TOKEN_BLOCK) : BLOCKS;
+    const int blocks = ALONG_TOKENS ? ceil_div(tokens.vectors() * LANES, TOKEN_BLOCK) : BLOCKS;
     const int vectors = ALONG_TOKENS ? VECTORS : tokens.vectors();
     for (int block = 0; block < blocks; block++)
       _Pragma("GCC unroll 2") for (int v = 0; v < vectors; v++) visit(block, v);
@@ -44,7 +45,7 @@ struct Dequantizer {
   template <int COUNT = LANES>
   INLINE Floats values(const char* codes, int token, int channel, Constant<COUNT> count = {}) const {
     const Floats x = centred_values(codes, token, channel, count);
-    if constexpr (IS_CENTRED) return unfused(x) + means[unsigned(token) / F::MEAN_BLOCK][channel / LANES];
+    if constexpr (IS_CENTRED) return unfused(x) + means[unsigned(token) / MEAN_BLOCK][channel / LANES];
     else return x;
   }
 
@@ -60,13 +61,8 @@ struct Dequantizer {
   }
 
  private:
-  static INLINE Floats unfused(Floats product) {
-    asm("" : ${'"+w"' if target.arch == "neon" else '"+" VREG'}(product));
-    return product;
-  }
-
   static INLINE Floats pick(const Floats (*table)[VECTORS], unsigned token, unsigned channel) {
-    if constexpr (ALONG_TOKENS) return table[token / F::TOKEN_BLOCK][channel / LANES];
+    if constexpr (ALONG_TOKENS) return table[token / TOKEN_BLOCK][channel / LANES];
     else return splat(floats_of(table[BLOCKS > 1 ? channel / F::CHANNEL_BLOCK : 0])[token]);
   }
 
@@ -77,7 +73,7 @@ struct Dequantizer {
     for (int i = 0; i < tokens.page_count; i++) {
       const auto& page = tokens.pages[i];
       const char* row = page.rows[1];
-      for (int block = page.token / F::MEAN_BLOCK; block * F::MEAN_BLOCK < page.token + page.count; block++) {
+      for (int block = page.token / MEAN_BLOCK; block * MEAN_BLOCK < page.token + page.count; block++) {
         const float step = qgen::load<float>(row + __builtin_offsetof(Stored, step)) / ELEMENT_FACTOR<F>;
         const float unit = qgen::load<float>(row + __builtin_offsetof(Stored, scale_unit));
         for (int v = 0; v < F::WIDTH / LANES; v++)
@@ -93,8 +89,9 @@ struct Dequantizer {
   template <class Row>
   static INLINE void clear_gaps(Row* rows, const Tokens<C, F>& tokens) {
     if (!tokens.has_gaps()) return;
-    const int begin = tokens.present.begin / F::TOKEN_BLOCK, end = ceil_div(tokens.present.end, F::TOKEN_BLOCK);
-    const int all = ceil_div(tokens.vectors() * LANES, F::TOKEN_BLOCK);
+    const int begin = tokens.present.begin / TOKEN_BLOCK;
+    const int end = Spec::KEY_BLOCKS && !ALONG_TOKENS ? 0 : ceil_div(tokens.present.end, TOKEN_BLOCK);
+    const int all = ceil_div(tokens.vectors() * LANES, TOKEN_BLOCK);
     if (begin > 0) __builtin_memset(rows, 0, begin * sizeof(Row));
     if (end < all) __builtin_memset(rows + end, 0, (all - end) * sizeof(Row));
   }
@@ -110,7 +107,7 @@ struct Dequantizer {
     if constexpr (ALONG_TOKENS) {
       clear_gaps(table, tokens);
       for_pages([&](int token, int count, const char* row) INLINE_LAMBDA {
-        for (int block = token / F::TOKEN_BLOCK; block * F::TOKEN_BLOCK < token + count; block++, row += stride)
+        for (int block = token / TOKEN_BLOCK; block * TOKEN_BLOCK < token + count; block++, row += stride)
           for_steps<F::WIDTH>([&](int channel, auto width) INLINE_LAMBDA {
             table[block][channel / LANES] = load_scales<F::SCALE, width.VALUE>(row + channel * BYTES);
           });

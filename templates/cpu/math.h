@@ -31,6 +31,20 @@ INLINE Floats exp2(Floats x) {
 //% endif
 }
 
+// Keeps a product from being fused into a sum.
+INLINE Floats unfused(Floats product) {
+  asm("" : ${'"+w"' if target.arch == "neon" else '"+" VREG'}(product));
+  return product;
+}
+
+// Below this, a short polynomial is as good as tanh.
+constexpr float SMALL_TANH = 0.25f;
+
+INLINE Floats tanh_over_x(Floats x) {
+  const Floats square = x * x;
+  return 1 + square * (-0.33333259f + square * (0.13325396f + square * -0.05158517f));
+}
+
 // This goes by way of expm1 to stay accurate near 0, where a large softcap puts every score.
 INLINE Floats tanh(Floats x) {
   constexpr float ROUND = 0x1.8p23f + 127;  // Adding it leaves a biased exponent in the low bits.

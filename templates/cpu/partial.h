@@ -11,6 +11,10 @@ struct Partial {
   float row_max, row_sum;
 };
 
+INLINE void clear(Partial* partials, int rows) {
+  for (int row = 0; row < rows; row++) partials[row] = {{}, -INF, 0};
+}
+
 NOINLINE inline void merge(Partial* into, const Partial* from, int rows) {
   for (; rows > 0; rows--, into++, from++) {
     const float row_max = max(into->row_max, from->row_max);

@@ -18,6 +18,7 @@ struct Prefill {
   using K = typename C::K;
   using V = typename C::V;
   using Dot = typename C::Dot;
+  using Tile = typename KeyTiles<C, Along::ROWS>::Tile;
   static constexpr int TASKS_PER_THREAD = 2, INVARIANT_SPLITS = 1;
   static constexpr int KEYS = C::KEYS, ROW_VECTORS = C::ROWS / LANES, COLUMNS = FRAGMENT_COLUMNS, DEPTH = Dot::DEPTH;
   static constexpr int Q_STEPS = round_up(Q_VECTORS, DEPTH) * LANES / DEPTH;  // A packed row has this many lanes.
@@ -31,6 +32,8 @@ struct Prefill {
   // Odd numbers of vectors to a row spread a column over the cache's sets.
   Floats k_tile[KEYS][Q_STEPS / LANES | 1], v_tile[KEYS / DEPTH][V_VECTORS | 1];
   Floats scores[FRAGMENT_VECTORS][KEYS + 1], rescale[FRAGMENT_VECTORS];
+  KeyTiles<C, Along::ROWS> tiles;
+  Adjuster<C, Along::ROWS> adjuster;
   Tokens<C, K> k;
   Tokens<C, V> v;
   Dequantizer<C, K> k_dequantizer;
@@ -39,24 +42,29 @@ struct Prefill {
 
   NOINLINE void attend(const Args& args, const RowTile& tile, Partial* partials) {
     const int vectors = ceil_div(tile.rows, LANES);
-    auto keys = KeyTile<C>::first(args, tile);
-    k.locate(keys, C::k(args, tile)), v.locate(keys, C::v(args, tile));
+    auto walk = tiles.start(args, tile);
+    const auto locate_next = [&]() INLINE_LAMBDA {
+      const Tile* keys = tiles.next(walk);
+      if (*keys) k.locate(args, tile, *keys, C::k(args, tile)), v.locate(args, tile, *keys, C::v(args, tile));
+      return keys;
+    };
+    const Tile* next = locate_next();
+    if (!*next) return clear(partials, tile.rows);
     start(args, tile);
-    for (; keys; ++keys) {
-      dequantize(round_up(keys.present().end, COLUMNS));
-      const auto next = keys.ahead(1);
-      if (next) k.locate(next, C::k(args, tile)), v.locate(next, C::v(args, tile));
+    adjuster.set_rows(args, tile);
+    while (*next) {
+      const Tile& keys = *next;
+      dequantize(tokens_seen(keys, 0, vectors));
+      adjuster.set_keys(args, tile, keys);
+      next = locate_next();
 
       for (int first = 0; first < vectors; first += FRAGMENT_VECTORS) {
-        const int count = min(FRAGMENT_VECTORS, vectors - first), last = first + count - 1;
-        const Span seen = {max(seen_begin[first][0] - keys.first_key, 0),
-                           min(seen_end[last][LANES - 1] - keys.first_key, keys.present().end)};
-        if (seen.begin >= seen.end) continue;
-        if (Spec::MASKS_KEYS && !is_any_kept(keys, first * LANES, (last + 1) * LANES)) continue;
-        const Span tokens = {seen.begin / COLUMNS * COLUMNS, round_up(seen.end, COLUMNS)};
-        const bool prefetches = next && last == vectors - 1;
+        const int count = min(FRAGMENT_VECTORS, vectors - first);
+        const Span tokens = tokens_seen(keys, first, first + count);
+        if (tokens.begin == tokens.end) continue;
+        const bool prefetches = *next && first + count == vectors;
         with_constant<FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA { qk<n.VALUE>(first, tokens, prefetches); });
-        for (int n = 0; n < count; n++) rescale[n] = online_softmax(scores[n], first + n, keys, tokens);
+        for (int n = 0; n < count; n++) rescale[n] = online_softmax(scores[n], args, tile, keys, first + n, tokens);
         with_constant<FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA { pv<n.VALUE>(first, tokens); });
       }
     }
@@ -64,6 +72,15 @@ struct Prefill {
   }
 
  private:
+  // The whole columns of tokens that cover what is seen by the vectors of rows from `first` up to `end`.
+  INLINE Span tokens_seen(const Tile& keys, int first, int end) const {
+    Span seen;
+    if constexpr (IS_SPARSE) seen = keys.seen_by(first, end);
+    else seen = {max(seen_begin[first][0] - keys.first_key, 0),
+                 min(seen_end[end - 1][LANES - 1] - keys.first_key, keys.present.end)};
+    return seen.begin < seen.end ? Span{seen.begin / COLUMNS * COLUMNS, round_up(seen.end, COLUMNS)} : Span{};
+  }
+
   NOINLINE void start(const Args& args, const RowTile& tile) {
     float factor = args.scale * C::k(args, tile).scale * k_dequantizer.FACTOR;
     if constexpr (DEPTH > 1) {  // Under a power of two, q stays exact in bfloat16.
@@ -90,10 +107,10 @@ struct Prefill {
     }
   }
 
-  NOINLINE void dequantize(int count) {
+  NOINLINE void dequantize(Span tokens) {
     k_dequantizer.load(k);
     v_dequantizer.load(v);
-    for (int token = 0; token < count; token++) {
+    for (int token = tokens.begin; token < tokens.end; token++) {
       Floats turned[Q_VECTORS];
       if constexpr (TURNS_K_BACK) {
         for (int c = 0; c < Q_VECTORS; c++) turned[c] = k_dequantizer.values(k.codes[token], token, c * LANES);
@@ -108,7 +125,7 @@ struct Prefill {
         k_tile[token][channel / (DEPTH * LANES)] = Dot::pack(x);
       });
     }
-    for (int token = 0; token < count; token += DEPTH)
+    for (int token = tokens.begin; token < tokens.end; token += DEPTH)
       for_steps<V::WIDTH>([&](int channel, auto width) INLINE_LAMBDA {
         Floats x[DEPTH];
         UNROLL for (int i = 0; i < DEPTH; i++)
@@ -142,17 +159,20 @@ struct Prefill {
   }
 
   // Turns the scores of the rows in vector n into packed weights, and returns the factors that rescale their sums.
-  NOINLINE Floats online_softmax(Floats* x, int n, const KeyTile<C>& keys, Span tokens) {
-    if constexpr (Spec::SOFTCAP) cap_scores(x + tokens.begin, tokens.end - tokens.begin, keys.args.softcap);
-    if constexpr (Spec::ADJUSTS_SCORES || Spec::MASKS_KEYS)
-      for (int lane = 0; lane < min(LANES, keys.tile.rows - n * LANES); lane++)
-        adjust_row<LANES>(floats_of(x) + lane, keys, n * LANES + lane);
-    const Ints begin = seen_begin[n] - keys.first_key;
-    const Ints end = minimum(seen_end[n] - keys.first_key, keys.present().end + Ints{});
-    for (int token = tokens.begin; token < min(begin[LANES - 1], tokens.end); token++)
-      x[token] = begin > token ? splat(-INF) : x[token];
-    for (int token = max(end[0], tokens.begin); token < tokens.end; token++)
-      x[token] = end > token ? x[token] : splat(-INF);
+  NOINLINE Floats online_softmax(Floats* x, const Args& args, const RowTile& tile, const Tile& keys, int n,
+                                 Span tokens) {
+    if constexpr (Spec::SOFTCAP) cap_scores(x + tokens.begin, tokens.end - tokens.begin, args.softcap);
+    adjuster.adjust(x, args, tile, keys, n * LANES, tokens);
+    if constexpr (IS_SPARSE) {
+      keys.hide_by_rows(x, n, tokens);
+    } else {
+      const Ints begin = seen_begin[n] - keys.first_key;
+      const Ints end = minimum(seen_end[n] - keys.first_key, keys.present.end + Ints{});
+      for (int token = tokens.begin; token < min(begin[LANES - 1], tokens.end); token++)
+        x[token] = begin > token ? splat(-INF) : x[token];
+      for (int token = max(end[0], tokens.begin); token < tokens.end; token++)
+        x[token] = end > token ? x[token] : splat(-INF);
+    }
 
     const Floats before = row_max[n];
     Floats maxima[4] = {before, before, before, before};
@@ -160,7 +180,7 @@ struct Prefill {
       UNROLL for (int i = 0; i < 4; i++) maxima[i] = maximum(x[token + i], maxima[i]);
     row_max[n] = maximum(maximum(maxima[0], maxima[1]), maximum(maxima[2], maxima[3]));
     const Floats finite = finite_max(row_max[n]);
-    const float headroom = headroom_of(keys.tile);
+    const float headroom = headroom_of(tile);
     Floats added = {};
     for (int token = tokens.begin; token < tokens.end; token += 2) {
       const Floats p[2] = {softmax_term(x[token], finite, headroom), softmax_term(x[token + 1], finite, headroom)};
@@ -182,16 +202,6 @@ struct Prefill {
         UNROLL for (int i = 0; i < COLUMNS; i++)
           sums[first + n][channel + i] = sums[first + n][channel + i] * rescale[n] + added[n][i];
     }
-  }
-
-  static INLINE bool is_any_kept(const KeyTile<C>& keys, int first_row, int end_row) {
-    const RowTile& tile = keys.tile;
-    for (int row = first_row; row < min(end_row, tile.rows); row++) {
-      const Span seen = tokens_seen(keys, row);
-      for (int token = seen.begin; token < seen.end; token++)
-        if (is_kept(keys.args, tile.request, tile.head(row), tile.query(row), keys.first_key + token)) return true;
-    }
-    return false;
   }
 
   // Writes the rows of vector n.

@@ -14,7 +14,8 @@ struct WordQK : FloatQK<C> {
   using W = Words<K>;
   static constexpr int GROUP = C::FRAGMENT_ROWS;
   static constexpr bool ALONG_TOKENS = K::TOKEN_BLOCK > 1;
-  static constexpr int VECTORS = K::TOKEN_BLOCK == LANES ? 1 : 2;  // A fragment has this many vectors of tokens.
+  static constexpr int TOKEN_BLOCK = Dequantizer<C, K>::TOKEN_BLOCK;
+  static constexpr int VECTORS = TOKEN_BLOCK == LANES ? 1 : 2;  // A fragment has this many vectors of tokens.
   // A segment's channels are summed as integers. They have one scale, and are too few to overflow.
   static constexpr int SEGMENT = min(K::HAS_SCALE && !ALONG_TOKENS ? K::CHANNEL_BLOCK : K::WIDTH, 256);
   static constexpr int SEGMENTS = ceil_div(K::WIDTH, SEGMENT), COLUMNS = 4 * W::QUADS;
@@ -126,8 +127,8 @@ struct WordQK : FloatQK<C> {
     for (int first = 0; first < vectors; first += VECTORS) {
       Uints columns[VECTORS][COLUMNS];
       NO_UNROLL for (int v = 0; v < VECTORS; v++) transpose_codes(columns[v], tokens.codes + (first + v) * LANES);
-      if (ALONG_TOKENS && first * LANES % K::TOKEN_BLOCK == 0) {
-        for (int row = 0; row < round_up(rows, GROUP); row++) round_query(row, first * LANES / K::TOKEN_BLOCK);
+      if (ALONG_TOKENS && first * LANES % TOKEN_BLOCK == 0 && !tokens.repeats_scales(first * LANES / TOKEN_BLOCK)) {
+        for (int row = 0; row < round_up(rows, GROUP); row++) round_query(row, first * LANES / TOKEN_BLOCK);
         if (is_too_coarse(rows, reach)) return false;
       }
 

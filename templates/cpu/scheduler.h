@@ -1,4 +1,7 @@
 /*# Needs cpu/pool.h, cpu/batch.h and cpu/partial.h. #*/
+//% if spec.key_blocks
+//% include "cpu/lists.h"
+//% endif
 // ---- Dividing a call between threads (cpu/scheduler.h)
 //
 // A task is a tile of rows on one KV head. Where that would leave threads idle, its keys are split between several
@@ -23,11 +26,12 @@ class TileScheduler {
     int tiles, rows, keys;
 
     INLINE Extent(const Args& args, const Request& request)
-        : tiles(ceil_div(request.queries * Spec::GQA, C::ROWS) * args.kv_heads),
-          rows(min(request.queries * Spec::GQA, C::ROWS)),
+        : tiles(request.queries ? count_row_tiles<C>(args, request) * args.kv_heads : 0),
+          rows(min(rows_in_block(args, request), C::ROWS)),
           keys(max(keys_scheduled(args, request, request.queries - 1).end -
                    keys_scheduled(args, request, 0).begin, 0)) {
       if constexpr (Spec::WINDOW && Spec::CAUSAL) keys = int(min<int64>(keys, args.window + C::ROWS));
+      if constexpr (Spec::KEY_BLOCKS) keys = min(keys, args.listed_blocks * args.block_keys);
     }
 
     INLINE double tile_work() const { return double(rows) * (keys + 16) * (Spec::HEAD_DIM + Spec::V_HEAD_DIM); }
@@ -81,7 +85,8 @@ class TileScheduler {
   }
 
   static NOINLINE void attend(const Args& args, const RowTile& tile, Partial* partials, Scratch& own, int level = 0) {
-    const int runs = min(ceil_div<int64>(tile.keys.end - tile.keys.begin, MAX_RUN), int64(FAN_IN));
+    const int count = Spec::KEY_BLOCKS ? tile.extent() : tile.keys.end - tile.keys.begin;
+    const int runs = min(ceil_div<int64>(count, MAX_RUN), int64(FAN_IN));
     if (runs <= 1 || level == LEVELS) return own.kernel.attend(args, tile, partials);
     for (int run = 0; run < runs; run++) {
       attend(args, split_of<C>(tile, run, runs), run ? own.branches[level] : partials, own, level + 1);
@@ -91,23 +96,31 @@ class TileScheduler {
 
   INLINE void run_task(int64 task, Scratch& own) const {
     const auto& [request, first_task, first_partial, first_counter, splits, tasks] = owner_of(task);
-    const int number = int((task - first_task) / tasks), row_tiles = ceil_div(request.queries * Spec::GQA, C::ROWS);
+    const int number = int((task - first_task) / tasks), row_tiles = count_row_tiles<C>(args, request);
     // Late queries go first, since under `causal` they take longest.
-    const RowTile tile = row_tile<C>(args, request, number / row_tiles, (row_tiles - 1 - number % row_tiles) * C::ROWS);
+    const int first_row = first_row_of<C>(args, request, row_tiles - 1 - number % row_tiles);
+    RowTile tile = row_tile<C>(args, request, number / row_tiles, first_row);
+    if (tile.rows == 0) return;
+//% if spec.key_blocks
+    trim_list(args, tile);
+    const int shares = clamp(tile.extent() / MIN_SPLIT_KEYS, 1, splits);  // Any further splits are left out.
+//% else
+    const int shares = splits;
+//% endif
 
     Partial* merged = own.partials;
     if (tasks == 1) {
-      for (int split = 0; split < splits; split++) {
-        attend(args, split_of<C>(tile, split, splits), merged + (split ? C::ROWS : 0), own);
+      for (int split = 0; split < shares; split++) {
+        attend(args, split_of<C>(tile, split, shares), merged + (split ? C::ROWS : 0), own);
         if (split) merge(merged, merged + C::ROWS, tile.rows);
       }
     } else {
-      const int split = int((task - first_task) % tasks), rows = min(request.queries * Spec::GQA, C::ROWS);
+      const int split = int((task - first_task) % tasks), rows = min(rows_in_block(args, request), C::ROWS);
       merged = partials + first_partial + int64(number) * tasks * rows;
-      attend(args, split_of<C>(tile, split, splits), merged + split * rows, own);
+      if (split < shares) attend(args, split_of<C>(tile, split, shares), merged + split * rows, own);
       if (__atomic_add_fetch(counters + first_counter + number, 1, __ATOMIC_ACQ_REL) < tasks) return;
-      for (int step = 1; step < splits; step *= FAN_IN)
-        for (int other = step; other < splits; other += step)
+      for (int step = 1; step < shares; step *= FAN_IN)
+        for (int other = step; other < shares; other += step)
           if (const int first = other - other % (step * FAN_IN); first != other)
             merge(merged + first * rows, merged + other * rows, tile.rows);
     }
@@ -123,6 +136,9 @@ class TileScheduler {
       work += extent.tiles * extent.tile_work();
     };
     if (!check_requests<C>(args, add_work)) return BAD_INDICES;
+//% if spec.key_blocks
+    if (const Status status = check_lists(args, pool, threads)) return status;
+//% endif
     const int all_threads = threads;
     threads = int(clamp<double>(work / MIN_THREAD_WORK, 1, threads));
 

@@ -1,4 +1,4 @@
-/*# Needs cpu/runs.h and cpu/rows.h. #*/
+/*# Needs cpu/key_walk.h and cpu/rows.h. #*/
 // ---- The addresses of a key tile's rows of K or V (cpu/tokens.h)
 
 constexpr int CACHE_LINE = 64;
@@ -14,27 +14,29 @@ struct Tokens {
 
   const char* codes[C::KEYS];
   Span present;
+  int key_count;
 
-  // Each page that the tile touches has its scales ([0]) and biases ([1]) at an address of its own.
+  // Each run of keys has its scales ([0]) and biases ([1]) at an address of its own.
   struct Page {
     int token, count;
     const char* rows[2];
-  } pages[C::PAGED || IN_CACHE_PAGES ? C::KEYS : 1];
+  } pages[Keys<C>::MOST_RUNS];
   int page_count;
   int64 strides[2];
 
   template <class AnyTensor>
-  NOINLINE void locate(const KeyTile<C>& keys, const AnyTensor& tensor) {
+  NOINLINE void locate(const Args& args, const RowTile& tile, const Keys<C>& keys, const AnyTensor& tensor) {
     static const char ZEROS[F::ROW_BYTES] = {};
     using Addresses = Vec<int64>;
     constexpr int STEP = LENGTH<Addresses>;
-    present = keys.present();
+    present = keys.present, key_count = keys.count;
     if (has_gaps())
       for (int token = 0; token < C::KEYS; token += STEP) store(codes + token, int64(ZEROS) + Addresses{});
     page_count = 0;
 
-    for_runs<F>(keys, tensor, [&](const Run& run) INLINE_LAMBDA {
-      const int token = run.token, count = run.count;
+    for (int index = 0; index < keys.run_count; index++) {
+      const int token = keys.runs[index].token, count = keys.runs[index].count;
+      const RunRows run = rows_at<F>(args, tile, tensor, keys.runs[index].place);
       const int64 row = int64(run.codes.first), stride = run.codes.stride;
       Addresses rows = row + by_lane<Addresses>([](int i) { return i; }) * stride;
       int i = 0;
@@ -50,13 +52,20 @@ struct Tokens {
           strides[1] = run.biases.stride;
         }
       }
-    });
+    }
   }
 
-  INLINE bool has_gaps() const { return present.end - present.begin < C::KEYS; }
+  INLINE bool has_gaps() const { return key_count < C::KEYS; }
 
-  // The vectors of tokens that need scales. They go in twos. Only a KVCache's pages give many short tiles.
-  INLINE int vectors() const { return (IN_CACHE_PAGES ? round_up(present.end, 2 * LANES) : C::KEYS) / LANES; }
+  // The vectors of tokens that need scales. They go in twos. Only a KVCache's pages and lists give many short tiles.
+  INLINE int vectors() const {
+    return (IN_CACHE_PAGES || Spec::KEY_BLOCKS ? round_up(present.end, 2 * LANES) : C::KEYS) / LANES;
+  }
+
+  // Whether a block of the tile's tokens has the scales of the one before it, as the grains of one listed block may.
+  INLINE bool repeats_scales(int block) const {
+    return Spec::KEY_BLOCKS && 0 < block && block < page_count && pages[block].rows[0] == pages[block - 1].rows[0];
+  }
 
   // A loop over the other tensor calls this at each of its STEPS, so that memory is busy all the time.
   template <int STEPS>

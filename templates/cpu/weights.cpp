@@ -9,22 +9,35 @@ template <class C>
 struct Scorer {
   typename C::QK qk;
   Tokens<C, typename C::K> k[2];
+  KeyTiles<C, Along::TOKENS> tiles;
+  Adjuster<C, Along::TOKENS> adjuster;
   Scores<C> scores[C::ROWS];
 
   // Calls visit(keys, row, scores) with each key tile's scores for each row.
   template <class Visit>
   INLINE void for_scores(const Args& args, const RowTile& tile, Visit visit) {
-    auto keys = KeyTile<C>::first(args, tile);
-    k[0].locate(keys, C::k(args, tile));
+    auto walk = tiles.start(args, tile);
+    auto* keys = tiles.next(walk);
+    k[0].locate(args, tile, *keys, C::k(args, tile));
     qk.start(args, tile);
-    for (int now = 0; keys; ++keys, now ^= 1) {
-      k[now ^ 1].locate(keys.ahead(1), C::k(args, tile));
-      qk.multiply(scores, tile.rows, k[now], score_vectors(keys), k[now ^ 1]);
+    adjuster.set_rows(args, tile);
+    for (int now = 0; *keys; now ^= 1) {
+      const auto* next = tiles.next(walk);
+      k[now ^ 1].locate(args, tile, *next, C::k(args, tile));
+      qk.multiply(scores, tile.rows, k[now], keys->vectors(), k[now ^ 1]);
+      adjuster.set_keys(args, tile, *keys);
       for (int row = 0; row < tile.rows; row++) {
-        finish_scores(scores[row], score_vectors(keys), keys, row);
-        visit(keys, row, scores[row]);
+        finish(args, tile, *keys, row);
+        visit(*keys, row, scores[row]);
       }
+      keys = next;
     }
+  }
+
+  // Both of a row's passes share this one copy of the user's functions.
+  template <class Tile>
+  NOINLINE void finish(const Args& args, const RowTile& tile, const Tile& keys, int row) {
+    finish_scores(scores[row], args, tile, keys, row, adjuster);
   }
 
   // Outside a KVCache, all of a tile's keys are one piece.
@@ -44,11 +57,17 @@ struct Weights {
     };
     for (int row = 0; row < tile.rows; row++) softmax[row].start();
     scorers.for_pieces(args, tile, [&](auto& scorer, const RowTile& piece) {
+      if (IS_SPARSE && !args.is_summed)  // Keys that are skipped get no score.
+        for (int row = 0; row < tile.rows; row++) {
+          float* scores = output(row, 0);
+          for (int key = piece.keys.begin; key < piece.keys.end; key++) store(scores + key, -INF);
+        }
       scorer.for_scores(args, piece, [&](const auto& keys, int row, Floats* scores) {
-        const auto [begin, end] = keys.present();
         if (!args.is_summed)
-          __builtin_memcpy(output(row, keys.first_key + begin), floats_of(scores) + begin, 4 * (end - begin));
-        softmax[row].update(scores, score_vectors(keys), 0);
+          keys.for_spans([&](int token, int key, int count) {
+            __builtin_memcpy(output(row, key), floats_of(scores) + token, 4 * count);
+          });
+        softmax[row].update(scores, keys.vectors(), 0);
       });
     });
 
@@ -72,8 +91,9 @@ struct Weights {
     scorers.for_pieces(args, tile, [&](auto& scorer, const RowTile& piece) {
       if (args.is_summed) {
         scorer.for_scores(args, piece, [&](const auto& keys, int row, Floats* scores) {
-          const auto [begin, end] = keys.present();
-          normalise(row, floats_of(scores) + begin, output(row, keys.first_key + begin), end - begin);
+          keys.for_spans([&](int token, int key, int count) {
+            normalise(row, floats_of(scores) + token, output(row, key), count);
+          });
         });
       } else {
         const auto [begin, end] = piece.keys;
@@ -101,8 +121,11 @@ inline Status run_weights(const Args& args, const Pool& pool, int threads) {
       for (int query = first; query < (args.weights.stride[2] ? end : first + 1); query++)
         __builtin_memset(args.weights.at(request.index, head, query), 0, 4 * int64(args.kv_len));
     request.queries = min(request.queries, end);
-    for (int row = first * GQA; row < request.queries * GQA; row += C::ROWS)
-      static_cast<Kernel*>(scratch)->write(args, row_tile<C>(args, request, kv_head, row));
+    for (int row = first * GQA; row < request.queries * GQA;) {
+      const RowTile tile = row_tile<C>(args, request, kv_head, row);
+      static_cast<Kernel*>(scratch)->write(args, tile);
+      row += tile.rows;
+    }
   });
 }
 //% include "cpu/decode_config.h"

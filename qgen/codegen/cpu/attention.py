@@ -15,9 +15,9 @@ def candidates(variant: Variant, problem: Problem, target: Target) -> tuple[Sche
     if not _has_decode(variant, problem):
         return prefill.schedules(variant, target)
     # A packed batch with no more queries than requests most likely has one in each.
-    is_single = problem.most_queries <= 1 or (problem.ragged and problem.q_len <= problem.batch)
+    is_single = _queries_together(problem) <= 1 or (problem.ragged and problem.q_len <= problem.batch)
     # So do the short requests of a cache's step that also has a prompt.
-    is_single |= variant.cache is not None and problem.most_queries > _most_decode_queries(variant)
+    is_single |= variant.cache is not None and _queries_together(problem) > _most_decode_queries(variant)
     return decode.schedules(variant, target, is_single or variant.spec.batch_invariant)
 
 
@@ -29,6 +29,8 @@ def plan(variant: Variant, problem: Problem, target: Target, preferred: Sequence
 
     launches: list[Launch] = []
     short = _most_decode_queries(variant)
+    if _queries_together(problem) <= short:  # Then even long requests have short tiles.
+        short = max(short, problem.most_queries)
     if _has_decode(variant, problem):
         module = decode.module(variant, target, pick(candidates(variant, problem, target)))
         launches.append(Launch(module, "decode", scalars={"min_queries": 0, "max_queries": short}))
@@ -45,10 +47,15 @@ def _most_decode_queries(variant: Variant) -> int:
     return decode.TILE_ROWS // variant.spec.gqa
 
 
+def _queries_together(problem: Problem) -> int:
+    """The most queries that see the same blocks of keys, and so can share a tile."""
+    return min(problem.most_queries, problem.lists.block_queries) if problem.lists else problem.most_queries
+
+
 def _has_decode(variant: Variant, problem: Problem) -> bool:
     """Whether some request may be short enough for the decode kernel."""
     short = _most_decode_queries(variant)
-    return short > 0 and (problem.ragged or problem.padded or problem.q_len <= short)
+    return short > 0 and (problem.ragged or problem.padded or _queries_together(problem) <= short)
 
 
 def _weights(variant: Variant, problem: Problem, target: Target) -> Launch:
