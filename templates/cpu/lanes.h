@@ -37,6 +37,8 @@ INLINE int32 high_half(T x) {
 template <class T>
 struct Lanes {
   Ints low, high;  // Only a 64-bit type uses `high`.
+
+  INLINE Lanes(Ints low = Ints{}, Ints high = Ints{}) : low(low), high(high) {}
 };
 
 template <class T> INLINE Lanes<T> every_lane(T x) { return {low_half(x) + Ints{}, high_half(x) + Ints{}}; }
@@ -74,7 +76,7 @@ struct Scalars {
 // What has no vector form goes through its scalar one.
 template <class Operation, class... T>
 NOINLINE auto map_scalars(Operation operation, const Scalars<T>&... x) {
-  Lanes<decltype(operation(x[0]...))> result = {};
+  Lanes<decltype(operation(x[0]...))> result;
   NO_UNROLL for (int i = 0; i < LANES; i++) {
     const auto value = operation(x[i]...);
     result.low[i] = low_half(value), result.high[i] = high_half(value);
