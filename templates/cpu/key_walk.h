@@ -17,7 +17,7 @@ struct Keys {
   Span present;  // No token outside these has a key. With key_blocks, some within them may have none either.
   int count;     // This many have one.
 //% if spec.key_blocks
-  int key_of[C::KEYS];  // Where a token has no key, this is any number.
+  int key_of[C::KEYS];  // Unless scores are adjusted or masked, only each run's first is set.
 //% else
   int first_key;
 //% endif
@@ -53,16 +53,16 @@ struct KeyWalk {
 
   const Args& args;
   const RowTile& tile;
-  int entry, end_entry;
+  int query, entry, end_entry;
   Span left = {};  // These keys of the last entry are still to come.
 
   INLINE KeyWalk(const Args& args, const RowTile& tile)
-      : args(args), tile(tile), entry(tile.slots.begin / args.block_keys),
+      : args(args), tile(tile), query(tile.query(0)), entry(tile.slots.begin / args.block_keys),
         end_entry(tile.extent() > 0 ? ceil_div<uint32>(tile.slots.end, args.block_keys) : entry) {}
 
   INLINE void fill(Keys<C>& keys) {
     keys.present = {}, keys.count = keys.run_count = 0;
-    __builtin_memset(keys.key_of, 0, sizeof keys.key_of);
+    if constexpr (Spec::ADJUSTS_SCORES || Spec::MASKS_KEYS) __builtin_memset(keys.key_of, 0, sizeof keys.key_of);
     for (int token = 0; token < C::KEYS && has_keys();) {
       Run run = run_from<C>(In<C::STORAGE>{}, args, tile, left.begin, min(left.end - left.begin, C::KEYS - token));
       if constexpr (HAS_GRAINS) run.count = min(run.count, GRAIN - run.place.slot % GRAIN);
@@ -78,7 +78,7 @@ struct KeyWalk {
  private:
   INLINE bool has_keys() {
     for (; left.begin == left.end && entry < end_entry; entry++) {
-      const int64 block = listed_block(args, tile.request, tile.kv_head, tile.query(0), entry);
+      const int64 block = listed_block(args, tile.request, tile.kv_head, query, entry);
       if (uint64(block) >= uint64(args.kv_len)) continue;
       // A split may begin or end within a block.
       const int64 shift = (block - entry) * args.block_keys;

@@ -103,37 +103,47 @@ struct Masks {
   // Returns whether any row sees any of the keys. If so, it has set their bits.
   INLINE bool test(const Args& args, const RowTile& tile, MaskedKeys<C>& keys) {
 //% if mods.mask_mod
-    KeyBounds terms;
+    KeyBounds terms, word_terms[WORDS];
     terms.clear();
-    keys.for_spans([&](int, int first, int count) INLINE_LAMBDA {
-      for (int key = first; key < first + count; key++) terms.add(args, tile.request, tile.head(0), key);
+    for (KeyBounds& word : word_terms) word.clear();
+    for_words(keys, [&](int w, int first_key, Span within) INLINE_LAMBDA {
+      KeyBounds word = word_terms[w];
+      _Pragma("GCC unroll 2") for (int key = first_key + within.begin; key < first_key + within.end; key++)
+        word.add(args, tile.request, tile.head(0), key);
+      terms.include(word_terms[w] = word);
     });
-    const bounds::Truth verdict = mask_mod(args, all_rows, terms);
+    const bounds::Truth verdict = judge(args, all_rows, terms);
     if (!verdict.high) return false;
 //% endif
     keep_seen(tile, keys);
     if constexpr (Spec::MASK) apply_mask(args, tile, keys);
 //% if mods.mask_mod
-    if (!verdict.low) apply_function(args, tile, keys, KeyBounds(terms));
+    if (!verdict.low) apply_function(args, tile, keys, terms, word_terms);
 //% endif
     return !Spec::MASKS_KEYS || keys.seen_by(0, vectors).end > 0;
   }
 
  private:
+  // Calls visit(w, first_key, within) for each span's part of each word. Bit i within it stands for first_key + i.
+  template <class Visit>
+  static INLINE void for_words(const Keys<C>& keys, Visit visit) {
+    keys.for_spans([&](int token, int key, int count) INLINE_LAMBDA {
+      for (int w = token / 32, begin = token % 32; begin + count > 0; w++, begin -= 32)
+        visit(w, key - begin, Span{max(begin, 0), min(begin + count, 32)});
+    });
+  }
+
   INLINE void keep_seen(const RowTile& tile, MaskedKeys<C>& keys) const {
     uint32 by_all[WORDS] = {};
     for (int w = 0; w < WORDS; w++)
       for (int n = 0; n < vectors; n++) keys.kept[w][n] = Uints{};
-    keys.for_spans([&](int token, int key, int count) INLINE_LAMBDA {
-      const bool is_seen_by_all = tile.seen_by_all.begin <= key && key + count <= tile.seen_by_all.end;
-      for (int w = token / 32; 32 * w < token + count; w++) {
-        const int begin = token - 32 * w, first_key = key - begin;
-        const uint32 bits = bits_below(begin + count) & ~bits_below(begin);
-        if (is_seen_by_all) by_all[w] |= bits;
-        else
-          for (int n = 0; n < vectors; n++)
-            keys.kept[w][n] |= bits_below(seen_end[n] - first_key) & ~bits_below(seen_begin[n] - first_key) & bits;
-      }
+    for_words(keys, [&](int w, int first_key, Span within) INLINE_LAMBDA {
+      const uint32 bits = bits_below(within.end) & ~bits_below(within.begin);
+      if (tile.seen_by_all.begin <= first_key + within.begin && first_key + within.end <= tile.seen_by_all.end)
+        by_all[w] |= bits;
+      else
+        for (int n = 0; n < vectors; n++)
+          keys.kept[w][n] |= bits_below(seen_end[n] - first_key) & ~bits_below(seen_begin[n] - first_key) & bits;
     });
     for (int w = 0; w < WORDS; w++)
       for (int n = 0; n < vectors; n++) keys.kept[w][n] |= by_all[w];
@@ -155,16 +165,24 @@ struct Masks {
   }
 //% if mods.mask_mod
 
-  NOINLINE void apply_function(const Args& args, const RowTile& tile, MaskedKeys<C>& keys, const KeyBounds& terms) {
+  static NOINLINE bounds::Truth judge(const Args& args, const RowBounds& rows, const KeyBounds& keys) {
+    return mask_mod(args, rows, keys);
+  }
+
+  // The tile is undecided, so its parts are judged in turn, and those still undecided are tested.
+  NOINLINE void apply_function(const Args& args, const RowTile& tile, MaskedKeys<C>& keys, const KeyBounds& terms,
+                               const KeyBounds* word_terms) {
     function.set_keys(args, tile, keys);
     const int tokens = keys.vectors() * LANES;
     if constexpr (ALONG == Along::ROWS) {
       for (int n = 0; n < vectors; n++) {
-        const bounds::Truth verdict = mask_mod(args, vector_rows[n], terms);
-        if (verdict.low) continue;
-        for (int w = 0; 32 * w < tokens; w++) {
+        const bounds::Truth of_all = judge(args, vector_rows[n], terms);
+        for (int w = 0; !of_all.low && 32 * w < tokens; w++) {
+          if (!lane_bits(keys.kept[w][n] != 0)) continue;
+          const bounds::Truth verdict = of_all.high ? judge(args, vector_rows[n], word_terms[w]) : of_all;
+          if (verdict.low) continue;
           Uints bits = {};
-          if (verdict.high && lane_bits(keys.kept[w][n] != 0))
+          if (verdict.high)
             for (int token = min(32 * w + 32, tokens); token-- > 32 * w;)
               bits += bits - Uints(function(args, n * LANES, token).low);
           keys.kept[w][n] &= bits;
