@@ -7,7 +7,7 @@ from qgen.ir.dtypes import ITEMSIZE
 from qgen.ir.expr import COMPARISONS, Node, Program
 from qgen.ir.stages import stages_of
 
-# common/numpy.h has no function of these names for a vector form to fall back on, so cpu/numpy.h covers all their types.
+# common/numpy.h has no functions of these names to fall back on, so cpu/numpy.h covers all their types.
 _ALWAYS_VECTORS = COMPARISONS | {"input", "param", "cast", "divide", "logical_and", "logical_or"}
 
 

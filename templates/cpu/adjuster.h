@@ -1,7 +1,7 @@
 /*# Needs cpu/key_tiles.h. #*/
 // ---- What follows the scale and the softcap (cpu/adjuster.h)
 //
-// This is adjust_score of common/attention.h over vectors. It also adjusts hidden scores, which are replaced afterwards.
+// This is adjust_score of common/attention.h over vectors. It also adjusts hidden scores, which are then replaced.
 
 template <class C, Along ALONG>
 struct Adjuster {

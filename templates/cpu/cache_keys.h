@@ -49,7 +49,7 @@ template <class C>
 INLINE Run run_from(In<Storage::CACHE_PAGES>, const Args& args, const RowTile& tile, int key, int count) {
   const CachedRequest& stored = stored_request(args, tile);
   const CachePage* table = stored.table;
-  int entry = min<uint32>(uint32(key - table->first) / PAGE_TOKENS, stored.pages - 1);  // Only a crop or a gap moves it.
+  int entry = min<uint32>(uint32(key - table->first) / PAGE_TOKENS, stored.pages - 1);  // Crops and gaps move it.
   if (uint32(key - table[entry].first) >= uint32(table[entry].count)) entry = stored.entry_of(key);
   const int slot = key - table[entry].first;
   return {{entry, slot}, min(count, table[entry].count - slot)};

@@ -32,7 +32,9 @@ struct TermsAt {
 };
 
 template <class T, class Side>
-INLINE Lanes<T> term(Side side, int index) { return {side.half(index), sizeof(T) == 8 ? side.half(index + 1) : Ints{}}; }
+INLINE Lanes<T> term(Side side, int index) {
+  return {side.half(index), sizeof(T) == 8 ? side.half(index + 1) : Ints{}};
+}
 //% for param in spec.params
 //% set slot, type = loop.index0, param_types[loop.index0]
 //% if param.ndim

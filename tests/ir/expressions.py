@@ -127,11 +127,15 @@ def draw(seed, count):
 
 
 @np.errstate(all="ignore")
-def disagreements(backend, params, terms):
-    """Runs term `h` in head `h` and a sample at each key, which is kept if the value is NumPy's."""
+def disagreements(backend, params, terms, in_pairs=False, queries=2):
+    """Runs term `h` in head `h` and a sample at each key, which is kept if the value is NumPy's.
+
+    With `in_pairs` the samples seem to depend on the query too, so a kernel computes them for each pair.
+    """
     functions = [_function(term.source, params) for term in terms]
 
     def agrees(b, h, q_pos, kv_pos, wholes, reals, slack, **given):
+        kv_pos, q_pos = kv_pos + (q_pos >> 8) if in_pairs else kv_pos, q_pos & 1
         whole, real = np.uint64(0), np.float32(0)
         for head, (function, term) in enumerate(zip(functions, terms, strict=True)):
             value = function(b, h, q_pos, kv_pos, **{name: given[name] for name in params})
@@ -150,13 +154,13 @@ def disagreements(backend, params, terms):
         (reals if _is_float(term.value) else wholes)[head] = term.value
     wholes[:, 1] += np.uint64(1)  # The second query expects wrong values, so it must see nothing.
     slack = np.array([0 if term.is_exact else 1e-6 for term in terms])
-    q, k = np.zeros((1, len(terms), 2, 8), np.float32), np.zeros((1, len(terms), SAMPLES, 8), np.float32)
-    _, weights = run_on(
-        backend, qgen.attention, q, k, k, mask_mod=agrees, q_offset=0, kv_offset=KV_OFFSET, return_weights="all",
+    q, k = (np.zeros((1, len(terms), length, 8), np.float32) for length in (queries, SAMPLES))
+    v = np.broadcast_to(np.eye(SAMPLES, dtype=np.float32), (*k.shape[:3], SAMPLES))  # The output is then the weights.
+    weights = run_on(
+        backend, qgen.attention, q, k, v, mask_mod=agrees, q_offset=0, kv_offset=KV_OFFSET,
         params=params | {"wholes": wholes, "reals": reals, "slack": slack},
-    )  # fmt: skip
-    assert not any((row * term.defined).any() for term, row in zip(terms, weights[0, :, 1], strict=True))
-    wrong = (
-        (term, np.flatnonzero((row == 0) & term.defined)) for term, row in zip(terms, weights[0, :, 0], strict=True)
-    )
+    )[0]  # fmt: skip
+    assert (weights[:, 2:] == weights[:, :-2]).all()
+    assert not any((row * term.defined).any() for term, row in zip(terms, weights[:, 1], strict=True))
+    wrong = ((term, np.flatnonzero((row == 0) & term.defined)) for term, row in zip(terms, weights[:, 0], strict=True))
     return [f"{term.source} should be {term.value[at[0]]!r} at sample {at[0]}" for term, at in wrong if at.size]
