@@ -63,6 +63,8 @@ SIGNATURES = {
     qgen.compat.per_token_quant_padding: "x block_size backend=None",
     transformers.attach: "model policy * backend=None",
     transformers.evaluate: "model tokens policies * tokenizer=None chunk=8 backend=None progress=None",
+    torch.flex_attention: "query key value score_mod=None block_mask=None scale=None enable_gqa=False "
+    "return_lse=False * backend=None",
     torch.sharded_attention: "q k v * group=None sinks=None return_lse=False **options",
 }
 

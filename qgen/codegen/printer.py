@@ -61,6 +61,8 @@ def _operation(node: Node, args: list[str], dialect: Dialect, input_dtype: str) 
     bare = ", ".join(_unwrapped(arg) for arg in args)
     if node.op == "param":
         return f"param{node.attr}(args{', ' if args else ''}{bare})"
+    if node.op == "size":
+        return f"args.{node.attr}"
     if node.op == "cast":
         return f"{dialect.namespace}::cast<{c_type(node.dtype)}>({bare})"
     if node.op == "round_to":

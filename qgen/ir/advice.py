@@ -9,6 +9,11 @@ from qgen.errors import QgenError, TraceError
 from qgen.ir.expr import Program
 
 USE_PARAMS = "`table[h]`, with `table` passed in `params`,"
+# Each array library has its own way to fail on a traced index, so the advice covers that whatever the error.
+_USE_NUMPY = (
+    "write it with operators, NumPy ufuncs, np.where and np.clip, and pass any array or tensor that it indexes in "
+    "`params`"
+)
 
 
 def refuse(what: str, instead: str) -> NoReturn:
@@ -23,7 +28,7 @@ def warn(message: str) -> None:
     warnings.warn(message, RuntimeWarning, level)
 
 
-def explain_failures(role: str, run: Callable[[], Program]) -> Program:
+def explain_failures(role: str, run: Callable[[], Program], advice: str = _USE_NUMPY) -> Program:
     """`run()`, with whatever goes wrong in the user's function reported as a TraceError about `role`."""
     try:
         return run()
@@ -32,8 +37,4 @@ def explain_failures(role: str, run: Callable[[], Program]) -> Program:
     except QgenError:
         raise
     except (TypeError, ValueError, AttributeError, LookupError, ArithmeticError, RuntimeError) as error:
-        # Each array library has its own way to fail on a traced index, so the advice covers that whatever the error.
-        raise TraceError(
-            f"{role} failed while being traced ({type(error).__name__}: {error}); write it with operators, NumPy "
-            "ufuncs, np.where and np.clip, and pass any array or tensor that it indexes in `params`"
-        ) from error
+        raise TraceError(f"{role} failed while being traced ({type(error).__name__}: {error}); {advice}") from error

@@ -8,7 +8,7 @@ from qgen.errors import ArgumentError, ArgumentTypeError, TraceError
 from qgen.ir.advice import explain_failures
 from qgen.ir.dtypes import NUMPY
 from qgen.ir.expr import REDUCTIONS, Program
-from qgen.ir.trace import Graph, TracedArray, dtype_of, traced_dtype
+from qgen.ir.trace import Graph, Traced, TracedArray, dtype_of, traced_dtype
 
 POSITIONS = ("b", "h", "q_pos", "kv_pos")
 LEADING = {"score_mod": ("score", *POSITIONS), "mask_mod": POSITIONS}
@@ -24,6 +24,12 @@ class Param(NamedTuple):
     name: str
     dtype: str
     ndim: int
+
+
+class Pretraced(NamedTuple):
+    """Stands for a function that another library's tracer has recorded, over the call's params."""
+
+    program: Program
 
 
 def call_mod(role: str, function: Callable[..., Any], leading: list[Any], params: Mapping[str, Any]) -> Any:
@@ -45,24 +51,33 @@ def call_mod(role: str, function: Callable[..., Any], leading: list[Any], params
     return function(*leading, **named)
 
 
-def trace_mod(role: str, function: Callable[..., Any], params: tuple[Param, ...]) -> Program:
+def inputs_of(role: str, graph: Graph) -> list[Traced]:
+    return [graph.add("input", "float32" if name == "score" else "int64", attr=name) for name in LEADING[role]]
+
+
+def output_of(role: str, graph: Graph, result: Any) -> Traced:
+    if result is None:
+        raise TraceError("it returns None; return the value")
+    if (dtype_of(result) == "bool") != (role == "mask_mod"):
+        wanted = "a bool, true to keep the key" if role == "mask_mod" else "the new score"
+        raise TraceError(f"it returns {dtype_of(result)}; it must return {wanted}")
+    return graph.lift(result, "bool" if role == "mask_mod" else "float32")
+
+
+def trace_mod(role: str, function: Callable[..., Any] | Pretraced, params: tuple[Param, ...]) -> Program:
     """Every eager call does this, so a function is reviewed, by a second trace, only when its program is new."""
+    if isinstance(function, Pretraced):
+        return function.program
 
     def run(graph: Graph) -> Program:
-        leading = [graph.add("input", "float32" if name == "score" else "int64", attr=name) for name in LEADING[role]]
+        leading = inputs_of(role, graph)
         stand_ins = {
             name: TracedArray(graph, name, slot, dtype, ndim)
             if ndim
             else graph.add("param", traced_dtype(NUMPY[dtype]), attr=slot)
             for slot, (name, dtype, ndim) in enumerate(params)
         }
-        result = call_mod(role, function, leading, stand_ins)
-        if result is None:
-            raise TraceError("it returns None; return the value")
-        if (dtype_of(result) == "bool") != (role == "mask_mod"):
-            wanted = "a bool, true to keep the key" if role == "mask_mod" else "the new score"
-            raise TraceError(f"it returns {dtype_of(result)}; it must return {wanted}")
-        program = graph.finish([graph.lift(result, "bool" if role == "mask_mod" else "float32")])
+        program = graph.finish([output_of(role, graph, call_mod(role, function, leading, stand_ins))])
         if any(node.op in REDUCTIONS or node.op == "round_to" for node in program.nodes):
             raise TraceError("it sees one query and one key at a time; reductions and round_to are for encoders")
         return program

@@ -1,6 +1,6 @@
 """Interval arithmetic: bounds on what each integer of a traced function can be, whatever the call."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,17 +23,24 @@ class Range(NamedTuple):
 LIMITS = {"bool": Range(0, 1)} | {name: Range(np.iinfo(name).min, np.iinfo(name).max) for name in INTEGERS}
 _COUNT, _POSITION = Range(0, MAX_LENGTH), Range(-MAX_POSITION - MAX_LENGTH, MAX_POSITION + MAX_LENGTH)
 _INPUTS = {"b": _COUNT, "h": _COUNT, "q_pos": _POSITION, "kv_pos": _POSITION}
+FROM_ZERO = dict.fromkeys(_INPUTS, _COUNT)  # The inputs of a call that has no offsets.
 
 
 def ranges_of(nodes: Sequence[Node]) -> list[Range | None]:
     """A range for each node, or None for a float. An integer that may have wrapped around can be anything."""
     ranges: list[Range | None] = []
     for node in nodes:
-        limits = LIMITS.get(node.dtype)
-        args = [known for arg in node.args if (known := ranges[arg])]
-        found = _unwrapped(node, args) if limits and len(args) == len(node.args) else None
-        ranges.append(found if limits and found and limits.holds(found) else limits)
+        ranges.append(next_range(node, ranges, _INPUTS))
     return ranges
+
+
+def next_range(node: Node, earlier: Sequence[Range | None], inputs: Mapping[str, Range]) -> Range | None:
+    limits = LIMITS.get(node.dtype)
+    args = [known for arg in node.args if (known := earlier[arg])]
+    if limits is None or len(args) < len(node.args):
+        return limits
+    found = inputs[str(node.attr)] if node.op == "input" else _unwrapped(node, args)
+    return found if found and limits.holds(found) else limits
 
 
 def _hull(*values: int) -> Range:
@@ -43,8 +50,8 @@ def _hull(*values: int) -> Range:
 def _unwrapped(node: Node, args: list[Range]) -> Range | None:
     """The range that `node` would have if integers had no limit, where a rule gives one."""
     match node.op, args:
-        case "input", []:
-            return _INPUTS[str(node.attr)]
+        case "size", []:
+            return Range(0, LIMITS["int64"].high)
         case "const", []:
             return _hull(int(node.value))
         case "cast", [x]:

@@ -3,7 +3,7 @@
 //% set libm = "::" if target.is_cuda else "__builtin_"
 namespace np {
 
-//% for name in "sqrt exp exp2 expm1 log log2 log10 log1p tanh sin cos floor ceil trunc rint".split()
+//% for name in "sqrt exp exp2 expm1 log log2 log10 log1p tanh sin cos erf floor ceil trunc rint".split()
 INLINE float ${name}(float x) { return ${libm}${name}f(x); }
 //% endfor
 INLINE float absolute(float x) { return ${libm}fabsf(x); }
