@@ -46,13 +46,13 @@ class Graph:
         self.nodes: list[Node] = []
 
     def add(self, op: str, dtype: str, args: Sequence["Traced"] = (), attr: str | int | None = None) -> "Traced":
-        node = Node(op, dtype, tuple(arg.position for arg in args), attr)
-        if node not in self._positions:
+        node = Node(op, dtype, tuple([arg.position for arg in args]), attr)
+        if (position := self._positions.get(node)) is None:
             if len(self.nodes) == MAX_NODES:
                 raise TraceError(f"it has more than {MAX_NODES} operations; move tables and long chains into `params`")
-            self._positions[node] = len(self.nodes)
+            position = self._positions[node] = len(self.nodes)
             self.nodes.append(node)
-        return Traced(self, self._positions[node])
+        return Traced(self, position)
 
     def lift(self, value: Any, dtype: str) -> "Traced":
         """`value`, traced or constant, as a node of type `dtype`."""
@@ -79,9 +79,8 @@ class Graph:
             if position in live:
                 live.update(self.nodes[position].args)
         renumbered = {old: new for new, old in enumerate(sorted(live))}
-        nodes = (
-            self.nodes[old]._replace(args=tuple(renumbered[a] for a in self.nodes[old].args)) for old in renumbered
-        )
+        kept = (self.nodes[old] for old in renumbered)
+        nodes = [Node(op, dtype, tuple([renumbered[a] for a in args]), attr) for op, dtype, args, attr in kept]
         return Program(tuple(nodes), tuple(renumbered[output.position] for output in outputs))
 
 

@@ -34,8 +34,21 @@ def eager(query, key, value, score_mod=None, mask_mod=None, **options):
 def attn_gym_cases(tokens, heads):
     """A function that builds each case, by name, for batch 1. `tokens` is a power of 4, and at least 64."""
     from attn_gym.masks import (
-        batchify, block_diffusion, causal, dilated_sliding_window, document_mask, flamingo, global_sliding_window,
-        jetspec, natten, prefix_lm, shared_prefix, sliding_window, sta, svg, vsa,
+        batchify,
+        block_diffusion,
+        causal,
+        dilated_sliding_window,
+        document_mask,
+        flamingo,
+        global_sliding_window,
+        jetspec,
+        natten,
+        prefix_lm,
+        shared_prefix,
+        sliding_window,
+        sta,
+        svg,
+        vsa,
     )  # fmt: skip
     from attn_gym.mods import activation, alibi, graphormer, latent_attention, sandwich, softcapping
 

@@ -41,6 +41,7 @@ def _table(block_mask: Any, columns: int) -> Any:
         lists.append((FULL, block_mask.full_kv_num_blocks, block_mask.full_kv_indices))
     table = block_mask.kv_indices.new_zeros((*block_mask.kv_num_blocks.shape, columns + 1), dtype=torch.int8)
     for kind, counts, blocks in lists:
-        is_used = (torch.arange(blocks.shape[-1], device=blocks.device) < counts[..., None]) & (blocks >= 0)
+        entries = torch.arange(blocks.shape[-1], out=blocks.new_empty(blocks.shape[-1]))
+        is_used = (entries < counts[..., None]) & (blocks >= 0)
         table.scatter_(-1, torch.where(is_used, blocks, columns).clamp(max=columns).long(), kind)
     return table.view(*[1] * (4 - table.ndim), *table.shape)

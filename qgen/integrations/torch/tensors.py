@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from qgen.errors import TraceError
+from qgen.errors import QgenError, TraceError
 from qgen.integrations.torch.captures import CapturingGraph
 from qgen.integrations.torch.elementwise import ELEMENTWISE, TORCH_DTYPES, cast, category, promote, traced_dtype
 from qgen.ir.advice import refuse
@@ -88,6 +88,9 @@ class TracedTensor:
     def __float__(self) -> NoReturn:
         refuse("float() or a `math` function of a traced value", "x.float() or the PyTorch function")
 
+    def __hash__(self) -> NoReturn:
+        refuse("a traced value as the key of a dict or a set", "`(h == 1) | (h == 4)` or `tensor[h]`")
+
     def __index__(self) -> NoReturn:
         refuse("int() of a traced value, or its use as an index into a list or an array,", "x.long() or `tensor[x]`")
 
@@ -158,7 +161,7 @@ def _apply(graph: CapturingGraph, name: str, /, *args: Any, **kwargs: Any) -> An
         if name in _STRUCTURAL:
             return _STRUCTURAL[name](*operands, **options)
         return _map(graph, ELEMENTWISE[name], *_yielding(operands), **options)
-    except TraceError:
+    except QgenError:
         raise
     except (TypeError, ValueError, LookupError) as error:
         raise TraceError(f"{name} cannot be traced with these arguments ({error})") from error
