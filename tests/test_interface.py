@@ -9,9 +9,9 @@ from qgen.integrations import torch, transformers
 
 ATTENTION = (
     "q k v * scale=None causal=False window=None softcap=None seq_lens=None kv_start=None q_offset=None kv_offset=0 "
-    "mask=None bias=None alibi_slopes=None sinks=None score_mod=None mask_mod=None params=None page_table=None "
-    "cu_seqlens_q=None max_query_len=None return_lse=False return_weights=None batch_invariant=False "
-    "out_dtype=None out=None backend=None"
+    "mask=None bias=None alibi_slopes=None sinks=None score_mod=None mask_mod=None params=None key_blocks=None "
+    "block_size=None page_table=None cu_seqlens_q=None max_query_len=None return_lse=False return_weights=None "
+    "batch_invariant=False out_dtype=None out=None backend=None"
 )
 SIGNATURES = {
     qgen.attention: ATTENTION,
@@ -30,7 +30,7 @@ SIGNATURES = {
     "layout='stream' storage='uint8' encode=None rounding='even' saturate=True rotate=False center=None",
     qgen.AttentionSpec: "* head_dim v_head_dim=None gqa=1 dtype='float16' k_format=None v_format=None k_dtype=None "
     "v_dtype=None out_dtype=None causal=False window=False softcap=False mask=False bias=False alibi=False "
-    "paged=False batch_invariant=False score_mod=None mask_mod=None params=()",
+    "paged=False batch_invariant=False key_blocks=False score_mod=None mask_mod=None params=()",
     qgen.formats.codebook: "levels block=64 name=None",
     qgen.sim.launch: "ptx name grid block args shared_mem=0 * memory=() count=False",
     qgen.KVPolicy: "k v=None keep_first=0 keep_recent=0",

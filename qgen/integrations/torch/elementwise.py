@@ -150,7 +150,7 @@ def _clamp(x: Traced, min: Any = None, max: Any = None) -> Traced:
 def _sign(x: Any) -> Traced:
     """NaN has the sign 0."""
     dtype = x.node.dtype
-    return x if dtype == "bool" else _record("subtract", dtype, (x > 0, x < 0))  # type: ignore[no-any-return]
+    return x if dtype == "bool" else _record("subtract", dtype, (x > 0, x < 0))
 
 
 def _round(x: Traced, *, decimals: int = 0) -> Any:
