@@ -40,6 +40,13 @@ def test_the_operator_compiles_into_one_graph():
         torch.testing.assert_close(compiled(attention, *arguments), step(qgen.attention, *arguments), rtol=0, atol=0)
 
 
+def test_the_operator_takes_key_blocks_when_compiled():
+    q, k, v = inputs(100)
+    options = {"causal": True, "key_blocks": torch.tensor([[[[5, -1, 2]]]]), "block_size": (1, 16)}
+    out = torch.compile(attention, fullgraph=True, backend="aot_eager")(q, k, v, **options)
+    torch.testing.assert_close(out, qgen.attention(q, k, v, **options), rtol=0, atol=0)
+
+
 def test_the_operator_passes_pytorchs_own_checks():
     q, k, v = inputs()
     arguments = q, [k], "", None, [v], "", None, 64, [None] * 10, None, True, 9, None, None, 0, "all", False

@@ -19,7 +19,7 @@ _SCHEMA = """(
     Tensor q, Tensor[] k, str k_format, float? k_scale, Tensor[] v, str v_format, float? v_scale, SymInt v_head_dim,
     Tensor?[] arrays, float? scale, bool causal, SymInt? window, float? softcap, SymInt? q_offset, SymInt kv_offset,
     str? return_weights, bool batch_invariant, ScalarType out_dtype, str? backend, SymInt? max_query_len=None,
-    Tensor? k_head_scales=None, Tensor? v_head_scales=None
+    Tensor? k_head_scales=None, Tensor? v_head_scales=None, Tensor? key_blocks=None, int[]? block_size=None
 ) -> Tensor[]"""
 _format_from = lru_cache(maxsize=256)(spec_json.format_from_text)
 
@@ -29,7 +29,8 @@ def _run(
     *values: Any,
 ) -> list[Any]:  # fmt: skip
     names = "scale", "causal", "window", "softcap", "q_offset", "kv_offset", "return_weights", "batch_invariant"
-    added = "max_query_len", "k_head_scales", "v_head_scales"  # The dispatcher leaves out trailing defaults.
+    # The dispatcher leaves out trailing defaults.
+    added = "max_query_len", "k_head_scales", "v_head_scales", "key_blocks", "block_size"
     options = dict(zip((*names, "out_dtype", "backend", *added), values, strict=False))
     k_scale, v_scale = (
         scale if (each := options.pop(name, None)) is None else each
@@ -99,6 +100,8 @@ def attention(
     out_dtype: Any = None,
     backend: str | None = None,
     max_query_len: int | None = None,
+    key_blocks: Any = None,
+    block_size: tuple[int, int] | None = None,
     **arrays: Any,
 ) -> Any:
     """`qgen.attention` as the operator `torch.ops.qgen.attention`, which `torch.compile(fullgraph=True)` accepts.
@@ -108,6 +111,8 @@ def attention(
     for name, given in arrays.items():
         if given is not None and (name not in _ARRAYS or not isinstance(given, torch.Tensor)):
             raise ArgumentTypeError(f"the operator takes no such {name}; its arrays are tensors: {', '.join(_ARRAYS)}")
+    if key_blocks is not None and not isinstance(key_blocks, torch.Tensor):
+        raise ArgumentTypeError(f"key_blocks is a {type(key_blocks).__name__}; the operator takes a tensor")
     if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in (q, k, v)):
         raise ArgumentTypeError("a tensor requires grad, but qgen is for inference only; call it under torch.no_grad()")
     if isinstance(q_offset, torch.Tensor):
@@ -119,7 +124,7 @@ def attention(
     out, lse, *weights = torch.ops.qgen.attention(
         q, *_taken_apart(k), *_taken_apart(v), v.shape[-1], [arrays.get(name) for name in _ARRAYS], scale, causal,
         window, softcap, q_offset, kv_offset, return_weights, batch_invariant, out_dtype, backend, max_query_len,
-        _head_scales("k", k), _head_scales("v", v),
+        _head_scales("k", k), _head_scales("v", v), key_blocks, block_size,
     )  # fmt: skip
     extras = ([lse] if return_lse else []) + weights
     return (out, *extras) if extras else out
