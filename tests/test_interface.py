@@ -9,9 +9,9 @@ from qgen.integrations import torch, transformers
 
 ATTENTION = (
     "q k v * scale=None causal=False window=None softcap=None seq_lens=None kv_start=None q_offset=None kv_offset=0 "
-    "mask=None bias=None alibi_slopes=None sinks=None score_mod=None mask_mod=None params=None page_table=None "
-    "cu_seqlens_q=None max_query_len=None return_lse=False return_weights=None batch_invariant=False "
-    "out_dtype=None out=None backend=None"
+    "mask=None bias=None alibi_slopes=None sinks=None score_mod=None mask_mod=None params=None key_blocks=None "
+    "block_size=None page_table=None cu_seqlens_q=None max_query_len=None return_lse=False return_weights=None "
+    "batch_invariant=False out_dtype=None out=None backend=None"
 )
 SIGNATURES = {
     qgen.attention: ATTENTION,
@@ -30,7 +30,7 @@ SIGNATURES = {
     "layout='stream' storage='uint8' encode=None rounding='even' saturate=True rotate=False center=None",
     qgen.AttentionSpec: "* head_dim v_head_dim=None gqa=1 dtype='float16' k_format=None v_format=None k_dtype=None "
     "v_dtype=None out_dtype=None causal=False window=False softcap=False mask=False bias=False alibi=False "
-    "paged=False batch_invariant=False score_mod=None mask_mod=None params=()",
+    "paged=False batch_invariant=False key_blocks=False score_mod=None mask_mod=None params=()",
     qgen.formats.codebook: "levels block=64 name=None",
     qgen.sim.launch: "ptx name grid block args shared_mem=0 * memory=() count=False",
     qgen.KVPolicy: "k v=None keep_first=0 keep_recent=0",
@@ -63,6 +63,8 @@ SIGNATURES = {
     qgen.compat.per_token_quant_padding: "x block_size backend=None",
     transformers.attach: "model policy * backend=None",
     transformers.evaluate: "model tokens policies * tokenizer=None chunk=8 backend=None progress=None",
+    torch.flex_attention: "query key value score_mod=None block_mask=None scale=None enable_gqa=False "
+    "return_lse=False * backend=None",
     torch.sharded_attention: "q k v * group=None sinks=None return_lse=False **options",
 }
 
