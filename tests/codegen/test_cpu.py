@@ -8,6 +8,7 @@ from qgen import reference
 from qgen.codegen.attention import plan_attention
 from qgen.codegen.cpu import decode, prefill
 from qgen.codegen.variant import Problem, variant_of
+from qgen.ir.options import BlockLists
 from qgen.ir.target import Target
 from qgen.reference.accuracy import BOUNDS, relative_error
 from tests.support import make_qkv, normal
@@ -66,6 +67,11 @@ def test_one_module_attends_over_two_formats(monkeypatch, kernel, kind, products
     assert relative_error(out, expected) <= BOUNDS["float32"]
 
 
+def test_prefill_keeps_the_stores_of_rows_that_are_one_vector_wide():
+    q, k, v = make_qkv("float32", "float32", heads=(2, 1), lengths=(18, 100), dims=(8, 8))
+    assert relative_error(qgen.attention(q, k, v, backend="cpu"), reference.attention(q, k, v)) <= BOUNDS["float32"]
+
+
 @pytest.mark.parametrize(
     ("gqa", "facts", "entries"),
     [
@@ -74,11 +80,13 @@ def test_one_module_attends_over_two_formats(monkeypatch, kernel, kind, products
         (4, {"q_len": 64, "ragged": True}, ["decode", "prefill"]),
         (4, {"q_len": 64, "ragged": True, "max_query_len": 4}, ["decode"]),
         (4, {"q_len": 0, "weights": "sum"}, ["decode", "weights"]),
+        (4, {"q_len": 64, "lists": BlockLists(4, 16, 2)}, ["decode"]),
+        (4, {"q_len": 64, "lists": BlockLists(5, 16, 2)}, ["prefill"]),
         (32, {"q_len": 64, "ragged": True, "max_query_len": 1}, ["prefill"]),
     ],
 )
 def test_each_request_has_one_launch(gqa, facts, entries):
-    variant = variant_of(qgen.AttentionSpec(head_dim=64, gqa=gqa))
+    variant = variant_of(qgen.AttentionSpec(head_dim=64, gqa=gqa, key_blocks="lists" in facts))
     problem = Problem(batch=8, kv_heads=2, kv_len=512, processors=2, **facts)
     launches = plan_attention(variant, problem, Target("avx2")).launches
     assert [launch.entry for launch in launches] == entries
