@@ -193,7 +193,7 @@ struct Masks {
         for (int w = 0; 32 * w < tokens; w++) {
           uint32 bits = 0;
           if (row < tile.rows && keys.word(w, row))
-            NO_UNROLL for (int token = 32 * w; token < min(32 * w + 32, tokens); token += LANES)
+            NO_UNROLL for (int token = 32 * w, end = min(token + 32, tokens); token < end; token += LANES)
               bits |= lane_bits(function(args, row, token).low) << token % 32;
           keys.word(w, row) &= bits;
         }

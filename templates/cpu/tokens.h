@@ -45,9 +45,12 @@ struct Tokens {
       if constexpr (F::HAS_SCALE && !F::RECORD_BYTES) {
         Page& page = pages[page_count++];
         page.token = token, page.count = count;
-        page.rows[0] = run.scales.first, strides[0] = run.scales.stride;
-        if constexpr (F::BIAS_ROW_BYTES > 0) page.rows[1] = run.biases.first, strides[1] = run.biases.stride;
-        if (!Spec::KEY_BLOCKS || index >= 16) prefetch_scales(page);
+        page.rows[0] = prefetch_rows<F::SCALES_PER_ROW * F::SCALE_BYTES, F::TOKEN_BLOCK>(run.scales, count);
+        strides[0] = run.scales.stride;
+        if constexpr (F::BIAS_ROW_BYTES > 0) {
+          page.rows[1] = prefetch_rows<F::BIAS_ROW_BYTES, F::TOKEN_UNIT>(run.biases, count);
+          strides[1] = run.biases.stride;
+        }
       }
     }
   }
@@ -69,8 +72,6 @@ struct Tokens {
   INLINE void prefetch(int step) const {
     constexpr int KEYS = C::KEYS, PER_STEP = ceil_div(KEYS, STEPS);
     if (!C::PREFETCHES || (PER_STEP * STEPS > KEYS && step * PER_STEP >= KEYS)) return;
-    if constexpr (Spec::KEY_BLOCKS && F::HAS_SCALE && !F::RECORD_BYTES)
-      if (step < page_count) prefetch_scales(pages[step]);
     constexpr int PER_LINE = IN_CACHE_PAGES ? max(CACHE_LINE / F::ROW_BYTES, 1) : 1;  // There, rows lie end to end.
     UNROLL for (int i = 0; i < PER_STEP; i += PER_LINE) {
       const char* row = codes[KEYS % PER_STEP ? min(step * PER_STEP + i, KEYS - 1) : step * PER_STEP + i];
@@ -80,20 +81,15 @@ struct Tokens {
   }
 
  private:
-  INLINE void prefetch_scales(const Page& page) const {
-    prefetch_rows<F::SCALES_PER_ROW * F::SCALE_BYTES, F::TOKEN_BLOCK>({page.rows[0], strides[0]}, page.count);
-    if constexpr (F::BIAS_ROW_BYTES > 0)
-      prefetch_rows<F::BIAS_ROW_BYTES, F::TOKEN_UNIT>({page.rows[1], strides[1]}, page.count);
-  }
-
-  // Each row of scales or biases has BYTES, and serves this many TOKENS.
+  // Each row of scales or biases has BYTES, and serves this many TOKENS. Returns the first.
   template <int BYTES, int TOKENS>
-  static INLINE void prefetch_rows(Rows shared, int count) {
+  static INLINE const char* prefetch_rows(Rows shared, int count) {
     const auto [row, stride] = shared;
     const int rows = ceil_div<unsigned>(count, TOKENS);
     const int64 step = stride == BYTES ? CACHE_LINE : stride;
     const int steps = stride == BYTES ? ceil_div<unsigned>(rows * BYTES, CACHE_LINE) : rows;
     for (int i = 0; i < steps; i++) __builtin_prefetch(row + i * step);
     __builtin_prefetch(row + (rows - 1) * stride + BYTES - 1);
+    return row;
   }
 };

@@ -1,6 +1,7 @@
 """Users' functions and ALiBi over the CPU's vectors, whose lanes are tokens in decode and rows in prefill."""
 
 import itertools
+import math
 
 import numpy as np
 import pytest
@@ -38,9 +39,14 @@ def test_int64_carries_between_its_halves_and_leaves_its_fast_paths():
     assert not expressions.disagreements("cpu", {"xs": xs, "ys": ys}, terms, in_pairs=True)
 
 
+def erf(x):
+    """NumPy has none, so only the PyTorch front end traces it."""
+    return np.vectorize(math.erf)(x) if isinstance(x, np.ndarray) else x.graph.add("erf", "float32", [x])
+
+
 @np.errstate(all="ignore")
 def test_elementary_functions_are_within_a_few_ulp_over_the_whole_range():
-    functions = [np.exp, np.exp2, np.log, np.tanh]
+    functions = [np.exp, np.exp2, np.log, np.tanh, erf]
     bits = np.arange(0x00800000, 0x7F800000, 20011, dtype=np.uint32)
     sizes = np.concatenate([bits.view(np.float32), np.linspace(0, 160, 50001), [np.inf, np.nan]], dtype=np.float32)
     x = np.concatenate([sizes, -sizes])
