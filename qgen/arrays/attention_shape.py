@@ -95,8 +95,8 @@ def _check_lists(arguments: AttentionArguments, batch: int, most_queries: int) -
     checked = 2 if "cu_seqlens_q" in arguments.arrays and view.shape[2:3] != (0,) else 3
     if len(view.shape) != 4 or any(view.shape[axis] not in (1, full[axis]) for axis in range(checked)):
         raise ArgumentError(
-            f"key_blocks has shape {view.shape}; it must be [{batch} or 1, {kv_heads} or 1, {full[2]} or 1, n]: a list "
-            f"for each request, KV head and block of {queries} queries"
+            f"key_blocks has shape {view.shape}; it must be [{batch}, {kv_heads}, {full[2]}, n], with a list for each "
+            f"request, KV head and block of {queries} queries, or have 1 on an axis that shares its lists"
         )
     if view.shape[3] * keys > MAX_LENGTH:
         raise ArgumentError(f"key_blocks lists {view.shape[3]} blocks of {keys} keys; at most 2**30 keys are allowed")

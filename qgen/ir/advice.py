@@ -23,7 +23,7 @@ def refuse(what: str, instead: str) -> NoReturn:
 def warn(message: str) -> None:
     """Warns at the line of the user's function that is being traced."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("qgen.ir.", "numpy.")):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("qgen.", "numpy.", "torch.")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, RuntimeWarning, level)
 

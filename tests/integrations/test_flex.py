@@ -131,7 +131,10 @@ TABLE = torch.arange(1000.0)
         (lambda s, q: s.cumsum(0), "Tensor.cumsum cannot"),
         (lambda s, q: s.item(), "Tensor.item cannot"),
         (lambda s, q: s.add_(1), "Tensor.add_ cannot"),
-        (lambda s, q: torch.nn.functional.dropout(s), "operation dropout cannot"),
+        (lambda s, q: torch.nn.functional.dropout(s), "dropout would give all scores the same"),
+        (lambda s, q: s * torch.rand(()), "rand would give all scores the same"),
+        (lambda s, q: s.type("torch.IntTensor"), "the type 'torch.IntTensor' cannot"),
+        (lambda s, q: s + q.byte().clamp(max=300), "300 does not fit uint8"),
         (lambda s, q: torch.exp(s, out=TABLE[0]), "exp cannot be traced with these arguments.*out"),
         (lambda s, q: s if q > 0 else -s, "Python `if`.*torch.where"),
         (lambda s, q: math.exp(s), "`math` function"),
@@ -155,10 +158,42 @@ def test_what_cannot_be_traced_is_named(function, message):
         flex(*inputs(), lambda score, b, h, q_idx, kv_idx: function(score, q_idx))
 
 
+def test_in_place_operators_reach_other_names_and_views():
+    def mask_mod(b, h, q_idx, kv_idx):
+        causal = q_idx >= kv_idx
+        local, spare, view = causal, causal.clone(), causal.unsqueeze(0)
+        local &= q_idx - kv_idx < 8
+        spare &= kv_idx < 0
+        return causal & view[0]
+
+    assert_close(flex(*inputs(), block_mask=mask_mod), eager(*inputs(), None, mask_mod))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_tensor_that_changes_once_read_is_refused(mode):
+    def score_mod(score, b, h, q_idx, kv_idx):
+        weight = torch.tensor(1.0)
+        score = score + weight * q_idx
+        weight *= 0.5
+        return score + weight * kv_idx
+
+    with mode(), pytest.raises(ArgumentError, match="changes a tensor that the kernel reads later"):
+        flex(*inputs(), score_mod)
+
+
+def test_a_float64_tensor_warns_at_the_line_that_reads_it():
+    times = torch.arange(45, dtype=torch.float64)
+    with pytest.warns(RuntimeWarning, match="rounds this float64 tensor") as caught:
+        flex(*inputs(), lambda score, b, h, q_idx, kv_idx: score - times[kv_idx])
+    assert caught[0].filename == __file__
+
+
 def test_bad_calls_are_refused():
     query, key, value = inputs()
     with pytest.raises(ArgumentError, match="4 heads and key has 2; pass enable_gqa"):
         flex_attention(query, key, value)
+    with pytest.raises(ArgumentTypeError, match="score_mod takes 4 arguments"):
+        flex(query, key, value, lambda b, h, q_idx, kv_idx: q_idx)
     with pytest.raises(ArgumentError, match="query has shape"):
         flex(query[0], key, value)
     with pytest.raises(ArgumentTypeError, match="key is a ndarray"):

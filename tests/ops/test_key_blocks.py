@@ -152,7 +152,7 @@ def test_a_repeated_block_is_named_before_anything_is_written(backend):
         ({"key_blocks": None}, ArgumentError, "come together"),
         ({"block_size": 16}, ArgumentTypeError, "must be a pair"),
         ({"block_size": (4, 0)}, ArgumentError, r"block_size\[1\] is 0"),
-        ({"block_size": (2, 16)}, ArgumentError, r"it must be \[1 or 1, 2 or 1, 4 or 1, n\]"),
+        ({"block_size": (2, 16)}, ArgumentError, r"it must be \[1, 2, 4, n\]"),
         ({"block_size": (4, 2**29)}, ArgumentError, "3 blocks of 536870912 keys"),
         ({"key_blocks": np.zeros((1, 4, 2, 3), int)}, ArgumentError, "KV head"),
         ({"key_blocks": np.zeros((2, 3), int)}, ArgumentError, r"has shape \(2, 3\)"),

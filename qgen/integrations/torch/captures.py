@@ -7,6 +7,7 @@ import torch
 
 from qgen.errors import ArgumentError, TraceError
 from qgen.integrations.torch.elementwise import ELEMENTWISE, cast, traced_dtype
+from qgen.ir.advice import warn
 from qgen.ir.mods import MAX_PARAMS
 from qgen.ir.ranges import FROM_ZERO, Range, next_range
 from qgen.ir.trace import Graph, Traced
@@ -28,9 +29,15 @@ class Captures:
         if key not in self._slots:
             if len(self._slots) == MAX_PARAMS:
                 raise TraceError(f"a call may read at most {MAX_PARAMS} tensors and views of them; stack some")
+            if tensor.dtype == torch.float64:
+                warn("the kernel rounds this float64 tensor to float32; use tensor.float() if that is enough")
             self._slots[key] = slot = len(self._slots)
             self.params[f"tensor {slot:02}"] = tensor  # Params take their slots in the order of their names.
         return self._slots[key]
+
+    def shares_memory(self, tensor: Any) -> bool:
+        address = tensor.untyped_storage().data_ptr()
+        return any(each.untyped_storage().data_ptr() == address for each in self.params.values())
 
 
 class CapturingGraph(Graph):

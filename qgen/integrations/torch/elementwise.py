@@ -143,6 +143,9 @@ def _where(condition: Traced, input: Any, other: Any) -> Traced:
 
 def _clamp(x: Traced, min: Any = None, max: Any = None) -> Traced:
     x = cast(x.graph, x, _common_dtype(x, *(bound for bound in (min, max) if bound is not None)))
+    for bound in (min, max):
+        if type(bound) is int and (limits := LIMITS.get(x.node.dtype)) and not limits.low <= bound <= limits.high:
+            raise TraceError(f"clamp's bound {bound} does not fit {x.node.dtype}; widen the tensor with `.long()`")
     x = x if min is None else _promoting("maximum", x, min)
     return x if max is None else _promoting("minimum", x, max)
 

@@ -11,10 +11,11 @@ from qgen.arrays.qtensor import QTensor
 from qgen.errors import ArgumentError, ArgumentTypeError, TraceError
 from qgen.integrations.torch.block_mask import mask_function
 from qgen.integrations.torch.captures import Captures, CapturingGraph
+from qgen.integrations.torch.effects import PureFunction
 from qgen.integrations.torch.tensors import SUPPORTED, TracedTensor, traced
 from qgen.ir.advice import explain_failures
 from qgen.ir.expr import Program
-from qgen.ir.mods import Pretraced, inputs_of, output_of
+from qgen.ir.mods import Pretraced, call_mod, inputs_of, output_of
 from qgen.ops.attention import attention
 
 
@@ -41,8 +42,6 @@ def flex_attention(
         block_mask = mask_function(block_mask, (*query.shape[:3], key.shape[2]))
     elif block_mask is not None and not callable(block_mask):
         raise ArgumentTypeError(f"block_mask is a {type(block_mask).__name__}; it must be a BlockMask or a function")
-    if score_mod is not None and not callable(score_mod):
-        raise ArgumentTypeError(f"score_mod is a {type(score_mod).__name__}; it must be a function")
     captures = Captures()
     functions = {
         role: _trace(role, function, CapturingGraph(captures, query.device))
@@ -81,7 +80,9 @@ def _trace(role: str, function: Callable[..., Any], graph: CapturingGraph) -> Pr
     """Every call does this, since what the function closes over may have changed."""
 
     def run() -> Program:
-        result = traced(graph, function(*[TracedTensor(graph, each.position) for each in inputs_of(role, graph)]))
+        inputs = [TracedTensor(graph, each.position) for each in inputs_of(role, graph)]
+        with PureFunction(graph.captures):
+            result = traced(graph, call_mod(role, function, inputs, {}))
         if isinstance(result, TracedTensor):
             if result.shape.numel() != 1:
                 raise TraceError(f"it returns a tensor of shape {tuple(result.shape)}; it must return one value")

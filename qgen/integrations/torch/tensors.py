@@ -74,6 +74,11 @@ class TracedTensor:
             args, function = (args[1], args[0], *args[2:]), torch.where
         return _apply(next(_stand_ins([*args, *kwargs.values()])).graph, _name_of(function), *args, **kwargs)
 
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TraceError("len(), torch.tensor() and torch.as_tensor() do not take a traced value with no axes")
+        return int(self.shape[0])
+
     def __iter__(self) -> Iterator["TracedTensor"]:
         if not self.shape:
             raise TraceError("a tensor with no axes cannot be iterated over")
@@ -103,10 +108,26 @@ def _reflected(name: str) -> Callable[..., Any]:
     return lambda self, other: _apply(self.graph, name, other, self)
 
 
+def _in_place(name: str) -> Callable[..., Any]:
+    """Other names for the tensor, and its views, see the change."""
+
+    def update(self: TracedTensor, other: Any) -> TracedTensor:
+        if isinstance(self, _Captured):
+            refuse("an in-place operator on a closed-over tensor", "`x = x + y`")
+        result = _apply(self.graph, name, self, other)
+        if result.shape != self.shape or not torch.can_cast(result.dtype, self.dtype):
+            raise TraceError(f"an in-place {name} on {self.dtype} cannot hold its result; write `x = x + y`")
+        self.nodes[...] = _to(result, self.dtype).nodes
+        return self
+
+    return update
+
+
 for _special, _name in _SPECIAL_METHODS.items():
     setattr(TracedTensor, _special, _method(_name))
 for _special, _name in _OPERATORS.items():
     setattr(TracedTensor, f"__r{_special}__", _reflected(_name))
+    setattr(TracedTensor, f"__i{_special}__", _in_place(_name))
 
 
 class _Captured(TracedTensor):
@@ -211,7 +232,7 @@ def _getitem(x: TracedTensor, key: Any) -> TracedTensor:
     if not isinstance(x, _Captured) or any(index is None for index in keys):
         if tensors:
             refuse("a traced index into a computed tensor, or beside None,", "the index first, as in `f(table[i, j])`,")
-        return TracedTensor(graph, x.nodes[tuple(keys)])
+        return TracedTensor(graph, x.nodes[tuple(keys) if Ellipsis in keys else (*keys, ...)])  # It stays a view.
 
     at = next((at for at, index in enumerate(keys) if index is Ellipsis), len(keys))
     given = keys[:at] + keys[at + 1 :]
@@ -229,6 +250,8 @@ def _getitem(x: TracedTensor, key: Any) -> TracedTensor:
 
 def _to(x: TracedTensor, *args: Any, dtype: Any = None, device: Any = None, non_blocking: bool = False) -> TracedTensor:
     for arg in args:
+        if isinstance(arg, str) and arg.startswith("torch."):
+            refuse(f"the type {arg!r}", "a dtype, as in `x.to(torch.int32)`,")
         dtype = arg if isinstance(arg, torch.dtype | type) else getattr(arg, "dtype", dtype)
     if dtype is None or (name := traced_dtype(dtype)) == traced_dtype(x.dtype):
         return x
@@ -241,11 +264,11 @@ def _full(x: TracedTensor, size: Any, fill_value: Any, *, dtype: Any = None, dev
 
 
 def _reduce(name: str, x: TracedTensor, dim: Any = None, keepdim: bool = False) -> TracedTensor:
-    axes = range(x.ndim) if dim is None or not x.ndim else [dim] if isinstance(dim, int) else dim
+    axes = range(x.ndim) if dim in (None, (), []) or not x.ndim else [dim] if isinstance(dim, int) else dim
     terms = np.moveaxis(x.nodes, axes, range(len(axes)))
     terms = terms.reshape(-1, *terms.shape[len(axes) :])
     result = reduce(partial(_apply, x.graph, name), (TracedTensor(x.graph, term) for term in terms))
-    return TracedTensor(x.graph, np.expand_dims(result.nodes, tuple(axes))) if keepdim else result
+    return TracedTensor(x.graph, np.expand_dims(result.nodes, tuple(axes) if keepdim else ()).copy())
 
 
 def _accumulate(name: str, x: TracedTensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
@@ -291,7 +314,8 @@ _CASTS = {
 _STRUCTURAL: dict[str, Callable[..., Any]] = {
     **{name: partial(_to, dtype=dtype) for name, dtype in _CASTS.items()},
     **dict.fromkeys(("to", "type", "type_as"), _to),
-    **dict.fromkeys(("clone", "contiguous", "detach"), lambda x: x),
+    **dict.fromkeys(("contiguous", "detach"), lambda x: x),
+    "clone": lambda x: TracedTensor(x.graph, x.nodes.copy()),
     **dict.fromkeys(("dot", "matmul"), _matmul),
     **dict.fromkeys(("reshape", "view"), _reshape),
     "getitem": _getitem,
