@@ -23,7 +23,7 @@ def attention(target: str, phase: str, kv: str, dtype: str = "float16", **option
 
 def conversion(target: str, format: str, encodes: bool) -> str:
     plan = plan_conversion(row_layout(format, 128, "float16"), "float16", Target.parse(target), encodes, (1, 1, 1, 128))
-    return plan.launches[0].module.source
+    return plan.main.module.source
 
 
 def sources() -> dict[str, str]:

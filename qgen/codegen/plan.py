@@ -26,6 +26,7 @@ class Launch:
     block: int = 1
     shared_bytes: int = 0
     scalars: Mapping[str, Value] = field(default_factory=dict)  # fields of Args that the planner chooses
+    prepares: bool = False  # It only fills the workspace for a later launch.
 
 
 @dataclass(frozen=True)
@@ -38,4 +39,4 @@ class Plan:
     @property
     def main(self) -> Launch:
         """The launch that does the call's work; for a batch that mixes decode and prefill, the decoding one."""
-        return self.launches[0]
+        return next(launch for launch in self.launches if not launch.prepares)

@@ -156,6 +156,7 @@ class Problem:
     new_len: int = 0  # A KVCache appends this many rows of k_new and v_new, which `alignment` also names.
     padded: bool = False  # With a KVCache, seq_lens may say that only some of a request's rows of q are real.
     lists: BlockLists | None = None
+    mask_has_heads: bool = False  # `mask` is not broadcast over heads.
 
     @property
     def most_queries(self) -> int:

@@ -127,6 +127,7 @@ def _program(
             shape.constants.get("page_size", 0), bound(scalars.get("window", 0)), shape.return_weights, alignment,
             scalars.get("max_query_len"), new_len=scalars.get("new_len", 0),
             padded=arguments.cache is not None and "seq_lens" in arguments.arrays, lists=shape.lists,
+            mask_has_heads="mask" in arguments.arrays and arguments.arrays["mask"].shape[-3:-2] > (1,),
         )  # fmt: skip
         plan = plan_attention(variant, problem, backend.target, preferred or tunings.preferred(variant, backend))
     check = indices.check_contents if has_host_indices else None

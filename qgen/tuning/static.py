@@ -137,7 +137,7 @@ def count(workload: Workload, schedule: Schedule | None = None) -> Counters:
     """The main launch's."""
     with counting() as launches:
         workload.call(schedule)()
-    return launches[0].counters
+    return next(each.counters for each in launches if not each.launch.prepares)
 
 
 class _OneBlock(SimulatedBackend):

@@ -10,6 +10,11 @@ ${elements()}
 //% include "cuda/rows.h"
 //% include "cuda/carry.h"
 //% include "cuda/pieces.h"
+//% if spec.key_blocks
+//% include "cuda/listed_keys.h"
+//% elif has_maps
+//% include "cuda/tile_map.h"
+//% endif
 //% if k.format.rotate or v.format.rotate
 //% include "cuda/basis.h"
 //% endif
@@ -41,25 +46,63 @@ INLINE int fixed_split_keys(int keys) {
   return max<int>(MIN_KEYS, ceil_div<uint32>(keys, MAX_SPLITS * C::KEYS) * C::KEYS);
 }
 
-// Applies biases, masks and the user's functions to one row. KeyTile::needs_mask says where they can be skipped.
+// Kernels go through keys with this iterator. One that SKIPS may find no tile in a piece that has keys.
+template <class C, int COUNT = C::KEYS>
+using SeenKeys = ${"ListedTile" if spec.key_blocks else "MappedTile" if has_maps else "KeyTile"}<C, COUNT>;
+constexpr bool SKIPS = Spec::KEY_BLOCKS || Spec::MASKS_KEYS;
+
+// The whole warp must call this. Only a list makes it anything but a sum.
+template <class C, int COUNT> INLINE int key_at(const KeyTile<C, COUNT>& keys, int i) { return keys.first_key + i; }
+
+// Calls visit(keys) for each tile of keys of one source. The whole block must call this.
+template <class C, class Visit>
+INLINE void for_key_tiles(const Args& args, const RowTile& tile, Visit visit) {
+  for_pieces<C>(args, tile, [&](const RowTile& piece) {
+    for (auto keys = SeenKeys<C>::first(args, piece); keys; ++keys) visit(keys);
+  });
+}
+
+// Whether is_kept has a say in this tile. The whole warp must call this.
+template <class Keys>
+INLINE bool needs_test(const Keys& keys) { return ${"keys.needs_test()" if has_maps else "Spec::MASKS_KEYS"}; }
+
+// This many neighbouring rows get the same answers from is_kept.
+constexpr int LIKE_ROWS = ${"1" if spec.mask or mod_reads_head else "Spec::GQA"};
+
+// The key, or for one that the tile lacks, some key that masks and biases have.
+INLINE int existing_key(const RowTile& tile, int key) {
+  return Spec::KEY_BLOCKS ? max(key, tile.request.keys.begin) : clamp(key, tile.keys.begin, tile.keys.end - 1);
+}
+
+// Applies biases, masks and the user's functions to one row. An iterator's needs_mask says where they can be skipped.
 struct RowMask {
   const Args& args;
   const RowTile& tile;
   int head, query;
   Span seen;
+  bool tests;  // Without this, is_kept is left to the caller.
 
   template <class C, int COUNT>
-  INLINE RowMask(const KeyTile<C, COUNT>& keys, int row)
-      : args(keys.args), tile(keys.tile), head(tile.head(row)), query(tile.query(row)) {
-    seen = keys_seen(args, tile.request, query);
+  INLINE RowMask(const KeyTile<C, COUNT>& keys, int row, bool tests) : RowMask(keys.args, keys.tile, row, tests) {
     seen = {max(seen.begin, tile.keys.begin), min(seen.end, tile.keys.end)};
     // After a short page's keys come slots whose positions belong to the next page.
     if constexpr (C::STORAGE == Storage::CACHE_PAGES) seen.end = min(seen.end, keys.first_key + keys.present().end);
   }
-
+//% if spec.key_blocks
+${""}
+  template <int COUNT>
+  INLINE RowMask(const GatheredKeys<COUNT>& keys, int row, bool tests) : RowMask(keys.args, keys.tile, row, tests) {}
+//% endif
+${""}
   INLINE float operator()(int key, float score) const {
-    const int existing = clamp(key, tile.keys.begin, tile.keys.end - 1);
+    const int existing = existing_key(tile, key);
     score = adjust_score(args, tile.request, head, query, existing, score);
-    return seen.begin <= key && key < seen.end && is_kept(args, tile.request, head, query, existing) ? score : -INF;
+    const bool is_seen = seen.begin <= key && key < seen.end;
+    return is_seen && (!tests || is_kept(args, tile.request, head, query, existing)) ? score : -INF;
   }
+
+ private:
+  INLINE RowMask(const Args& args, const RowTile& tile, int row, bool tests)
+      : args(args), tile(tile), head(tile.head(row)), query(tile.query(row)),
+        seen(keys_seen(args, tile.request, query)), tests(tests) {}
 };

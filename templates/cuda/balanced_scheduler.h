@@ -18,11 +18,14 @@ struct RequestWork {
   int steps, step_keys, step_cost, tile_cost;
 
   INLINE RequestWork(const Args& args, int index) : request(checked_request<C>(args, index)) {
-    row_tiles = request.queries <= args.max_queries ? ceil_div<uint32>(request.queries * Spec::GQA, C::ROWS) : 0;
+    row_tiles = request.queries <= args.max_queries ? count_row_tiles<C>(args, request) : 0;
     tiles = row_tiles * args.kv_heads;
     const int begin = keys_scheduled(args, request, 0).begin;
     const int end = keys_scheduled(args, request, request.queries - 1).end;
-    const int keys = tiles > 0 && begin < end ? end - origin_of<C>(args, request, begin) : 0;
+    const auto extent = [&] {
+      return Spec::KEY_BLOCKS ? args.listed_blocks * args.block_keys : end - origin_of<C>(args, request, begin);
+    };
+    const int keys = tiles > 0 && begin < end ? extent() : 0;
     step_keys = Spec::BATCH_INVARIANT ? fixed_split_keys<C>(keys) : C::KEYS;
     step_cost = step_keys / C::KEYS * ITERATION_COST + Spec::BATCH_INVARIANT * SPLIT_COST;
     steps = max(ceil_div<uint32>(keys, step_keys), 1u);
@@ -35,6 +38,16 @@ struct RequestWork {
   INLINE int64 cost() const { return max<int64>(int64(tiles) * tile_cost, 1); }
 };
 
+//% if has_maps
+// It has no rows if its request has fewer, or is another launch's.
+template <class C>
+INLINE RowTile numbered_tile(const Args& args, uint32 number, int kv_head) {
+  const Request request = checked_request<C>(args, number / args.request_maps);
+  if (request.queries > args.max_queries) return {};
+  return row_tile<C>(args, request, kv_head, number % args.request_maps * C::ROWS);
+}
+
+//% endif
 // A block's run of the line, and the request in which it begins.
 struct Run {
   int64 length, begin, end;  // The last runs are cut short, or empty.
@@ -121,8 +134,10 @@ INLINE void for_splits(const Args& args, Attend attend) {
     else run.begin = run.request_begin += work.cost(), ++run.request;
     if (work.tiles == 0 || first == last) continue;
 
-    const int kv_head = uint32(number) / work.row_tiles, first_row = (number - kv_head * work.row_tiles) * C::ROWS;
+    const int kv_head = uint32(number) / work.row_tiles;
+    const int first_row = first_row_of<C>(args, work.request, number - kv_head * work.row_tiles);
     Split split = {row_tile<C>(args, work.request, kv_head, first_row)};
+    if (Spec::KEY_BLOCKS && split.tile.rows == 0) continue;
     if (IS_CACHE<C> && split.tile.keys.begin < split.tile.keys.end)
       split.tile.origin = origin_of<C>(args, work.request, split.tile.keys.begin);
     split.tile = split.tile.slice(first * work.step_keys, last * work.step_keys);

@@ -13,6 +13,11 @@ struct RowPlace {
   const char *k, *v;
 };
 
+INLINE RowPlace new_token(const Args& args, const RowTile& tile, int token) {
+  const int index = tile.request.index, row = tile.request.first_query + token;
+  return {args.k_new.at(index, tile.kv_head, row), args.v_new.at(index, tile.kv_head, row)};
+}
+
 // A format, as K or V has it in pages.
 template <class F, bool IS_V>
 struct InPages : F {
@@ -81,6 +86,15 @@ struct KeyTile<C, COUNT, Storage::CACHE_PAGES> {
     filled = min(filled, tile.keys.end - first_key);
   }
 
+  // Goes to the first later tile that does not end before `key`. The whole warp must call this.
+  INLINE void skip_to(int key) {
+    const int entry = find_entry(table, pages, key);
+    const int wanted = entry * PAGE_TOKENS + clamp(key - table[entry].first, 0, PAGE_TOKENS - 1);
+    table_slot += max(wanted - int(table_slot) - COUNT, 0) / C::KEYS * C::KEYS;
+    load_next();
+    ++*this;
+  }
+
   INLINE KeyTile ahead(int steps) const {
     KeyTile keys = *this;
     for (; steps > 0; --steps) ++keys;
@@ -128,10 +142,7 @@ struct KeyTile<C, COUNT, Storage::CACHE_ROWS> : KeyTile<C, COUNT, Storage::ARRAY
   INLINE RowPlace place_of(int key) const {
     const Args& args = this->args;
     const RowTile& tile = this->tile;
-    if (key >= length) {
-      const int index = tile.request.index, row = tile.request.first_query + key - length;
-      return {args.k_new.at(index, tile.kv_head, row), args.v_new.at(index, tile.kv_head, row)};
-    }
+    if (key >= length) return new_token(args, tile, key - length);
     int slot = key + slot_shift;
     if (slot - args.keep_first >= ring_slots(args)) slot -= ring_slots(args);
     const char* k = residual + int64(slot) * SLOT_BYTES;

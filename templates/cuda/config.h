@@ -27,3 +27,13 @@ ${readers(widths[1])}};
 //% endif
 static_assert(SCHEDULER_BYTES + sizeof(FloatShared<Config>) == ${shared_bytes}, "Python sizes the launch");
 //% endmacro
+
+/*# The launch that goes before a kernel with masks. Its scheduler has numbered the tiles. #*/
+//% macro map_kernel(has_maps)
+//% if has_maps
+${""}
+KERNEL(MAP_THREADS) map_tiles(const Args args) {
+  write_maps<Config>(args, [&](int number, int kv_head) { return numbered_tile<Config>(args, number, kv_head); });
+}
+//% endif
+//% endmacro

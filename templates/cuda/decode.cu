@@ -1,12 +1,12 @@
 //% include "cuda/attention.h"
 //% include "cuda/splits.h"
-//% include "cuda/balanced_scheduler.h"
+//% include "cuda/" ~ scheduler ~ "_scheduler.h"
 //% include "cuda/decode.h"
 //% if k.format.rotate or v.format.rotate
 //% include "cuda/decode_rotated.h"
 //% endif
 //% include "cuda/source.h"
-//% from "cuda/config.h" import tiling
+//% from "cuda/config.h" import map_kernel, tiling
 //% macro stages(staging)
   static constexpr int STAGE_BYTES = ${staging.bytes};
   static constexpr bool READS_PADDING = ${staging.reads_padding};
@@ -53,5 +53,5 @@ static_assert(SCHEDULER_BYTES + sizeof(DecodeShared<Config>) == ${shared_bytes},
 KERNEL(Config::THREADS, ${resident}) decode(const Args args) {
   for_splits<Config>(args, [&](const Split& split) { attend_decode<Config>(args, split); });
 }
-
+${map_kernel(has_maps)}
 }  // namespace qgen

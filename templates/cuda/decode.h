@@ -89,12 +89,14 @@ struct DecodeWarp {
     }
   }
 
-  INLINE void mask(const WarpKeys<C>& keys) {
+  template <class Keys>
+  INLINE void mask(const Keys& keys) {
+    const bool tests = needs_test(keys);
     UNROLL for (int n = 0; n < ROW_TILES; ++n)
       UNROLL for (int i = 0; i < 2; ++i) {
-        const RowMask masked(keys, row_of(n, i));
+        const RowMask masked(keys, row_of(n, i), tests);
         UNROLL for (int j = 0; j < 2 * KEY_TILES; ++j)
-          score(n, i, j) = masked(keys.first_key + 8 * j + lane_index() / 4, score(n, i, j));
+          score(n, i, j) = masked(key_at(keys, 8 * j + lane_index() / 4), score(n, i, j));
       }
   }
 
@@ -169,8 +171,8 @@ struct DecodeWarp {
     const Factors<V> v_factors(C::v(args, tile).scale);
     const Scaler scaled(args, k_factors.outer);
 
-    auto keys = WarpKeys<C>::first(args, tile, warp_index());
-    Loader<C> loader(keys);
+    const auto first = WarpKeys<C>::first(args, tile, warp_index());
+    Loader<C> loader(first);
     if constexpr (C::READS_PADDING) {  // No copy writes it.
       for (int at = 16 * lane_index(); at < sizeof stages; at += 16 * WARP_SIZE) store<uint4>(stages[0] + at, {});
       __syncwarp();
@@ -182,6 +184,7 @@ struct DecodeWarp {
 
     Carry<DecodeWarp, C::WARP_KEYS> carry;
     uint32 tiles = 0;
+    auto keys = ${"loader.arrived()" if spec.key_blocks else "first"};
     for (int stage = 0, spare = C::STAGES - 1; keys; ++keys) {
       __syncwarp();  // The spare stage has been read.
       const StageCopy<C> copy = loader.start(stages[spare]);

@@ -4,7 +4,7 @@
 // Each warp has stages of its own, so the main loop needs no barrier. Rows lie as they do in the cache, still packed,
 // an odd number of 16 bytes apart so that eight of them fill the banks.
 
-template <class C> using WarpKeys = KeyTile<C, C::WARP_KEYS>;
+template <class C> using WarpKeys = SeenKeys<C, C::WARP_KEYS>;
 
 // The rows of one array, each of which serves TOKENS tokens. LANES lanes copy a row, in vectors of VECTOR bytes.
 template <int OFFSET, int BYTES_, int PITCH, int VECTOR_, int LANES_, int TOKENS_>
@@ -72,8 +72,8 @@ struct ArrayCopy {
   }
 
   // Absent keys become zeros, codes and scales alike, since the cache may hold anything there.
-  template <class RowOf>
-  INLINE void start(char* stage, const WarpKeys<C>& keys, RowOf row_of) {
+  template <class Keys, class RowOf>
+  INLINE void start(char* stage, const Keys& keys, RowOf row_of) {
     UNROLL for (int pass = 0; pass < PASSES; ++pass) {
       const char* row = row_of(token_of(pass));
       const bool wanted = keys.has_any(token_of(pass), A::TOKENS);
@@ -126,6 +126,9 @@ struct StageCopy {
   INLINE void finish() const { k.finish(stage), v.finish(stage); }
 };
 
+//% if spec.key_blocks
+//% include "cuda/decode_gather.h"
+//% else
 // Starts the copies of a warp's tiles, in order. It looks up each tile's pages while the tile before is copied, so that
 // no copy waits for the page table.
 template <class C, bool = IS_CACHE<C>>
@@ -143,7 +146,7 @@ struct Loader {
   INLINE StageCopy<C> start(char* stage) {
     Place place = keys.place(entry);
     if (C::PAGED && place.page < 0) has_bad_page = true, place.page = 0;
-    entry = keys.ahead(1).look_up(lane_index() % C::WARP_KEYS);
+    if constexpr (C::PAGED) entry = keys.ahead(1).look_up(lane_index() % C::WARP_KEYS);
     StageCopy<C> copy;
     copy.stage = stage;
     copy.k.start(stage, k, keys, place);
@@ -153,7 +156,8 @@ struct Loader {
     return copy;
   }
 };
-//% if cache
+//% endif
+//% if cache and not spec.key_blocks
 ${""}
 // A KVCache's iterators look ahead by themselves, and only qgen writes its tables.
 template <class C>

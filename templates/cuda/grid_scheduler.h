@@ -5,11 +5,13 @@
 // of rows, and blockIdx.y one of args.splits even splits of its keys. Late queries go first, since under `causal` they
 // take longest.
 
-// Packed requests may have any length. One spare number for each makes room for its last, partial tile.
+// Packed requests may have any length. One spare number for each makes room for its last, partial tile. With
+// key_blocks each block of queries may end in such a tile.
 template <class C>
 INLINE uint32 first_tile_number(const Args& args, int index) {
   if (!args.cu_seqlens_q.data) return index * args.row_tiles;
-  return uint32(integer_or(args.cu_seqlens_q, index, 0)) * Spec::GQA / C::ROWS + index;
+  const uint32 queries = integer_or(args.cu_seqlens_q, index, 0);
+  return queries * Spec::GQA / C::ROWS + index + (Spec::KEY_BLOCKS ? queries / args.block_queries : 0);
 }
 
 // The request to which a tile's number belongs, or -1 if no request is well formed.
@@ -23,6 +25,17 @@ INLINE int find_request(const Args& args, uint32 number) {
     else high = middle;
   }
   return low;
+}
+
+// It has no rows if the number is spare, or its request is another launch's.
+template <class C>
+INLINE RowTile numbered_tile(const Args& args, uint32 number, int kv_head) {
+  const int index = find_request<C>(args, number);
+  if (index < 0) return {};
+  const Request request = checked_request<C>(args, index);
+  const uint32 own = number - first_tile_number<C>(args, index);
+  if (request.queries < args.min_queries || own >= count_row_tiles<C>(args, request)) return {};
+  return row_tile<C>(args, request, kv_head, first_row_of<C>(args, request, own));
 }
 
 // Of the requests before `end`, this launch serves this many. The whole warp must call this.
@@ -39,11 +52,10 @@ INLINE int count_served(const Args& args, int end) {
 template <class C, class Attend>
 INLINE void for_splits(const Args& args, Attend attend) {
   const uint32 block = gridDim.x - 1 - blockIdx.x, number = block / args.kv_heads, kv_head = block % args.kv_heads;
-  const int index = find_request<C>(args, number);
-  if (index < 0) return;
-  const Request request = checked_request<C>(args, index);
-  const int64 first_row = int64(number - first_tile_number<C>(args, index)) * C::ROWS;
-  if (request.queries < args.min_queries || first_row >= request.queries * Spec::GQA) return;
+  const RowTile whole = numbered_tile<C>(args, number, kv_head);
+  if (whole.rows == 0) return;
+  const Request& request = whole.request;
+  const int index = request.index;
 
   // A padded batch is planned as if it had one long request. If it has more, they share that one's splits.
   int splits = args.splits, earlier_requests = index;
@@ -53,8 +65,8 @@ INLINE void for_splits(const Args& args, Attend attend) {
   }
 
   const int64 earlier_queries = args.cu_seqlens_q.data ? request.first_query : int64(earlier_requests) * args.q_len;
-  const int64 row = (earlier_queries * args.kv_heads + kv_head * request.queries) * Spec::GQA + first_row;
-  const RowTile tile = split_of<C>(row_tile<C>(args, request, kv_head, first_row), blockIdx.y, splits);
+  const int64 row = (earlier_queries * args.kv_heads + kv_head * request.queries) * Spec::GQA + whole.first_row;
+  const RowTile tile = split_of<C>(whole, blockIdx.y, splits);
 
   // The kernels need all their registers, so the split lies in shared memory.
   static_assert(sizeof(Split) <= SCHEDULER_BYTES);

@@ -5,7 +5,8 @@
 // ---- The passes that a kernel makes over a split's keys (cuda/pieces.h)
 //
 // Arrays are one source of keys, in one piece. A KVCache is two: the kernel's config C reads its pages, and
-// Unquantized<C> the rest. Each has a piece for every run of positions in which it holds keys.
+// Unquantized<C> the rest. Each has a piece for every run of positions in which it holds keys. With key_blocks
+// each source is one piece, from which the iterator picks that source's keys.
 
 template <class C> constexpr bool IS_CACHE = C::STORAGE != Storage::ARRAYS;
 template <class C> struct Unquantized;
@@ -14,7 +15,7 @@ template <class C> struct Unquantized;
 template <class C, class Visit>
 INLINE void for_pieces(const Args& args, const RowTile& tile, Visit visit) {
   if (tile.keys.begin >= tile.keys.end) return;
-//% if cache
+//% if cache and not spec.key_blocks
   constexpr bool IS_PAGES = C::STORAGE == Storage::CACHE_PAGES;
   NO_UNROLL for (int i = 0; i < (IS_PAGES ? 2 : 4); ++i) {
     const Span quantized = {args.keep_first, max(stored_request(args, tile).quantized_end, args.keep_first)};
@@ -25,14 +26,6 @@ INLINE void for_pieces(const Args& args, const RowTile& tile, Visit visit) {
 //% else
   visit(tile);
 //% endif
-}
-
-// Calls visit(keys) for each tile of keys of one source. The whole block must call this.
-template <class C, class Visit>
-INLINE void for_key_tiles(const Args& args, const RowTile& tile, Visit visit) {
-  for_pieces<C>(args, tile, [&](const RowTile& piece) {
-    for (auto keys = KeyTile<C>::first(args, piece); keys; ++keys) visit(keys);
-  });
 }
 
 // A tile whose keys begin at `begin` has its steps begin here. In a cache, that suits pages that no crop has moved.

@@ -3,7 +3,7 @@
 //% include "cuda/" ~ scheduler ~ "_scheduler.h"
 //% include "cuda/prefill.h"
 //% include "cuda/source.h"
-//% from "cuda/config.h" import readers, tiling
+//% from "cuda/config.h" import map_kernel, readers, tiling
 // ---- The schedule, and the kernel (cuda/prefill.cu)
 
 struct Config : ${"PageSource" if cache else "Source"} {
@@ -23,5 +23,5 @@ static_assert(SCHEDULER_BYTES + sizeof(PrefillShared<Config>) == ${shared_bytes}
 KERNEL(Config::THREADS, 1) prefill(const Args args) {
   for_splits<Config>(args, [&](const Split& split) { attend_prefill<Config>(args, split); });
 }
-
+${map_kernel(has_maps)}
 }  // namespace qgen

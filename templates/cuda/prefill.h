@@ -69,9 +69,33 @@ struct PrefillWarp {
   INLINE void mask(const Keys& keys) {
     UNROLL for (int m = 0; m < ROW_TILES; ++m)
       UNROLL for (int i = 0; i < 2; ++i) {
-        const RowMask masked(keys, row_of(m, i));
-        UNROLL for (int j = 0; j < LANE_KEYS; ++j) score(m, i, j) = masked(keys.first_key + key_of(j), score(m, i, j));
+        const RowMask masked(keys, row_of(m, i), false);
+        UNROLL for (int j = 0; j < LANE_KEYS; ++j) score(m, i, j) = masked(key_at(keys, key_of(j)), score(m, i, j));
       }
+    if (needs_test(keys))
+      UNROLL for (int first = 0; first < C::KEYS; first += WARP_SIZE) hide(keys, first);
+  }
+
+  // Applies is_kept to 32 keys. Each lane tests one key, so its reads coalesce, and rows that are alike share a test.
+  template <class Keys>
+  INLINE void hide(const Keys& keys, int first_key) {
+    constexpr int WARP_ROWS = 16 * ROW_TILES;
+    constexpr int TESTS = ceil_div(WARP_ROWS % LIKE_ROWS ? WARP_ROWS + LIKE_ROWS - 1 : WARP_ROWS, LIKE_ROWS);
+    const RowTile& tile = keys.tile;
+    const int key = existing_key(tile, key_at(keys, first_key + lane_index()));
+    const int first = first_row() - uint32(tile.first_row + first_row()) % LIKE_ROWS;
+    uint32 kept[ROW_TILES][2] = {};
+    UNROLL for (int n = 0; n < TESTS; ++n) {
+      const int row = first + n * LIKE_ROWS;
+      const bool own = is_kept(keys.args, tile.request, tile.head(row), tile.query(row), key);
+      const uint32 bits = __ballot_sync(ALL_LANES, own);
+      UNROLL for (int m = 0; m < ROW_TILES; ++m)
+        UNROLL for (int i = 0; i < 2; ++i) kept[m][i] = row <= row_of(m, i) ? bits : kept[m][i];
+    }
+    UNROLL for (int m = 0; m < ROW_TILES; ++m)
+      UNROLL for (int i = 0; i < 2; ++i)
+        UNROLL for (int j = 0; j < min(LANE_KEYS, WARP_SIZE / 4); ++j)
+          if (!(kept[m][i] >> key_of(j) & 1)) score(m, i, first_key / 4 + j) = -INF;
   }
 
   INLINE void update_row_max() {
@@ -158,11 +182,11 @@ INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile t
   const Scaler scaled(args, KLoad::outer(k));
   const bool has_rows = warp.first_row() < tile.rows;  // A warp with none only helps to load.
 
-  auto keys = KeyTile<S>::first(args, tile);
+  auto keys = SeenKeys<S>::first(args, tile);
   KLoad(shared.k, k, keys, has_bad_page).finish(shared.k, k);
   Carry<PrefillWarp<C>, C::KEYS> carry;
   uint32 tiles = 0;
-  for (; keys; ++keys) {
+  while (keys) {
     __syncthreads();
     const VLoad values(shared.v, v, keys, has_bad_page);
     if (has_rows) {
@@ -174,7 +198,8 @@ INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile t
     if constexpr (MAY_SHRINK) is_shrunk = values.finish_within_range(shared.v, v);
     else values.finish(shared.v, v);
     __syncthreads();
-    const KLoad next_keys(shared.k, k, keys.ahead(1), has_bad_page);
+    ++keys;
+    const KLoad next_keys(shared.k, k, keys, has_bad_page);
     if (is_shrunk) warp.scale_output(VLoad::SHRINK);
     if (has_rows) warp.multiply_values(shared, shift);
     if (is_shrunk) warp.scale_output(1 / VLoad::SHRINK);

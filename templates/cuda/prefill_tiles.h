@@ -37,6 +37,7 @@ struct TileLoad {
   static constexpr int KEY_VECTORS = ceil_div(To::VECTORS, KEY_THREADS);
   typename Reader::Vector vectors[THREAD_KEYS][KEY_VECTORS];
   PackedRow rows[THREAD_KEYS];
+  bool is_idle;  // An iterator that skips has no key to offer after its last tile.
 
   // Decoded operands are half the values, since a value at the end of float16's range could round past it. A row
   // that is turned back needs more room, as its errors can gather in one channel.
@@ -56,16 +57,20 @@ struct TileLoad {
       }
   }
 
-  INLINE TileLoad(To& to, const Reader& reader, const KeyTile<C>& keys, bool& has_bad_page) {
-    UNROLL for (int i = 0; i < THREAD_KEYS; ++i) rows[i] = reader.row(readable_place(keys, key(i), has_bad_page));
-    for_vectors([&](int i, int j, int vector, bool is_whole) {
-      if constexpr (IS_COPIED) cp_async<16>(to.address(key(i), vector), rows[i].codes + 16 * vector, is_whole);
-      else if (is_whole) vectors[i][j] = reader.fetch(rows[i], vector);
-    });
+  INLINE TileLoad(To& to, const Reader& reader, const SeenKeys<C>& keys, bool& has_bad_page)
+      : is_idle(SKIPS && !keys) {
+    if (!is_idle) {
+      UNROLL for (int i = 0; i < THREAD_KEYS; ++i) rows[i] = reader.row(readable_place(keys, key(i), has_bad_page));
+      for_vectors([&](int i, int j, int vector, bool is_whole) {
+        if constexpr (IS_COPIED) cp_async<16>(to.address(key(i), vector), rows[i].codes + 16 * vector, is_whole);
+        else if (is_whole) vectors[i][j] = reader.fetch(rows[i], vector);
+      });
+    }
     cp_async_commit();
   }
 
   INLINE void finish(To& to, const Reader& reader) const {
+    if (is_idle) return cp_async_wait<0>();
     if constexpr (ROTATES_BACK)
       UNROLL for (int i = 0; i < THREAD_KEYS; ++i) finish_rotated(to, reader, i);
     else if constexpr (!IS_COPIED)

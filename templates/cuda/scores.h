@@ -60,19 +60,19 @@ INLINE void for_all_key_tiles(const Args& args, const RowTile& tile, Visit visit
 template <class C>
 struct FloatLoader {
   static constexpr int KEY_THREADS = C::CHANNELS / VECTOR, THREAD_KEYS = C::KEYS * KEY_THREADS / C::THREADS;
-  decltype(static_cast<KeyTile<C>*>(nullptr)->place(0)) places[THREAD_KEYS];
+  decltype(static_cast<SeenKeys<C>*>(nullptr)->place(0)) places[THREAD_KEYS];
 
   INLINE static int key(int i) { return threadIdx.x / KEY_THREADS + i * (C::THREADS / KEY_THREADS); }
 
-  INLINE FloatLoader(const KeyTile<C>& keys, bool& has_bad_page) {
+  INLINE FloatLoader(const SeenKeys<C>& keys, bool& has_bad_page) {
     UNROLL for (int i = 0; i < THREAD_KEYS; ++i) places[i] = readable_place(keys, key(i), has_bad_page);
   }
 
-  INLINE void load_k(const KeyTile<C>& keys, int first_channel) const {
+  INLINE void load_k(const SeenKeys<C>& keys, int first_channel) const {
     load(typename C::KReader{C::k(keys.args, keys.tile), keys.tile.kv_head}, first_channel);
   }
 
-  INLINE void load_v(const KeyTile<C>& keys, int first_channel) const {
+  INLINE void load_v(const SeenKeys<C>& keys, int first_channel) const {
     load(typename C::VReader{C::v(keys.args, keys.tile), keys.tile.kv_head}, first_channel);
   }
 
@@ -103,7 +103,7 @@ struct FloatLoader {
 
 // Gives the finished scores of a tile of keys, with -inf for hidden ones. Every thread of the block must come here.
 template <class C>
-INLINE void compute_scores(const KeyTile<C>& keys, const FloatLoader<C>& loader,
+INLINE void compute_scores(const SeenKeys<C>& keys, const FloatLoader<C>& loader,
                            float (&scores)[C::WARP_ROWS][C::LANE_KEYS]) {
   const auto& shared = shared_memory<FloatShared<C>>();
   const Args& args = keys.args;
@@ -122,12 +122,13 @@ INLINE void compute_scores(const KeyTile<C>& keys, const FloatLoader<C>& loader,
       }
   }
 
+  const bool tests = needs_test(keys);
   UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
-    const RowMask masked(keys, row_of_warp<C>(r));
+    const RowMask masked(keys, row_of_warp<C>(r), tests);
     UNROLL for (int j = 0; j < C::LANE_KEYS; ++j) {
       float score = __fmul_rn(dots[r][j], args.scale);
       if constexpr (Spec::SOFTCAP) score = __fmul_rn(args.softcap, tanhf(score / args.softcap));
-      scores[r][j] = masked(keys.first_key + key_of_lane(j), score);
+      scores[r][j] = masked(key_at(keys, key_of_lane(j)), score);
     }
   }
 }

@@ -5,7 +5,7 @@ constexpr int VECTOR = 8;  // Eight codes of any size fill whole bytes, and lie 
 
 // A place that may be read, and has finite values unless its page is bad. The first page stands in for a bad one.
 template <class C>
-INLINE auto readable_place(const KeyTile<C>& keys, int i, bool& has_bad_page) {
+INLINE auto readable_place(const SeenKeys<C>& keys, int i, bool& has_bad_page) {
   auto place = keys.place(i);
   if constexpr (C::PAGED)
     if (place.page < 0) has_bad_page = true, place.page = 0;

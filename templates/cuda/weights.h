@@ -32,12 +32,25 @@ INLINE Denominator denominator_of(const Args& args, int head, const Totals* spli
   return denominator_of(args, head, row_max, warp_sum(sum));
 }
 
+// They are either all of a request's rows, or those of its last query, which lie in one block of queries.
+template <class C>
+INLINE RowTile wanted_tile(const Args& args, int index, int kv_head, int number) {
+  const Request request = checked_request<C>(args, index);
+  const bool is_all = args.first_query == 0 && request.queries > 0;
+  const int offset = is_all ? first_row_of<C>(args, request, number) : number * C::ROWS;
+  return row_tile<C>(args, request, kv_head, first_wanted(args, request) * Spec::GQA + offset);
+}
+
+template <class C>
+INLINE RowTile numbered_tile(const Args& args, uint32 number, int kv_head) {
+  return wanted_tile<C>(args, number / args.row_tiles, kv_head, number % args.row_tiles);
+}
+
 // blockIdx.x names a request, a KV head, and one of that head's `blocks`.
 template <class C>
 INLINE RowTile wanted_rows(const Args& args, int blocks, int number) {
   const int head = blockIdx.x / blocks;
-  const Request request = checked_request<C>(args, head / args.kv_heads);
-  return row_tile<C>(args, request, head % args.kv_heads, first_wanted(args, request) * Spec::GQA + number * C::ROWS);
+  return wanted_tile<C>(args, head / args.kv_heads, head % args.kv_heads, number);
 }
 
 // There is a block for each tile of rows and split of keys.
@@ -45,7 +58,7 @@ template <class C>
 INLINE void sum_split(const Args& args) {
   const RowTile whole = wanted_rows<C>(args, args.row_tiles, blockIdx.x % args.row_tiles);
   if (whole.rows == 0) return;
-  const int fixed = fixed_split_keys<C>(whole.keys.end - whole.origin), split = blockIdx.y;
+  const int fixed = fixed_split_keys<C>(whole.extent()), split = blockIdx.y;
   const bool is_fixed = Spec::BATCH_INVARIANT && args.splits > 1;
   const RowTile tile =
       is_fixed ? whole.slice(split * fixed, (split + 1) * fixed) : split_of<C>(whole, split, args.splits);
@@ -66,6 +79,15 @@ INLINE void sum_split(const Args& args) {
     const Totals totals = {rows.softmax[r].row_max, is_invalid ? NOT_A_NUMBER : warp_sum(rows.softmax[r].sum)};
     if (row_of_warp<C>(r) < tile.rows && lane_index() == 0) totals_of(args, tile, row_of_warp<C>(r))[split] = totals;
   }
+}
+
+// The same rows over only these positions. A list may name them in any of its slots.
+INLINE RowTile within(RowTile tile, Span positions) {
+  const int begin = scheduled_number(tile.request, positions.begin);
+  const int end = scheduled_number(tile.request, positions.end);
+  if constexpr (!Spec::KEY_BLOCKS) return tile.slice(begin - tile.origin, end - tile.origin);
+  tile.keys = {clamp(begin, tile.keys.begin, tile.keys.end), clamp(end, tile.keys.begin, tile.keys.end)};
+  return tile;
 }
 
 // There is a block for each tile of keys. It takes every row in turn, so sums over queries have a fixed order.
@@ -92,8 +114,7 @@ INLINE void write_key_tile(const Args& args) {
   for (int number = 0; number < args.row_tiles; ++number) {
     const RowTile whole = wanted_rows<C>(args, args.key_tiles, number);
     if (whole.rows == 0) break;
-    const auto offset = [&](int position) { return scheduled_number(whole.request, position) - whole.origin; };
-    const RowTile tile = whole.slice(offset(first_key), offset(first_key + count));
+    const RowTile tile = within(whole, {first_key, first_key + count});
     if (tile.keys.begin < tile.keys.end) load_float_q<C>(args, tile);
     UNROLL for (int r = 0; r < C::WARP_ROWS; ++r)
       UNROLL for (int j = 0; j < C::LANE_KEYS; ++j)
@@ -107,7 +128,7 @@ INLINE void write_key_tile(const Args& args) {
         const int row = row_of_warp<C>(r);
         const Denominator all = denominator_of(args, tile.head(row), totals_of(args, tile, row));
         UNROLL for (int j = 0; j < C::LANE_KEYS; ++j)
-          if (const int key = keys.first_key - first_key + key_of_lane(j); scores[r][j] != -INF)
+          if (const int key = key_at(keys, key_of_lane(j)) - first_key; scores[r][j] != -INF)
             shared.p[row][key] = exp_below(scores[r][j], all.row_max) * all.inverse;
       }
     });

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from qgen.codegen.cuda import decode, general, prefill, scheduler, weights
-from qgen.codegen.cuda.scheduler import Kernel, Scheduler, Work, short_queries
+from qgen.codegen.cuda.scheduler import Kernel, Scheduler, Work, list_queries, short_queries
 from qgen.codegen.plan import Plan
 from qgen.codegen.variant import Problem, Variant
 from qgen.ir import schedule as schedules
@@ -56,11 +56,12 @@ def _divide(variant: Variant, problem: Problem) -> tuple[Work, ...]:
 
 
 def _choose(variant: Variant, problem: Problem, target: Target, work: Work) -> tuple[Generator, tuple[Schedule, ...]]:
-    is_short, queries = work.scheduler == "balanced", work.queries
+    is_short, queries = work.scheduler == "balanced", list_queries(problem, work.queries)
     if variant.spec.batch_invariant:  # The choice may follow only from whether a request is short.
         queries = short_queries(variant) if is_short else _MANY_QUERIES
     has_tensor_cores = variant.spec.dtype != "float32" and target.capability >= 80
-    in_order: tuple[Generator, ...] = (decode, prefill, general) if is_short else (prefill, general)
+    has_few_rows = is_short or variant.spec.key_blocks  # Lists can cut a long request into such tiles.
+    in_order: tuple[Generator, ...] = (decode, prefill, general) if has_few_rows else (prefill, general)
     for generator in in_order if has_tensor_cores else in_order[-1:]:
         if legal := generator.schedules(variant, problem, target, queries * variant.spec.gqa):
             return generator, legal

@@ -3,8 +3,8 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from qgen.codegen.cuda import limits
-from qgen.codegen.cuda.scheduler import FIELDS, Kernel, Scheduler
+from qgen.codegen.cuda import limits, tile_map
+from qgen.codegen.cuda.scheduler import Kernel, Scheduler, fields
 from qgen.codegen.cuda.staging import Staging, VectorBytes, stage, vector_bytes
 from qgen.codegen.variant import Problem, Variant
 from qgen.ir.schedule import Schedule
@@ -39,7 +39,9 @@ def schedules(variant: Variant, problem: Problem, target: Target, rows: int) -> 
 def _schedules(variant: Variant, target: Target, has_many_rows: bool, sizes: VectorBytes) -> tuple[Schedule, ...]:
     token_bytes = variant.k.bytes_per_token + variant.v.bytes_per_token
     legal = []
-    for warp_keys in (32, 16) if 32 * token_bytes <= _WARP_BYTES else (16, 32):
+    # Listed keys share a tile only if they share the scales that span tokens, and blocks of 16 are usual.
+    is_grouped = variant.spec.key_blocks and max(variant.k.token_unit, variant.v.token_unit) > 1
+    for warp_keys in (32, 16) if 32 * token_bytes <= _WARP_BYTES and not is_grouped else (16, 32):
         if stagings := _stagings(variant, warp_keys, sizes):
             registers = (4 if variant.k.format.rotate else 2) * stagings[0].k.steps + 4 * stagings[0].v.steps
             rows = 16 if has_many_rows and 2 * registers <= _MAX_HELD_REGISTERS else 8
@@ -88,16 +90,15 @@ def _resident(target: Target, pipelines: list[Pipeline], schedule: Schedule) -> 
 
 
 @lru_cache(maxsize=1024)
-def _kernel(variant: Variant, target: Target, schedule: Schedule, sizes: VectorBytes) -> Kernel:
+def _kernel(variant: Variant, target: Target, schedule: Schedule, scheduler: Scheduler, sizes: VectorBytes) -> Kernel:
     pipelines = _pipelines(variant, schedule, sizes)
     shared_bytes, resident = _shared_bytes(pipelines, schedule), _resident(target, pipelines, schedule)
     module = variant.module(
-        "decode", "cuda/decode.cu", target, *FIELDS["balanced"], limits=limits, schedule=schedule,
-        pipelines=pipelines, shared_bytes=shared_bytes, resident=resident,
+        "decode", "cuda/decode.cu", target, *fields(variant, scheduler), scheduler=scheduler, schedule=schedule,
+        pipelines=pipelines, shared_bytes=shared_bytes, resident=resident, **tile_map.context(variant),
     )  # fmt: skip
     return Kernel(module, schedule, shared_bytes, resident, min_keys=max(256, 2 * schedule.keys))
 
 
 def kernel(variant: Variant, problem: Problem, target: Target, schedule: Schedule, scheduler: Scheduler) -> Kernel:
-    assert scheduler == "balanced"
-    return _kernel(variant, target, schedule, vector_bytes(variant, problem))
+    return _kernel(variant, target, schedule, scheduler, vector_bytes(variant, problem))

@@ -2,9 +2,9 @@
 
 from functools import lru_cache
 
-from qgen.codegen.cuda import limits, vectors
+from qgen.codegen.cuda import limits, tile_map, vectors
 from qgen.codegen.cuda.limits import WARP_SIZE, ceil_div
-from qgen.codegen.cuda.scheduler import FIELDS, Kernel, Scheduler, divides_pages
+from qgen.codegen.cuda.scheduler import Kernel, Scheduler, divides_pages, fields
 from qgen.codegen.variant import Problem, Variant
 from qgen.ir.schedule import Schedule
 from qgen.ir.target import Target
@@ -47,6 +47,7 @@ def _schedules(variant: Variant, target: Target, most_rows: int) -> tuple[Schedu
 def context(variant: Variant, schedule: Schedule, aligned: bool) -> dict[str, object]:
     """What a kernel that is built on cuda/scores.h is rendered with."""
     return {
+        **tile_map.context(variant),
         "schedule": schedule,
         "channels": _channels(variant),
         "shared_bytes": shared_bytes(variant, schedule),
@@ -62,7 +63,7 @@ def resident_blocks(variant: Variant, target: Target, schedule: Schedule) -> int
 def _kernel(variant: Variant, target: Target, schedule: Schedule, scheduler: Scheduler, aligned: bool) -> Kernel:
     resident = resident_blocks(variant, target, schedule)
     module = variant.module(
-        "general", "cuda/general.cu", target, *FIELDS[scheduler], limits=limits, scheduler=scheduler,
+        "general", "cuda/general.cu", target, *fields(variant, scheduler), scheduler=scheduler,
         resident=resident if scheduler == "balanced" else 1, **context(variant, schedule, aligned),
     )  # fmt: skip
     return Kernel(module, schedule, shared_bytes(variant, schedule), resident, MIN_KEYS)

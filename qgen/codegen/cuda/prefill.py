@@ -2,9 +2,9 @@
 
 from functools import lru_cache
 
-from qgen.codegen.cuda import limits, vectors
+from qgen.codegen.cuda import limits, tile_map, vectors
 from qgen.codegen.cuda.limits import ceil_div
-from qgen.codegen.cuda.scheduler import FIELDS, Kernel, Scheduler, divides_pages
+from qgen.codegen.cuda.scheduler import Kernel, Scheduler, divides_pages, fields
 from qgen.codegen.variant import Problem, Variant
 from qgen.ir.dtypes import ITEMSIZE
 from qgen.ir.layout import RowLayout
@@ -52,7 +52,7 @@ def _is_lean(variant: Variant) -> bool:
     spec = variant.spec
     has_extras = spec.bias or spec.mask or spec.alibi or spec.paged or spec.score_program or spec.mask_program
     is_copied = _is_copied(variant, variant.k, True) and _is_copied(variant, variant.v, True)
-    return is_copied and not has_extras and not variant.cache
+    return is_copied and not has_extras and not spec.key_blocks and not variant.cache
 
 
 def schedules(variant: Variant, problem: Problem, target: Target, rows: int) -> tuple[Schedule, ...]:
@@ -79,10 +79,10 @@ def _kernel(
 ) -> Kernel:
     shared_bytes, sources = _shared_bytes(variant, schedule), vectors.sources(variant, aligned)
     module = variant.module(
-        "prefill", "cuda/prefill.cu", target, *FIELDS[scheduler], limits=limits, scheduler=scheduler,
+        "prefill", "cuda/prefill.cu", target, *fields(variant, scheduler), scheduler=scheduler,
         schedule=schedule, v_parts=_v_parts(variant), shared_bytes=shared_bytes, writes_pairs=writes_pairs,
         copied=[[_is_copied(variant, layout, is_wide) for layout in layouts] for layouts, is_wide in sources],
-        widths=vectors.source_widths(variant, aligned),
+        widths=vectors.source_widths(variant, aligned), **tile_map.context(variant),
     )  # fmt: skip
     resident = min(target.resident_blocks(shared_bytes), 8 // schedule.warps)
     return Kernel(module, schedule, shared_bytes, resident, min_keys=256)

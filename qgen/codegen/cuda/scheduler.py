@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from qgen.codegen.cuda import limits
+from qgen.codegen.cuda import limits, tile_map
 from qgen.codegen.cuda.limits import WARP_SIZE, ceil_div
 from qgen.codegen.plan import Launch, Module, Plan
 from qgen.codegen.signature import Field, scalar
@@ -12,7 +12,7 @@ from qgen.ir.schedule import Schedule
 
 Scheduler = Literal["balanced", "grid"]
 
-FIELDS: dict[Scheduler, tuple[Field, ...]] = {
+_FIELDS: dict[Scheduler, tuple[Field, ...]] = {
     "balanced": (
         scalar("max_queries", "int", "A request with more is left to the next launch."),
         scalar("max_rows", "int", "No valid request has more on one KV head."),
@@ -49,6 +49,21 @@ class Kernel(NamedTuple):
     min_keys: int  # that are worth a split
 
 
+def fields(variant: Variant, scheduler: Scheduler) -> tuple[Field, ...]:
+    return *_FIELDS[scheduler], *tile_map.fields(variant)
+
+
+def list_queries(problem: Problem, queries: int) -> int:
+    """Of a request's `queries`, the most that can share a tile: with key_blocks, those that share a list."""
+    return min(queries, problem.lists.block_queries) if problem.lists else queries
+
+
+def count_row_tiles(variant: Variant, problem: Problem, queries: int, tile_rows: int) -> int:
+    """On one KV head, of a request with this many queries."""
+    together = list_queries(problem, queries)
+    return ceil_div(together * variant.spec.gqa, tile_rows) * ceil_div(queries, max(together, 1))
+
+
 def short_queries(variant: Variant) -> int:
     """The most queries of a request that counts as decoding, where that must follow from the request alone."""
     return max(1, _SHORT_ROWS // variant.spec.gqa)
@@ -64,7 +79,13 @@ def plan(variant: Variant, problem: Problem, work: Work, kernel: Kernel) -> Plan
     module, block = kernel.module, kernel.schedule.warps * WARP_SIZE
     partial_bytes = 16 + 16 * ceil_div(variant.v.width, 4)  # sizeof(Partial)
     workspace_bytes = _HEADER_BYTES + partials * partial_bytes if partials or problem.ragged else 0
-    return Plan((Launch(module, module.name, grid, block, kernel.shared_bytes, scalars),), workspace_bytes)
+    attending = Plan((Launch(module, module.name, grid, block, kernel.shared_bytes, scalars),), workspace_bytes)
+    if work.scheduler == "grid":
+        maps, request_maps = grid[0] // problem.kv_heads, 0 if problem.ragged else scalars["row_tiles"]
+    else:
+        request_maps = max(count_row_tiles(variant, problem, work.queries, kernel.schedule.rows), 1)
+        maps = problem.batch * request_maps
+    return tile_map.with_maps(variant, problem, attending, maps, request_maps)
 
 
 _Layout = tuple[tuple[int, int, int], dict[str, int], int]  # the grid, the scalars, and the number of partials
@@ -75,7 +96,8 @@ def _balanced(variant: Variant, problem: Problem, work: Work, kernel: Kernel) ->
     heads = problem.batch * problem.kv_heads
     iterations = ceil_div(_usual_keys(variant, problem, work.queries), schedule.keys)
     passes = 2 if variant.cache else 1
-    cost = heads * ceil_div(rows, schedule.rows) * (iterations * limits.ITERATION_COST + passes * limits.SPLIT_COST)
+    tiles = heads * count_row_tiles(variant, problem, work.queries, schedule.rows)
+    cost = tiles * (iterations * limits.ITERATION_COST + passes * limits.SPLIT_COST)
     if problem.ragged:
         cost += problem.q_len  # Blocks also fill the rows that no request owns.
     elif problem.padded:
@@ -94,9 +116,10 @@ def _balanced(variant: Variant, problem: Problem, work: Work, kernel: Kernel) ->
 
 def _grid(variant: Variant, problem: Problem, work: Work, kernel: Kernel) -> _Layout:
     rows, tile_rows = problem.q_len * variant.spec.gqa, kernel.schedule.rows
-    row_tiles = ceil_div(rows, tile_rows)
+    row_tiles = count_row_tiles(variant, problem, problem.q_len, tile_rows)
     if problem.ragged:
         busy, numbers = row_tiles, rows // tile_rows + problem.batch
+        numbers += problem.q_len // problem.lists.block_queries if problem.lists else 0
     elif problem.padded:  # Only one request need be long. The kernel divides its splits among all that are.
         busy, numbers = row_tiles, row_tiles * problem.batch
     else:
@@ -112,13 +135,17 @@ def _grid(variant: Variant, problem: Problem, work: Work, kernel: Kernel) -> _La
 
 def _usual_keys(variant: Variant, problem: Problem, queries: int) -> int:
     """The most that a tile sees, unless a window comes with a q_offset and without `causal`."""
+    if problem.lists:
+        return problem.lists.listed_blocks * problem.lists.block_keys
     return min(problem.kv_len, problem.window + queries) if variant.spec.window else problem.kv_len
 
 
 def fixed_splits(variant: Variant, problem: Problem, queries: int) -> int:
     """The most splits that batch_invariant can give a tile."""
     keys = problem.kv_len + (WARP_SIZE if variant.cache else 0)  # In a cache, a tile's origin may lie before key 0.
-    if variant.spec.window and variant.spec.causal:
+    if problem.lists:
+        keys = _usual_keys(variant, problem, queries)
+    elif variant.spec.window and variant.spec.causal:
         keys = min(keys, problem.window + queries + WARP_SIZE)  # A tile's origin is at most a warp's keys early.
     return min(max(1, ceil_div(keys, limits.FIXED_SPLIT_KEYS)), limits.MAX_SPLITS)
 

@@ -133,7 +133,7 @@ def stage(layouts: tuple[RowLayout, RowLayout], dtype: str, keys: int, sizes: Ve
     """The layout of one warp's `keys` of K and V, or None if the decode kernel cannot read them."""
     staged: list[Staged] = []
     end, reads_padding = 0, False
-    for layout, its_sizes in zip(layouts, sizes, strict=True):
+    for is_key, layout, its_sizes in zip((True, False), layouts, sizes, strict=True):
         if not _is_readable(layout):
             return None
         fields = min(1 << (16 // layout.bits).bit_length() - 1, 8)
@@ -151,9 +151,9 @@ def stage(layouts: tuple[RowLayout, RowLayout], dtype: str, keys: int, sizes: Ve
                 return None
             end += ceil_div(rows * array.pitch, 16) * 16
             reads_padding |= reach > size
-        route = _route(layout, dtype) if staged else _key_route(layout, dtype, max(8 * fields, 16))
+        route = _key_route(layout, dtype, max(8 * fields, 16)) if is_key else _route(layout, dtype)
         divisor = _divisor(layout, route, dtype)
-        is_rotated_key = route == "rotated" and not staged
+        is_rotated_key = route == "rotated" and is_key
         operand = "float16" if route == "widened" or is_rotated_key else dtype
         levels = _level_bytes(layout, divisor, operand, with_remainders=is_rotated_key and dtype == "float16")
         staged.append(Staged(route, divisor, fields, matrices, steps, in_runs, arrays, levels))

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from qgen.codegen.cuda import general, limits, scheduler, vectors
+from qgen.codegen.cuda import general, scheduler, tile_map, vectors
 from qgen.codegen.cuda.limits import WARP_SIZE, ceil_div
 from qgen.codegen.plan import Launch, Module, Plan
 from qgen.codegen.signature import scalar
@@ -22,7 +22,7 @@ _TOTALS_BYTES = 8
 @lru_cache(maxsize=1024)
 def _module(variant: Variant, target: Target, schedule: Schedule, aligned: bool) -> Module:
     context = general.context(variant, schedule, aligned)
-    return variant.module("weights", "cuda/weights.cu", target, *_FIELDS, limits=limits, **context)
+    return variant.module("weights", "cuda/weights.cu", target, *_FIELDS, *tile_map.fields(variant), **context)
 
 
 def plan(variant: Variant, problem: Problem, target: Target) -> Plan:
@@ -30,8 +30,10 @@ def plan(variant: Variant, problem: Problem, target: Target) -> Plan:
         return Plan(())
     queries = min(problem.q_len, 1) if problem.weights == "last" else problem.q_len
     heads, rows = problem.batch * problem.kv_heads, queries * variant.spec.gqa
-    schedule = general.schedules(variant, problem, target, rows)[0]
-    row_tiles, key_tiles = ceil_div(rows, schedule.rows), ceil_div(problem.kv_len, schedule.keys)
+    together = queries if variant.spec.batch_invariant else scheduler.list_queries(problem, queries)
+    schedule = general.schedules(variant, problem, target, together * variant.spec.gqa)[0]
+    row_tiles = scheduler.count_row_tiles(variant, problem, queries, schedule.rows)
+    key_tiles = ceil_div(problem.kv_len, schedule.keys)
     if not variant.spec.batch_invariant:
         resident = general.resident_blocks(variant, target, schedule)
         splits = scheduler.even_splits(variant, problem, heads * row_tiles, resident, general.MIN_KEYS)
@@ -45,4 +47,5 @@ def plan(variant: Variant, problem: Problem, target: Target) -> Plan:
     grids = {"total_weights": (heads * row_tiles, splits, 1), "write_weights": (heads * key_tiles, 1, 1)}
     block, shared_bytes = schedule.warps * WARP_SIZE, general.shared_bytes(variant, schedule)
     launches = (Launch(module, entry, grid, block, shared_bytes, scalars) for entry, grid in grids.items() if grid[0])
-    return Plan(tuple(launches), heads * rows * splits * _TOTALS_BYTES)
+    unmapped = Plan(tuple(launches), heads * rows * splits * _TOTALS_BYTES)
+    return tile_map.with_maps(variant, problem, unmapped, problem.batch * row_tiles, row_tiles)
