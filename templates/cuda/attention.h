@@ -9,6 +9,7 @@ ${elements()}
 //% include "cuda/convert.h"
 //% include "cuda/rows.h"
 //% include "cuda/carry.h"
+//% include "cuda/lanes.h"
 //% include "cuda/pieces.h"
 //% if spec.key_blocks
 //% include "cuda/listed_keys.h"
@@ -62,12 +63,11 @@ INLINE void for_key_tiles(const Args& args, const RowTile& tile, Visit visit) {
   });
 }
 
-// Whether is_kept has a say in this tile. The whole warp must call this.
+// It is for `count` of the tile's keys, from number i on. The whole warp must call this.
 template <class Keys>
-INLINE bool needs_test(const Keys& keys) { return ${"keys.needs_test()" if has_maps else "Spec::MASKS_KEYS"}; }
-
-// This many neighbouring rows get the same answers from is_kept.
-constexpr int LIKE_ROWS = ${"1" if spec.mask or mod_reads_head else "Spec::GQA"};
+INLINE Verdict verdict_of(const Keys& keys, int i, int count) {
+  return ${"keys.verdict(i, count)" if has_maps else "{true, Spec::MASKS_KEYS}"};
+}
 
 // The key, or for one that the tile lacks, some key that masks and biases have.
 INLINE int existing_key(const RowTile& tile, int key) {

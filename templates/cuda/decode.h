@@ -91,7 +91,7 @@ struct DecodeWarp {
 
   template <class Keys>
   INLINE void mask(const Keys& keys) {
-    const bool tests = needs_test(keys);
+    const bool tests = verdict_of(keys, 0, C::WARP_KEYS).some_hidden;
     UNROLL for (int n = 0; n < ROW_TILES; ++n)
       UNROLL for (int i = 0; i < 2; ++i) {
         const RowMask masked(keys, row_of(n, i), tests);

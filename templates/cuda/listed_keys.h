@@ -6,15 +6,6 @@
 
 constexpr int NO_KEY = -1;
 
-template <class T>
-INLINE T from_lane(T own, int lane) {
-  uint32 words[sizeof(T) / 4];
-  memcpy(words, &own, sizeof own);
-  UNROLL for (uint32& word : words) word = __shfl_sync(ALL_LANES, word, lane);
-  memcpy(&own, words, sizeof own);
-  return own;
-}
-
 // Item i of those that the lanes hold in turn.
 template <class T, int EACH>
 INLINE T from_lanes(const T (&own)[EACH], int i) {

@@ -2,6 +2,7 @@
 //% include "cuda/softmax.h"
 //% include "cuda/vectors.h"
 //% include "cuda/prefill_tiles.h"
+//% include "cuda/terms.h"
 // ---- Attention for many rows, on tensor cores (cuda/prefill.h)
 //
 // A warp has ROW_TILES tiles of 16 rows, and a lane two rows of each. V is loaded while K is multiplied, and the next K
@@ -72,30 +73,39 @@ struct PrefillWarp {
         const RowMask masked(keys, row_of(m, i), false);
         UNROLL for (int j = 0; j < LANE_KEYS; ++j) score(m, i, j) = masked(key_at(keys, key_of(j)), score(m, i, j));
       }
-    if (needs_test(keys))
-      UNROLL for (int first = 0; first < C::KEYS; first += WARP_SIZE) hide(keys, first);
+    UNROLL for (int first = 0; first < C::KEYS; first += WARP_SIZE) {
+      const Verdict verdict = verdict_of(keys, first, WARP_SIZE);
+      if (!verdict.some_hidden) continue;
+      uint32 kept[ROW_TILES][2] = {};
+      if (verdict.some_kept) test(keys, first, kept);
+      UNROLL for (int m = 0; m < ROW_TILES; ++m)
+        UNROLL for (int i = 0; i < 2; ++i)
+          UNROLL for (int j = 0; j < min(LANE_KEYS, WARP_SIZE / 4); ++j)
+            if (!(kept[m][i] >> key_of(j) & 1)) score(m, i, first / 4 + j) = -INF;
+    }
   }
 
-  // Applies is_kept to 32 keys. Each lane tests one key, so its reads coalesce, and rows that are alike share a test.
+  // Gives this lane's rows a bit for each of 32 keys. A lane has the terms of one key and of one row, so reads
+  // coalesce, and rows that are alike share a test.
   template <class Keys>
-  INLINE void hide(const Keys& keys, int first_key) {
+  static INLINE void test(const Keys& keys, int first_key, uint32 (&kept)[ROW_TILES][2]) {
     constexpr int WARP_ROWS = 16 * ROW_TILES;
     constexpr int TESTS = ceil_div(WARP_ROWS % LIKE_ROWS ? WARP_ROWS + LIKE_ROWS - 1 : WARP_ROWS, LIKE_ROWS);
+    const Args& args = keys.args;
     const RowTile& tile = keys.tile;
     const int key = existing_key(tile, key_at(keys, first_key + lane_index()));
     const int first = first_row() - uint32(tile.first_row + first_row()) % LIKE_ROWS;
-    uint32 kept[ROW_TILES][2] = {};
+    const KeyTerms of_key = KeyTerms::of(args, tile.request, tile.head(0), key);
+    RowTerms own = {};
+    if (const int row = first + lane_index() * LIKE_ROWS; lane_index() < TESTS)
+      own = RowTerms::of(args, tile.request, tile.head(row), tile.query(row));
     UNROLL for (int n = 0; n < TESTS; ++n) {
       const int row = first + n * LIKE_ROWS;
-      const bool own = is_kept(keys.args, tile.request, tile.head(row), tile.query(row), key);
-      const uint32 bits = __ballot_sync(ALL_LANES, own);
+      const bool holds = is_kept(args, tile.request, tile.head(row), tile.query(row), key, from_lane(own, n), of_key);
+      const uint32 bits = __ballot_sync(ALL_LANES, holds);
       UNROLL for (int m = 0; m < ROW_TILES; ++m)
         UNROLL for (int i = 0; i < 2; ++i) kept[m][i] = row <= row_of(m, i) ? bits : kept[m][i];
     }
-    UNROLL for (int m = 0; m < ROW_TILES; ++m)
-      UNROLL for (int i = 0; i < 2; ++i)
-        UNROLL for (int j = 0; j < min(LANE_KEYS, WARP_SIZE / 4); ++j)
-          if (!(kept[m][i] >> key_of(j) & 1)) score(m, i, first_key / 4 + j) = -INF;
   }
 
   INLINE void update_row_max() {
@@ -198,13 +208,18 @@ INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile t
     if constexpr (MAY_SHRINK) is_shrunk = values.finish_within_range(shared.v, v);
     else values.finish(shared.v, v);
     __syncthreads();
-    ++keys;
+//% if has_maps or spec.key_blocks
+    ++keys;  // Such a step has work to do, so it is not taken twice.
     const KLoad next_keys(shared.k, k, keys, has_bad_page);
+//% else
+    const KLoad next_keys(shared.k, k, keys.ahead(1), has_bad_page);
+//% endif
     if (is_shrunk) warp.scale_output(VLoad::SHRINK);
     if (has_rows) warp.multiply_values(shared, shift);
     if (is_shrunk) warp.scale_output(1 / VLoad::SHRINK);
     next_keys.finish(shared.k, k);
     carry.take(warp, ++tiles);
+    if constexpr (!SKIPS) ++keys;
   }
   carry.give_back(warp, tiles);
 }

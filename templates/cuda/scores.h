@@ -122,7 +122,7 @@ INLINE void compute_scores(const SeenKeys<C>& keys, const FloatLoader<C>& loader
       }
   }
 
-  const bool tests = needs_test(keys);
+  const bool tests = verdict_of(keys, 0, C::KEYS).some_hidden;
   UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
     const RowMask masked(keys, row_of_warp<C>(r), tests);
     UNROLL for (int j = 0; j < C::LANE_KEYS; ++j) {

@@ -68,16 +68,17 @@ struct MappedTile : KeyTile<C, COUNT> {
     return keys;
   }
 
-  // Whether is_kept may hide any of these keys from some row.
-  INLINE bool needs_test() const {
-    const int end = granules.of(this->first_key + this->present().end - 1) + 1;
-    return __any_sync(ALL_LANES, word.some_hidden & bits_from(first_granule()) & ~bits_from(end));
+  // It is for the `count` keys from first_key + i on.
+  INLINE Verdict verdict(int i = 0, int count = COUNT) const {
+    const int last = this->first_key + min(i + count, this->present().end) - 1;
+    const uint32 bits = bits_from(granules.of(this->first_key + i)) & ~bits_from(granules.of(last) + 1);
+    return {bool(__any_sync(ALL_LANES, word.some_kept & bits)), bool(__any_sync(ALL_LANES, word.some_hidden & bits))};
   }
 
   INLINE bool needs_mask() const {
     const Span all = this->tile.seen_by_all;
-    return Spec::ADJUSTS_SCORES || needs_test() || this->first_key < all.begin || this->first_key + COUNT > all.end ||
-           this->present().end < COUNT;
+    return Spec::ADJUSTS_SCORES || verdict().some_hidden || this->first_key < all.begin ||
+           this->first_key + COUNT > all.end || this->present().end < COUNT;
   }
 
  private:
@@ -108,11 +109,6 @@ INLINE void for_distinct_rows(const Args& args, const RowTile& tile, int first, 
   int row = first * step - uint32(tile.first_row) % step;
   while (row < tile.rows && visit(tile.head(row), tile.query(row))) row += stride * step;
 }
-
-// What the masks do to one granule.
-struct Verdict {
-  bool some_kept, some_hidden;
-};
 
 // It stops once it has met both kinds of pair. A run of keys is tested together, so that its loads overlap.
 template <int RUN>

@@ -90,6 +90,19 @@ def test_a_graph_sees_new_queries_lengths_and_pages_and_owns_its_memory(any_gpu,
     assert all((download(other) == 7).all() for other in others)
 
 
+@pytest.mark.parametrize("option", ["mask", "key_blocks"])
+def test_a_graph_skips_what_a_new_mask_or_list_hides(any_gpu, option):
+    blocks = np.array([[3, 40, -1], [41, 0, 17]], "i4")
+    masks = (blocks[..., None] == np.arange(704) // 16).any(axis=1)
+    first, second = masks if option == "mask" else blocks.reshape(2, 1, 1, 1, 3)
+    arguments = decode_arguments() | {option: upload(first)} | ({} if option == "mask" else {"block_size": (1, 16)})
+    assert is_right(qgen.attention(**arguments), arguments)
+    replay, out, _ = captured(lambda: qgen.attention(**arguments))
+    arguments[option].set(second)
+    replay()
+    assert is_right(out, arguments)
+
+
 @pytest.mark.parametrize("option", [{"seq_lens": [9]}, {"seq_lens": np.array([9])}, {"bias": 0.5}], ids=str)
 def test_the_hosts_data_cannot_be_captured_unless_it_was_prepared(any_gpu, option):
     tensors = on_gpu(make_qkv())

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from qgen.codegen.cuda import limits, tile_map, vectors
+from qgen.codegen.cuda import limits, terms, tile_map, vectors
 from qgen.codegen.cuda.limits import ceil_div
 from qgen.codegen.cuda.scheduler import Kernel, Scheduler, divides_pages, fields
 from qgen.codegen.variant import Problem, Variant
@@ -82,7 +82,8 @@ def _kernel(
         "prefill", "cuda/prefill.cu", target, *fields(variant, scheduler), scheduler=scheduler,
         schedule=schedule, v_parts=_v_parts(variant), shared_bytes=shared_bytes, writes_pairs=writes_pairs,
         copied=[[_is_copied(variant, layout, is_wide) for layout in layouts] for layouts, is_wide in sources],
-        widths=vectors.source_widths(variant, aligned), **tile_map.context(variant),
+        widths=vectors.source_widths(variant, aligned), mask_stages=terms.print_stages(variant.spec),
+        **tile_map.context(variant),
     )  # fmt: skip
     resident = min(target.resident_blocks(shared_bytes), 8 // schedule.warps)
     return Kernel(module, schedule, shared_bytes, resident, min_keys=256)
