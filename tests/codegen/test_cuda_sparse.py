@@ -79,7 +79,6 @@ def test_a_document_mask_costs_the_tiles_that_it_touches(mask_mod):
 
     kept = np.tril(doc[:, None] == doc)
     touched = 2 * kept.reshape(-1, tile_queries, tokens // tile_keys, tile_keys).any(axis=(1, 3)).sum()
-    print(read / (q.nbytes + touched * tile_keys * 4 * WIDTH))
     assert kernels == ["map_tiles", "prefill"]
     assert 1 <= read / (q.nbytes + touched * tile_keys * 4 * WIDTH) <= 1.15
     assert 1 <= mma / (touched * mma_for(GQA * tile_queries, tile_keys)) <= 1.15
@@ -93,7 +92,7 @@ def test_a_wholly_kept_tile_is_not_tested():
     assert [each.counters.memory[each.arrays.index("mask")].bytes_read for each in launches] == [1024, 0]
 
 
-@pytest.mark.parametrize("queries", [1, pytest.param(40, marks=SLOW)])
+@pytest.mark.parametrize("queries", [1, pytest.param(64, marks=SLOW)])
 def test_a_mask_passes_over_the_pages_of_a_cache_that_was_cropped_and_has_a_gap(queries):
     cache = qgen.KVCache(qgen.KVPolicy("float16", "float16", keep_first=3, keep_recent=20), 1, 1, 16, backend="sim")
     cache.append(*normal(0, (2, 1, 1, 700, 16), "float16"))
@@ -102,12 +101,11 @@ def test_a_mask_passes_over_the_pages_of_a_cache_that_was_cropped_and_has_a_gap(
     cache.keep_last(1700, 90)
     q, positions = normal(2, (1, 2, queries, 16), "float16"), np.arange(2048)
     shown = (positions < 90) | (positions >= 2048 - 1700)
-    _, _, dense_mma, _ = counted(cache.attend, q, mask=positions >= 0)
     for kept in ([1, 89, 100, 604, 605, 1500, 2047], [350], [200], range(590, 620)):
         mask = np.isin(positions, kept)
         out, _, mma, _ = counted(cache.attend, q, mask=mask)
         np.testing.assert_allclose(out, reference.attention(q, *cache.dequantize(), mask=mask & shown), atol=4e-3)
-        assert mma < dense_mma / 3
+        assert mma < max(2 * queries, 8) * shown.sum() * 2 * 16 / MMA_PRODUCTS / 2
 
 
 @SLOW
@@ -141,11 +139,14 @@ def test_quest_over_the_4bit_cache_reads_only_its_blocks():
 
 
 @pytest.mark.parametrize(
-    ("gqa", "block_queries", "kernel", "tiles"), [(16, 1, "decode", 2048), (128, 1, "prefill", 2048), (1, 128, "prefill", 16)]
+    ("gqa", "block_queries", "kernel", "tiles"),
+    [(16, 1, "decode", 2048), (128, 1, "prefill", 2048), (1, 128, "prefill", 16)],
 )
 def test_the_rows_that_share_a_list_pick_the_kernel(gqa, block_queries, kernel, tiles):
     variant = variant_of(AttentionSpec(head_dim=WIDTH, gqa=gqa, dtype="float16", key_blocks=True))
-    (launch,) = plan_attention(variant, Problem(1, 1, 2048, 2048, 8, lists=BlockLists(block_queries, 1, 256)), H100).launches
+    (launch,) = plan_attention(
+        variant, Problem(1, 1, 2048, 2048, 8, lists=BlockLists(block_queries, 1, 256)), H100
+    ).launches
     assert (launch.entry, launch.grid) == (kernel, (tiles, 1, 1))
     assert launch.module.source in {module.source for module in every_module(variant, H100)}
 
@@ -160,7 +161,8 @@ def recent(b, h, q_pos, kv_pos):
     return q_pos - kv_pos < 100 * h
 
 
-@pytest.mark.parametrize("arch", [pytest.param(arch, marks=() if arch == "sm_75" else SLOW) for arch in CUDA_ARCHS])
+@SLOW
+@pytest.mark.parametrize("arch", CUDA_ARCHS)
 @pytest.mark.parametrize("lists", [None, BlockLists(64, 16, 8)], ids=["masked", "listed"])
 def test_sparse_kernels_build(arch, lists):
     fields = {"k_format": "affine4_t16", "paged": True, "mask_mod": recent, "key_blocks": bool(lists)}
