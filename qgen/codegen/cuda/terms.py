@@ -23,7 +23,8 @@ def print_stages(spec: AttentionSpec) -> MaskStages:
     """Without a function there are no terms, and every pair is kept."""
     if (program := spec.mask_program) is None:
         return MaskStages(Stage([], [], []), Stage([], [], []), Stage([], ["true"], ["bool"]))
-    stages, printed, known = stages_of(program, spec.gqa), [], {}
+    stages, printed = stages_of(program, spec.gqa), []
+    known: dict[int, str] = {}
     for side, terms in (("of_row", stages.row_terms), ("of_key", stages.key_terms)):
         types = [printer.c_type(program.nodes[at].dtype) for at in terms]
         printed.append(Stage(*printer.print_program(program, printer.SCALAR, list(terms)), types))
