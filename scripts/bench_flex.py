@@ -119,7 +119,6 @@ def top_k(_: int) -> Iterator[Race]:
         return random.random((1, work.kv_heads, 1, blocks)).argsort()[..., : blocks // SPARSITY].astype(np.int32)
 
     for format in ("affine4_g64", "float16"):
-        race = Race(f"decode over 1/{SPARSITY} of {DECODE_KEYS:,} keys in blocks of {BLOCK}, {format}")
         k, v = work.packed(format, "float16")
         nbytes = k.nbytes + v.nbytes
         caches = rotated(lambda k=k, v=v: (copied(k), copied(v)), nbytes)
@@ -128,9 +127,12 @@ def top_k(_: int) -> Iterator[Race]:
         sparse = [partial(call, key_blocks=choose(), block_size=(1, BLOCK)) for call in dense * SPARSITY]
         chosen = np.isin(np.arange(DECODE_KEYS) // BLOCK, sparse[0].keywords["key_blocks"][0, -1])
         check = {"tolerance": BOUNDS["float16"], "output": work.sample}
-        race.add("qgen, key_blocks=", sparse, work.true(k, v, mask=chosen), nbytes=nbytes // SPARSITY, **check)
-        race.add("qgen, dense", dense, work.true(k, v), role="peer", nbytes=nbytes, **check)
-        yield race
+        for way, made in (("eager", lambda call: call), ("prepared", lambda c: qgen.prepare(*c.args, **c.keywords))):
+            race = Race(f"{way} decode over 1/{SPARSITY} of {DECODE_KEYS:,} keys in blocks of {BLOCK}, {format}")
+            true = work.true(k, v, mask=chosen)
+            race.add("qgen, key_blocks=", [*map(made, sparse)], true, nbytes=nbytes // SPARSITY, **check)
+            race.add("qgen, dense", [*map(made, dense)], work.true(k, v), role="peer", nbytes=nbytes, **check)
+            yield race
 
 
 def attn_gym(tokens: int, names: list[str]) -> Iterator[Race]:

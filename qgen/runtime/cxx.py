@@ -25,7 +25,7 @@ _INSTALL = 'install g++ (apt install g++) or clang (xcode-select --install), or 
 _COMMON_FLAGS = (
     "-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti", "-fno-fast-math",
     "-fno-math-errno", "-fno-strict-aliasing", "-fno-stack-protector", "-Wno-psabi",
-    # g++ 12 may give a loop's addresses a null base, take the loop for unreachable, and drop its function's calls.
+    # g++ 12 may give a loop's addresses a null base. Its pure-const pass then misses the stores, and drops the call.
     "-fno-delete-null-pointer-checks",
 )  # fmt: skip
 # The instruction set and the arithmetic are qgen's to choose. Its flags come after those of CXX and overrule them, but

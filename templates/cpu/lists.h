@@ -1,7 +1,7 @@
 /*# Needs cpu/pool.h and common/tiles.h. #*/
 // ---- The lists of key_blocks (cpu/lists.h)
 
-// Whether a list has a block twice. `table` has 2^bits places, which is at least twice the entries.
+// Whether a list has a block twice. `table` has 2^bits places, which is at least four for each entry.
 inline bool has_repeat(const Args& args, const char* list, int64* table, int bits) {
   __builtin_memset(table, -1, sizeof(int64) << bits);
   for (int entry = 0; entry < args.listed_blocks; entry++) {

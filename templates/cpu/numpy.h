@@ -158,8 +158,10 @@ INLINE Reals log(Reals argument) {
 }
 
 INLINE Reals tanh(Reals argument) {
-  const Floats x = floats_of(argument);
-  return lanes_of(lane_bits(qgen::absolute(x) >= SMALL_TANH) ? qgen::tanh(x) : unfused(x * tanh_over_x(x)));
+  // A lane's rounding must not depend on the others, which may be hidden or another request's.
+  const Floats x = floats_of(argument), near_zero = unfused(x * tanh_over_x(x));
+  const Ints is_far = qgen::absolute(x) >= SMALL_TANH;
+  return lanes_of(!lane_bits(is_far) ? near_zero : is_far ? qgen::tanh(x) : near_zero);
 }
 
 // The polynomials are fitted to erf(x) / x below 1, and to log(1 - erf(x)) from there to 4.

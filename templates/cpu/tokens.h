@@ -64,9 +64,11 @@ struct Tokens {
     return (IN_CACHE_PAGES || Spec::KEY_BLOCKS ? round_up(present.end, 2 * LANES) : C::KEYS) / LANES;
   }
 
-  // Whether a block of the tile's tokens has the scales of the one before it, as the grains of one listed block may.
+  // Whether a block of the tile's tokens has the scales and biases of the one before it, as grains of one block may.
   INLINE bool repeats_scales(int block) const {
-    return Spec::KEY_BLOCKS && 0 < block && block < page_count && pages[block].rows[0] == pages[block - 1].rows[0];
+    if (!Spec::KEY_BLOCKS || block == 0 || block >= page_count) return false;
+    const auto is_shared = [&](int part) { return pages[block].rows[part] == pages[block - 1].rows[part]; };
+    return is_shared(0) && (F::BIAS_ROW_BYTES == 0 || is_shared(1));
   }
 
   // A loop over the other tensor calls this at each of its STEPS, so that memory is busy all the time.

@@ -80,3 +80,15 @@ def test_alibi_and_bias_of_every_layout_at_any_distance(queries):
         options = {"bias": bias, "alibi_slopes": slopes, "q_offset": q_offset, "return_lse": True}
         found, expected = qgen.attention(q, k, v, backend="cpu", **options), reference.attention(q, k, v, **options)
         assert max(map(relative_error, found, expected)) <= BOUNDS["float32"]
+
+
+def test_a_score_does_not_depend_on_the_lanes_beside_it():
+    """Lanes past the last key hold the biases of an earlier request."""
+    q, k, v = make_qkv("float32", "float32", batch=2, heads=(1, 1), lengths=(1, 64), dims=(16, 16))
+    options = {"score_mod": lambda score, *_: 30 * np.tanh(score / 30), "batch_invariant": True}
+    for length in range(1, 33):
+        outs = [
+            qgen.attention(q, k, v, bias=np.reshape([first, 0.0], (2, 1, 1, 1)), seq_lens=[64, length], **options)[1]
+            for first in (0, 100)
+        ]
+        np.testing.assert_array_equal(*outs)

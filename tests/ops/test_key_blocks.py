@@ -71,6 +71,22 @@ def test_entries_far_outside_the_keys_name_none(backend):
     assert relative_error(out, reference.attention(q, k[:, :, 48:64], v[:, :, 48:64])) <= BOUNDS["float16"]
 
 
+def test_blocks_that_share_scales_keep_their_own_biases():
+    q, k, v = make_qkv("float16", "affine4_t64", "affine4_g64", heads=(4, 2), lengths=(1, KEYS))
+    k = qgen.QTensor(k.format, k.codes, np.broadcast_to(k.scales[:, :, :1], k.scales.shape), k.biases)
+    assert_matches_reference("cpu", q, k, v, causal=True, key_blocks=[[[[1, 5, 9, 13]]]], block_size=(1, 16))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_listed_request_can_be_batch_invariant(backend):
+    q, k, v = make_qkv(k="float16", batch=3, heads=(2, 1), lengths=(1, 3000), dims=(16, 16))
+    blocks = lists((3, 1, 1, 150), (1, 16), 3000)["key_blocks"]
+    options = {"block_size": (1, 16), "batch_invariant": True, "out_dtype": "float32"}
+    together = run_on(backend, qgen.attention, q, k, v, key_blocks=blocks, **options)
+    alone = run_on(backend, qgen.attention, q[1:2], k[1:2], v[1:2], key_blocks=blocks[1:2], **options)
+    np.testing.assert_array_equal(alone, together[1:2])
+
+
 def recent(b, h, q_pos, kv_pos):
     return (q_pos - kv_pos < 200) | (kv_pos % 7 == h)
 
