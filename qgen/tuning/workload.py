@@ -65,6 +65,8 @@ class Workload:
     options: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if self.spec.key_blocks:
+            raise ArgumentError("a workload has no lists, so it cannot explain, tune or run a spec with key_blocks")
         if self.spec.paged:
             pages = self.batch * math.ceil(self.tokens / self.page_size)
             table = np.random.default_rng(0).permutation(pages).astype(np.int32).reshape(self.batch, -1)

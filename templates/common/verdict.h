@@ -1,16 +1,13 @@
 /*# Needs common/attention.h, and a mask_mod. #*/
 //% include "common/bounds.h"
-//% macro terms(name, index, position, origin, printed)
+//% from "common/stage.h" import stage_function
+//% macro terms(name, printed)
 struct ${name}Bounds : TermBounds<${printed[1] | length}> {
-  INLINE void add(const Args& args, const Request& request, int head, int ${index}) {
-    [[maybe_unused]] const int64 b = request.index, h = head, ${position} = request.${origin} + ${index};
-//% for declaration in printed[0]
-    ${declaration}
-//% endfor
+//% call stage_function("INLINE void add", name, printed[0])
 //% for term in printed[1]
     terms[${loop.index0}].include(bounds::exactly<int64>(${term}));
 //% endfor
-  }
+//% endcall
 };
 //% endmacro
 // ---- What mask_mod does to a whole tile (common/verdict.h)
@@ -27,9 +24,9 @@ struct TermBounds {
   INLINE void include(const TermBounds& other) { for (int i = 0; i < COUNT; i++) terms[i].include(other.terms[i]); }
 };
 
-${terms("Row", "query", "q_pos", "q_origin", mask_bounds.row_terms)}
+${terms("Row", mask_bounds.row_terms)}
 // A key's terms are the same for all heads of a group, so any of them will do.
-${terms("Key", "key", "kv_pos", "kv_origin", mask_bounds.key_terms)}
+${terms("Key", mask_bounds.key_terms)}
 //% for slot in mask_bounds.arrays
 //% set type, axes = param_types[slot], range(spec.params[slot].ndim)
 INLINE Bounds<${type}> param${slot}(const Args& args/*% for axis in axes %*/, Bounds<int64> i${axis}/*% endfor %*/) {

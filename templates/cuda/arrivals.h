@@ -9,9 +9,13 @@
 // bits. So qgen never leaves a tag behind, and other data is unlikely to hold one. As float32, both words of TAG are
 // signalling NaNs, which no arithmetic gives. Its top three quarters are NaN in both 16-bit types, and it is no valid
 // address. Random bytes match it once in 2^52 counters.
+//
+// The memory may also have held a MapWord. The granules that a tile sees lie together, and each has a bit in at least
+// one of the two words. TAG has bit 17 in neither word, though it has bits 16 and 18, so no MapWord is a tag.
 
 class Arrivals {
   static constexpr uint64 TAG = 0x7fa5'ffb3'ff9d'7000;
+  static_assert(((TAG | TAG >> 32) >> 16 & 0b111) == 0b101, "a MapWord must not pass for a tag");
   uint64* counter;
   uint64 found = 0;
 

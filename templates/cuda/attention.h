@@ -40,11 +40,21 @@ INLINE Request checked_request(const Args& args, int index) {
   return request;
 }
 
+constexpr int FIXED_SPLIT_KEYS = ${limits.FIXED_SPLIT_KEYS}, MAX_SPLITS = ${limits.MAX_SPLITS};
+
 // With batch_invariant, the keys in each split of a tile that spans `keys`. Nothing else may have a say in it.
 template <class C>
 INLINE int fixed_split_keys(int keys) {
-  constexpr int MIN_KEYS = ${limits.FIXED_SPLIT_KEYS}, MAX_SPLITS = ${limits.MAX_SPLITS};
-  return max<int>(MIN_KEYS, ceil_div<uint32>(keys, MAX_SPLITS * C::KEYS) * C::KEYS);
+  return max<int>(FIXED_SPLIT_KEYS, ceil_div<uint32>(keys, MAX_SPLITS * C::KEYS) * C::KEYS);
+}
+
+// With batch_invariant, a list loses the padding at its end, which the batch's widest list decides. The whole warp must
+// call this.
+INLINE RowTile trimmed(const Args& args, RowTile tile) {
+//% if spec.key_blocks and spec.batch_invariant
+  if (tile.rows > 0 && tile.slots.end > 0) tile.slots.end = unpadded_entries(args, tile) * args.block_keys;
+//% endif
+  return tile;
 }
 
 // Kernels go through keys with this iterator. One that SKIPS may find no tile in a piece that has keys.
@@ -52,7 +62,7 @@ template <class C, int COUNT = C::KEYS>
 using SeenKeys = ${"ListedTile" if spec.key_blocks else "MappedTile" if has_maps else "KeyTile"}<C, COUNT>;
 constexpr bool SKIPS = Spec::KEY_BLOCKS || Spec::MASKS_KEYS;
 
-// The whole warp must call this. Only a list makes it anything but a sum.
+// The tile's key number i. The whole warp must call this, since a listed tile's overload shuffles.
 template <class C, int COUNT> INLINE int key_at(const KeyTile<C, COUNT>& keys, int i) { return keys.first_key + i; }
 
 // Calls visit(keys) for each tile of keys of one source. The whole block must call this.
@@ -63,7 +73,8 @@ INLINE void for_key_tiles(const Args& args, const RowTile& tile, Visit visit) {
   });
 }
 
-// It is for `count` of the tile's keys, from number i on. The whole warp must call this.
+// What the masks do to `count` of the tile's keys, from number i on. Without a map, any pair may be hidden. The whole
+// warp must call this.
 template <class Keys>
 INLINE Verdict verdict_of(const Keys& keys, int i, int count) {
   return ${"keys.verdict(i, count)" if has_maps else "{true, Spec::MASKS_KEYS}"};

@@ -25,8 +25,10 @@ struct RequestWork {
     const auto extent = [&] {
       return Spec::KEY_BLOCKS ? args.listed_blocks * args.block_keys : end - origin_of<C>(args, request, begin);
     };
-    const int keys = tiles > 0 && begin < end ? extent() : 0;
+    int keys = tiles > 0 && begin < end ? extent() : 0;
     step_keys = Spec::BATCH_INVARIANT ? fixed_split_keys<C>(keys) : C::KEYS;
+    // A trimmed list may have smaller splits, and so more of them.
+    if (Spec::KEY_BLOCKS && step_keys > FIXED_SPLIT_KEYS) keys = MAX_SPLITS * step_keys;
     step_cost = step_keys / C::KEYS * ITERATION_COST + Spec::BATCH_INVARIANT * SPLIT_COST;
     steps = max(ceil_div<uint32>(keys, step_keys), 1u);
     // A cache's unquantized tokens fill a pipeline of their own.
@@ -136,14 +138,20 @@ INLINE void for_splits(const Args& args, Attend attend) {
 
     const int kv_head = uint32(number) / work.row_tiles;
     const int first_row = first_row_of<C>(args, work.request, number - kv_head * work.row_tiles);
-    Split split = {row_tile<C>(args, work.request, kv_head, first_row)};
+    Split split = {trimmed(args, row_tile<C>(args, work.request, kv_head, first_row))};
     if (Spec::KEY_BLOCKS && split.tile.rows == 0) continue;
     if (IS_CACHE<C> && split.tile.keys.begin < split.tile.keys.end)
       split.tile.origin = origin_of<C>(args, work.request, split.tile.keys.begin);
-    split.tile = split.tile.slice(first * work.step_keys, last * work.step_keys);
+    int steps = work.steps, step_keys = work.step_keys;
+    if constexpr (Spec::KEY_BLOCKS && Spec::BATCH_INVARIANT) {  // The line has room for the padding too.
+      step_keys = fixed_split_keys<C>(split.tile.extent());
+      steps = max(ceil_div<uint32>(split.tile.extent(), step_keys), 1u);
+      if (first >= steps) continue;
+    }
+    split.tile = split.tile.slice(first * step_keys, last * step_keys);
     if constexpr (Spec::BATCH_INVARIANT) {
       const int64 row = (int64(work.request.index) * args.kv_heads + kv_head) * args.max_rows + first_row;
-      split.index = first, split.count = work.steps;
+      split.index = first, split.count = steps;
       split.partials = Workspace::of(args).partials(row * args.splits);
     } else {
       // A tile in n blocks needs n places. The next tile that needs any begins at least n - 1 blocks later.

@@ -52,7 +52,7 @@ INLINE int count_served(const Args& args, int end) {
 template <class C, class Attend>
 INLINE void for_splits(const Args& args, Attend attend) {
   const uint32 block = gridDim.x - 1 - blockIdx.x, number = block / args.kv_heads, kv_head = block % args.kv_heads;
-  const RowTile whole = numbered_tile<C>(args, number, kv_head);
+  const RowTile whole = trimmed(args, numbered_tile<C>(args, number, kv_head));
   if (whole.rows == 0) return;
   const Request& request = whole.request;
   const int index = request.index;

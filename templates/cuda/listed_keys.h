@@ -6,6 +6,21 @@
 
 constexpr int NO_KEY = -1;
 
+INLINE const char* list_of(const Args& args, const RowTile& tile) {
+  return args.key_blocks.at(tile.request.index, tile.kv_head, uint32(tile.query(0)) / uint32(args.block_queries));
+}
+
+// The list's length, without the negative entries at its end.
+INLINE int unpadded_entries(const Args& args, const RowTile& tile) {
+  const char* signs = list_of(args, tile) + (args.key_blocks.type == Type::INT32 ? 0 : 4);
+  for (int end = args.listed_blocks; end > 0; end -= WARP_SIZE) {
+    const int entry = end - 1 - lane_index();
+    const bool is_listed = entry >= 0 && load<int>(signs + entry * args.key_blocks.stride[3]) >= 0;
+    if (const uint32 lanes = __ballot_sync(ALL_LANES, is_listed)) return end + 1 - __ffs(lanes);
+  }
+  return 0;
+}
+
 // Item i of those that the lanes hold in turn.
 template <class T, int EACH>
 INLINE T from_lanes(const T (&own)[EACH], int i) {
@@ -119,16 +134,14 @@ struct ListedTile : GatheredKeys<COUNT> {
 
   Finder finder;
   const char* list;
-  int first_slot;  // This is the step of `blocks`.
+  int first_slot;  // `blocks` has the list's entries for the slots from here on, two steps ahead of `own`.
   uint2 blocks[EACH];
   int offsets[EACH], next_keys[EACH];
   typename Finder::Lookup lookups[EACH];
   typename Finder::Found places[EACH];
 
   static INLINE ListedTile first(const Args& args, const RowTile& tile, int turn = 0) {
-    const uint32 number = uint32(tile.query(0)) / uint32(args.block_queries);
-    const char* list = args.key_blocks.at(tile.request.index, tile.kv_head, number);
-    ListedTile keys = {{args, tile}, {args, tile}, list, tile.slots.begin + turn * COUNT};
+    ListedTile keys = {{args, tile}, {args, tile}, list_of(args, tile), tile.slots.begin + turn * COUNT};
     keys.load_blocks();
     keys.look_up_keys();
     ++keys;

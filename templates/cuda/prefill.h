@@ -180,6 +180,17 @@ INLINE float output_factor(const Args& args, const RowTile& tile) {
   return PrefillShared<S>::VLoad::outer({S::v(args, tile), tile.kv_head});
 }
 
+// An iterator that SKIPS must search for its next tile, so it moves there now, and not again at the end of the loop.
+template <class Keys>
+INLINE auto next_tile(Keys& keys) {
+  if constexpr (SKIPS) {
+    ++keys;
+    return keys;
+  } else {
+    return keys.ahead(1);
+  }
+}
+
 // Adds a piece of source S to the warp's rows. The tile is a copy, so that it stays in registers.
 template <class S, class C>
 INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile tile, float shift, bool& has_bad_page) {
@@ -208,12 +219,7 @@ INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile t
     if constexpr (MAY_SHRINK) is_shrunk = values.finish_within_range(shared.v, v);
     else values.finish(shared.v, v);
     __syncthreads();
-//% if has_maps or spec.key_blocks
-    ++keys;  // Such a step has work to do, so it is not taken twice.
-    const KLoad next_keys(shared.k, k, keys, has_bad_page);
-//% else
-    const KLoad next_keys(shared.k, k, keys.ahead(1), has_bad_page);
-//% endif
+    const KLoad next_keys(shared.k, k, next_tile(keys), has_bad_page);
     if (is_shrunk) warp.scale_output(VLoad::SHRINK);
     if (has_rows) warp.multiply_values(shared, shift);
     if (is_shrunk) warp.scale_output(1 / VLoad::SHRINK);

@@ -1,17 +1,14 @@
 /*# Needs common/attention.h. qgen/ir/stages.py splits the function. #*/
-//% macro terms(name, index, position, origin, stage)
+//% from "common/stage.h" import stage_function
+//% macro terms(name, stage)
 struct ${name}Terms {
 //% for type in stage.types
   ${type} term${loop.index0};
 //% endfor
 
-  static INLINE ${name}Terms of(const Args& args, const Request& request, int head, int ${index}) {
-    [[maybe_unused]] const int64 b = request.index, h = head, ${position} = request.${origin} + ${index};
-//% for declaration in stage.declarations
-    ${declaration}
-//% endfor
+//% call stage_function("static INLINE %sTerms of" % name, name, stage.declarations)
     return {${stage.results | join(", ")}};
-  }
+//% endcall
 };
 //% endmacro
 // ---- is_kept in stages (cuda/terms.h)
@@ -21,9 +18,9 @@ struct ${name}Terms {
 // This many neighbouring rows get the same answers.
 constexpr int LIKE_ROWS = ${"1" if spec.mask or mod_reads_head else "Spec::GQA"};
 
-${terms("Row", "query", "q_pos", "q_origin", mask_stages.row)}
+${terms("Row", mask_stages.row)}
 // They are the same for all heads of a group.
-${terms("Key", "key", "kv_pos", "kv_origin", mask_stages.key)}
+${terms("Key", mask_stages.key)}
 INLINE bool is_kept(const Args& args, const Request& request, int head, int query, int key, RowTerms of_row,
                     KeyTerms of_key) {
   if (Spec::MASK && !load<uint8>(args.mask.at(request.index, head, query, key))) return false;

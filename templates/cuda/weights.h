@@ -56,7 +56,7 @@ INLINE RowTile wanted_rows(const Args& args, int blocks, int number) {
 // There is a block for each tile of rows and split of keys.
 template <class C>
 INLINE void sum_split(const Args& args) {
-  const RowTile whole = wanted_rows<C>(args, args.row_tiles, blockIdx.x % args.row_tiles);
+  const RowTile whole = trimmed(args, wanted_rows<C>(args, args.row_tiles, blockIdx.x % args.row_tiles));
   if (whole.rows == 0) return;
   const int fixed = fixed_split_keys<C>(whole.extent()), split = blockIdx.y;
   const bool is_fixed = Spec::BATCH_INVARIANT && args.splits > 1;
@@ -90,10 +90,87 @@ INLINE RowTile within(RowTile tile, Span positions) {
   return tile;
 }
 
+INLINE float& weight_of(const Args& args, const RowTile& tile, int head, int query, int key) {
+  return reinterpret_cast<float*>(args.weights.at(tile.request.index, tile.kv_head * Spec::GQA + head, query))[key];
+}
+
+// Puts the weight of each pair that is seen in shared.p[row][column_of(i)], where i is the key's number in the tile.
+template <class C, class Keys, class Column>
+INLINE void compute_weights(const Keys& keys, Column column_of) {
+  const RowTile& tile = keys.tile;
+  bool has_bad_page = false;  // The totals already show it.
+  float scores[C::WARP_ROWS][C::LANE_KEYS];
+  compute_scores(keys, FloatLoader(keys, has_bad_page), scores);
+  UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
+    const int row = row_of_warp<C>(r);
+    const Denominator all = denominator_of(keys.args, tile.head(row), totals_of(keys.args, tile, row));
+    UNROLL for (int j = 0; j < C::LANE_KEYS; ++j)
+      if (scores[r][j] != -INF)
+        shared_memory<FloatShared<C>>().p[row][column_of(key_of_lane(j))] =
+            exp_below(scores[r][j], all.row_max) * all.inverse;
+  }
+}
+
+// Stores a column of shared.p as one head's weights of `key`. A sum over queries takes them in order.
+template <class C>
+INLINE void store_column(const Args& args, const RowTile& tile, int head, int column, int key) {
+  constexpr int GQA = Spec::GQA;
+  for (int row = (head + GQA - tile.first_row % GQA) % GQA; row < tile.rows; row += GQA) {
+    const float weight = shared_memory<FloatShared<C>>().p[row][column];
+    float& stored = weight_of(args, tile, head, tile.query(row), key);
+    stored = args.weights.stride[2] == 0 ? stored + weight : weight;
+  }
+}
+
+template <class C>
+INLINE void fill_own_weights(float value) {
+  UNROLL for (int r = 0; r < C::WARP_ROWS; ++r)
+    UNROLL for (int j = 0; j < C::LANE_KEYS; ++j)
+      shared_memory<FloatShared<C>>().p[row_of_warp<C>(r)][key_of_lane(j)] = value;
+}
+
+//% if spec.key_blocks
+// There is a block for each tile of keys. It writes what a key that no list names will keep.
+template <class C>
+INLINE void clear_key_tile(const Args& args) {
+  const int first_key = blockIdx.x % args.key_tiles * C::KEYS, count = min(C::KEYS, args.kv_len - first_key);
+  const RowTile tile = wanted_rows<C>(args, args.key_tiles, 0);
+  for (int query = 0; query < (args.weights.stride[2] == 0 ? 1 : args.q_len); ++query) {
+    const float value = tile.request.valid || query >= tile.request.queries ? 0.0f : NOT_A_NUMBER;
+    for (int i = threadIdx.x; i < Spec::GQA * count; i += C::THREADS)
+      weight_of(args, tile, i / count, query, first_key + i % count) = value;
+  }
+}
+
+// A KV head has gridDim.y blocks, which divide each list's slots and take every row in turn. Where a sum spans several
+// lists, which may name a key in different slots, they divide the keys instead. So no two blocks add to one weight.
+template <class C>
+INLINE void write_listed_keys(const Args& args) {
+  const int part = blockIdx.y, part_keys = ceil_div<uint32>(args.kv_len, gridDim.y);
+  const bool is_sum = args.weights.stride[2] == 0 && args.first_query == 0;
+  for (int number = 0; number < args.row_tiles; ++number) {
+    const RowTile whole = wanted_rows<C>(args, 1, number);
+    if (whole.rows == 0) break;
+    const RowTile tile = is_sum && whole.request.queries > args.block_queries
+                             ? within(whole, {part * part_keys, (part + 1) * part_keys})
+                             : split_of<C>(whole, part, gridDim.y);
+    if (tile.keys.begin < tile.keys.end) load_float_q<C>(args, tile);
+    for_all_key_tiles<C>(args, tile, [&](const auto& keys) {
+      fill_own_weights<C>(0);
+      compute_weights<C>(keys, [](int i) { return i; });
+      __syncthreads();
+      UNROLL for (int j = 0; j < C::LANE_KEYS; ++j)
+        for (int head = warp_index(); head < Spec::GQA && keys.own[j] != NO_KEY; head += C::WARPS)
+          store_column<C>(args, tile, head, key_of_lane(j), keys.own[j]);
+      __syncthreads();
+    });
+    __syncthreads();
+  }
+}
+//% else
 // There is a block for each tile of keys. It takes every row in turn, so sums over queries have a fixed order.
 template <class C>
 INLINE void write_key_tile(const Args& args) {
-  auto& shared = shared_memory<FloatShared<C>>();
   const int first_key = blockIdx.x % args.key_tiles * C::KEYS, count = min(C::KEYS, args.kv_len - first_key);
   if (count <= 0) return;
   const RowTile first = wanted_rows<C>(args, args.key_tiles, 0);
@@ -101,45 +178,25 @@ INLINE void write_key_tile(const Args& args) {
   const auto for_owned = [&](auto visit) {
     for (int i = threadIdx.x; i < Spec::GQA * count; i += C::THREADS) visit(i / count, i % count);
   };
-  const auto weight = [&](int head, int query, int key) -> float& {
-    char* row = args.weights.at(first.request.index, first.kv_head * Spec::GQA + head, query);
-    return reinterpret_cast<float*>(row)[first_key + key];
-  };
-  const bool is_summed = args.weights.stride[2] == 0;
-  if (is_summed) for_owned([&](int head, int key) { weight(head, 0, key) = 0; });
+  if (args.weights.stride[2] == 0)
+    for_owned([&](int head, int key) { weight_of(args, first, head, 0, first_key + key) = 0; });
   else
     for (int query = first.request.queries; query < args.q_len; ++query)
-      for_owned([&](int head, int key) { weight(head, query, key) = 0; });
+      for_owned([&](int head, int key) { weight_of(args, first, head, query, first_key + key) = 0; });
 
   for (int number = 0; number < args.row_tiles; ++number) {
     const RowTile whole = wanted_rows<C>(args, args.key_tiles, number);
     if (whole.rows == 0) break;
     const RowTile tile = within(whole, {first_key, first_key + count});
     if (tile.keys.begin < tile.keys.end) load_float_q<C>(args, tile);
-    UNROLL for (int r = 0; r < C::WARP_ROWS; ++r)
-      UNROLL for (int j = 0; j < C::LANE_KEYS; ++j)
-        shared.p[row_of_warp<C>(r)][key_of_lane(j)] = tile.request.valid ? 0.0f : NOT_A_NUMBER;
+    fill_own_weights<C>(tile.request.valid ? 0.0f : NOT_A_NUMBER);
     // In a cache these positions may lie in several places, each with tiles of its own.
     for_all_key_tiles<C>(args, tile, [&](const auto& keys) {
-      bool has_bad_page = false;  // The totals already show it.
-      float scores[C::WARP_ROWS][C::LANE_KEYS];
-      compute_scores(keys, FloatLoader(keys, has_bad_page), scores);
-      UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
-        const int row = row_of_warp<C>(r);
-        const Denominator all = denominator_of(args, tile.head(row), totals_of(args, tile, row));
-        UNROLL for (int j = 0; j < C::LANE_KEYS; ++j)
-          if (const int key = key_at(keys, key_of_lane(j)) - first_key; scores[r][j] != -INF)
-            shared.p[row][key] = exp_below(scores[r][j], all.row_max) * all.inverse;
-      }
+      compute_weights<C>(keys, [&](int i) { return key_at(keys, i) - first_key; });
     });
     __syncthreads();
-    for_owned([&](int head, int key) {
-      constexpr int GQA = Spec::GQA;
-      for (int row = (head + GQA - tile.first_row % GQA) % GQA; row < tile.rows; row += GQA) {
-        float& stored = weight(head, tile.query(row), key);
-        stored = is_summed ? stored + shared.p[row][key] : shared.p[row][key];
-      }
-    });
+    for_owned([&](int head, int key) { store_column<C>(args, tile, head, key, first_key + key); });
     __syncthreads();
   }
 }
+//% endif

@@ -11,7 +11,9 @@ from qgen.ir.options import BlockLists
 from qgen.ir.target import CUDA_ARCHS, Target
 from qgen.reference.accuracy import BOUNDS, relative_error
 from qgen.runtime import nvrtc
+from qgen.runtime.select import backend_named
 from qgen.runtime.simulated import SimulatedBackend, counting
+from qgen.tuning.workload import Workload
 from tests.support import make_qkv, needs_nvrtc, normal
 
 pytestmark = needs_nvrtc
@@ -127,15 +129,60 @@ def test_batch_invariant_holds_whatever_is_skipped(option):
 
 
 @SLOW
-def test_quest_over_the_4bit_cache_reads_only_its_blocks():
+def test_batch_invariant_ignores_the_padding_at_the_end_of_a_list():
+    q, k, v = make_qkv(k="float16", heads=(2, 1), lengths=(1, 20_000), dims=(16, 16))
+    options = {"batch_invariant": True, "out_dtype": "float32", "block_size": (1, 16), "return_weights": "last"}
+    for count, width, dtype in ((60, 65, "int32"), (200, 400, "int64"), (60, 16_400, "int32"), (0, 70, "int32")):
+        padded = np.full((1, 1, 1, width), -1, dtype)
+        padded[..., :count] = chosen((1, 1, 1), 1250, count)
+        bare = padded[..., : max(count, 1)]
+        results = [qgen.attention(q, k, v, key_blocks=each, backend="sim", **options) for each in (bare, padded)]
+        for ours, theirs, true in zip(*results, reference.attention(q, k, v, key_blocks=bare, **options), strict=True):
+            np.testing.assert_array_equal(ours, theirs)
+            np.testing.assert_allclose(ours, true, atol=1e-3)
+
+
+@SLOW
+def test_the_weights_of_a_list_cost_in_proportion_to_it():
+    instructions = []
+    for tokens in (4096, 16384):
+        q, k, v = make_qkv(k="float16", heads=(2, 1), lengths=(1, tokens), dims=(16, 16))
+        listed = {"key_blocks": chosen((1, 1, 1), tokens, tokens // 16), "block_size": (1, 1)}
+        with counting() as launches:
+            qgen.attention(q, k, v, return_weights="last", backend="sim", **listed)
+        instructions.append(sum(each.counters.instructions for each in launches if "weights" in each.launch.entry))
+    assert instructions[1] <= 4.4 * instructions[0]
+
+
+@SLOW
+@pytest.mark.parametrize("weights", ["last", "sum", "all"])
+@pytest.mark.parametrize("block_queries", [1, 3])
+def test_blocks_divide_the_weights_of_long_lists(weights, block_queries):
+    q, k, v = make_qkv(k="float16", heads=(2, 1), lengths=(3, 1000), dims=(16, 16))
+    blocks = chosen((1, 1, 3 // block_queries), 1000, 600)
+    options = {"key_blocks": blocks, "block_size": (block_queries, 1), "return_weights": weights}
+    ours, true = qgen.attention(q, k, v, backend="sim", **options), reference.attention(q, k, v, **options)
+    np.testing.assert_allclose(ours[1], true[1], rtol=1e-4)
+
+
+@SLOW
+@pytest.mark.parametrize(("block", "most_mma"), [(16, 336), (1, 3584)])
+def test_top_k_over_the_4bit_cache_pays_for_each_block_of_tokens_that_it_touches(block, most_mma):
+    """A per-token format takes 256 mma. Four tokens are kept first, so listed blocks straddle stored ones."""
     tokens, cache = 4096, qgen.KVCache("4bit", 1, 1, WIDTH, backend="sim")
     cache.append(*normal(0, (2, 1, 1, tokens, WIDTH), "float16"))
     q = normal(1, (1, GQA, 1, WIDTH), "float16")
-    listed = {"key_blocks": 1 + chosen((1, 1, 1), tokens // 16 - 16, 16), "block_size": (1, 16)}
-    _, dense_read, dense_mma, _ = counted(cache.attend, q)
+    listed = {"key_blocks": chosen((1, 1, 1), tokens // block, 256 // block), "block_size": (1, block)}
     out, read, mma, kernels = counted(cache.attend, q, **listed)
     assert relative_error(out, reference.attention(q, *cache.dequantize(), **listed)) <= BOUNDS["float16"]
-    assert kernels == ["decode"] and read < dense_read / 10 and mma < dense_mma / 10
+    assert kernels == ["decode"] and mma_for(8, 256) <= mma <= most_mma
+    assert block < 16 or read < counted(cache.attend, q)[1] / 10
+
+
+def test_a_workload_refuses_a_spec_with_lists():
+    spec = AttentionSpec(head_dim=WIDTH, gqa=GQA, dtype="float16", key_blocks=True)
+    with pytest.raises(qgen.QgenError, match="a spec with key_blocks"):
+        Workload.typical(spec, backend_named("sim"), "decode", {})
 
 
 @pytest.mark.parametrize(

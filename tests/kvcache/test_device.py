@@ -97,6 +97,30 @@ def test_a_replayed_step_gives_what_eager_steps_give(any_gpu, steps, is_prepared
     assert_same_tokens(cache, twin)
 
 
+@pytest.mark.parametrize("option", ["key_blocks", pytest.param("mask_mod", marks=pytest.mark.slow)])
+def test_a_replayed_sparse_step_sees_the_keys_that_it_appends(any_gpu, option):
+    """The requests grow from 60 and 21 tokens, so each enters a listed block after the capture."""
+    cache, arrays = make(), step_arrays()
+    cache.reserve(6)
+    if option == "key_blocks":
+        blocks = np.array([8, 1, -1, 3, 7], np.int32).reshape(1, 1, 1, -1)
+        options = {"key_blocks": upload(blocks), "block_size": (1, 8)}
+        on_host = options | {"key_blocks": blocks}
+    else:
+        options = on_host = {"mask_mod": lambda b, h, q_pos, kv_pos: q_pos - kv_pos < 8}
+    cache.copy().attend(*arrays, **options)
+    replay, out, _ = captured(lambda: cache.attend(*arrays, **options))
+    for step in range(6):
+        arrays[2].set(tokens(10 + step, 1))
+        # A step attends before it quantizes, so it sees the tokens as they were, and its own.
+        k, v = (np.pad(download(each), [(0, 0), (0, 0), (0, 1), (0, 0)]) for each in cache.dequantize())
+        ends = np.array([60, 21]) + step
+        k[[0, 1], :, ends], v[[0, 1], :, ends] = (download(each)[:, :, 0] for each in arrays[1:])
+        replay()
+        expected = reference.attention(download(arrays[0]), k, v, seq_lens=ends + 1, **on_host)
+        assert relative_error(download(out), expected) < 2e-3
+
+
 def test_a_graph_sees_crops_and_stops_at_the_reserve(any_gpu):
     cache, twin, arrays = make(), make(device="cpu"), step_arrays()
     cache.append(*arrays[1:])

@@ -1,4 +1,4 @@
-"""The two launches that give attention weights, after the main kernel."""
+"""The launches that give attention weights, after the main kernel."""
 
 from functools import lru_cache
 
@@ -34,8 +34,8 @@ def plan(variant: Variant, problem: Problem, target: Target) -> Plan:
     schedule = general.schedules(variant, problem, target, together * variant.spec.gqa)[0]
     row_tiles = scheduler.count_row_tiles(variant, problem, queries, schedule.rows)
     key_tiles = ceil_div(problem.kv_len, schedule.keys)
+    resident = general.resident_blocks(variant, target, schedule)
     if not variant.spec.batch_invariant:
-        resident = general.resident_blocks(variant, target, schedule)
         splits = scheduler.even_splits(variant, problem, heads * row_tiles, resident, general.MIN_KEYS)
     elif queries <= scheduler.short_queries(variant):
         splits = scheduler.fixed_splits(variant, problem, queries)
@@ -44,7 +44,12 @@ def plan(variant: Variant, problem: Problem, target: Target) -> Plan:
 
     module = _module(variant, target, schedule, vectors.is_aligned(variant, problem))
     scalars = {"first_query": problem.q_len - queries, "row_tiles": row_tiles, "key_tiles": key_tiles, "splits": splits}
-    grids = {"total_weights": (heads * row_tiles, splits, 1), "write_weights": (heads * key_tiles, 1, 1)}
+    grids = {"total_weights": (heads * row_tiles, splits, 1)}
+    if problem.lists:
+        parts = scheduler.even_splits(variant, problem, heads, resident, general.MIN_KEYS)
+        grids |= {"clear_weights": (heads * key_tiles, 1, 1), "write_weights": (heads, parts, 1)}
+    else:
+        grids["write_weights"] = heads * key_tiles, 1, 1
     block, shared_bytes = schedule.warps * WARP_SIZE, general.shared_bytes(variant, schedule)
     launches = (Launch(module, entry, grid, block, shared_bytes, scalars) for entry, grid in grids.items() if grid[0])
     unmapped = Plan(tuple(launches), heads * rows * splits * _TOTALS_BYTES)
