@@ -839,27 +839,36 @@ struct Carry {
   }
 };
 
+// ---- Passing a value between lanes (cuda/lanes.h)
+
+template <class T>
+INLINE T from_lane(T own, int lane) {
+  uint32 words[(sizeof(T) + 3) / 4] = {};
+  memcpy(words, &own, sizeof own);
+  UNROLL for (uint32& word : words) word = __shfl_sync(ALL_LANES, word, lane);
+  memcpy(&own, words, sizeof own);
+  return own;
+}
+
 // ---- The passes that a kernel makes over a split's keys (cuda/pieces.h)
 //
 // Arrays are one source of keys, in one piece. A KVCache is two: the kernel's config C reads its pages, and
-// Unquantized<C> the rest. Each has a piece for every run of positions in which it holds keys.
+// Unquantized<C> the rest. Each has a piece for every run of positions in which it holds keys. With key_blocks
+// each source is one piece, from which the iterator picks that source's keys.
 
 template <class C> constexpr bool IS_CACHE = C::STORAGE != Storage::ARRAYS;
 template <class C> struct Unquantized;
+
+// What is_kept does to some keys of a tile. If both are set, each pair must be tested.
+struct Verdict {
+  bool some_kept, some_hidden;
+};
 
 // Calls visit(piece) for each piece that has keys. A scheduler numbered those of `tile`; a piece goes by position.
 template <class C, class Visit>
 INLINE void for_pieces(const Args& args, const RowTile& tile, Visit visit) {
   if (tile.keys.begin >= tile.keys.end) return;
   visit(tile);
-}
-
-// Calls visit(keys) for each tile of keys of one source. The whole block must call this.
-template <class C, class Visit>
-INLINE void for_key_tiles(const Args& args, const RowTile& tile, Visit visit) {
-  for_pieces<C>(args, tile, [&](const RowTile& piece) {
-    for (auto keys = KeyTile<C>::first(args, piece); keys; ++keys) visit(keys);
-  });
 }
 
 // A tile whose keys begin at `begin` has its steps begin here. In a cache, that suits pages that no crop has moved.
@@ -870,7 +879,7 @@ INLINE int origin_of(const Args& args, const Request& request, int begin) {
 
 // ---- What all attention kernels use (cuda/attention.h)
 
-constexpr int SCHEDULER_BYTES = 144;
+constexpr int SCHEDULER_BYTES = 160;
 
 template <class F, int RUN, int LANES> struct Basis;  // Only kernels with a rotated format define it.
 
@@ -889,34 +898,74 @@ INLINE Request checked_request(const Args& args, int index) {
   return request;
 }
 
+constexpr int FIXED_SPLIT_KEYS = 1024, MAX_SPLITS = 256;
+
 // With batch_invariant, the keys in each split of a tile that spans `keys`. Nothing else may have a say in it.
 template <class C>
 INLINE int fixed_split_keys(int keys) {
-  constexpr int MIN_KEYS = 1024, MAX_SPLITS = 256;
-  return max<int>(MIN_KEYS, ceil_div<uint32>(keys, MAX_SPLITS * C::KEYS) * C::KEYS);
+  return max<int>(FIXED_SPLIT_KEYS, ceil_div<uint32>(keys, MAX_SPLITS * C::KEYS) * C::KEYS);
 }
 
-// Applies biases, masks and the user's functions to one row. KeyTile::needs_mask says where they can be skipped.
+// With batch_invariant, a list loses the padding at its end, which the batch's widest list decides. The whole warp must
+// call this.
+INLINE RowTile trimmed(const Args& args, RowTile tile) {
+  return tile;
+}
+
+// Kernels go through keys with this iterator. One that SKIPS may find no tile in a piece that has keys.
+template <class C, int COUNT = C::KEYS>
+using SeenKeys = KeyTile<C, COUNT>;
+constexpr bool SKIPS = Spec::KEY_BLOCKS || Spec::MASKS_KEYS;
+
+// The tile's key number i. The whole warp must call this, since a listed tile's overload shuffles.
+template <class C, int COUNT> INLINE int key_at(const KeyTile<C, COUNT>& keys, int i) { return keys.first_key + i; }
+
+// Calls visit(keys) for each tile of keys of one source. The whole block must call this.
+template <class C, class Visit>
+INLINE void for_key_tiles(const Args& args, const RowTile& tile, Visit visit) {
+  for_pieces<C>(args, tile, [&](const RowTile& piece) {
+    for (auto keys = SeenKeys<C>::first(args, piece); keys; ++keys) visit(keys);
+  });
+}
+
+// What the masks do to `count` of the tile's keys, from number i on. Without a map, any pair may be hidden. The whole
+// warp must call this.
+template <class Keys>
+INLINE Verdict verdict_of(const Keys& keys, int i, int count) {
+  return {true, Spec::MASKS_KEYS};
+}
+
+// The key, or for one that the tile lacks, some key that masks and biases have.
+INLINE int existing_key(const RowTile& tile, int key) {
+  return Spec::KEY_BLOCKS ? max(key, tile.request.keys.begin) : clamp(key, tile.keys.begin, tile.keys.end - 1);
+}
+
+// Applies biases, masks and the user's functions to one row. An iterator's needs_mask says where they can be skipped.
 struct RowMask {
   const Args& args;
   const RowTile& tile;
   int head, query;
   Span seen;
+  bool tests;  // Without this, is_kept is left to the caller.
 
   template <class C, int COUNT>
-  INLINE RowMask(const KeyTile<C, COUNT>& keys, int row)
-      : args(keys.args), tile(keys.tile), head(tile.head(row)), query(tile.query(row)) {
-    seen = keys_seen(args, tile.request, query);
+  INLINE RowMask(const KeyTile<C, COUNT>& keys, int row, bool tests) : RowMask(keys.args, keys.tile, row, tests) {
     seen = {max(seen.begin, tile.keys.begin), min(seen.end, tile.keys.end)};
     // After a short page's keys come slots whose positions belong to the next page.
     if constexpr (C::STORAGE == Storage::CACHE_PAGES) seen.end = min(seen.end, keys.first_key + keys.present().end);
   }
 
   INLINE float operator()(int key, float score) const {
-    const int existing = clamp(key, tile.keys.begin, tile.keys.end - 1);
+    const int existing = existing_key(tile, key);
     score = adjust_score(args, tile.request, head, query, existing, score);
-    return seen.begin <= key && key < seen.end && is_kept(args, tile.request, head, query, existing) ? score : -INF;
+    const bool is_seen = seen.begin <= key && key < seen.end;
+    return is_seen && (!tests || is_kept(args, tile.request, head, query, existing)) ? score : -INF;
   }
+
+ private:
+  INLINE RowMask(const Args& args, const RowTile& tile, int row, bool tests)
+      : args(args), tile(tile), head(tile.head(row)), query(tile.query(row)),
+        seen(keys_seen(args, tile.request, query)), tests(tests) {}
 };
 
 // ---- Counters in memory that nobody has cleared (cuda/arrivals.h)
@@ -930,9 +979,13 @@ struct RowMask {
 // bits. So qgen never leaves a tag behind, and other data is unlikely to hold one. As float32, both words of TAG are
 // signalling NaNs, which no arithmetic gives. Its top three quarters are NaN in both 16-bit types, and it is no valid
 // address. Random bytes match it once in 2^52 counters.
+//
+// The memory may also have held a MapWord. The granules that a tile sees lie together, and each has a bit in at least
+// one of the two words. TAG has bit 17 in neither word, though it has bits 16 and 18, so no MapWord is a tag.
 
 class Arrivals {
   static constexpr uint64 TAG = 0x7fa5'ffb3'ff9d'7000;
+  static_assert(((TAG | TAG >> 32) >> 16 & 0b111) == 0b101, "a MapWord must not pass for a tag");
   uint64* counter;
   uint64 found = 0;
 
@@ -1173,12 +1226,17 @@ struct RequestWork {
   int steps, step_keys, step_cost, tile_cost;
 
   INLINE RequestWork(const Args& args, int index) : request(checked_request<C>(args, index)) {
-    row_tiles = request.queries <= args.max_queries ? ceil_div<uint32>(request.queries * Spec::GQA, C::ROWS) : 0;
+    row_tiles = request.queries <= args.max_queries ? count_row_tiles<C>(args, request) : 0;
     tiles = row_tiles * args.kv_heads;
     const int begin = keys_scheduled(args, request, 0).begin;
     const int end = keys_scheduled(args, request, request.queries - 1).end;
-    const int keys = tiles > 0 && begin < end ? end - origin_of<C>(args, request, begin) : 0;
+    const auto extent = [&] {
+      return Spec::KEY_BLOCKS ? args.listed_blocks * args.block_keys : end - origin_of<C>(args, request, begin);
+    };
+    int keys = tiles > 0 && begin < end ? extent() : 0;
     step_keys = Spec::BATCH_INVARIANT ? fixed_split_keys<C>(keys) : C::KEYS;
+    // A trimmed list may have smaller splits, and so more of them.
+    if (Spec::KEY_BLOCKS && step_keys > FIXED_SPLIT_KEYS) keys = MAX_SPLITS * step_keys;
     step_cost = step_keys / C::KEYS * ITERATION_COST + Spec::BATCH_INVARIANT * SPLIT_COST;
     steps = max(ceil_div<uint32>(keys, step_keys), 1u);
     // A cache's unquantized tokens fill a pipeline of their own.
@@ -1276,14 +1334,22 @@ INLINE void for_splits(const Args& args, Attend attend) {
     else run.begin = run.request_begin += work.cost(), ++run.request;
     if (work.tiles == 0 || first == last) continue;
 
-    const int kv_head = uint32(number) / work.row_tiles, first_row = (number - kv_head * work.row_tiles) * C::ROWS;
-    Split split = {row_tile<C>(args, work.request, kv_head, first_row)};
+    const int kv_head = uint32(number) / work.row_tiles;
+    const int first_row = first_row_of<C>(args, work.request, number - kv_head * work.row_tiles);
+    Split split = {trimmed(args, row_tile<C>(args, work.request, kv_head, first_row))};
+    if (Spec::KEY_BLOCKS && split.tile.rows == 0) continue;
     if (IS_CACHE<C> && split.tile.keys.begin < split.tile.keys.end)
       split.tile.origin = origin_of<C>(args, work.request, split.tile.keys.begin);
-    split.tile = split.tile.slice(first * work.step_keys, last * work.step_keys);
+    int steps = work.steps, step_keys = work.step_keys;
+    if constexpr (Spec::KEY_BLOCKS && Spec::BATCH_INVARIANT) {  // The line has room for the padding too.
+      step_keys = fixed_split_keys<C>(split.tile.extent());
+      steps = max(ceil_div<uint32>(split.tile.extent(), step_keys), 1u);
+      if (first >= steps) continue;
+    }
+    split.tile = split.tile.slice(first * step_keys, last * step_keys);
     if constexpr (Spec::BATCH_INVARIANT) {
       const int64 row = (int64(work.request.index) * args.kv_heads + kv_head) * args.max_rows + first_row;
-      split.index = first, split.count = work.steps;
+      split.index = first, split.count = steps;
       split.partials = Workspace::of(args).partials(row * args.splits);
     } else {
       // A tile in n blocks needs n places. The next tile that needs any begins at least n - 1 blocks later.
@@ -1509,7 +1575,7 @@ INLINE uint32 element_pair(uint32 word, int field) {
 // Each warp has stages of its own, so the main loop needs no barrier. Rows lie as they do in the cache, still packed,
 // an odd number of 16 bytes apart so that eight of them fill the banks.
 
-template <class C> using WarpKeys = KeyTile<C, C::WARP_KEYS>;
+template <class C> using WarpKeys = SeenKeys<C, C::WARP_KEYS>;
 
 // The rows of one array, each of which serves TOKENS tokens. LANES lanes copy a row, in vectors of VECTOR bytes.
 template <int OFFSET, int BYTES_, int PITCH, int VECTOR_, int LANES_, int TOKENS_>
@@ -1577,8 +1643,8 @@ struct ArrayCopy {
   }
 
   // Absent keys become zeros, codes and scales alike, since the cache may hold anything there.
-  template <class RowOf>
-  INLINE void start(char* stage, const WarpKeys<C>& keys, RowOf row_of) {
+  template <class Keys, class RowOf>
+  INLINE void start(char* stage, const Keys& keys, RowOf row_of) {
     UNROLL for (int pass = 0; pass < PASSES; ++pass) {
       const char* row = row_of(token_of(pass));
       const bool wanted = keys.has_any(token_of(pass), A::TOKENS);
@@ -1648,7 +1714,7 @@ struct Loader {
   INLINE StageCopy<C> start(char* stage) {
     Place place = keys.place(entry);
     if (C::PAGED && place.page < 0) has_bad_page = true, place.page = 0;
-    entry = keys.ahead(1).look_up(lane_index() % C::WARP_KEYS);
+    if constexpr (C::PAGED) entry = keys.ahead(1).look_up(lane_index() % C::WARP_KEYS);
     StageCopy<C> copy;
     copy.stage = stage;
     copy.k.start(stage, k, keys, place);
@@ -1974,12 +2040,14 @@ struct DecodeWarp {
     }
   }
 
-  INLINE void mask(const WarpKeys<C>& keys) {
+  template <class Keys>
+  INLINE void mask(const Keys& keys) {
+    const bool tests = verdict_of(keys, 0, C::WARP_KEYS).some_hidden;
     UNROLL for (int n = 0; n < ROW_TILES; ++n)
       UNROLL for (int i = 0; i < 2; ++i) {
-        const RowMask masked(keys, row_of(n, i));
+        const RowMask masked(keys, row_of(n, i), tests);
         UNROLL for (int j = 0; j < 2 * KEY_TILES; ++j)
-          score(n, i, j) = masked(keys.first_key + 8 * j + lane_index() / 4, score(n, i, j));
+          score(n, i, j) = masked(key_at(keys, 8 * j + lane_index() / 4), score(n, i, j));
       }
   }
 
@@ -2054,8 +2122,8 @@ struct DecodeWarp {
     const Factors<V> v_factors(C::v(args, tile).scale);
     const Scaler scaled(args, k_factors.outer);
 
-    auto keys = WarpKeys<C>::first(args, tile, warp_index());
-    Loader<C> loader(keys);
+    const auto first = WarpKeys<C>::first(args, tile, warp_index());
+    Loader<C> loader(first);
     if constexpr (C::READS_PADDING) {  // No copy writes it.
       for (int at = 16 * lane_index(); at < sizeof stages; at += 16 * WARP_SIZE) store<uint4>(stages[0] + at, {});
       __syncwarp();
@@ -2067,6 +2135,7 @@ struct DecodeWarp {
 
     Carry<DecodeWarp, C::WARP_KEYS> carry;
     uint32 tiles = 0;
+    auto keys = first;
     for (int stage = 0, spare = C::STAGES - 1; keys; ++keys) {
       __syncwarp();  // The spare stage has been read.
       const StageCopy<C> copy = loader.start(stages[spare]);
@@ -2221,7 +2290,7 @@ struct Config : Source {
     using Biases = Absent;
   };
 };
-static_assert(SCHEDULER_BYTES + sizeof(DecodeShared<Config>) == 57616, "Python sizes the launch");
+static_assert(SCHEDULER_BYTES + sizeof(DecodeShared<Config>) == 57632, "Python sizes the launch");
 
 KERNEL(Config::THREADS, 2) decode(const Args args) {
   for_splits<Config>(args, [&](const Split& split) { attend_decode<Config>(args, split); });

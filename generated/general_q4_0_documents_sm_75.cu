@@ -103,8 +103,13 @@ struct Args {
   int min_queries;  // A request with fewer was served by the launch before.
   int row_tiles;  // Without cu_seqlens_q, each request has this many.
   int splits;
+  int64 map_offset;  // The tile maps begin at this byte of the workspace.
+  int maps;  // Tiles of rows have this many numbers.
+  int request_maps;  // Each request has this many of them; with 0, its rows of q decide.
+  int maps_by_head;  // Otherwise the masks are the same for all heads.
+  int map_run;  // A block writes this many maps.
 };
-static_assert(sizeof(Args) == 976, "Python packs this struct");
+static_assert(sizeof(Args) == 1000, "Python packs this struct");
 
 template <class T> INLINE T load(const void* address) { return *static_cast<const T*>(address); }
 template <class T> INLINE void store(void* address, T value) { *static_cast<T*>(address) = value; }
@@ -178,6 +183,7 @@ INLINE float log1p(float x) { return ::log1pf(x); }
 INLINE float tanh(float x) { return ::tanhf(x); }
 INLINE float sin(float x) { return ::sinf(x); }
 INLINE float cos(float x) { return ::cosf(x); }
+INLINE float erf(float x) { return ::erff(x); }
 INLINE float floor(float x) { return ::floorf(x); }
 INLINE float ceil(float x) { return ::ceilf(x); }
 INLINE float trunc(float x) { return ::truncf(x); }
@@ -884,13 +890,30 @@ struct Carry {
   }
 };
 
+// ---- Passing a value between lanes (cuda/lanes.h)
+
+template <class T>
+INLINE T from_lane(T own, int lane) {
+  uint32 words[(sizeof(T) + 3) / 4] = {};
+  memcpy(words, &own, sizeof own);
+  UNROLL for (uint32& word : words) word = __shfl_sync(ALL_LANES, word, lane);
+  memcpy(&own, words, sizeof own);
+  return own;
+}
+
 // ---- The passes that a kernel makes over a split's keys (cuda/pieces.h)
 //
 // Arrays are one source of keys, in one piece. A KVCache is two: the kernel's config C reads its pages, and
-// Unquantized<C> the rest. Each has a piece for every run of positions in which it holds keys.
+// Unquantized<C> the rest. Each has a piece for every run of positions in which it holds keys. With key_blocks
+// each source is one piece, from which the iterator picks that source's keys.
 
 template <class C> constexpr bool IS_CACHE = C::STORAGE != Storage::ARRAYS;
 template <class C> struct Unquantized;
+
+// What is_kept does to some keys of a tile. If both are set, each pair must be tested.
+struct Verdict {
+  bool some_kept, some_hidden;
+};
 
 // Calls visit(piece) for each piece that has keys. A scheduler numbered those of `tile`; a piece goes by position.
 template <class C, class Visit>
@@ -899,23 +922,376 @@ INLINE void for_pieces(const Args& args, const RowTile& tile, Visit visit) {
   visit(tile);
 }
 
-// Calls visit(keys) for each tile of keys of one source. The whole block must call this.
-template <class C, class Visit>
-INLINE void for_key_tiles(const Args& args, const RowTile& tile, Visit visit) {
-  for_pieces<C>(args, tile, [&](const RowTile& piece) {
-    for (auto keys = KeyTile<C>::first(args, piece); keys; ++keys) visit(keys);
-  });
-}
-
 // A tile whose keys begin at `begin` has its steps begin here. In a cache, that suits pages that no crop has moved.
 template <class C>
 INLINE int origin_of(const Args& args, const Request& request, int begin) {
   return begin - begin % C::ALIGN;
 }
 
+// ---- NumPy's operations over intervals (common/bounds.h)
+//
+// Each result holds all that its operation can give. Where an integer may have wrapped around, that is anything.
+
+template <class T>
+struct Bounds {
+  T low, high;  // Both ends are included.
+
+  INLINE void include(Bounds other) { low = min(low, other.low), high = max(high, other.high); }
+  INLINE bool is_within(int64 size) const { return -size <= low && high <= size; }
+};
+
+namespace bounds {
+
+template <class T> constexpr bool IS_FLOAT = T(0.5f) == 0.5f;
+template <class T> INLINE Bounds<T> exactly(T x) { return {x, x}; }
+INLINE Bounds<int64> nothing() { return {0x7fffffffffffffff, -0x7fffffffffffffff - 1}; }
+
+template <class T>
+INLINE Bounds<T> anything() {
+  const T least = T(-1) < T(0) ? T(1ull << (8 * sizeof(T) - 1)) : T(0);
+  return {least, T(~int64(least))};
+}
+
+// The bounds of T that have these ends, in either order, unless T cannot hold them.
+template <class T>
+INLINE Bounds<T> between(int64 a, int64 b) {
+  return int64(T(a)) == a && int64(T(b)) == b ? Bounds<T>{T(min(a, b)), T(max(a, b))} : anything<T>();
+}
+
+template <class To, class From>
+INLINE Bounds<To> cast(Bounds<From> x) {
+  if constexpr (IS_FLOAT<To>) return {To(x.low), To(x.high)};
+  else if constexpr (IS_FLOAT<From>) return anything<To>();
+  else return between<To>(x.low, x.high);
+}
+
+using Truth = Bounds<bool>;  // The low end says whether it always holds, and the high end whether it ever does.
+INLINE Truth logical_not(Truth x) { return {!x.high, !x.low}; }
+INLINE Truth logical_and(Truth x, Truth y) { return {x.low && y.low, x.high && y.high}; }
+INLINE Truth logical_or(Truth x, Truth y) { return {x.low || y.low, x.high || y.high}; }
+
+template <class T> INLINE Truth less(Bounds<T> x, Bounds<T> y) { return {x.high < y.low, x.low < y.high}; }
+template <class T> INLINE Truth greater(Bounds<T> x, Bounds<T> y) { return less(y, x); }
+template <class T> INLINE Truth less_equal(Bounds<T> x, Bounds<T> y) { return logical_not(less(y, x)); }
+template <class T> INLINE Truth greater_equal(Bounds<T> x, Bounds<T> y) { return logical_not(less(x, y)); }
+template <class T> INLINE Truth not_equal(Bounds<T> x, Bounds<T> y) { return logical_or(less(x, y), less(y, x)); }
+template <class T> INLINE Truth equal(Bounds<T> x, Bounds<T> y) { return logical_not(not_equal(x, y)); }
+INLINE Truth logical_xor(Truth x, Truth y) { return not_equal(x, y); }
+
+template <class T>
+INLINE Bounds<T> where(Truth condition, Bounds<T> x, Bounds<T> y) {
+  if (!condition.high) return y;
+  if (!condition.low) x.include(y);
+  return x;
+}
+
+template <class T>
+INLINE Bounds<T> minimum(Bounds<T> x, Bounds<T> y) { return {min(x.low, y.low), min(x.high, y.high)}; }
+
+template <class T>
+INLINE Bounds<T> maximum(Bounds<T> x, Bounds<T> y) { return {max(x.low, y.low), max(x.high, y.high)}; }
+
+template <class T> INLINE Bounds<T> invert(Bounds<T> x) { return {T(~x.high), T(~x.low)}; }
+
+constexpr int64 ADDS_SAFELY = (1ll << 62) - 1, MULTIPLIES_SAFELY = 1ll << 31;
+
+template <class T>
+INLINE Bounds<T> add(Bounds<T> x, Bounds<T> y) {
+  if (!x.is_within(ADDS_SAFELY) || !y.is_within(ADDS_SAFELY)) return anything<T>();
+  return between<T>(int64(x.low) + y.low, int64(x.high) + y.high);
+}
+
+template <class T>
+INLINE Bounds<T> subtract(Bounds<T> x, Bounds<T> y) {
+  if (!x.is_within(ADDS_SAFELY) || !y.is_within(ADDS_SAFELY)) return anything<T>();
+  return between<T>(int64(x.low) - y.high, int64(x.high) - y.low);
+}
+
+template <class T> INLINE Bounds<T> negative(Bounds<T> x) { return subtract(exactly(T(0)), x); }
+
+template <class T>
+INLINE Bounds<T> absolute(Bounds<T> x) {
+  if (x.low >= T(0)) return x;
+  if (!x.is_within(ADDS_SAFELY)) return anything<T>();
+  return between<T>(max<int64>(-int64(x.high), 0), max<int64>(-int64(x.low), x.high));
+}
+
+// An operation that is monotonic in each operand has its extremes at the corners.
+template <class T, class Operation>
+INLINE Bounds<T> at_corners(Bounds<T> x, Bounds<T> y, Operation operation) {
+  Bounds<int64> found = between<int64>(operation(x.low, y.low), operation(x.low, y.high));
+  found.include(between<int64>(operation(x.high, y.low), operation(x.high, y.high)));
+  return cast<T>(found);
+}
+
+template <class T>
+INLINE Bounds<T> multiply(Bounds<T> x, Bounds<T> y) {
+  if (!x.is_within(MULTIPLIES_SAFELY) || !y.is_within(MULTIPLIES_SAFELY)) return anything<T>();
+  return at_corners(x, y, [](int64 a, int64 b) { return a * b; });
+}
+
+template <class T>
+INLINE Bounds<T> floor_divide(Bounds<T> x, Bounds<T> y) {
+  return y.low > 0 ? at_corners(x, y, [](int64 a, int64 b) { return np::floor_divide(a, b); }) : anything<T>();
+}
+
+template <class T>
+INLINE Bounds<T> right_shift(Bounds<T> x, Bounds<T> n) {
+  return n.low >= T(0) ? at_corners(x, n, [](int64 a, int64 b) { return np::right_shift(a, b); }) : anything<T>();
+}
+
+template <class T>
+INLINE Bounds<T> remainder(Bounds<T> x, Bounds<T> y) {
+  if (y.low <= 0) return anything<T>();
+  if (y.low < y.high || np::floor_divide(x.low, y.low) < np::floor_divide(x.high, y.low)) return {0, T(y.high - 1)};
+  return {np::remainder(x.low, y.low), np::remainder(x.high, y.low)};
+}
+
+template <class T>
+INLINE Bounds<T> bitwise_and(Bounds<T> x, Bounds<T> y) {
+  if (x.low < T(0) && y.low < T(0)) return anything<T>();
+  return {0, x.low < T(0) ? y.high : y.low < T(0) ? x.high : min(x.high, y.high)};
+}
+
+// An array's elements are all read if they are few, as in a table with an entry for each block.
+template <class T, int RANK, class Read>
+INLINE Bounds<T> elements(const Bounds<int64> (&indices)[RANK], const int64 (&sizes)[RANK], Read read) {
+  constexpr int MOST = 32;
+  int64 first[RANK];
+  int extents[RANK], count = 1;
+  for (int axis = 0; axis < RANK; axis++) {
+    first[axis] = clamp<int64>(indices[axis].low, 0, sizes[axis] - 1);
+    extents[axis] = int(min<int64>(clamp<int64>(indices[axis].high, 0, sizes[axis] - 1) - first[axis], MOST)) + 1;
+    if ((count *= extents[axis]) > MOST) return anything<T>();
+  }
+  Bounds<int64> found = nothing();
+  for (int i = 0; i < count; i++) {
+    int64 at[RANK];
+    for (int axis = 0, rest = i; axis < RANK; rest /= extents[axis++]) at[axis] = first[axis] + rest % extents[axis];
+    found.include(exactly<int64>(read(at)));
+  }
+  return cast<T>(found);
+}
+
+}  // namespace bounds
+
+// ---- What mask_mod does to a whole tile (common/verdict.h)
+//
+// What it computes of a row alone, or of a key alone, is a term. Terms are computed exactly, so they may read arrays,
+// and only what joins them goes by intervals. That takes rows + keys steps, where testing takes rows x keys.
+
+template <int COUNT>
+struct TermBounds {
+  static constexpr int TERMS = COUNT;
+  Bounds<int64> terms[max(COUNT, 1)];
+
+  INLINE void clear() { for (Bounds<int64>& term : terms) term = bounds::nothing(); }
+  INLINE void include(const TermBounds& other) { for (int i = 0; i < COUNT; i++) terms[i].include(other.terms[i]); }
+};
+
+struct RowBounds : TermBounds<1> {
+  INLINE void add(const Args& args, const Request& request, int head, int query) {
+    [[maybe_unused]] const int64 b = request.index, h = head, q_pos = request.q_origin + query;
+    terms[0].include(bounds::exactly<int64>(param0(args, b, q_pos)));
+  }
+};
+
+// A key's terms are the same for all heads of a group, so any of them will do.
+struct KeyBounds : TermBounds<1> {
+  INLINE void add(const Args& args, const Request& request, int head, int key) {
+    [[maybe_unused]] const int64 b = request.index, h = head, kv_pos = request.kv_origin + key;
+    terms[0].include(bounds::exactly<int64>(param0(args, b, kv_pos)));
+  }
+};
+
+// Whether mask_mod keeps all of a tile (`low`), and whether it may keep any (`high`). Neither side may be empty.
+INLINE bounds::Truth mask_mod(const Args& args, const RowBounds& rows, const KeyBounds& keys) {
+  [[maybe_unused]] const Bounds<int64>*row = rows.terms, *key = keys.terms;
+  return bounds::equal(bounds::cast<int64>(row[0]), bounds::cast<int64>(key[0]));
+}
+
+// ---- Which keys the masks leave to a tile of rows (cuda/tile_map.h)
+//
+// A launch before the attending one divides each request's keys into at most 1,024 granules, and writes two bits for
+// each granule and tile of rows. So a warp holds a tile's whole map in two registers, and its loop loads none of it.
+
+constexpr int MAP_THREADS = 128;
+
+// Each has a bit for 32 granules. Only pairs that keys_seen allows count.
+struct alignas(8) MapWord {
+  uint32 some_kept, some_hidden;
+};
+static_assert(WARP_SIZE * sizeof(MapWord) == 256, "Python sizes the workspace");
+
+// They follow from the request alone, as batch_invariant needs, and are in step with its usual tiles of keys.
+template <class C>
+struct Granules {
+  static constexpr int LEAST_KEYS = 16;
+  int origin, shift;
+
+  INLINE Granules(const Args& args, const Request& request) {
+    const int begin = request.keys.begin;
+    origin = begin - begin % C::ALIGN;
+    shift = 32 - __clz(max(request.keys.end - origin - 1, 0) / (32 * WARP_SIZE) | LEAST_KEYS - 1);
+  }
+
+  INLINE int of(int key) const { return key - origin >> shift; }
+  INLINE int first_key(int granule) const { return origin + (granule << shift); }
+  INLINE bool has_word(const Request& request, int word) const { return 32 * word <= of(request.keys.end - 1); }
+};
+
+// Maps are numbered as the grid scheduler numbers tiles. The weights' tiles need not begin at row 0, hence the modulus.
+template <class C>
+INLINE MapWord* map_of(const Args& args, const RowTile& tile) {
+  const uint32 index = tile.request.index, own = uint32(tile.first_row) / C::ROWS;
+  const uint32 number = args.request_maps ? index * args.request_maps + own % args.request_maps
+                                          : uint32(tile.request.first_query) * Spec::GQA / C::ROWS + index + own;
+  const int64 map = args.maps_by_head ? int64(number) * args.kv_heads + tile.kv_head : number;
+  return reinterpret_cast<MapWord*>(args.workspace.data + args.map_offset) + map * WARP_SIZE;
+}
+
+// The iterator that passes over hidden tiles. The whole warp must call it.
+template <class C, int COUNT>
+struct MappedTile : KeyTile<C, COUNT> {
+  using Base = KeyTile<C, COUNT>;
+  Granules<C> granules;
+  MapWord word;
+
+  static INLINE MappedTile first(const Args& args, const RowTile& tile, int turn = 0) {
+    MappedTile keys = {Base::first(args, tile, turn), {args, tile.request}, {}};
+    if (keys.granules.has_word(tile.request, lane_index())) keys.word = map_of<C>(args, tile)[lane_index()];
+    keys.pass_hidden();
+    return keys;
+  }
+
+  INLINE void operator++() { Base::operator++(), pass_hidden(); }
+
+  INLINE MappedTile ahead(int steps) const {
+    MappedTile keys = *this;
+    for (; steps > 0; --steps) ++keys;
+    return keys;
+  }
+
+  // It is for the `count` keys from first_key + i on.
+  INLINE Verdict verdict(int i = 0, int count = COUNT) const {
+    const int last = this->first_key + min(i + count, this->present().end) - 1;
+    const uint32 bits = bits_from(granules.of(this->first_key + i)) & ~bits_from(granules.of(last) + 1);
+    return {bool(__any_sync(ALL_LANES, word.some_kept & bits)), bool(__any_sync(ALL_LANES, word.some_hidden & bits))};
+  }
+
+  INLINE bool needs_mask() const {
+    const Span all = this->tile.seen_by_all;
+    return Spec::ADJUSTS_SCORES || verdict().some_hidden || this->first_key < all.begin ||
+           this->first_key + COUNT > all.end || this->present().end < COUNT;
+  }
+
+ private:
+  INLINE int first_granule() const { return granules.of(max(this->first_key, this->tile.keys.begin)); }
+
+  // Of this lane's word, the bits of a granule and all later ones.
+  static INLINE uint32 bits_from(int granule) { return ~0ull << clamp(granule - 32 * lane_index(), 0, 32); }
+
+  INLINE int next_kept_key() const {
+    const uint32 bits = word.some_kept & bits_from(first_granule()), lanes = __ballot_sync(ALL_LANES, bits);
+    const int granule = __shfl_sync(ALL_LANES, 32 * lane_index() + __ffs(bits) - 1, __ffs(lanes) - 1);
+    return lanes ? min(granules.first_key(granule), this->tile.keys.end) : this->tile.keys.end;
+  }
+
+  INLINE void pass_hidden() {
+    for (int key; *this && (key = next_kept_key()) >= this->first_key + this->present().end;) {
+      if constexpr (C::STORAGE == Storage::CACHE_PAGES) this->skip_to(key);
+      else this->first_key += (max(key - this->first_key - COUNT, 0) / C::KEYS + 1) * C::KEYS;
+    }
+  }
+};
+
+// Calls visit(head, query) for the rows first, first + stride and so on, of those that the masks can tell apart, for as
+// long as it returns true.
+template <class Visit>
+INLINE void for_distinct_rows(const Args& args, const RowTile& tile, int first, int stride, Visit visit) {
+  const int step = args.maps_by_head ? 1 : Spec::GQA;
+  int row = first * step - uint32(tile.first_row) % step;
+  while (row < tile.rows && visit(tile.head(row), tile.query(row))) row += stride * step;
+}
+
+// It stops once it has met both kinds of pair. A run of keys is tested together, so that its loads overlap.
+template <int RUN>
+INLINE Verdict test_pairs(const Args& args, const RowTile& tile, Span keys) {
+  Verdict found = {};
+  for_distinct_rows(args, tile, 0, 1, [&](int head, int query) {
+    const Span seen = keys_seen(args, tile.request, query);
+    const int end = min(seen.end, keys.end);
+    NO_UNROLL for (int first = max(seen.begin, keys.begin); first < end; first += RUN) {
+      UNROLL for (int i = 0; i < RUN; ++i) {
+        const bool kept = is_kept(args, tile.request, head, query, min(first + i, end - 1));
+        found.some_kept |= kept, found.some_hidden |= !kept;
+      }
+      if (found.some_kept && found.some_hidden) return false;
+    }
+    return true;
+  });
+  return found;
+}
+
+// The whole warp must call this.
+INLINE RowBounds bounds_of_rows(const Args& args, const RowTile& tile) {
+  RowBounds rows;
+  rows.clear();
+  for_distinct_rows(args, tile, lane_index(), WARP_SIZE, [&](int head, int query) {
+    rows.add(args, tile.request, head, query);
+    return true;
+  });
+  UNROLL for (int i = 0; i < RowBounds::TERMS; ++i)
+    UNROLL for (int bit = 1; bit < WARP_SIZE; bit *= 2) {
+      Bounds<int64>& term = rows.terms[i];
+      term.include({__shfl_xor_sync(ALL_LANES, term.low, bit), __shfl_xor_sync(ALL_LANES, term.high, bit)});
+    }
+  return rows;
+}
+
+// A lane has one granule, and a warp one word, of a run of maps. So the keys' bounds serve several tiles of rows.
+// tile_of(number, kv_head) may give a tile with no rows.
+template <class C, class TileOf>
+INLINE void write_maps(const Args& args, TileOf tile_of) {
+  const int heads = args.maps_by_head ? args.kv_heads : 1, first = blockIdx.x / heads * args.map_run;
+  const int granule = blockIdx.y * MAP_THREADS + threadIdx.x, word = granule / WARP_SIZE;
+  KeyBounds key_bounds;
+  int bounded_request = -1;
+  NO_UNROLL for (int number = first; number < min(first + args.map_run, args.maps); ++number) {
+    const RowTile tile = tile_of(number, blockIdx.x % heads);
+    if (tile.rows == 0 || tile.keys.begin >= tile.keys.end) continue;
+    const Request& request = tile.request;
+    const Granules<C> granules(args, request);
+    if (!granules.has_word(request, word)) continue;
+    const auto start = [&](int at) {
+      const int last = granules.of(request.keys.end - 1);
+      return at > last ? request.keys.end : max(granules.first_key(at), request.keys.begin);
+    };
+    const Span keys = {start(granule), start(granule + 1)};
+    const bool is_seen = max(keys.begin, keys_seen(args, request, tile.query(0)).begin) <
+                         min(keys.end, keys_seen(args, request, tile.query(C::ROWS)).end);
+    Verdict verdict = {is_seen, is_seen};
+    if (__any_sync(ALL_LANES, is_seen)) {
+      if (bounded_request != request.index) {
+        bounded_request = request.index;
+        key_bounds.clear();
+        for (int key = keys.begin; key < keys.end; ++key) key_bounds.add(args, request, tile.head(0), key);
+      }
+      const RowBounds row_bounds = bounds_of_rows(args, tile);
+      if (is_seen) {
+        const bounds::Truth kept = mask_mod(args, row_bounds, key_bounds);
+        verdict = {kept.high, Spec::MASK || !kept.low};
+      }
+    }
+    if (verdict.some_kept && verdict.some_hidden) verdict = test_pairs<Granules<C>::LEAST_KEYS>(args, tile, keys);
+    const MapWord bits = {__ballot_sync(ALL_LANES, verdict.some_kept), __ballot_sync(ALL_LANES, verdict.some_hidden)};
+    if (lane_index() == 0) map_of<C>(args, tile)[word] = bits;
+  }
+}
+
 // ---- What all attention kernels use (cuda/attention.h)
 
-constexpr int SCHEDULER_BYTES = 144;
+constexpr int SCHEDULER_BYTES = 160;
 
 template <class F, int RUN, int LANES> struct Basis;  // Only kernels with a rotated format define it.
 
@@ -934,34 +1310,74 @@ INLINE Request checked_request(const Args& args, int index) {
   return request;
 }
 
+constexpr int FIXED_SPLIT_KEYS = 1024, MAX_SPLITS = 256;
+
 // With batch_invariant, the keys in each split of a tile that spans `keys`. Nothing else may have a say in it.
 template <class C>
 INLINE int fixed_split_keys(int keys) {
-  constexpr int MIN_KEYS = 1024, MAX_SPLITS = 256;
-  return max<int>(MIN_KEYS, ceil_div<uint32>(keys, MAX_SPLITS * C::KEYS) * C::KEYS);
+  return max<int>(FIXED_SPLIT_KEYS, ceil_div<uint32>(keys, MAX_SPLITS * C::KEYS) * C::KEYS);
 }
 
-// Applies biases, masks and the user's functions to one row. KeyTile::needs_mask says where they can be skipped.
+// With batch_invariant, a list loses the padding at its end, which the batch's widest list decides. The whole warp must
+// call this.
+INLINE RowTile trimmed(const Args& args, RowTile tile) {
+  return tile;
+}
+
+// Kernels go through keys with this iterator. One that SKIPS may find no tile in a piece that has keys.
+template <class C, int COUNT = C::KEYS>
+using SeenKeys = MappedTile<C, COUNT>;
+constexpr bool SKIPS = Spec::KEY_BLOCKS || Spec::MASKS_KEYS;
+
+// The tile's key number i. The whole warp must call this, since a listed tile's overload shuffles.
+template <class C, int COUNT> INLINE int key_at(const KeyTile<C, COUNT>& keys, int i) { return keys.first_key + i; }
+
+// Calls visit(keys) for each tile of keys of one source. The whole block must call this.
+template <class C, class Visit>
+INLINE void for_key_tiles(const Args& args, const RowTile& tile, Visit visit) {
+  for_pieces<C>(args, tile, [&](const RowTile& piece) {
+    for (auto keys = SeenKeys<C>::first(args, piece); keys; ++keys) visit(keys);
+  });
+}
+
+// What the masks do to `count` of the tile's keys, from number i on. Without a map, any pair may be hidden. The whole
+// warp must call this.
+template <class Keys>
+INLINE Verdict verdict_of(const Keys& keys, int i, int count) {
+  return keys.verdict(i, count);
+}
+
+// The key, or for one that the tile lacks, some key that masks and biases have.
+INLINE int existing_key(const RowTile& tile, int key) {
+  return Spec::KEY_BLOCKS ? max(key, tile.request.keys.begin) : clamp(key, tile.keys.begin, tile.keys.end - 1);
+}
+
+// Applies biases, masks and the user's functions to one row. An iterator's needs_mask says where they can be skipped.
 struct RowMask {
   const Args& args;
   const RowTile& tile;
   int head, query;
   Span seen;
+  bool tests;  // Without this, is_kept is left to the caller.
 
   template <class C, int COUNT>
-  INLINE RowMask(const KeyTile<C, COUNT>& keys, int row)
-      : args(keys.args), tile(keys.tile), head(tile.head(row)), query(tile.query(row)) {
-    seen = keys_seen(args, tile.request, query);
+  INLINE RowMask(const KeyTile<C, COUNT>& keys, int row, bool tests) : RowMask(keys.args, keys.tile, row, tests) {
     seen = {max(seen.begin, tile.keys.begin), min(seen.end, tile.keys.end)};
     // After a short page's keys come slots whose positions belong to the next page.
     if constexpr (C::STORAGE == Storage::CACHE_PAGES) seen.end = min(seen.end, keys.first_key + keys.present().end);
   }
 
   INLINE float operator()(int key, float score) const {
-    const int existing = clamp(key, tile.keys.begin, tile.keys.end - 1);
+    const int existing = existing_key(tile, key);
     score = adjust_score(args, tile.request, head, query, existing, score);
-    return seen.begin <= key && key < seen.end && is_kept(args, tile.request, head, query, existing) ? score : -INF;
+    const bool is_seen = seen.begin <= key && key < seen.end;
+    return is_seen && (!tests || is_kept(args, tile.request, head, query, existing)) ? score : -INF;
   }
+
+ private:
+  INLINE RowMask(const Args& args, const RowTile& tile, int row, bool tests)
+      : args(args), tile(tile), head(tile.head(row)), query(tile.query(row)),
+        seen(keys_seen(args, tile.request, query)), tests(tests) {}
 };
 
 // ---- Counters in memory that nobody has cleared (cuda/arrivals.h)
@@ -975,9 +1391,13 @@ struct RowMask {
 // bits. So qgen never leaves a tag behind, and other data is unlikely to hold one. As float32, both words of TAG are
 // signalling NaNs, which no arithmetic gives. Its top three quarters are NaN in both 16-bit types, and it is no valid
 // address. Random bytes match it once in 2^52 counters.
+//
+// The memory may also have held a MapWord. The granules that a tile sees lie together, and each has a bit in at least
+// one of the two words. TAG has bit 17 in neither word, though it has bits 16 and 18, so no MapWord is a tag.
 
 class Arrivals {
   static constexpr uint64 TAG = 0x7fa5'ffb3'ff9d'7000;
+  static_assert(((TAG | TAG >> 32) >> 16 & 0b111) == 0b101, "a MapWord must not pass for a tag");
   uint64* counter;
   uint64 found = 0;
 
@@ -1154,11 +1574,13 @@ class Merger {
 // of rows, and blockIdx.y one of args.splits even splits of its keys. Late queries go first, since under `causal` they
 // take longest.
 
-// Packed requests may have any length. One spare number for each makes room for its last, partial tile.
+// Packed requests may have any length. One spare number for each makes room for its last, partial tile. With
+// key_blocks each block of queries may end in such a tile.
 template <class C>
 INLINE uint32 first_tile_number(const Args& args, int index) {
   if (!args.cu_seqlens_q.data) return index * args.row_tiles;
-  return uint32(integer_or(args.cu_seqlens_q, index, 0)) * Spec::GQA / C::ROWS + index;
+  const uint32 queries = integer_or(args.cu_seqlens_q, index, 0);
+  return queries * Spec::GQA / C::ROWS + index + (Spec::KEY_BLOCKS ? queries / args.block_queries : 0);
 }
 
 // The request to which a tile's number belongs, or -1 if no request is well formed.
@@ -1172,6 +1594,17 @@ INLINE int find_request(const Args& args, uint32 number) {
     else high = middle;
   }
   return low;
+}
+
+// It has no rows if the number is spare, or its request is another launch's.
+template <class C>
+INLINE RowTile numbered_tile(const Args& args, uint32 number, int kv_head) {
+  const int index = find_request<C>(args, number);
+  if (index < 0) return {};
+  const Request request = checked_request<C>(args, index);
+  const uint32 own = number - first_tile_number<C>(args, index);
+  if (request.queries < args.min_queries || own >= count_row_tiles<C>(args, request)) return {};
+  return row_tile<C>(args, request, kv_head, first_row_of<C>(args, request, own));
 }
 
 // Of the requests before `end`, this launch serves this many. The whole warp must call this.
@@ -1188,11 +1621,10 @@ INLINE int count_served(const Args& args, int end) {
 template <class C, class Attend>
 INLINE void for_splits(const Args& args, Attend attend) {
   const uint32 block = gridDim.x - 1 - blockIdx.x, number = block / args.kv_heads, kv_head = block % args.kv_heads;
-  const int index = find_request<C>(args, number);
-  if (index < 0) return;
-  const Request request = checked_request<C>(args, index);
-  const int64 first_row = int64(number - first_tile_number<C>(args, index)) * C::ROWS;
-  if (request.queries < args.min_queries || first_row >= request.queries * Spec::GQA) return;
+  const RowTile whole = trimmed(args, numbered_tile<C>(args, number, kv_head));
+  if (whole.rows == 0) return;
+  const Request& request = whole.request;
+  const int index = request.index;
 
   // A padded batch is planned as if it had one long request. If it has more, they share that one's splits.
   int splits = args.splits, earlier_requests = index;
@@ -1202,8 +1634,8 @@ INLINE void for_splits(const Args& args, Attend attend) {
   }
 
   const int64 earlier_queries = args.cu_seqlens_q.data ? request.first_query : int64(earlier_requests) * args.q_len;
-  const int64 row = (earlier_queries * args.kv_heads + kv_head * request.queries) * Spec::GQA + first_row;
-  const RowTile tile = split_of<C>(row_tile<C>(args, request, kv_head, first_row), blockIdx.y, splits);
+  const int64 row = (earlier_queries * args.kv_heads + kv_head * request.queries) * Spec::GQA + whole.first_row;
+  const RowTile tile = split_of<C>(whole, blockIdx.y, splits);
 
   // The kernels need all their registers, so the split lies in shared memory.
   static_assert(sizeof(Split) <= SCHEDULER_BYTES);
@@ -1219,7 +1651,7 @@ constexpr int VECTOR = 8;  // Eight codes of any size fill whole bytes, and lie 
 
 // A place that may be read, and has finite values unless its page is bad. The first page stands in for a bad one.
 template <class C>
-INLINE auto readable_place(const KeyTile<C>& keys, int i, bool& has_bad_page) {
+INLINE auto readable_place(const SeenKeys<C>& keys, int i, bool& has_bad_page) {
   auto place = keys.place(i);
   if constexpr (C::PAGED)
     if (place.page < 0) has_bad_page = true, place.page = 0;
@@ -1402,19 +1834,19 @@ INLINE void for_all_key_tiles(const Args& args, const RowTile& tile, Visit visit
 template <class C>
 struct FloatLoader {
   static constexpr int KEY_THREADS = C::CHANNELS / VECTOR, THREAD_KEYS = C::KEYS * KEY_THREADS / C::THREADS;
-  decltype(static_cast<KeyTile<C>*>(nullptr)->place(0)) places[THREAD_KEYS];
+  decltype(static_cast<SeenKeys<C>*>(nullptr)->place(0)) places[THREAD_KEYS];
 
   INLINE static int key(int i) { return threadIdx.x / KEY_THREADS + i * (C::THREADS / KEY_THREADS); }
 
-  INLINE FloatLoader(const KeyTile<C>& keys, bool& has_bad_page) {
+  INLINE FloatLoader(const SeenKeys<C>& keys, bool& has_bad_page) {
     UNROLL for (int i = 0; i < THREAD_KEYS; ++i) places[i] = readable_place(keys, key(i), has_bad_page);
   }
 
-  INLINE void load_k(const KeyTile<C>& keys, int first_channel) const {
+  INLINE void load_k(const SeenKeys<C>& keys, int first_channel) const {
     load(typename C::KReader{C::k(keys.args, keys.tile), keys.tile.kv_head}, first_channel);
   }
 
-  INLINE void load_v(const KeyTile<C>& keys, int first_channel) const {
+  INLINE void load_v(const SeenKeys<C>& keys, int first_channel) const {
     load(typename C::VReader{C::v(keys.args, keys.tile), keys.tile.kv_head}, first_channel);
   }
 
@@ -1445,7 +1877,7 @@ struct FloatLoader {
 
 // Gives the finished scores of a tile of keys, with -inf for hidden ones. Every thread of the block must come here.
 template <class C>
-INLINE void compute_scores(const KeyTile<C>& keys, const FloatLoader<C>& loader,
+INLINE void compute_scores(const SeenKeys<C>& keys, const FloatLoader<C>& loader,
                            float (&scores)[C::WARP_ROWS][C::LANE_KEYS]) {
   const auto& shared = shared_memory<FloatShared<C>>();
   const Args& args = keys.args;
@@ -1464,12 +1896,13 @@ INLINE void compute_scores(const KeyTile<C>& keys, const FloatLoader<C>& loader,
       }
   }
 
+  const bool tests = verdict_of(keys, 0, C::KEYS).some_hidden;
   UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
-    const RowMask masked(keys, row_of_warp<C>(r));
+    const RowMask masked(keys, row_of_warp<C>(r), tests);
     UNROLL for (int j = 0; j < C::LANE_KEYS; ++j) {
       float score = __fmul_rn(dots[r][j], args.scale);
       if constexpr (Spec::SOFTCAP) score = __fmul_rn(args.softcap, tanhf(score / args.softcap));
-      scores[r][j] = masked(keys.first_key + key_of_lane(j), score);
+      scores[r][j] = masked(key_at(keys, key_of_lane(j)), score);
     }
   }
 }
@@ -1642,10 +2075,14 @@ struct Config : Source {
   using KReader = Reader<K, 2, 2>;
   using VReader = Reader<V, 2, 2>;
 };
-static_assert(SCHEDULER_BYTES + sizeof(FloatShared<Config>) == 49808, "Python sizes the launch");
+static_assert(SCHEDULER_BYTES + sizeof(FloatShared<Config>) == 49824, "Python sizes the launch");
 
 KERNEL(Config::THREADS, 1) general(const Args args) {
   for_splits<Config>(args, [&](const Split& split) { attend_general<Config>(args, split); });
+}
+
+KERNEL(MAP_THREADS) map_tiles(const Args args) {
+  write_maps<Config>(args, [&](int number, int kv_head) { return numbered_tile<Config>(args, number, kv_head); });
 }
 
 }  // namespace qgen

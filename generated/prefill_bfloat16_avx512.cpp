@@ -741,6 +741,48 @@ inline Status parallel_for(const Pool& pool, int threads, int64 count, int64 scr
   return pool.run(Job{call, &task, count, scratch_bytes, flush_denormals}, threads) ? DONE : OUT_OF_MEMORY;
 }
 
+// ---- Exponentials (cpu/math.h)
+
+// 2^x for x <= 0, to 1e-7 (DEGREE 5), 3e-6 (4) or 9e-5 (3). Exactly 1 at 0 and 0 at -inf; NaN stays NaN.
+template <int DEGREE = Spec::Q_TYPE == Type::FLOAT32 ? 5 : 4>
+INLINE Floats exp2(Floats x) {
+  Floats f;
+  asm("vreduceps $9, %1, %0" : "=v"(f) : "v"(x));  // x - floor(x)
+  Floats y;  // These are the minimax polynomials on [0, 1).
+  if constexpr (DEGREE == 3) y = 0.69511676f + f * (0.227645f + f * 0.07706704f);
+  if constexpr (DEGREE == 4) y = 0.69304484f + f * (0.2412802f + f * (0.052242473f + f * 0.013426685f));
+  if constexpr (DEGREE == 5)
+    y = 0.6931513f + f * (0.24016444f + f * (0.055799913f + f * (0.009017031f + f * 0.00186713f)));
+  y = 1 + f * y;
+  asm("vscalefps %1, %0, %0" : "+v"(y) : "v"(x));
+  return y;
+}
+
+// Keeps a product from being fused into a sum.
+INLINE Floats unfused(Floats product) {
+  asm("" : "+" VREG(product));
+  return product;
+}
+
+// Below this, a short polynomial is as good as tanh.
+constexpr float SMALL_TANH = 0.25f;
+
+INLINE Floats tanh_over_x(Floats x) {
+  const Floats square = x * x;
+  return 1 + square * (-0.33333259f + square * (0.13325396f + square * -0.05158517f));
+}
+
+// This goes by way of expm1 to stay accurate near 0, where a large softcap puts every score.
+INLINE Floats tanh(Floats x) {
+  constexpr float ROUND = 0x1.8p23f + 127;  // Adding it leaves a biased exponent in the low bits.
+  const Floats exponent = maximum(splat(-40), absolute(x) * (-2 * LOG2_E));
+  const Floats rounded = exponent + ROUND, f = exponent - (rounded - ROUND);
+  const Floats power = Floats(Uints(rounded) << 23);
+  const Floats tail = 0.055503573f + f * (0.009618238f + f * (0.0013390735f + f * 0.00015403512f));
+  const Floats expm1 = power * (f * (0.6931472f + f * (0.24022649f + f * tail))) + (power - 1);
+  return Floats(Ints(absolute(expm1 / (2 + expm1))) | (Ints(x) ^ Ints(absolute(x))));
+}
+
 // ---- Decoding a row of any format, a vector at a time (cpu/rows.h)
 //
 // F is a struct of common/layout.h. `channel` is a multiple of LANES, so a vector never straddles a block, and COUNT is
@@ -867,124 +909,104 @@ INLINE float load_scale(const char* address) {
   else if constexpr (TYPE == Type::FLOAT8_E4M3FN) return half_to_float(e4m3_as_float16<uint16>(int8(byte))) * 256;
   else return float_from_bits(byte - 1 < 254 ? byte << 23 : byte << 23 | 0x400000);
 }
-
-// ---- Rotated formats (common/rotation.h)
-//
-// A rotated row holds H (signs * x), where H is the orthonormal Hadamard matrix on each run of hadamard_size channels.
-// Where there are several runs, H also takes twice their mean from each: a reflection, which spreads a loud run.
-// H is its own inverse. So attention rotates q as it would a key, and turns its output back by H and then the signs.
-
-// These are the Rudin-Shapiro signs, which spread even a constant row over all channels.
-CONSTEXPR bool is_negated(uint32 channel) {
-  uint32 pairs = channel & channel >> 1;
-  for (int shift = 8; shift > 0; shift /= 2) pairs ^= pairs >> shift;
-  return pairs & 1;
-}
-
-CONSTEXPR int hadamard_size(int width) { return width & -width; }
-CONSTEXPR int hadamard_runs(int width) { return width / hadamard_size(width); }
-
-// This is hadamard_size^-1/2, rounded once.
-CONSTEXPR float hadamard_factor(int width) {
-  float factor = 1;
-  int size = hadamard_size(width);
-  for (; size >= 4; size /= 4) factor /= 2;
-  return size == 2 ? factor * 0x1.6a09e6p-1f : factor;
-}
-
-// Where a format is centred, each MEAN_BLOCK tokens have one of these as their row of biases. It is aligned to 4.
-// value = element * (j * |j| * scale_unit) + codes[channel] * step, where j is the token's int8 scale.
-template <int WIDTH>
-struct BlockMean {
-  int8 codes[WIDTH];
-  float step, scale_unit;
-};
-
-// ---- The Hadamard transform of a row (cpu/rotation.h)
-//
-// Operations come in the order that the format specifies, so exact builds get exact results.
-
-template <int WIDTH>
-INLINE void flip_signs(Floats* row) {
-  struct Signs {
-    uint32 bits[WIDTH] = {};
-    constexpr Signs() {
-      for (int channel = 0; channel < WIDTH; channel++) bits[channel] = uint32(is_negated(channel)) << 31;
-    }
-  };
-  static constexpr Signs SIGNS;
-  UNROLL for (int v = 0; v < WIDTH / LANES; v++) row[v] = Floats(Uints(row[v]) ^ load<Uints>(SIGNS.bits + v * LANES));
-}
-
-template <int DISTANCE = 1>
-INLINE Floats hadamard_of_lanes(Floats x) {
-  if constexpr (DISTANCE == LANES) {
-    return x;
-  } else {
-    const Uints signs = by_lane<Uints>([](int i) { return i & DISTANCE ? 1u << 31 : 0; });
-    const Floats partners = shuffle(x, x, [](int i) { return i ^ DISTANCE; });
-    return hadamard_of_lanes<2 * DISTANCE>(partners + Floats(Uints(x) ^ signs));
-  }
-}
-
-template <int WIDTH, int DISTANCE = 1>
-INLINE void hadamard_of_vectors(Floats* row) {
-  if constexpr (DISTANCE < hadamard_size(WIDTH) / LANES) {
-    UNROLL for (int pair = 0; pair < WIDTH / LANES / 2; pair++) {
-      const int v = pair + (pair & -DISTANCE);
-      const Floats a = row[v], b = row[v + DISTANCE];
-      row[v] = a + b, row[v + DISTANCE] = a - b;
-    }
-    hadamard_of_vectors<WIDTH, 2 * DISTANCE>(row);
-  }
-}
-
-template <int WIDTH>
-INLINE void reflect_runs(Floats* row) {
-  constexpr int RUNS = hadamard_runs(WIDTH), RUN = hadamard_size(WIDTH) / LANES;
-  for (int v = 0; v < RUN; v++) {
-    Floats total = row[v];
-    for (int run = 1; run < RUNS; run++) total += row[run * RUN + v];
-    for (int run = 0; run < RUNS; run++) row[run * RUN + v] -= total * (2.0f / RUNS);
-  }
-}
-
-template <int WIDTH>
-INLINE void hadamard(Floats* row) {
-  constexpr float FACTOR = hadamard_factor(WIDTH);
-  UNROLL for (int v = 0; v < WIDTH / LANES; v++) row[v] = hadamard_of_lanes(row[v] * FACTOR);
-  hadamard_of_vectors<WIDTH>(row);
-  if constexpr (hadamard_runs(WIDTH) > 1) reflect_runs<WIDTH>(row);
-}
-
-template <int WIDTH> NOINLINE void rotate(Floats* row) { flip_signs<WIDTH>(row), hadamard<WIDTH>(row); }
-template <int WIDTH> NOINLINE void rotate_back(Floats* row) { hadamard<WIDTH>(row), flip_signs<WIDTH>(row); }
+template <int WIDTH> void rotate(Floats* row);  // Only branches that are compiled out name these.
+template <int WIDTH> void rotate_back(Floats* row);
+template <int WIDTH> struct BlockMean;
 
 // ---- Runs of keys that lie side by side (cpu/runs.h)
+//
+// Each kind of storage has a `run_from`, which finds a key, and a `rows_at`, which gives a place's addresses.
+
+struct Run {
+  Place place;
+  int count;
+};
 
 struct Rows {
   const char* first;
   int64 stride;
 };
 
-// The `count` keys from `token` on, within a key tile. Tokens may share a row of scales, or of biases.
-struct Run {
-  int token, count;
+// Tokens may share a row of scales, or of biases.
+struct RunRows {
   Rows codes, scales, biases;
 };
 
-// Calls visit(run) for each run of the present keys. There is one of these for each kind of storage.
-template <class F, class C, class Visit>
-INLINE void for_runs(const KeyTile<C>& keys, const Tensor& tensor, Visit visit) {
-  keys.for_pages([&](int token, int count, Place place) INLINE_LAMBDA {
-    const int page = max(place.page, 0);  // The table was checked, but another thread may have changed it since.
-    const auto rows = [&](const Array<3>& array, int row) INLINE_LAMBDA {
-      return Rows{array.at(page, keys.tile.kv_head, row), array.stride[2]};
-    };
-    const int block = unsigned(place.slot) / F::TOKEN_BLOCK, unit = unsigned(place.slot) / F::TOKEN_UNIT;
-    visit(Run{token, count, rows(tensor.codes, place.slot), rows(tensor.scales, block), rows(tensor.biases, unit)});
-  });
+template <Storage> struct In {};
+
+// The longest run of at most `count` keys from `key` on.
+template <class C>
+INLINE Run run_from(In<Storage::ARRAYS>, const Args& args, const RowTile& tile, int key, int count) {
+  const auto [page, slot] = KeyTile<C>{args, tile, key}.place(0);
+  // The table was checked, but another thread may have changed it since.
+  return {{max(page, 0), slot}, C::PAGED ? min(count, args.page_size - slot) : count};
 }
+
+template <class F>
+INLINE RunRows rows_at(const Args&, const RowTile& tile, const Tensor& tensor, Place place) {
+  const auto rows = [&](const Array<3>& array, int row) INLINE_LAMBDA {
+    return Rows{array.at(place.page, tile.kv_head, row), array.stride[2]};
+  };
+  const int block = unsigned(place.slot) / F::TOKEN_BLOCK, unit = unsigned(place.slot) / F::TOKEN_UNIT;
+  return {rows(tensor.codes, place.slot), rows(tensor.scales, block), rows(tensor.biases, unit)};
+}
+
+// ---- Filling tiles with a row tile's keys (cpu/key_walk.h)
+
+// With these, a row's keys need not be one span, so each pair of a row and a token has a bit (cpu/masks.h).
+constexpr bool IS_SPARSE = Spec::MASKS_KEYS || Spec::KEY_BLOCKS;
+
+// Listed keys come from anywhere, so where tokens share scales, each GRAIN tokens of a tile get a copy of their own.
+constexpr int GRAIN = 16;
+constexpr int shared_in_tile(int tokens) { return Spec::KEY_BLOCKS ? min(tokens, GRAIN) : tokens; }
+
+// A tile of keys. A token is a place in it.
+template <class C>
+struct Keys {
+  static constexpr bool IS_ONE_RUN = C::STORAGE == Storage::ARRAYS && !C::PAGED && !Spec::KEY_BLOCKS;
+  static constexpr int MOST_RUNS = IS_ONE_RUN ? 1 : C::KEYS;
+
+  Span present;  // No token outside these has a key. With key_blocks, some within them may have none either.
+  int count;     // This many have one.
+  int first_key;
+  int run_count;
+  struct : Run {
+    int token;
+  } runs[MOST_RUNS];
+
+  INLINE explicit operator bool() const { return count > 0; }
+
+  // How many vectors of tokens the tile needs. They go in twos.
+  INLINE int vectors() const { return round_up(present.end, 2 * LANES) / LANES; }
+
+  INLINE int key(int token) const { return first_key + token; }
+
+  // Calls visit(token, key, count) for spans of consecutive keys, which together are all of the tile's.
+  template <class Visit>
+  INLINE void for_spans(Visit visit) const {
+    if constexpr (Spec::KEY_BLOCKS)
+      for (int i = 0; i < run_count; i++) visit(runs[i].token, key(runs[i].token), runs[i].count);
+    else visit(present.begin, key(present.begin), count);
+  }
+
+  INLINE void add(int token, Run run) { runs[run_count++] = {run, token}, count += run.count; }
+};
+
+template <class C>
+struct KeyWalk {
+  const Args& args;
+  const RowTile& tile;
+  KeyTile<C> next;
+
+  INLINE KeyWalk(const Args& args, const RowTile& tile) : args(args), tile(tile), next(KeyTile<C>::first(args, tile)) {}
+
+  INLINE void fill(Keys<C>& keys) {
+    keys.present = next.present(), keys.first_key = next.first_key, keys.count = keys.run_count = 0;
+    for (int token; (token = keys.present.begin + keys.count) < keys.present.end;)
+      keys.add(token, run_from<C>(In<C::STORAGE>{}, args, tile, keys.key(token), keys.present.end - token));
+    if (next) ++next;
+  }
+};
 
 // ---- The addresses of a key tile's rows of K or V (cpu/tokens.h)
 
@@ -1001,28 +1023,32 @@ struct Tokens {
 
   const char* codes[C::KEYS];
   Span present;
+  int key_count;
 
-  // Each page that the tile touches has its scales ([0]) and biases ([1]) at an address of its own.
+  // Each run of keys has its scales ([0]) and biases ([1]) at an address of its own.
   struct Page {
     int token, count;
     const char* rows[2];
-  } pages[C::PAGED || IN_CACHE_PAGES ? C::KEYS : 1];
+  } pages[Keys<C>::MOST_RUNS];
   int page_count;
   int64 strides[2];
 
   template <class AnyTensor>
-  NOINLINE void locate(const KeyTile<C>& keys, const AnyTensor& tensor) {
+  NOINLINE void locate(const Args& args, const RowTile& tile, const Keys<C>& keys, const AnyTensor& tensor) {
     static const char ZEROS[F::ROW_BYTES] = {};
     using Addresses = Vec<int64>;
     constexpr int STEP = LENGTH<Addresses>;
-    present = keys.present();
+    present = keys.present, key_count = keys.count;
     if (has_gaps())
       for (int token = 0; token < C::KEYS; token += STEP) store(codes + token, int64(ZEROS) + Addresses{});
     page_count = 0;
 
-    for_runs<F>(keys, tensor, [&](const Run& run) INLINE_LAMBDA {
-      const int token = run.token, count = run.count;
+    for (int index = 0; index < keys.run_count; index++) {
+      const int token = keys.runs[index].token, count = keys.runs[index].count;
+      const RunRows run = rows_at<F>(args, tile, tensor, keys.runs[index].place);
       const int64 row = int64(run.codes.first), stride = run.codes.stride;
+      if constexpr (Spec::KEY_BLOCKS)  // Listed blocks lie far apart. Touched together, their TLB misses can overlap.
+        __builtin_prefetch(run.codes.first), __builtin_prefetch(run.codes.first + (count - 1) * stride);
       Addresses rows = row + by_lane<Addresses>([](int i) { return i; }) * stride;
       int i = 0;
       for (; i + STEP <= count; i += STEP, rows += STEP * stride) store(codes + token + i, rows);
@@ -1037,13 +1063,22 @@ struct Tokens {
           strides[1] = run.biases.stride;
         }
       }
-    });
+    }
   }
 
-  INLINE bool has_gaps() const { return present.end - present.begin < C::KEYS; }
+  INLINE bool has_gaps() const { return key_count < C::KEYS; }
 
-  // The vectors of tokens that need scales. They go in twos. Only a KVCache's pages give many short tiles.
-  INLINE int vectors() const { return (IN_CACHE_PAGES ? round_up(present.end, 2 * LANES) : C::KEYS) / LANES; }
+  // The vectors of tokens that need scales. They go in twos. Only a KVCache's pages and lists give many short tiles.
+  INLINE int vectors() const {
+    return (IN_CACHE_PAGES || Spec::KEY_BLOCKS ? round_up(present.end, 2 * LANES) : C::KEYS) / LANES;
+  }
+
+  // Whether a block of the tile's tokens has the scales and biases of the one before it, as grains of one block may.
+  INLINE bool repeats_scales(int block) const {
+    if (!Spec::KEY_BLOCKS || block == 0 || block >= page_count) return false;
+    const auto is_shared = [&](int part) { return pages[block].rows[part] == pages[block - 1].rows[part]; };
+    return is_shared(0) && (F::BIAS_ROW_BYTES == 0 || is_shared(1));
+  }
 
   // A loop over the other tensor calls this at each of its STEPS, so that memory is busy all the time.
   template <int STEPS>
@@ -1080,14 +1115,15 @@ struct Tokens {
 
 template <class C, class F>
 struct Dequantizer {
-  static constexpr bool ALONG_TOKENS = F::TOKEN_BLOCK > 1;
-  static constexpr int BLOCKS = ALONG_TOKENS ? ceil_div(C::KEYS, F::TOKEN_BLOCK) : max(F::SCALES_PER_ROW, 1);
+  static constexpr int TOKEN_BLOCK = shared_in_tile(F::TOKEN_BLOCK), MEAN_BLOCK = shared_in_tile(F::MEAN_BLOCK);
+  static constexpr bool ALONG_TOKENS = TOKEN_BLOCK > 1;
+  static constexpr int BLOCKS = ALONG_TOKENS ? ceil_div(C::KEYS, TOKEN_BLOCK) : max(F::SCALES_PER_ROW, 1);
   static constexpr int VECTORS = ceil_div(ALONG_TOKENS ? F::WIDTH : C::KEYS, LANES);
   // `values` leaves this out, for the caller to fold into a factor that it applies anyway.
   static constexpr float FACTOR = ELEMENT_FACTOR<F> * (F::HAS_SCALE ? 1 : F::GAIN);
-  static constexpr bool IS_CENTRED = F::MEAN_BLOCK > 0;
+  static constexpr bool IS_CENTRED = MEAN_BLOCK > 0;
   // A tile has this many means, each for this many vectors of tokens.
-  static constexpr int MEANS = IS_CENTRED ? ceil_div(C::KEYS, F::TOKEN_UNIT) : 1;
+  static constexpr int MEANS = IS_CENTRED ? ceil_div(C::KEYS, shared_in_tile(F::TOKEN_UNIT)) : 1;
   static constexpr int MEAN_VECTORS = C::KEYS / MEANS / LANES;
 
   Floats scales[BLOCKS][VECTORS], biases[F::HAS_BIAS ? BLOCKS : 1][VECTORS];
@@ -1107,7 +1143,7 @@ struct Dequantizer {
   // Calls visit(block, v) for each vector that `load` has filled.
   template <class Visit>
   static INLINE void for_each(const Tokens<C, F>& tokens, Visit visit) {
-    const int blocks = ALONG_TOKENS ? ceil_div(tokens.vectors() * LANES, F::TOKEN_BLOCK) : BLOCKS;
+    const int blocks = ALONG_TOKENS ? ceil_div(tokens.vectors() * LANES, TOKEN_BLOCK) : BLOCKS;
     const int vectors = ALONG_TOKENS ? VECTORS : tokens.vectors();
     for (int block = 0; block < blocks; block++)
       _Pragma("GCC unroll 2") for (int v = 0; v < vectors; v++) visit(block, v);
@@ -1117,7 +1153,7 @@ struct Dequantizer {
   template <int COUNT = LANES>
   INLINE Floats values(const char* codes, int token, int channel, Constant<COUNT> count = {}) const {
     const Floats x = centred_values(codes, token, channel, count);
-    if constexpr (IS_CENTRED) return unfused(x) + means[unsigned(token) / F::MEAN_BLOCK][channel / LANES];
+    if constexpr (IS_CENTRED) return unfused(x) + means[unsigned(token) / MEAN_BLOCK][channel / LANES];
     else return x;
   }
 
@@ -1133,13 +1169,8 @@ struct Dequantizer {
   }
 
  private:
-  static INLINE Floats unfused(Floats product) {
-    asm("" : "+" VREG(product));
-    return product;
-  }
-
   static INLINE Floats pick(const Floats (*table)[VECTORS], unsigned token, unsigned channel) {
-    if constexpr (ALONG_TOKENS) return table[token / F::TOKEN_BLOCK][channel / LANES];
+    if constexpr (ALONG_TOKENS) return table[token / TOKEN_BLOCK][channel / LANES];
     else return splat(floats_of(table[BLOCKS > 1 ? channel / F::CHANNEL_BLOCK : 0])[token]);
   }
 
@@ -1150,7 +1181,7 @@ struct Dequantizer {
     for (int i = 0; i < tokens.page_count; i++) {
       const auto& page = tokens.pages[i];
       const char* row = page.rows[1];
-      for (int block = page.token / F::MEAN_BLOCK; block * F::MEAN_BLOCK < page.token + page.count; block++) {
+      for (int block = page.token / MEAN_BLOCK; block * MEAN_BLOCK < page.token + page.count; block++) {
         const float step = qgen::load<float>(row + __builtin_offsetof(Stored, step)) / ELEMENT_FACTOR<F>;
         const float unit = qgen::load<float>(row + __builtin_offsetof(Stored, scale_unit));
         for (int v = 0; v < F::WIDTH / LANES; v++)
@@ -1166,8 +1197,9 @@ struct Dequantizer {
   template <class Row>
   static INLINE void clear_gaps(Row* rows, const Tokens<C, F>& tokens) {
     if (!tokens.has_gaps()) return;
-    const int begin = tokens.present.begin / F::TOKEN_BLOCK, end = ceil_div(tokens.present.end, F::TOKEN_BLOCK);
-    const int all = ceil_div(tokens.vectors() * LANES, F::TOKEN_BLOCK);
+    const int begin = tokens.present.begin / TOKEN_BLOCK;
+    const int end = Spec::KEY_BLOCKS && !ALONG_TOKENS ? 0 : ceil_div(tokens.present.end, TOKEN_BLOCK);
+    const int all = ceil_div(tokens.vectors() * LANES, TOKEN_BLOCK);
     if (begin > 0) __builtin_memset(rows, 0, begin * sizeof(Row));
     if (end < all) __builtin_memset(rows + end, 0, (all - end) * sizeof(Row));
   }
@@ -1183,7 +1215,7 @@ struct Dequantizer {
     if constexpr (ALONG_TOKENS) {
       clear_gaps(table, tokens);
       for_pages([&](int token, int count, const char* row) INLINE_LAMBDA {
-        for (int block = token / F::TOKEN_BLOCK; block * F::TOKEN_BLOCK < token + count; block++, row += stride)
+        for (int block = token / TOKEN_BLOCK; block * TOKEN_BLOCK < token + count; block++, row += stride)
           for_steps<F::WIDTH>([&](int channel, auto width) INLINE_LAMBDA {
             table[block][channel / LANES] = load_scales<F::SCALE, width.VALUE>(row + channel * BYTES);
           });
@@ -1219,34 +1251,6 @@ struct Dequantizer {
     }
   }
 };
-
-// ---- Exponentials (cpu/math.h)
-
-// 2^x for x <= 0, to 1e-7 (DEGREE 5), 3e-6 (4) or 9e-5 (3). Exactly 1 at 0 and 0 at -inf; NaN stays NaN.
-template <int DEGREE = Spec::Q_TYPE == Type::FLOAT32 ? 5 : 4>
-INLINE Floats exp2(Floats x) {
-  Floats f;
-  asm("vreduceps $9, %1, %0" : "=v"(f) : "v"(x));  // x - floor(x)
-  Floats y;  // These are the minimax polynomials on [0, 1).
-  if constexpr (DEGREE == 3) y = 0.69511676f + f * (0.227645f + f * 0.07706704f);
-  if constexpr (DEGREE == 4) y = 0.69304484f + f * (0.2412802f + f * (0.052242473f + f * 0.013426685f));
-  if constexpr (DEGREE == 5)
-    y = 0.6931513f + f * (0.24016444f + f * (0.055799913f + f * (0.009017031f + f * 0.00186713f)));
-  y = 1 + f * y;
-  asm("vscalefps %1, %0, %0" : "+v"(y) : "v"(x));
-  return y;
-}
-
-// This goes by way of expm1 to stay accurate near 0, where a large softcap puts every score.
-INLINE Floats tanh(Floats x) {
-  constexpr float ROUND = 0x1.8p23f + 127;  // Adding it leaves a biased exponent in the low bits.
-  const Floats exponent = maximum(splat(-40), absolute(x) * (-2 * LOG2_E));
-  const Floats rounded = exponent + ROUND, f = exponent - (rounded - ROUND);
-  const Floats power = Floats(Uints(rounded) << 23);
-  const Floats tail = 0.055503573f + f * (0.009618238f + f * (0.0013390735f + f * 0.00015403512f));
-  const Floats expm1 = power * (f * (0.6931472f + f * (0.24022649f + f * tail))) + (power - 1);
-  return Floats(Ints(absolute(expm1 / (2 + expm1))) | (Ints(x) ^ Ints(absolute(x))));
-}
 
 // ---- The online softmax (cpu/softmax.h)
 
@@ -1305,6 +1309,53 @@ struct Denominator {
   INLINE float inverse() const { return row_sum == 0 ? 0 : 1 / row_sum; }
 };
 
+// ---- The tiles of keys that a kernel multiplies (cpu/key_tiles.h)
+
+// What a kernel's vectors of scores run along.
+enum class Along { ROWS, TOKENS };
+
+template <class C> constexpr int PADDED_ROWS = round_up(C::ROWS, LANES);
+// Gives each tile that some row sees. A tile lasts until the second after it is asked for, so a kernel can look ahead.
+template <class C, Along ALONG>
+struct KeyTiles {
+  using Tile = Keys<C>;
+
+  Tile tiles[2];
+  int turn;
+  INLINE KeyWalk<C> start(const Args& args, const RowTile& tile) {
+    turn = 0;
+    return {args, tile};
+  }
+
+  NOINLINE const Tile* next(KeyWalk<C>& walk) {
+    Tile& keys = tiles[turn ^= 1];
+    walk.fill(keys);
+    return &keys;
+  }
+};
+
+// ---- What follows the scale and the softcap (cpu/adjuster.h)
+//
+// This is adjust_score of common/attention.h over vectors. It also adjusts hidden scores, which are then replaced.
+
+template <class C, Along ALONG>
+struct Adjuster {
+  static constexpr bool BY_ROWS = ALONG == Along::ROWS;
+  INLINE void set_rows(const Args& args, const RowTile& tile) {
+  }
+
+  INLINE void set_keys(const Args& args, const RowTile& tile, const Keys<C>& keys) {
+  }
+
+  // The scores are those of `row`, or of the vector of rows that begins there.
+  INLINE void adjust(Floats* scores, const Args& args, const RowTile& tile, const Keys<C>& keys, int row, Span tokens) {
+    [[maybe_unused]] const auto for_scores = [&](auto visit) INLINE_LAMBDA {
+      constexpr int STEP = BY_ROWS ? 1 : LANES;
+      for (int i = tokens.begin / STEP; i < tokens.end / STEP; i++) visit(scores[i], i * STEP);
+    };
+  }
+};
+
 // ---- From dot products to scores (cpu/scores.h)
 
 constexpr int Q_VECTORS = ceil_div(Spec::HEAD_DIM, LANES);
@@ -1317,62 +1368,41 @@ INLINE void load_q(Floats* q, const Args& args, const RowTile& tile, int row, fl
   });
 }
 
-// Most caps are far above every score, and then a short polynomial is as good as tanh.
+// Most caps are far above every score.
 inline void cap_scores(Floats* scores, int count, float cap) {
   const float inverse = 1 / cap;
   Ints magnitudes = {};
   for (int i = 0; i < count; i++) magnitudes = maximum(magnitudes, magnitude(scores[i]));
-  if (Floats(max_of_lanes(magnitudes))[0] * inverse < 0.25f) {
-    for (int i = 0; i < count; i++) {
-      const Floats x = scores[i] * inverse, square = x * x;
-      scores[i] *= 1 + square * (-0.33333259f + square * (0.13325396f + square * -0.05158517f));
-    }
+  if (Floats(max_of_lanes(magnitudes))[0] * inverse < SMALL_TANH) {
+    for (int i = 0; i < count; i++) scores[i] *= tanh_over_x(scores[i] * inverse);
   } else {
     for (int i = 0; i < count; i++) scores[i] = tanh(scores[i] * inverse) * cap;
   }
 }
 
-// The tokens of a key tile that keys_seen gives to a row.
-template <class C>
-INLINE Span tokens_seen(const KeyTile<C>& keys, int row) {
-  const Span seen = keys_seen(keys.args, keys.tile.request, keys.tile.query(row)), present = keys.present();
-  return {clamp(seen.begin - keys.first_key, present.begin, present.end),
-          clamp(seen.end - keys.first_key, present.begin, present.end)};
-}
-
-// Applies biases, masks and the user's functions to one row, whose scores lie STRIDE floats apart.
-template <int STRIDE, class C>
-inline void adjust_row(float* __restrict scores, const KeyTile<C>& keys, int row) {
-  const Request& request = keys.tile.request;
-  const int head = keys.tile.head(row), query = keys.tile.query(row);
-  const Span seen = tokens_seen(keys, row);
-  for (int token = seen.begin; token < seen.end; token++) {
-    const int key = keys.first_key + token;
-    const float score = adjust_score(keys.args, request, head, query, key, scores[token * STRIDE]);
-    scores[token * STRIDE] = is_kept(keys.args, request, head, query, key) ? score : -INF;
-  }
-}
-
 // Does all that follows the scale, for a row whose lanes are tokens. Hidden ones become -inf.
-template <class C>
-INLINE void finish_scores(Floats* scores, int vectors, const KeyTile<C>& keys, int row) {
-  if constexpr (Spec::SOFTCAP) cap_scores(scores, vectors, keys.args.softcap);
-  if (!keys.needs_mask(vectors * LANES)) return;
-  if constexpr (Spec::ADJUSTS_SCORES || Spec::MASKS_KEYS) adjust_row<1>(floats_of(scores), keys, row);
-  const Span seen = tokens_seen(keys, row);
-  if (seen.end - seen.begin == vectors * LANES) return;
-  for (int v = 0; v < vectors; v++) {
-    const Ints token = lane_index() + v * LANES;
-    scores[v] = token >= seen.begin && token < seen.end ? scores[v] : splat(-INF);
+template <class C, class Tile>
+INLINE void finish_scores(Floats* scores, const Args& args, const RowTile& tile, const Tile& keys, int row,
+                          Adjuster<C, Along::TOKENS>& adjuster) {
+  const int vectors = keys.vectors(), tokens = vectors * LANES;
+  if constexpr (Spec::SOFTCAP) cap_scores(scores, vectors, args.softcap);
+  adjuster.adjust(scores, args, tile, keys, row, {0, tokens});
+  if constexpr (IS_SPARSE) {
+    keys.hide_by_tokens(scores, row);
+  } else {
+    const int first = keys.first_key;
+    if (keys.count == tokens && tile.seen_by_all.begin <= first && first + tokens <= tile.seen_by_all.end) return;
+    const Span seen = keys_seen(args, tile.request, tile.query(row));
+    const int begin = max(seen.begin - first, keys.present.begin), end = min(seen.end - first, keys.present.end);
+    for (int v = 0; v < vectors; v++) {
+      const Ints token = lane_index() + v * LANES;
+      scores[v] = token >= begin && token < end ? scores[v] : splat(-INF);
+    }
   }
 }
 
 // The scores of one row, with tokens for lanes.
 template <class C> using Scores = Floats[C::KEYS / LANES];
-
-// How many of those vectors a key tile needs. They go in twos.
-template <class C>
-INLINE int score_vectors(const KeyTile<C>& keys) { return round_up(keys.present().end, 2 * LANES) / LANES; }
 
 // ---- Matrix products in registers (cpu/gemm.h)
 //
@@ -1429,6 +1459,10 @@ struct Partial {
   Floats out[V_VECTORS];
   float row_max, row_sum;
 };
+
+INLINE void clear(Partial* partials, int rows) {
+  for (int row = 0; row < rows; row++) partials[row] = {{}, -INF, 0};
+}
 
 NOINLINE inline void merge(Partial* into, const Partial* from, int rows) {
   for (; rows > 0; rows--, into++, from++) {
@@ -1536,11 +1570,12 @@ class TileScheduler {
     int tiles, rows, keys;
 
     INLINE Extent(const Args& args, const Request& request)
-        : tiles(ceil_div(request.queries * Spec::GQA, C::ROWS) * args.kv_heads),
-          rows(min(request.queries * Spec::GQA, C::ROWS)),
+        : tiles(request.queries ? count_row_tiles<C>(args, request) * args.kv_heads : 0),
+          rows(min(rows_in_block(args, request), C::ROWS)),
           keys(max(keys_scheduled(args, request, request.queries - 1).end -
                    keys_scheduled(args, request, 0).begin, 0)) {
       if constexpr (Spec::WINDOW && Spec::CAUSAL) keys = int(min<int64>(keys, args.window + C::ROWS));
+      if constexpr (Spec::KEY_BLOCKS) keys = min(keys, args.listed_blocks * args.block_keys);
     }
 
     INLINE double tile_work() const { return double(rows) * (keys + 16) * (Spec::HEAD_DIM + Spec::V_HEAD_DIM); }
@@ -1594,7 +1629,8 @@ class TileScheduler {
   }
 
   static NOINLINE void attend(const Args& args, const RowTile& tile, Partial* partials, Scratch& own, int level = 0) {
-    const int runs = min(ceil_div<int64>(tile.keys.end - tile.keys.begin, MAX_RUN), int64(FAN_IN));
+    const int count = Spec::KEY_BLOCKS ? tile.extent() : tile.keys.end - tile.keys.begin;
+    const int runs = min(ceil_div<int64>(count, MAX_RUN), int64(FAN_IN));
     if (runs <= 1 || level == LEVELS) return own.kernel.attend(args, tile, partials);
     for (int run = 0; run < runs; run++) {
       attend(args, split_of<C>(tile, run, runs), run ? own.branches[level] : partials, own, level + 1);
@@ -1604,23 +1640,25 @@ class TileScheduler {
 
   INLINE void run_task(int64 task, Scratch& own) const {
     const auto& [request, first_task, first_partial, first_counter, splits, tasks] = owner_of(task);
-    const int number = int((task - first_task) / tasks), row_tiles = ceil_div(request.queries * Spec::GQA, C::ROWS);
+    const int number = int((task - first_task) / tasks), row_tiles = count_row_tiles<C>(args, request);
     // Late queries go first, since under `causal` they take longest.
-    const RowTile tile = row_tile<C>(args, request, number / row_tiles, (row_tiles - 1 - number % row_tiles) * C::ROWS);
-
+    const int first_row = first_row_of<C>(args, request, row_tiles - 1 - number % row_tiles);
+    RowTile tile = row_tile<C>(args, request, number / row_tiles, first_row);
+    if (tile.rows == 0) return;
+    const int shares = splits;
     Partial* merged = own.partials;
     if (tasks == 1) {
-      for (int split = 0; split < splits; split++) {
-        attend(args, split_of<C>(tile, split, splits), merged + (split ? C::ROWS : 0), own);
+      for (int split = 0; split < shares; split++) {
+        attend(args, split_of<C>(tile, split, shares), merged + (split ? C::ROWS : 0), own);
         if (split) merge(merged, merged + C::ROWS, tile.rows);
       }
     } else {
-      const int split = int((task - first_task) % tasks), rows = min(request.queries * Spec::GQA, C::ROWS);
+      const int split = int((task - first_task) % tasks), rows = min(rows_in_block(args, request), C::ROWS);
       merged = partials + first_partial + int64(number) * tasks * rows;
-      attend(args, split_of<C>(tile, split, splits), merged + split * rows, own);
+      if (split < shares) attend(args, split_of<C>(tile, split, shares), merged + split * rows, own);
       if (__atomic_add_fetch(counters + first_counter + number, 1, __ATOMIC_ACQ_REL) < tasks) return;
-      for (int step = 1; step < splits; step *= FAN_IN)
-        for (int other = step; other < splits; other += step)
+      for (int step = 1; step < shares; step *= FAN_IN)
+        for (int other = step; other < shares; other += step)
           if (const int first = other - other % (step * FAN_IN); first != other)
             merge(merged + first * rows, merged + other * rows, tile.rows);
     }
@@ -1669,6 +1707,7 @@ struct Prefill {
   using K = typename C::K;
   using V = typename C::V;
   using Dot = typename C::Dot;
+  using Tile = typename KeyTiles<C, Along::ROWS>::Tile;
   static constexpr int TASKS_PER_THREAD = 2, INVARIANT_SPLITS = 1;
   static constexpr int KEYS = C::KEYS, ROW_VECTORS = C::ROWS / LANES, COLUMNS = FRAGMENT_COLUMNS, DEPTH = Dot::DEPTH;
   static constexpr int Q_STEPS = round_up(Q_VECTORS, DEPTH) * LANES / DEPTH;  // A packed row has this many lanes.
@@ -1682,6 +1721,8 @@ struct Prefill {
   // Odd numbers of vectors to a row spread a column over the cache's sets.
   Floats k_tile[KEYS][Q_STEPS / LANES | 1], v_tile[KEYS / DEPTH][V_VECTORS | 1];
   Floats scores[FRAGMENT_VECTORS][KEYS + 1], rescale[FRAGMENT_VECTORS];
+  KeyTiles<C, Along::ROWS> tiles;
+  Adjuster<C, Along::ROWS> adjuster;
   Tokens<C, K> k;
   Tokens<C, V> v;
   Dequantizer<C, K> k_dequantizer;
@@ -1690,24 +1731,29 @@ struct Prefill {
 
   NOINLINE void attend(const Args& args, const RowTile& tile, Partial* partials) {
     const int vectors = ceil_div(tile.rows, LANES);
-    auto keys = KeyTile<C>::first(args, tile);
-    k.locate(keys, C::k(args, tile)), v.locate(keys, C::v(args, tile));
+    auto walk = tiles.start(args, tile);
+    const auto locate_next = [&]() INLINE_LAMBDA {
+      const Tile* keys = tiles.next(walk);
+      if (*keys) k.locate(args, tile, *keys, C::k(args, tile)), v.locate(args, tile, *keys, C::v(args, tile));
+      return keys;
+    };
+    const Tile* next = locate_next();
+    if (!*next) return clear(partials, tile.rows);
     start(args, tile);
-    for (; keys; ++keys) {
-      dequantize(round_up(keys.present().end, COLUMNS));
-      const auto next = keys.ahead(1);
-      if (next) k.locate(next, C::k(args, tile)), v.locate(next, C::v(args, tile));
+    adjuster.set_rows(args, tile);
+    while (*next) {
+      const Tile& keys = *next;
+      dequantize(tokens_seen(keys, 0, vectors));
+      adjuster.set_keys(args, tile, keys);
+      next = locate_next();
 
       for (int first = 0; first < vectors; first += FRAGMENT_VECTORS) {
-        const int count = min(FRAGMENT_VECTORS, vectors - first), last = first + count - 1;
-        const Span seen = {max(seen_begin[first][0] - keys.first_key, 0),
-                           min(seen_end[last][LANES - 1] - keys.first_key, keys.present().end)};
-        if (seen.begin >= seen.end) continue;
-        if (Spec::MASKS_KEYS && !is_any_kept(keys, first * LANES, (last + 1) * LANES)) continue;
-        const Span tokens = {seen.begin / COLUMNS * COLUMNS, round_up(seen.end, COLUMNS)};
-        const bool prefetches = next && last == vectors - 1;
+        const int count = min(FRAGMENT_VECTORS, vectors - first);
+        const Span tokens = tokens_seen(keys, first, first + count);
+        if (tokens.begin == tokens.end) continue;
+        const bool prefetches = *next && first + count == vectors;
         with_constant<FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA { qk<n.VALUE>(first, tokens, prefetches); });
-        for (int n = 0; n < count; n++) rescale[n] = online_softmax(scores[n], first + n, keys, tokens);
+        for (int n = 0; n < count; n++) rescale[n] = online_softmax(scores[n], args, tile, keys, first + n, tokens);
         with_constant<FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA { pv<n.VALUE>(first, tokens); });
       }
     }
@@ -1715,6 +1761,15 @@ struct Prefill {
   }
 
  private:
+  // The whole columns of tokens that cover what is seen by the vectors of rows from `first` up to `end`.
+  INLINE Span tokens_seen(const Tile& keys, int first, int end) const {
+    Span seen;
+    if constexpr (IS_SPARSE) seen = keys.seen_by(first, end);
+    else seen = {max(seen_begin[first][0] - keys.first_key, 0),
+                 min(seen_end[end - 1][LANES - 1] - keys.first_key, keys.present.end)};
+    return seen.begin < seen.end ? Span{seen.begin / COLUMNS * COLUMNS, round_up(seen.end, COLUMNS)} : Span{};
+  }
+
   NOINLINE void start(const Args& args, const RowTile& tile) {
     float factor = args.scale * C::k(args, tile).scale * k_dequantizer.FACTOR;
     if constexpr (DEPTH > 1) {  // Under a power of two, q stays exact in bfloat16.
@@ -1741,10 +1796,10 @@ struct Prefill {
     }
   }
 
-  NOINLINE void dequantize(int count) {
+  NOINLINE void dequantize(Span tokens) {
     k_dequantizer.load(k);
     v_dequantizer.load(v);
-    for (int token = 0; token < count; token++) {
+    for (int token = tokens.begin; token < tokens.end; token++) {
       Floats turned[Q_VECTORS];
       if constexpr (TURNS_K_BACK) {
         for (int c = 0; c < Q_VECTORS; c++) turned[c] = k_dequantizer.values(k.codes[token], token, c * LANES);
@@ -1759,7 +1814,7 @@ struct Prefill {
         k_tile[token][channel / (DEPTH * LANES)] = Dot::pack(x);
       });
     }
-    for (int token = 0; token < count; token += DEPTH)
+    for (int token = tokens.begin; token < tokens.end; token += DEPTH)
       for_steps<V::WIDTH>([&](int channel, auto width) INLINE_LAMBDA {
         Floats x[DEPTH];
         UNROLL for (int i = 0; i < DEPTH; i++)
@@ -1793,17 +1848,20 @@ struct Prefill {
   }
 
   // Turns the scores of the rows in vector n into packed weights, and returns the factors that rescale their sums.
-  NOINLINE Floats online_softmax(Floats* x, int n, const KeyTile<C>& keys, Span tokens) {
-    if constexpr (Spec::SOFTCAP) cap_scores(x + tokens.begin, tokens.end - tokens.begin, keys.args.softcap);
-    if constexpr (Spec::ADJUSTS_SCORES || Spec::MASKS_KEYS)
-      for (int lane = 0; lane < min(LANES, keys.tile.rows - n * LANES); lane++)
-        adjust_row<LANES>(floats_of(x) + lane, keys, n * LANES + lane);
-    const Ints begin = seen_begin[n] - keys.first_key;
-    const Ints end = minimum(seen_end[n] - keys.first_key, keys.present().end + Ints{});
-    for (int token = tokens.begin; token < min(begin[LANES - 1], tokens.end); token++)
-      x[token] = begin > token ? splat(-INF) : x[token];
-    for (int token = max(end[0], tokens.begin); token < tokens.end; token++)
-      x[token] = end > token ? x[token] : splat(-INF);
+  NOINLINE Floats online_softmax(Floats* x, const Args& args, const RowTile& tile, const Tile& keys, int n,
+                                 Span tokens) {
+    if constexpr (Spec::SOFTCAP) cap_scores(x + tokens.begin, tokens.end - tokens.begin, args.softcap);
+    adjuster.adjust(x, args, tile, keys, n * LANES, tokens);
+    if constexpr (IS_SPARSE) {
+      keys.hide_by_rows(x, n, tokens);
+    } else {
+      const Ints begin = seen_begin[n] - keys.first_key;
+      const Ints end = minimum(seen_end[n] - keys.first_key, keys.present.end + Ints{});
+      for (int token = tokens.begin; token < min(begin[LANES - 1], tokens.end); token++)
+        x[token] = begin > token ? splat(-INF) : x[token];
+      for (int token = max(end[0], tokens.begin); token < tokens.end; token++)
+        x[token] = end > token ? x[token] : splat(-INF);
+    }
 
     const Floats before = row_max[n];
     Floats maxima[4] = {before, before, before, before};
@@ -1811,7 +1869,7 @@ struct Prefill {
       UNROLL for (int i = 0; i < 4; i++) maxima[i] = maximum(x[token + i], maxima[i]);
     row_max[n] = maximum(maximum(maxima[0], maxima[1]), maximum(maxima[2], maxima[3]));
     const Floats finite = finite_max(row_max[n]);
-    const float headroom = headroom_of(keys.tile);
+    const float headroom = headroom_of(tile);
     Floats added = {};
     for (int token = tokens.begin; token < tokens.end; token += 2) {
       const Floats p[2] = {softmax_term(x[token], finite, headroom), softmax_term(x[token + 1], finite, headroom)};
@@ -1833,16 +1891,6 @@ struct Prefill {
         UNROLL for (int i = 0; i < COLUMNS; i++)
           sums[first + n][channel + i] = sums[first + n][channel + i] * rescale[n] + added[n][i];
     }
-  }
-
-  static INLINE bool is_any_kept(const KeyTile<C>& keys, int first_row, int end_row) {
-    const RowTile& tile = keys.tile;
-    for (int row = first_row; row < min(end_row, tile.rows); row++) {
-      const Span seen = tokens_seen(keys, row);
-      for (int token = seen.begin; token < seen.end; token++)
-        if (is_kept(keys.args, tile.request, tile.head(row), tile.query(row), keys.first_key + token)) return true;
-    }
-    return false;
   }
 
   // Writes the rows of vector n.

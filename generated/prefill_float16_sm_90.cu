@@ -838,27 +838,36 @@ struct Carry {
   }
 };
 
+// ---- Passing a value between lanes (cuda/lanes.h)
+
+template <class T>
+INLINE T from_lane(T own, int lane) {
+  uint32 words[(sizeof(T) + 3) / 4] = {};
+  memcpy(words, &own, sizeof own);
+  UNROLL for (uint32& word : words) word = __shfl_sync(ALL_LANES, word, lane);
+  memcpy(&own, words, sizeof own);
+  return own;
+}
+
 // ---- The passes that a kernel makes over a split's keys (cuda/pieces.h)
 //
 // Arrays are one source of keys, in one piece. A KVCache is two: the kernel's config C reads its pages, and
-// Unquantized<C> the rest. Each has a piece for every run of positions in which it holds keys.
+// Unquantized<C> the rest. Each has a piece for every run of positions in which it holds keys. With key_blocks
+// each source is one piece, from which the iterator picks that source's keys.
 
 template <class C> constexpr bool IS_CACHE = C::STORAGE != Storage::ARRAYS;
 template <class C> struct Unquantized;
+
+// What is_kept does to some keys of a tile. If both are set, each pair must be tested.
+struct Verdict {
+  bool some_kept, some_hidden;
+};
 
 // Calls visit(piece) for each piece that has keys. A scheduler numbered those of `tile`; a piece goes by position.
 template <class C, class Visit>
 INLINE void for_pieces(const Args& args, const RowTile& tile, Visit visit) {
   if (tile.keys.begin >= tile.keys.end) return;
   visit(tile);
-}
-
-// Calls visit(keys) for each tile of keys of one source. The whole block must call this.
-template <class C, class Visit>
-INLINE void for_key_tiles(const Args& args, const RowTile& tile, Visit visit) {
-  for_pieces<C>(args, tile, [&](const RowTile& piece) {
-    for (auto keys = KeyTile<C>::first(args, piece); keys; ++keys) visit(keys);
-  });
 }
 
 // A tile whose keys begin at `begin` has its steps begin here. In a cache, that suits pages that no crop has moved.
@@ -869,7 +878,7 @@ INLINE int origin_of(const Args& args, const Request& request, int begin) {
 
 // ---- What all attention kernels use (cuda/attention.h)
 
-constexpr int SCHEDULER_BYTES = 144;
+constexpr int SCHEDULER_BYTES = 160;
 
 template <class F, int RUN, int LANES> struct Basis;  // Only kernels with a rotated format define it.
 
@@ -888,34 +897,74 @@ INLINE Request checked_request(const Args& args, int index) {
   return request;
 }
 
+constexpr int FIXED_SPLIT_KEYS = 1024, MAX_SPLITS = 256;
+
 // With batch_invariant, the keys in each split of a tile that spans `keys`. Nothing else may have a say in it.
 template <class C>
 INLINE int fixed_split_keys(int keys) {
-  constexpr int MIN_KEYS = 1024, MAX_SPLITS = 256;
-  return max<int>(MIN_KEYS, ceil_div<uint32>(keys, MAX_SPLITS * C::KEYS) * C::KEYS);
+  return max<int>(FIXED_SPLIT_KEYS, ceil_div<uint32>(keys, MAX_SPLITS * C::KEYS) * C::KEYS);
 }
 
-// Applies biases, masks and the user's functions to one row. KeyTile::needs_mask says where they can be skipped.
+// With batch_invariant, a list loses the padding at its end, which the batch's widest list decides. The whole warp must
+// call this.
+INLINE RowTile trimmed(const Args& args, RowTile tile) {
+  return tile;
+}
+
+// Kernels go through keys with this iterator. One that SKIPS may find no tile in a piece that has keys.
+template <class C, int COUNT = C::KEYS>
+using SeenKeys = KeyTile<C, COUNT>;
+constexpr bool SKIPS = Spec::KEY_BLOCKS || Spec::MASKS_KEYS;
+
+// The tile's key number i. The whole warp must call this, since a listed tile's overload shuffles.
+template <class C, int COUNT> INLINE int key_at(const KeyTile<C, COUNT>& keys, int i) { return keys.first_key + i; }
+
+// Calls visit(keys) for each tile of keys of one source. The whole block must call this.
+template <class C, class Visit>
+INLINE void for_key_tiles(const Args& args, const RowTile& tile, Visit visit) {
+  for_pieces<C>(args, tile, [&](const RowTile& piece) {
+    for (auto keys = SeenKeys<C>::first(args, piece); keys; ++keys) visit(keys);
+  });
+}
+
+// What the masks do to `count` of the tile's keys, from number i on. Without a map, any pair may be hidden. The whole
+// warp must call this.
+template <class Keys>
+INLINE Verdict verdict_of(const Keys& keys, int i, int count) {
+  return {true, Spec::MASKS_KEYS};
+}
+
+// The key, or for one that the tile lacks, some key that masks and biases have.
+INLINE int existing_key(const RowTile& tile, int key) {
+  return Spec::KEY_BLOCKS ? max(key, tile.request.keys.begin) : clamp(key, tile.keys.begin, tile.keys.end - 1);
+}
+
+// Applies biases, masks and the user's functions to one row. An iterator's needs_mask says where they can be skipped.
 struct RowMask {
   const Args& args;
   const RowTile& tile;
   int head, query;
   Span seen;
+  bool tests;  // Without this, is_kept is left to the caller.
 
   template <class C, int COUNT>
-  INLINE RowMask(const KeyTile<C, COUNT>& keys, int row)
-      : args(keys.args), tile(keys.tile), head(tile.head(row)), query(tile.query(row)) {
-    seen = keys_seen(args, tile.request, query);
+  INLINE RowMask(const KeyTile<C, COUNT>& keys, int row, bool tests) : RowMask(keys.args, keys.tile, row, tests) {
     seen = {max(seen.begin, tile.keys.begin), min(seen.end, tile.keys.end)};
     // After a short page's keys come slots whose positions belong to the next page.
     if constexpr (C::STORAGE == Storage::CACHE_PAGES) seen.end = min(seen.end, keys.first_key + keys.present().end);
   }
 
   INLINE float operator()(int key, float score) const {
-    const int existing = clamp(key, tile.keys.begin, tile.keys.end - 1);
+    const int existing = existing_key(tile, key);
     score = adjust_score(args, tile.request, head, query, existing, score);
-    return seen.begin <= key && key < seen.end && is_kept(args, tile.request, head, query, existing) ? score : -INF;
+    const bool is_seen = seen.begin <= key && key < seen.end;
+    return is_seen && (!tests || is_kept(args, tile.request, head, query, existing)) ? score : -INF;
   }
+
+ private:
+  INLINE RowMask(const Args& args, const RowTile& tile, int row, bool tests)
+      : args(args), tile(tile), head(tile.head(row)), query(tile.query(row)),
+        seen(keys_seen(args, tile.request, query)), tests(tests) {}
 };
 
 // ---- Counters in memory that nobody has cleared (cuda/arrivals.h)
@@ -929,9 +978,13 @@ struct RowMask {
 // bits. So qgen never leaves a tag behind, and other data is unlikely to hold one. As float32, both words of TAG are
 // signalling NaNs, which no arithmetic gives. Its top three quarters are NaN in both 16-bit types, and it is no valid
 // address. Random bytes match it once in 2^52 counters.
+//
+// The memory may also have held a MapWord. The granules that a tile sees lie together, and each has a bit in at least
+// one of the two words. TAG has bit 17 in neither word, though it has bits 16 and 18, so no MapWord is a tag.
 
 class Arrivals {
   static constexpr uint64 TAG = 0x7fa5'ffb3'ff9d'7000;
+  static_assert(((TAG | TAG >> 32) >> 16 & 0b111) == 0b101, "a MapWord must not pass for a tag");
   uint64* counter;
   uint64 found = 0;
 
@@ -1108,11 +1161,13 @@ class Merger {
 // of rows, and blockIdx.y one of args.splits even splits of its keys. Late queries go first, since under `causal` they
 // take longest.
 
-// Packed requests may have any length. One spare number for each makes room for its last, partial tile.
+// Packed requests may have any length. One spare number for each makes room for its last, partial tile. With
+// key_blocks each block of queries may end in such a tile.
 template <class C>
 INLINE uint32 first_tile_number(const Args& args, int index) {
   if (!args.cu_seqlens_q.data) return index * args.row_tiles;
-  return uint32(integer_or(args.cu_seqlens_q, index, 0)) * Spec::GQA / C::ROWS + index;
+  const uint32 queries = integer_or(args.cu_seqlens_q, index, 0);
+  return queries * Spec::GQA / C::ROWS + index + (Spec::KEY_BLOCKS ? queries / args.block_queries : 0);
 }
 
 // The request to which a tile's number belongs, or -1 if no request is well formed.
@@ -1126,6 +1181,17 @@ INLINE int find_request(const Args& args, uint32 number) {
     else high = middle;
   }
   return low;
+}
+
+// It has no rows if the number is spare, or its request is another launch's.
+template <class C>
+INLINE RowTile numbered_tile(const Args& args, uint32 number, int kv_head) {
+  const int index = find_request<C>(args, number);
+  if (index < 0) return {};
+  const Request request = checked_request<C>(args, index);
+  const uint32 own = number - first_tile_number<C>(args, index);
+  if (request.queries < args.min_queries || own >= count_row_tiles<C>(args, request)) return {};
+  return row_tile<C>(args, request, kv_head, first_row_of<C>(args, request, own));
 }
 
 // Of the requests before `end`, this launch serves this many. The whole warp must call this.
@@ -1142,11 +1208,10 @@ INLINE int count_served(const Args& args, int end) {
 template <class C, class Attend>
 INLINE void for_splits(const Args& args, Attend attend) {
   const uint32 block = gridDim.x - 1 - blockIdx.x, number = block / args.kv_heads, kv_head = block % args.kv_heads;
-  const int index = find_request<C>(args, number);
-  if (index < 0) return;
-  const Request request = checked_request<C>(args, index);
-  const int64 first_row = int64(number - first_tile_number<C>(args, index)) * C::ROWS;
-  if (request.queries < args.min_queries || first_row >= request.queries * Spec::GQA) return;
+  const RowTile whole = trimmed(args, numbered_tile<C>(args, number, kv_head));
+  if (whole.rows == 0) return;
+  const Request& request = whole.request;
+  const int index = request.index;
 
   // A padded batch is planned as if it had one long request. If it has more, they share that one's splits.
   int splits = args.splits, earlier_requests = index;
@@ -1156,8 +1221,8 @@ INLINE void for_splits(const Args& args, Attend attend) {
   }
 
   const int64 earlier_queries = args.cu_seqlens_q.data ? request.first_query : int64(earlier_requests) * args.q_len;
-  const int64 row = (earlier_queries * args.kv_heads + kv_head * request.queries) * Spec::GQA + first_row;
-  const RowTile tile = split_of<C>(row_tile<C>(args, request, kv_head, first_row), blockIdx.y, splits);
+  const int64 row = (earlier_queries * args.kv_heads + kv_head * request.queries) * Spec::GQA + whole.first_row;
+  const RowTile tile = split_of<C>(whole, blockIdx.y, splits);
 
   // The kernels need all their registers, so the split lies in shared memory.
   static_assert(sizeof(Split) <= SCHEDULER_BYTES);
@@ -1222,7 +1287,7 @@ constexpr int VECTOR = 8;  // Eight codes of any size fill whole bytes, and lie 
 
 // A place that may be read, and has finite values unless its page is bad. The first page stands in for a bad one.
 template <class C>
-INLINE auto readable_place(const KeyTile<C>& keys, int i, bool& has_bad_page) {
+INLINE auto readable_place(const SeenKeys<C>& keys, int i, bool& has_bad_page) {
   auto place = keys.place(i);
   if constexpr (C::PAGED)
     if (place.page < 0) has_bad_page = true, place.page = 0;
@@ -1383,6 +1448,7 @@ struct TileLoad {
   static constexpr int KEY_VECTORS = ceil_div(To::VECTORS, KEY_THREADS);
   typename Reader::Vector vectors[THREAD_KEYS][KEY_VECTORS];
   PackedRow rows[THREAD_KEYS];
+  bool is_idle;  // An iterator that skips has no key to offer after its last tile.
 
   // Decoded operands are half the values, since a value at the end of float16's range could round past it. A row
   // that is turned back needs more room, as its errors can gather in one channel.
@@ -1402,16 +1468,20 @@ struct TileLoad {
       }
   }
 
-  INLINE TileLoad(To& to, const Reader& reader, const KeyTile<C>& keys, bool& has_bad_page) {
-    UNROLL for (int i = 0; i < THREAD_KEYS; ++i) rows[i] = reader.row(readable_place(keys, key(i), has_bad_page));
-    for_vectors([&](int i, int j, int vector, bool is_whole) {
-      if constexpr (IS_COPIED) cp_async<16>(to.address(key(i), vector), rows[i].codes + 16 * vector, is_whole);
-      else if (is_whole) vectors[i][j] = reader.fetch(rows[i], vector);
-    });
+  INLINE TileLoad(To& to, const Reader& reader, const SeenKeys<C>& keys, bool& has_bad_page)
+      : is_idle(SKIPS && !keys) {
+    if (!is_idle) {
+      UNROLL for (int i = 0; i < THREAD_KEYS; ++i) rows[i] = reader.row(readable_place(keys, key(i), has_bad_page));
+      for_vectors([&](int i, int j, int vector, bool is_whole) {
+        if constexpr (IS_COPIED) cp_async<16>(to.address(key(i), vector), rows[i].codes + 16 * vector, is_whole);
+        else if (is_whole) vectors[i][j] = reader.fetch(rows[i], vector);
+      });
+    }
     cp_async_commit();
   }
 
   INLINE void finish(To& to, const Reader& reader) const {
+    if (is_idle) return cp_async_wait<0>();
     if constexpr (ROTATES_BACK)
       UNROLL for (int i = 0; i < THREAD_KEYS; ++i) finish_rotated(to, reader, i);
     else if constexpr (!IS_COPIED)
@@ -1463,6 +1533,34 @@ struct TileLoad {
     });
   }
 };
+
+// ---- is_kept in stages (cuda/terms.h)
+//
+// What mask_mod computes of a row alone, or of a key alone, is a term. One lane can compute it for all.
+
+// This many neighbouring rows get the same answers.
+constexpr int LIKE_ROWS = Spec::GQA;
+
+struct RowTerms {
+  static INLINE RowTerms of(const Args& args, const Request& request, int head, int query) {
+    [[maybe_unused]] const int64 b = request.index, h = head, q_pos = request.q_origin + query;
+    return {};
+  }
+};
+
+// They are the same for all heads of a group.
+struct KeyTerms {
+  static INLINE KeyTerms of(const Args& args, const Request& request, int head, int key) {
+    [[maybe_unused]] const int64 b = request.index, h = head, kv_pos = request.kv_origin + key;
+    return {};
+  }
+};
+
+INLINE bool is_kept(const Args& args, const Request& request, int head, int query, int key, RowTerms of_row,
+                    KeyTerms of_key) {
+  if (Spec::MASK && !load<uint8>(args.mask.at(request.index, head, query, key))) return false;
+  return true;
+}
 
 // ---- Attention for many rows, on tensor cores (cuda/prefill.h)
 //
@@ -1531,9 +1629,42 @@ struct PrefillWarp {
   INLINE void mask(const Keys& keys) {
     UNROLL for (int m = 0; m < ROW_TILES; ++m)
       UNROLL for (int i = 0; i < 2; ++i) {
-        const RowMask masked(keys, row_of(m, i));
-        UNROLL for (int j = 0; j < LANE_KEYS; ++j) score(m, i, j) = masked(keys.first_key + key_of(j), score(m, i, j));
+        const RowMask masked(keys, row_of(m, i), false);
+        UNROLL for (int j = 0; j < LANE_KEYS; ++j) score(m, i, j) = masked(key_at(keys, key_of(j)), score(m, i, j));
       }
+    UNROLL for (int first = 0; first < C::KEYS; first += WARP_SIZE) {
+      const Verdict verdict = verdict_of(keys, first, WARP_SIZE);
+      if (!verdict.some_hidden) continue;
+      uint32 kept[ROW_TILES][2] = {};
+      if (verdict.some_kept) test(keys, first, kept);
+      UNROLL for (int m = 0; m < ROW_TILES; ++m)
+        UNROLL for (int i = 0; i < 2; ++i)
+          UNROLL for (int j = 0; j < min(LANE_KEYS, WARP_SIZE / 4); ++j)
+            if (!(kept[m][i] >> key_of(j) & 1)) score(m, i, first / 4 + j) = -INF;
+    }
+  }
+
+  // Gives this lane's rows a bit for each of 32 keys. A lane has the terms of one key and of one row, so reads
+  // coalesce, and rows that are alike share a test.
+  template <class Keys>
+  static INLINE void test(const Keys& keys, int first_key, uint32 (&kept)[ROW_TILES][2]) {
+    constexpr int WARP_ROWS = 16 * ROW_TILES;
+    constexpr int TESTS = ceil_div(WARP_ROWS % LIKE_ROWS ? WARP_ROWS + LIKE_ROWS - 1 : WARP_ROWS, LIKE_ROWS);
+    const Args& args = keys.args;
+    const RowTile& tile = keys.tile;
+    const int key = existing_key(tile, key_at(keys, first_key + lane_index()));
+    const int first = first_row() - uint32(tile.first_row + first_row()) % LIKE_ROWS;
+    const KeyTerms of_key = KeyTerms::of(args, tile.request, tile.head(0), key);
+    RowTerms own = {};
+    if (const int row = first + lane_index() * LIKE_ROWS; lane_index() < TESTS)
+      own = RowTerms::of(args, tile.request, tile.head(row), tile.query(row));
+    UNROLL for (int n = 0; n < TESTS; ++n) {
+      const int row = first + n * LIKE_ROWS;
+      const bool holds = is_kept(args, tile.request, tile.head(row), tile.query(row), key, from_lane(own, n), of_key);
+      const uint32 bits = __ballot_sync(ALL_LANES, holds);
+      UNROLL for (int m = 0; m < ROW_TILES; ++m)
+        UNROLL for (int i = 0; i < 2; ++i) kept[m][i] = row <= row_of(m, i) ? bits : kept[m][i];
+    }
   }
 
   INLINE void update_row_max() {
@@ -1608,6 +1739,17 @@ INLINE float output_factor(const Args& args, const RowTile& tile) {
   return PrefillShared<S>::VLoad::outer({S::v(args, tile), tile.kv_head});
 }
 
+// An iterator that SKIPS must search for its next tile, so it moves there now, and not again at the end of the loop.
+template <class Keys>
+INLINE auto next_tile(Keys& keys) {
+  if constexpr (SKIPS) {
+    ++keys;
+    return keys;
+  } else {
+    return keys.ahead(1);
+  }
+}
+
 // Adds a piece of source S to the warp's rows. The tile is a copy, so that it stays in registers.
 template <class S, class C>
 INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile tile, float shift, bool& has_bad_page) {
@@ -1620,11 +1762,11 @@ INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile t
   const Scaler scaled(args, KLoad::outer(k));
   const bool has_rows = warp.first_row() < tile.rows;  // A warp with none only helps to load.
 
-  auto keys = KeyTile<S>::first(args, tile);
+  auto keys = SeenKeys<S>::first(args, tile);
   KLoad(shared.k, k, keys, has_bad_page).finish(shared.k, k);
   Carry<PrefillWarp<C>, C::KEYS> carry;
   uint32 tiles = 0;
-  for (; keys; ++keys) {
+  while (keys) {
     __syncthreads();
     const VLoad values(shared.v, v, keys, has_bad_page);
     if (has_rows) {
@@ -1636,12 +1778,13 @@ INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile t
     if constexpr (MAY_SHRINK) is_shrunk = values.finish_within_range(shared.v, v);
     else values.finish(shared.v, v);
     __syncthreads();
-    const KLoad next_keys(shared.k, k, keys.ahead(1), has_bad_page);
+    const KLoad next_keys(shared.k, k, next_tile(keys), has_bad_page);
     if (is_shrunk) warp.scale_output(VLoad::SHRINK);
     if (has_rows) warp.multiply_values(shared, shift);
     if (is_shrunk) warp.scale_output(1 / VLoad::SHRINK);
     next_keys.finish(shared.k, k);
     carry.take(warp, ++tiles);
+    if constexpr (!SKIPS) ++keys;
   }
   carry.give_back(warp, tiles);
 }
@@ -1732,7 +1875,7 @@ struct Config : Source {
   using KReader = Reader<K, 16, 1>;
   using VReader = Reader<V, 16, 1>;
 };
-static_assert(SCHEDULER_BYTES + sizeof(PrefillShared<Config>) == 69776, "Python sizes the launch");
+static_assert(SCHEDULER_BYTES + sizeof(PrefillShared<Config>) == 69792, "Python sizes the launch");
 
 KERNEL(Config::THREADS, 1) prefill(const Args args) {
   for_splits<Config>(args, [&](const Split& split) { attend_prefill<Config>(args, split); });
