@@ -45,7 +45,7 @@ def worn_cache(policy=POLICY, dtype="float16", dim=DIM, **options):
 
 
 def check(cache, rows, lengths=None, hidden=(0, 0), dtype=None, **options):
-    """Takes a step, and holds its results against the reference. Returns its launches of attention."""
+    """Takes a step, and holds its results against the reference. Returns the launches that attend."""
     q, new = normal(4, (cache.batch, HEADS * GQA, rows, cache.head_dim), dtype or cache.dtype), tokens(5, cache, rows)
     counts, stored = np.array(lengths or [rows] * cache.batch), cache.seq_lens.copy()
     ends = stored + counts
@@ -54,6 +54,7 @@ def check(cache, rows, lengths=None, hidden=(0, 0), dtype=None, **options):
     for b, count in enumerate(counts):
         dense[:, b, :, stored[b] : ends[b]] = np.stack(new)[:, b, :, :count]
         new[0][b, :, count:] = new[1][b, :, count:] = np.nan
+    is_masked = "mask" in options or "mask_mod" in options
     with counting() as launches:
         out, lse, *weights = cache.attend(q, *new, lengths=lengths, return_lse=True, **options)
 
@@ -70,7 +71,10 @@ def check(cache, rows, lengths=None, hidden=(0, 0), dtype=None, **options):
         last = true_weights[np.arange(cache.batch), :, counts - 1]
         wanted = {"all": true_weights, "last": last, "sum": true_weights.sum(2)}[kind]
         np.testing.assert_allclose(weights[0], wanted, rtol=5e-3, atol=1e-5)
-    return [each for each in launches if each.launch.module.name != "append"]
+    launches = [each for each in launches if each.launch.module.name != "append"]
+    maps = [each for each in launches if each.launch.prepares]
+    assert len(maps) == is_masked * len({each.launch.module for each in launches})
+    return [each for each in launches if not each.launch.prepares]
 
 
 def names(launches):
@@ -89,7 +93,7 @@ def hide(cache, kept, first):
 
 
 @pytest.mark.parametrize("gap", [None, (100, 2), (300, 90), (10, 0)])
-def test_decode_is_one_launch_over_every_piece(gap):
+def test_one_launch_decodes_over_every_piece(gap):
     cache = worn_cache()
     hidden = hide(cache, *gap) if gap else (0, 0)
     assert names(check(cache, 2, hidden=hidden, **options_by_position(cache, 2))) == ["decode"]
