@@ -61,6 +61,15 @@ SIGNATURES = {
     qgen.compat.KVFP4QuantizeUtil.batched_dequantize: "codes scales dtype='bfloat16' backend=None",
     qgen.compat.per_token_quant: "x block_size backend=None",
     qgen.compat.per_token_quant_padding: "x block_size backend=None",
+    qgen.compat.flash_attn_func: "q k v dropout_p=0.0 softmax_scale=None causal=False window_size=(-1 -1) softcap=0.0 "
+    "alibi_slopes=None deterministic=False return_attn_probs=False * backend=None",
+    qgen.compat.flash_attn_varlen_func: "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k dropout_p=0.0 "
+    "softmax_scale=None causal=False window_size=(-1 -1) softcap=0.0 alibi_slopes=None deterministic=False "
+    "return_attn_probs=False block_table=None * backend=None",
+    qgen.compat.flash_attn_with_kvcache: "q k_cache v_cache k=None v=None rotary_cos=None rotary_sin=None "
+    "cache_seqlens=None cache_batch_idx=None cache_leftpad=None block_table=None softmax_scale=None causal=False "
+    "window_size=(-1 -1) softcap=0.0 rotary_interleaved=True alibi_slopes=None num_splits=0 return_softmax_lse=False "
+    "* backend=None",
     transformers.attach: "model policy * backend=None",
     transformers.evaluate: "model tokens policies * tokenizer=None chunk=8 backend=None progress=None",
     torch.flex_attention: "query key value score_mod=None block_mask=None scale=None enable_gqa=False "

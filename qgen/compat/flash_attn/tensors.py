@@ -1,0 +1,99 @@
+"""flash-attn's tensors as qgen's, and the little arithmetic that is left to q's own library."""
+
+import contextlib
+import sys
+from typing import Any
+
+import numpy as np
+
+from qgen.arrays import gpu
+from qgen.arrays.libraries import CUPY_LIBRARY, TORCH_LIBRARY, view_of, view_of_values
+from qgen.arrays.qtensor import QTensor, packed_of
+from qgen.arrays.view import View
+from qgen.errors import ArgumentError, ArgumentTypeError
+
+
+def keys_of(argument: str, tensor: Any, like: View, *axes: str) -> Any:
+    """An array or a QTensor [..., tokens, heads, head_dim] as a view [pages, heads, tokens, head_dim]."""
+    packed = packed_of(argument, tensor, like)
+    if len(packed.shape) != len(axes):
+        raise ArgumentError(f"{argument} has shape {packed.shape}; it must be [{', '.join(axes)}]")
+    if not isinstance(tensor, QTensor):
+        array = packed.codes.array
+        return packed.codes.library.permute(array if len(axes) == 4 else array[None], (0, 2, 1, 3))
+    if tensor.format.spans_tokens:
+        raise ArgumentError(
+            f"{argument} has the format {tensor.format.name}, whose blocks span tokens; in flash-attn's layout they "
+            "would span heads, so use a per-token format"
+        )
+    if packed.head_scales is not None and packed.head_scales.shape != (1,):
+        raise ArgumentError(f"{argument}.tensor_scale is an array; in flash-attn's layout it must be one number")
+    return (tensor if len(axes) == 4 else tensor[None]).transpose(0, 2, 1, 3)
+
+
+class Arrays:
+    """Makes arrays of q's library on q's device. `xp` is that library's module."""
+
+    def __init__(self, like: View) -> None:
+        self.like = like
+        self.xp: Any = sys.modules[{TORCH_LIBRARY: "torch", CUPY_LIBRARY: "cupy"}.get(like.library, "numpy")]
+        self._place = {"device": like.array.device} if like.library is TORCH_LIBRARY else {}
+
+    def on_device(self) -> contextlib.AbstractContextManager[None]:
+        """CuPy computes on the current GPU, wherever its operands lie."""
+        return gpu.on_device(self.like.device or 0) if self.like.library is CUPY_LIBRARY else contextlib.nullcontext()
+
+    def arange(self, count: int) -> Any:
+        return self.xp.arange(count, dtype=self.xp.int64, **self._place)
+
+    def full(self, shape: tuple[int, ...], value: int) -> Any:
+        return self.xp.full(shape, value, dtype=self.xp.int64, **self._place)
+
+    def cast(self, array: Any, dtype: str) -> Any:
+        wanted = self.like.library.dtype(dtype)
+        return array.to(wanted) if self.like.library is TORCH_LIBRARY else array.astype(wanted, copy=False)
+
+    def take(self, argument: str, view: View) -> Any:
+        """The array itself if it is of q's library and device, and otherwise a copy from the host."""
+        like = self.like
+        if view.library is like.library and view.device == like.device:
+            return view.array
+        if view.device is None:
+            return like.library.upload(view.numpy(), like)
+        if view.device != like.device:
+            raise ArgumentError(f"{argument} is on {view.place} but q is on {like.place}")
+        raise ArgumentTypeError(f"{argument} and q are arrays of two libraries; on a GPU they must be of one")
+
+    def indices(self, argument: str, given: Any, *shape: int | str) -> "Indices":
+        """An axis of `shape` that has a name may have any size."""
+        view = view_of_values(argument, given, self.like)
+        if view.dtype not in ("int32", "int64"):
+            raise ArgumentTypeError(f"{argument} has dtype {view.dtype}; it must be int32 or int64")
+        sizes = zip(view.shape, shape, strict=False)
+        if len(view.shape) != len(shape) or any(isinstance(want, int) and size != want for size, want in sizes):
+            raise ArgumentError(f"{argument} has shape {view.shape}; it must be [{', '.join(map(str, shape))}]")
+        return Indices(argument, self.take(argument, view), view.numpy() if view.device is None else None)
+
+    def on_host(self, array: Any) -> np.ndarray[Any, Any] | None:
+        return view_of("the array", array).numpy() if self.like.device is None else None
+
+
+class Indices:
+    """An index array beside q. `host` has its values, unless they were given on a GPU."""
+
+    def __init__(self, argument: str, array: Any, host: np.ndarray[Any, Any] | None) -> None:
+        self.argument, self.array, self.host = argument, array, host
+
+    def check(self, most: Any, reason: str, used: Any = True) -> None:
+        """On the host, the entries that are `used` must be from 0 to `most`. Both of those broadcast."""
+        if self.host is not None and (is_bad := ((self.host < 0) | (self.host > most)) & used).any():
+            at = np.argwhere(is_bad)[0].tolist()
+            limit = np.broadcast_to(most, is_bad.shape)[*at]
+            raise ArgumentError(f"{self.argument}{at} is {self.host[*at]}; it must be from 0 to {limit}, {reason}")
+
+
+def check_block_table(table: Indices, ends: Any, pages: int, page_size: int) -> None:
+    """`ends` are the requests' lengths on the host, or None. The entries past them may hold anything."""
+    if ends is not None:
+        used = np.arange(table.array.shape[1]) * page_size < ends[:, None]
+        table.check(pages - 1, f"as there are {pages} pages", used)
