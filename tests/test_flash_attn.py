@@ -1,10 +1,13 @@
 """flash-attn's calls against a dense reference of what its documentation promises."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 import qgen
 from qgen.compat import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
+from tests.support import captured
 
 torch = pytest.importorskip("torch")
 
@@ -197,3 +200,34 @@ def test_a_gpu_step_never_waits_and_keeps_a_bad_request_to_itself(standin, stand
     assert_close((out[0], lse[0]), dense(turned(q[0].float(), angles[5:6], True), *caches[:, 2, :6]), 5e-3)
     assert out.cpu()[1:].isnan().all()
     assert_close([varlen[1:2]], dense(q[1], *caches.flatten(1, 2)[:, 3:11])[:1], 5e-3)
+
+
+@pytest.mark.slow
+def test_a_captured_step_follows_the_lengths(any_gpu):
+    cupy = pytest.importorskip("cupy")
+    torch.manual_seed(0)
+    q, (k, v), angles = torch.randn(B, 1, HQ, D).half(), torch.randn(2, B, 1, HKV, D).half(), torch.rand(8, 8)
+    caches, table, lengths = torch.randn(2, 2 * B, 4, HKV, D).half(), torch.randperm(2 * B).reshape(B, 2), [0, 3, 5]
+    given = [cupy.asarray(x.numpy()) for x in (q, *caches, k, v, angles.cos(), angles.sin(), torch.tensor(lengths))]
+    step = partial(flash_attn_with_kvcache, *given, block_table=cupy.asarray(table.numpy()), causal=True)
+    step()
+    replay, out, _ = captured(step)
+    expected = caches[:, table].flatten(2, 3)
+    for done in range(2):
+        replay()
+        for b, at in enumerate(np.add(lengths, done)):
+            query, key = (turned(x[b].float(), angles[at : at + 1], True) for x in (q, k))
+            expected[:, b, at] = torch.cat([key.half(), v[b]])
+            assert_close([out.get()[b]], dense(query, *expected[:, b, : at + 1])[:1], 5e-3)
+        given[-1] += 1
+
+
+@pytest.mark.slow
+def test_cuda_kernels_read_long_requests_from_one_shared_page():
+    _, options = draw(3, ["both"])
+    cu_q, cu_k = [0, 1, 41, 44], [0, 19, 90, 91]
+    q, (k, v) = torch.randn(44, HQ, D).half(), torch.randn(2, 91, HKV, D).half()
+    out, lse, _ = flash_attn_varlen_func(q, k, v, cu_q, cu_k, 40, 71, **options, return_attn_probs=True, backend="sim")
+    for b in range(B):
+        rows, keys = slice(*cu_q[b : b + 2]), slice(*cu_k[b : b + 2])
+        assert_close((out[rows], lse[:, rows]), dense(q[rows], k[keys], v[keys], **options, b=b), 5e-3)

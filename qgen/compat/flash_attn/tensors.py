@@ -37,17 +37,20 @@ class Arrays:
     def __init__(self, like: View) -> None:
         self.like = like
         self.xp: Any = sys.modules[{TORCH_LIBRARY: "torch", CUPY_LIBRARY: "cupy"}.get(like.library, "numpy")]
-        self._place = {"device": like.array.device} if like.library is TORCH_LIBRARY else {}
 
     def on_device(self) -> contextlib.AbstractContextManager[None]:
         """CuPy computes on the current GPU, wherever its operands lie."""
         return gpu.on_device(self.like.device or 0) if self.like.library is CUPY_LIBRARY else contextlib.nullcontext()
 
     def arange(self, count: int) -> Any:
-        return self.xp.arange(count, dtype=self.xp.int64, **self._place)
+        if self.like.library is TORCH_LIBRARY:
+            return self.xp.arange(count, out=self.like.empty((count,), "int64").array)
+        return self.xp.arange(count, dtype="int64")
 
     def full(self, shape: tuple[int, ...], value: int) -> Any:
-        return self.xp.full(shape, value, dtype=self.xp.int64, **self._place)
+        array = self.like.empty(shape, "int64").array
+        array[...] = value
+        return array
 
     def cast(self, array: Any, dtype: str) -> Any:
         wanted = self.like.library.dtype(dtype)
