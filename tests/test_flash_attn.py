@@ -45,7 +45,7 @@ def draw(seed, variants):
         "causal": {"causal": True, "window_size": (-1, right - 1), "alibi_slopes": torch.rand(HQ)},
         "right": {"window_size": (-1, right)},
         "left": {"window_size": (left, -1), "softcap": 2.0},
-        "both": {"window_size": (left, right + 1), "alibi_slopes": torch.rand(*[(HQ,), (B, HQ)][seed % 4 // 2])},
+        "both": {"window_size": (left, right + 1), "alibi_slopes": torch.rand(*[(HQ,), (B, HQ)][seed // 5 % 2])},
     }[variants[seed % len(variants)]]
     return random, options | {"softmax_scale": [None, 0.3][random.integers(2)]}
 
@@ -69,7 +69,7 @@ def test_func(seed):
 @pytest.mark.parametrize("paged", [False, True])
 @pytest.mark.parametrize("seed", SEEDS)
 def test_varlen(seed, paged):
-    random, options = draw(seed, ["full", "both"])
+    random, options = draw(seed, ["full", "both", "causal", "left"])
     lengths = random.integers(0, 5, B), random.integers(0, 25, B) * (seed != 0)
     cu_q, cu_k = (torch.tensor([0, *np.cumsum(each)], dtype=torch.int32) for each in lengths)
     q, (k, v) = torch.randn(cu_q[-1], HQ, D), torch.randn(2, *((3 * B, 8) if paged else (cu_k[-1],)), HKV, D)
@@ -96,7 +96,7 @@ def turned(x, angles, interleaved):
 @pytest.mark.parametrize("layout", ["rows", "cache_batch_idx", "block_table"])
 @pytest.mark.parametrize("seed", SEEDS)
 def test_with_kvcache(seed, layout):
-    random, options = draw(seed, ["full", "both"])
+    random, options = draw(seed, ["full", "both", "causal", "left"])
     queries, new, interleaved = int(random.integers(1, 5)), int(random.integers(0, 4)), bool(random.integers(2))
     q, (k, v) = torch.randn(B, queries, HQ, D), torch.randn(2, B, new, HKV, D)
     caches = torch.randn(2, *((10, 8) if layout == "block_table" else (5, 24)), HKV, D)
@@ -120,9 +120,17 @@ def test_with_kvcache(seed, layout):
     for b, at in enumerate(lengths.tolist()):
         slots = (table[b, :, None] * caches.shape[2] + torch.arange(caches.shape[2])).flatten()
         expected[:, slots[at : at + new]] = torch.stack([turned(k[b], angles[at : at + new], interleaved), v[b]])
-        query = turned(q[b], angles[at : at + (queries if "window_size" in options else 1)], interleaved)
+        query = turned(
+            q[b], angles[at : at + (queries if "window_size" in options or options.get("causal") else 1)], interleaved
+        )
         assert_close((out[b], lse[b]), dense(query, *expected[:, slots[pads[b] : at + new]], **options, b=b))
     torch.testing.assert_close(caches.flatten(1, 2), expected)
+
+
+def test_pages_of_left_padding_may_be_absent():
+    q, (k, v) = torch.randn(1, 1, HQ, D), torch.randn(2, 1, 8, HKV, D)
+    out = flash_attn_with_kvcache(q, k, v, cache_seqlens=13, cache_leftpad=[8], block_table=[[-1, 0]])
+    assert_close((out[0],), dense(q[0], k[0, :5], v[0, :5])[:1])
 
 
 def test_packed_k_and_v():

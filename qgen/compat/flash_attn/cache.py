@@ -55,14 +55,16 @@ class Requests:
         lengths.check(most, f"as the cache holds {capacity} tokens for each request, and {new} are new")
         if rotary_limit is not None:
             lengths.check(most := min(most, rotary_limit), "or rotary_cos has no row for a new position")
-        if table:
-            check_block_table(table, None if lengths.host is None else lengths.host + new, self._pages, self._page_size)
 
         self.starts, self.lengths, self.ends, least = None, lengths.array, lengths.array, 0
+        starts: Any = 0
         if cache_leftpad is not None:
             pads = arrays.indices("cache_leftpad", cache_leftpad, batch)
             pads.check(capacity if lengths.host is None else lengths.host, "as cache_seqlens counts the padding too")
-            self.starts = least = pads.array
+            self.starts, least, starts = pads.array, pads.array, pads.host
+        if table:
+            ends = None if lengths.host is None else lengths.host + new
+            check_block_table(table, starts, ends, self._pages, self._page_size)
         if new or rotary_limit is not None or cache_leftpad is not None:
             # On a GPU, a request that does not fit gets a length of -1, which writes nothing and gives NaN.
             fits = (self.lengths >= least) & (self.lengths <= most)

@@ -1,5 +1,6 @@
 """The three calls."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,7 @@ from qgen.compat.axes import shaped
 from qgen.compat.flash_attn.cache import Requests
 from qgen.compat.flash_attn.rotary import Rotary
 from qgen.compat.flash_attn.scores import attend, score_options, window_of
-from qgen.compat.flash_attn.tensors import Arrays, Indices, check_block_table, keys_of
+from qgen.compat.flash_attn.tensors import Arrays, Indices, check_block_table, keys_and_values
 from qgen.errors import ArgumentError
 from qgen.ir import validate
 from qgen.ir.dtypes import float_dtype
@@ -43,7 +44,7 @@ def flash_attn_func(
     `return_attn_probs` gives (out, the LSE [B, Hq, Lq], an empty array), as flash-attn does without dropout.
     """
     query, wants_lse = shaped("q", q, *_BATCHED), _check_flags(dropout_p, deterministic, return_attn_probs)
-    k, v = keys_of("k", k, query, *_BATCHED), keys_of("v", v, query, *_BATCHED)
+    k, v = keys_and_values("", k, v, query, *_BATCHED)
     arrays, window, (batch, queries, _, _) = Arrays(query), window_of(window_size, causal), query.shape
     with arrays.on_device():
         options = score_options(
@@ -78,7 +79,7 @@ def flash_attn_varlen_func(
     """
     query, wants_lse = shaped("q", q, *_PACKED), _check_flags(dropout_p, deterministic, return_attn_probs)
     axes = _PACKED if block_table is None else _PAGED
-    k, v = keys_of("k", k, query, *axes), keys_of("v", v, query, *axes)
+    k, v = keys_and_values("", k, v, query, *axes)
     arrays, window, (pages, _, page_size, _) = Arrays(query), window_of(window_size, causal), k.shape
     with arrays.on_device():
         cu_q = arrays.indices("cu_seqlens_q", cu_seqlens_q, "batch + 1")
@@ -102,7 +103,7 @@ def flash_attn_varlen_func(
             capacity = page_size * table.array.shape[1]
             if lengths is not None and (longest := lengths.max(initial=0)) > capacity:
                 raise ArgumentError(f"cu_seqlens_k gives a request {longest} keys; block_table holds {capacity}")
-            check_block_table(table, lengths, pages, page_size)
+            check_block_table(table, 0, lengths, pages, page_size)
             options["page_table"] = table.array
         options["seq_lens"] = ends
 
@@ -144,11 +145,7 @@ def flash_attn_with_kvcache(
     query, wants_lse = shaped("q", q, *_BATCHED), validate.flag("return_softmax_lse", return_softmax_lse)
     validate.integer("num_splits", num_splits, -MAX_LENGTH, MAX_LENGTH)  # It is a hint, and schedulers have their own.
     axes = _BATCHED if block_table is None else _PAGED
-    k_pool, v_pool = keys_of("k_cache", k_cache, query, *axes), keys_of("v_cache", v_cache, query, *axes)
-    if k_pool.shape[:3] != v_pool.shape[:3]:
-        raise ArgumentError("k_cache and v_cache must agree on all axes but the last")
-    if k_pool.shape[3] != query.shape[3]:
-        raise ArgumentError(f"k_cache has head size {k_pool.shape[3]} but q has {query.shape[3]}; they must be equal")
+    k_pool, v_pool = keys_and_values("_cache", k_cache, v_cache, query, *axes)
     arrays, window, (batch, queries, _, _) = Arrays(query), window_of(window_size, causal), query.shape
     tokens = _new_tokens(query, k, v, k_pool, v_pool)
     if tokens and cache_seqlens is None:
@@ -162,6 +159,8 @@ def flash_attn_with_kvcache(
             if not tokens:
                 raise ArgumentError("rotary_cos and rotary_sin need the new tokens, k and v")
             rotary = Rotary(arrays, rotary_cos, rotary_sin, rotary_interleaved)
+            if rotary.positions < max(new, q_positions):
+                raise ArgumentError(f"rotary_cos has {rotary.positions} rows; {max(new, q_positions)} are needed")
         requests = Requests(
             arrays, k_pool.shape, new, rotary.positions - max(new, q_positions) if rotary else None,
             cache_seqlens, cache_batch_idx, cache_leftpad, block_table,
@@ -199,7 +198,8 @@ def _with_probs(query: View, out: Any, lse: Any) -> Any:
 
 def _lengths(starts: Indices, argument: str, promise: Any) -> np.ndarray[Any, Any] | None:
     """The requests' lengths, checked against the longest that was promised, or None if they lie on a GPU."""
-    most = validate.integer(argument, promise.item() if hasattr(promise, "item") else promise, 0, 2**63)
+    is_scalar = hasattr(promise, "shape") and math.prod(promise.shape) == 1
+    most = validate.integer(argument, promise.item() if is_scalar else promise, 0, 2**63)
     if starts.host is None:
         return None
     lengths = np.diff(starts.host.astype(np.int64))

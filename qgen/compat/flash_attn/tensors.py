@@ -13,7 +13,17 @@ from qgen.arrays.view import View
 from qgen.errors import ArgumentError, ArgumentTypeError
 
 
-def keys_of(argument: str, tensor: Any, like: View, *axes: str) -> Any:
+def keys_and_values(suffix: str, k: Any, v: Any, q: View, *axes: str) -> tuple[Any, Any]:
+    """Checks `k` and `v` in the caller's layout, by the caller's names, which end in `suffix`."""
+    views = _by_head(f"k{suffix}", k, q, *axes), _by_head(f"v{suffix}", v, q, *axes)
+    if views[0].shape[:3] != views[1].shape[:3]:
+        raise ArgumentError(f"k{suffix} and v{suffix} must agree on all axes but the last")
+    if views[0].shape[3] != q.shape[-1]:
+        raise ArgumentError(f"k{suffix} has head size {views[0].shape[3]} but q has {q.shape[-1]}; they must be equal")
+    return views
+
+
+def _by_head(argument: str, tensor: Any, like: View, *axes: str) -> Any:
     """An array or a QTensor [..., tokens, heads, head_dim] as a view [pages, heads, tokens, head_dim]."""
     packed = packed_of(argument, tensor, like)
     if len(packed.shape) != len(axes):
@@ -95,8 +105,9 @@ class Indices:
             raise ArgumentError(f"{self.argument}{at} is {self.host[*at]}; it must be from 0 to {limit}, {reason}")
 
 
-def check_block_table(table: Indices, ends: Any, pages: int, page_size: int) -> None:
-    """`ends` are the requests' lengths on the host, or None. The entries past them may hold anything."""
-    if ends is not None:
-        used = np.arange(table.array.shape[1]) * page_size < ends[:, None]
+def check_block_table(table: Indices, starts: Any, ends: Any, pages: int, page_size: int) -> None:
+    """Each request's keys start and end there, unless a GPU hides that. Entries for other keys may hold anything."""
+    if starts is not None and ends is not None:
+        first_keys = np.arange(table.array.shape[1]) * page_size
+        used = (first_keys + page_size > np.reshape(starts, (-1, 1))) & (first_keys < ends[:, None])
         table.check(pages - 1, f"as there are {pages} pages", used)
