@@ -61,7 +61,11 @@ SIGNATURES = {
     qgen.compat.KVFP4QuantizeUtil.batched_dequantize: "codes scales dtype='bfloat16' backend=None",
     qgen.compat.per_token_quant: "x block_size backend=None",
     qgen.compat.per_token_quant_padding: "x block_size backend=None",
-    transformers.attach: "model policy * backend=None",
+    transformers.attach: "model policy * backend=None default=False",
+    transformers.detach: "model",
+    transformers.ModelCache.copy: "self",
+    transformers.ModelCache.save: "self path",
+    transformers.ModelCache.load: "path device=None backend=None",
     transformers.evaluate: "model tokens policies * tokenizer=None chunk=8 backend=None progress=None",
     torch.flex_attention: "query key value score_mod=None block_mask=None scale=None enable_gqa=False "
     "return_lse=False * backend=None",

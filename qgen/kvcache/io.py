@@ -69,7 +69,7 @@ def _clear_unused(contents: Contents, geometry: Geometry) -> None:
 
 def write(path: Any, metadata: dict[str, str], tensors: dict[str, Array]) -> None:
     try:
-        with store.replacing(_path(path)) as temporary:
+        with store.replacing(checked_path(path)) as temporary:
             safetensors.numpy.save_file(tensors, temporary, metadata)
     except (OSError, safetensors.SafetensorError) as error:
         raise FileError(f"the cache cannot be saved as {path}: {error}") from None
@@ -77,7 +77,7 @@ def write(path: Any, metadata: dict[str, str], tensors: dict[str, Array]) -> Non
 
 def read(path: Any) -> tuple[dict[str, str], dict[str, Array]]:
     try:
-        with safetensors.safe_open(_path(path), "np") as file:
+        with safetensors.safe_open(checked_path(path), "np") as file:
             metadata = file.metadata() or {}
             settings_of(metadata)  # A foreign file may be huge.
             names = file.keys()
@@ -90,7 +90,7 @@ def read(path: Any) -> tuple[dict[str, str], dict[str, Array]]:
         raise ArgumentError(f"it is cut short, or is no safetensors file ({error})") from None
 
 
-def _path(path: Any) -> Path:
+def checked_path(path: Any) -> Path:
     if not isinstance(path, str | os.PathLike) or "\0" in str(path):
         raise ArgumentError(f"path is {path!r}; it must be a file's name or a Path")
     return Path(path)

@@ -9,8 +9,9 @@ import torch
 import qgen
 from qgen.cli import main
 from qgen.integrations.transformers import UnsupportedModelError, attach
-from tests.tiny_models import EXPERTS, SERVED, tiny
+from tests.tiny_models import SERVED, tiny
 
+pytestmark = pytest.mark.filterwarnings("error:qgen's kernels cannot attend")
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = torch.tensor([[5, 6, 7, 8, 9] * 3, [0] * 4 + [9, 3, 4, 2] * 2 + [9, 3, 4]])
 SEARCHES = {
@@ -87,17 +88,26 @@ def test_a_sliding_window_frees_its_old_pages():
 @pytest.mark.parametrize(
     ("kind", "options", "reason"),
     [
-        ("llama4_text", {"attention_chunk_size": 4, "intermediate_size_mlp": 64, **EXPERTS}, "chunked_attention"),
-        ("diffllama", {}, "outside its attention function"),
-        ("deepseek_v3", {"num_key_value_heads": 4, "head_dim": 64}, "outside its attention function"),
-        ("bloom", {}, "AttentionInterface"),
+        ("mamba", {}, "no layer that caches keys and values"),
+        ("openai-gpt", {}, "do not attend through the cache"),
     ],
 )
 def test_a_model_that_cannot_be_served_is_refused_and_left_alone(kind, options, reason):
     model = tiny(kind, **options)
     with pytest.raises(UnsupportedModelError, match=reason):
         attach(model, "float32")
-    assert model.config._attn_implementation == "eager"
+    assert model.config._attn_implementation == "eager" and "forward" not in vars(model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"), [("diffllama", "outside its attention function"), ("bloom", "AttentionInterface")]
+)
+def test_a_model_that_attends_by_itself_gets_a_warning_and_dequantized_tokens(kind, reason):
+    model = tiny(kind)
+    for search in ("greedy", "beams"):
+        with pytest.warns(UserWarning, match=f"{reason}.*dequantized at every step"):
+            cache = attach(model, "float32")
+        assert_same_generation(generate(model, search, cache=cache), generate(model, search))
 
 
 @pytest.mark.parametrize("policy", [["float32", "8bit"], lambda layer, layers: ("8bit", "float32")[layers - 1 - layer]])

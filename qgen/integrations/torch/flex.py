@@ -44,7 +44,7 @@ def flex_attention(
         raise ArgumentTypeError(f"block_mask is a {type(block_mask).__name__}; it must be a BlockMask or a function")
     captures = Captures()
     functions = {
-        role: _trace(role, function, CapturingGraph(captures, query.device))
+        role: trace(role, function, CapturingGraph(captures, query.device))
         for role, function in (("score_mod", score_mod), ("mask_mod", block_mask))
         if function is not None
     }
@@ -76,7 +76,7 @@ def _broadcast(tensor: Any, batch: int) -> Any:
     return tensor.expand(shape) if isinstance(tensor, torch.Tensor) else np.broadcast_to(tensor, shape)
 
 
-def _trace(role: str, function: Callable[..., Any], graph: CapturingGraph) -> Pretraced:
+def trace(role: str, function: Callable[..., Any], graph: CapturingGraph) -> Pretraced:
     """Every call does this, since what the function closes over may have changed."""
 
     def run() -> Program:

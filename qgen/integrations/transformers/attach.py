@@ -1,53 +1,17 @@
-"""Gives a model an attention function that knows our cache, and leaves every other cache to the one that it had."""
+"""`attach` and `detach`."""
 
-import sys
-from functools import partial
+import warnings
 from typing import Any
 
 import torch
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import DynamicCache, PreTrainedModel
 
 from qgen.errors import ArgumentTypeError, QgenError, UnsupportedModelError
-from qgen.integrations.transformers.cache import ModelCache, Pending
-from qgen.integrations.transformers.masking import Masking, OwnOffset
-from qgen.kvcache.policy import ModelPolicy, layer_policies
-
-_IMPLEMENTATIONS = {"qgen": "eager", "qgen_sdpa": "sdpa"}  # and what serves ordinary caches under each
-_POSITIONS = ("position_ids", "cache_position")  # tensors that models pass on, but that eager attention ignores too
-_SERVED_LAYERS = {"full_attention", "sliding_attention"}
-
-
-def _mask(ordinary: str, **arguments: Any) -> Any:
-    if not isinstance(arguments.get("kv_offset"), OwnOffset):
-        return AttentionMaskInterface()[ordinary](**arguments)
-    past, queries = int(arguments["q_offset"]), arguments["q_length"]
-    return Masking(arguments["mask_function"], arguments["attention_mask"], past, queries)
-
-
-def _attention(ordinary: str, module: Any, q: Any, k: Any, v: Any, attention_mask: Any, **given: Any) -> Any:
-    if not isinstance(k, Pending) or not isinstance(v, Pending):
-        if ordinary == "sdpa":
-            return AttentionInterface()["sdpa"](module, q, k, v, attention_mask, **given)
-        eager = sys.modules[type(module).forward.__module__].eager_attention_forward
-        return eager(module, q, k, v, attention_mask, **given)
-
-    if not isinstance(attention_mask, Masking):
-        raise UnsupportedModelError(
-            "its mask is a 4-D tensor or is built outside transformers; pass a 2-D padding mask"
-        )
-    sinks = given.pop("s_aux", None)
-    options = {"scale": given.pop("scaling", None), "softcap": given.pop("softcap", None)}
-    for name, value in given.items():
-        is_tensor = isinstance(value, torch.Tensor) and name not in _POSITIONS
-        if is_tensor or (name in ("dropout", "output_attentions") and value):
-            raise UnsupportedModelError(f"its attention is given {name}, which qgen's cache does not serve")
-    options["sinks"] = None if sinks is None else sinks.detach()
-    return k.layer.attend(q, k.new, v.new, attention_mask, options).transpose(1, 2).contiguous(), None
-
-
-for _name, _ordinary in _IMPLEMENTATIONS.items():
-    AttentionInterface.register(_name, partial(_attention, _ordinary))
-    AttentionMaskInterface.register(_name, partial(_mask, _ordinary))
+from qgen.integrations.transformers.attachment import Attachment, attachment_of
+from qgen.integrations.transformers.cache import ModelCache
+from qgen.integrations.transformers.identity import identity_of
+from qgen.integrations.transformers.layers import DequantizingLayer, LatentLayer, Layer
+from qgen.kvcache.policy import LayerPolicy, ModelPolicy, layer_policies
 
 
 def check_model(model: Any) -> None:
@@ -55,37 +19,75 @@ def check_model(model: Any) -> None:
         raise ArgumentTypeError(f"model is a {type(model).__name__}; it must be a transformers model")
 
 
-def attach(model: Any, policy: ModelPolicy, *, backend: str | None = None) -> ModelCache:
+def attach(model: Any, policy: ModelPolicy, *, backend: str | None = None, default: bool = False) -> ModelCache:
     """A new, empty cache for `model`, to pass to it or to its `generate` as `cache=`.
 
     `policy` is a KVPolicy, a preset's name or a format; a list with one of those for each layer; or a function of
-    `(layer, layers)` that returns one. A model that would not get exactly its own attention is refused with an
-    UnsupportedModelError. Either way the model goes on working with its ordinary caches.
+    `(layer, layers)` that returns one. With `default`, each `generate` that is given no cache makes such a one, until
+    `detach`. A model whose attention qgen's kernels cannot take over gets a warning, and dequantized tokens at each
+    step. One that cannot use the cache at all is refused with an UnsupportedModelError. Either way the model goes on
+    working with its ordinary caches.
     """
     check_model(model)
-    config, before = model.config.get_text_config(decoder=True), model.config._attn_implementation
+    earlier = attachment_of(model)
+    attachment = earlier or Attachment(model)
     try:
-        if model.config.is_encoder_decoder:
-            raise UnsupportedModelError("it has an encoder")
-        if others := set(getattr(config, "layer_types", None) or ()) - _SERVED_LAYERS:
-            raise UnsupportedModelError(f"it has {min(others)} layers")
-        policies = layer_policies(policy, config.num_hidden_layers)
-        if before not in _IMPLEMENTATIONS:
-            model.set_attn_implementation("qgen_sdpa" if before != "eager" and model._supports_sdpa else "qgen")
-        if config._attn_implementation not in _IMPLEMENTATIONS:
-            raise UnsupportedModelError("it does not take its attention function from AttentionInterface")
-        _rehearse(model, ModelCache(len(policies), policies, backend, is_dry=True))
+        ordinary = _ordinary_cache(model)
+        layers = getattr(model.config.get_text_config(decoder=True), "num_hidden_layers", 0)
+        policies = layer_policies(policy, max(layers, len(ordinary.layers)))
+        recipe = _layer_type(model, policies, backend), policies, backend
     except BaseException as error:
-        if model.config._attn_implementation != before:
-            model.set_attn_implementation(before)
+        if earlier is None:
+            attachment.remove()
         if isinstance(error, UnsupportedModelError):
             raise UnsupportedModelError(f"qgen cannot serve {type(model).__name__}: {error}") from error.__cause__
         raise
-    return ModelCache(len(policies), policies, backend)
+    cache = ModelCache.replacing(_ordinary_cache(model), *recipe)
+    cache.device = model.device
+    cache.identity = attachment.identity = identity_of(model)
+    if default:
+        attachment.default = recipe
+    return cache
 
 
-def _rehearse(model: Any, cache: ModelCache) -> None:
+def detach(model: Any) -> None:
+    """Undoes `attach`, if there was one. The model's caches keep their tokens, and work again after another."""
+    check_model(model)
+    if attachment := attachment_of(model):
+        attachment.remove()
+
+
+def _ordinary_cache(model: Any) -> Any:
+    if model.config.is_encoder_decoder:
+        raise UnsupportedModelError("it has an encoder")
+    try:
+        return DynamicCache(config=model.config)
+    except (KeyError, AttributeError) as error:
+        raise UnsupportedModelError(f"its layers need a cache of its own ({error})") from error
+
+
+def _layer_type(model: Any, policies: list[LayerPolicy], backend: str | None) -> type[Layer]:
+    config = model.config.get_text_config(decoder=True)
+    if getattr(config, "kv_lora_rank", None):
+        return _rehearsed(model, LatentLayer, policies, backend)
+    decoders = [each for each in model.modules() if isinstance(each, PreTrainedModel) and each.config is config]
+    try:
+        if decoders and not any(decoder._can_set_attn_implementation() for decoder in decoders):
+            raise UnsupportedModelError("it does not take its attention function from AttentionInterface")
+        return _rehearsed(model, Layer, policies, backend)
+    except UnsupportedModelError as error:
+        attending = _rehearsed(model, DequantizingLayer, policies, backend)
+        warnings.warn(
+            f"qgen's kernels cannot attend for {type(model).__name__}, since {error}. Its cache is stored quantized, "
+            "but is dequantized at every step, which is slower than an ordinary cache",
+            stacklevel=3,
+        )
+        return attending
+
+
+def _rehearsed(model: Any, attending: type[Layer], policies: list[LayerPolicy], backend: str | None) -> type[Layer]:
     """What a model does with its cache and its mask shows only when it runs."""
+    cache = ModelCache.replacing(_ordinary_cache(model), attending, policies, backend, is_dry=True)
     try:
         with torch.no_grad():
             model(input_ids=torch.zeros((1, 2), dtype=torch.long, device=model.device), cache=cache, use_cache=True)
@@ -93,5 +95,6 @@ def _rehearse(model: Any, cache: ModelCache) -> None:
         raise
     except (TypeError, AttributeError, IndexError, ValueError, NotImplementedError) as error:
         raise UnsupportedModelError(f"it uses its cache or its mask in a way of its own ({error})") from error
-    if not all(layer.is_initialized and not layer.is_waiting for layer in cache.layers):
+    if not all(layer.is_initialized and not layer.is_waiting for layer in cache.attention_layers):
         raise UnsupportedModelError("some of its layers do not attend through the cache")
+    return attending

@@ -1,146 +1,158 @@
-"""A transformers Cache whose layers are KVCaches."""
+"""A transformers Cache whose attention layers are KVCaches."""
 
+import copy
+from types import MethodType
 from typing import Any
 
 import torch
-from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers import cache_utils
+from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from qgen.errors import ArgumentError, UnsupportedModelError
-from qgen.integrations.transformers.masking import Masking, OwnOffset
-from qgen.kvcache.cache import KVCache
+from qgen.integrations.transformers import io
+from qgen.integrations.transformers.identity import Identity, check_same_model
+from qgen.integrations.transformers.layers import HybridLayer, Layer, recurrent_states
 from qgen.kvcache.policy import LayerPolicy, ModelPolicy, layer_policies
 
-
-class Pending:
-    """What `update` returns in place of all keys or all values. Attention stores the new ones once it has seen them."""
-
-    def __init__(self, layer: "Layer", new: Any) -> None:
-        self.layer, self.new = layer, new
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return self.__torch_function__()
-
-    @classmethod
-    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
-        raise UnsupportedModelError("it computes on the cached keys or values outside its attention function")
-
-    __getitem__ = __torch_function__
+_ATTENTION = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
+_HYBRID = (cache_utils.LinearAttentionAndFullAttentionLayer, cache_utils.LinearAttentionAndSlidingWindowAttentionLayer)
 
 
-class Layer(CacheLayerMixin):  # type: ignore[misc]
-    """A layer that `is_dry` only checks that it is used as it must be: its attention gives zeros."""
+class _OnClassOrInstance:
+    """A method that is bound to whichever it is looked up on."""
 
-    is_croppable, is_sliding, supports_early_init = True, False, False
+    def __init__(self, function: Any) -> None:
+        self._function = function
 
-    def __init__(self, policy: LayerPolicy, backend: str | None, is_dry: bool) -> None:
-        super().__init__()
-        self.policy, self._backend, self._is_dry = policy, backend, is_dry
-        self.reset()
-
-    def reset(self) -> None:
-        self.cache: KVCache | None = None
-        self.is_initialized = self.record_past = self.is_waiting = False
-        self._length, self._croppable = 0, 0  # padding included
-        self._real: Any = None
-        self._window: int | None = None
-
-    def lazy_initialization(self, key_states: Any, value_states: Any) -> None:
-        batch, heads, _, width = key_states.shape
-        self.cache = KVCache(
-            self.policy, batch, heads, width, key_states.dtype, v_head_dim=value_states.shape[3],
-            device=key_states.device, backend=self._backend,
-        )  # fmt: skip
-        self.is_initialized = True
-
-    def update(self, key_states: Any, value_states: Any, *_: Any, **__: Any) -> tuple[Pending, Pending]:
-        self.is_waiting = True
-        return Pending(self, key_states), Pending(self, value_states)
-
-    def attend(self, q: Any, k: Any, v: Any, masking: Masking, options: dict[str, Any]) -> Any:
-        if not self.is_waiting:
-            raise UnsupportedModelError("several of its layers share one layer's keys and values")
-        self.is_waiting = False
-        if self.cache is None:
-            self.lazy_initialization(k, v)
-        assert self.cache is not None
-        if self._is_dry:
-            return q.new_zeros((*q.shape[:3], v.shape[3]))
-        if (masking.past_lengths or [self._length] * len(q)) != self.cache.seq_lens.tolist():
-            raise ArgumentError("attention_mask does not hide the same cached tokens as when they were stored")
-        self._window = masking.window
-        if not self.record_past:
-            self._slide()
-        q, k, v = map(masking.real_first, (q, k, v))
-        out = self.cache.attend(q, k, v, lengths=masking.lengths, causal=True, window=masking.window, **options)
-        self._real, self._length, self._croppable = (
-            masking.real,
-            self._length + q.shape[2],
-            self._croppable + q.shape[2],
-        )
-        return masking.put_back(out)
-
-    def _slide(self) -> None:
-        if self.cache is not None and self._window is not None and self._length >= self._window:
-            self.cache.keep_last(self._window - 1)
-            self._croppable = 0
-
-    def activate_past_recording(self, **_: Any) -> None:
-        """From now on a sliding window frees its old tokens only at a crop, so that several steps can be undone."""
-        self.record_past = True
-
-    def crop(self, tokens_to_remove: int) -> None:
-        """As in transformers: `-n` removes n tokens, and a positive number is a length to keep."""
-        count = int(tokens_to_remove)
-        count = min(-count, self._length) if count <= 0 else max(self._length - count, 0)
-        if count > self._croppable:
-            raise ArgumentError(
-                f"cannot crop {count} tokens: the sliding window has freed those before them; call "
-                "activate_past_recording() first"
-            )
-        if self.cache is not None and count:
-            self.cache.crop(count if self._real is None else self._real[:, -count:].sum(dim=1))
-            self._length, self._croppable = self._length - count, self._croppable - count
-            self._real = None if self._real is None else self._real[:, :-count]
-        self._slide()
-
-    def reorder_cache(self, beam_idx: Any) -> None:
-        if self.cache is not None:
-            order = torch.arange(self.cache.batch)[torch.as_tensor(beam_idx).cpu()]
-            self.cache.reorder(order)
-            self._real = None if self._real is None else self._real[order]
-
-    batch_select_indices = reorder_cache
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        if self.cache is not None:
-            self.reorder_cache(torch.arange(self.cache.batch).repeat_interleave(repeats))
-
-    @property
-    def value_count(self) -> int:
-        """How many numbers of K and V the cache stands for. Those that have left a sliding window do not count."""
-        if self.cache is None:
-            return 0
-        tokens = int(self.cache.seq_lens.clip(max=self._window or self._length).sum())
-        return tokens * self.cache.kv_heads * (self.cache.head_dim + self.cache.v_head_dim)
-
-    def get_seq_length(self) -> int:
-        return self._length
-
-    def get_max_length(self) -> int:
-        return -1
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self._length + query_length, OwnOffset(0)
+    def __get__(self, instance: Any, owner: type) -> Any:
+        return MethodType(self._function, owner if instance is None else instance)
 
 
 class ModelCache(Cache):  # type: ignore[misc]
-    """What `attach` returns. `layers[i].cache` is layer i's KVCache, once the layer has seen a token."""
+    """What `attach` returns. If layer i attends, `layers[i].cache` is its KVCache, once it has seen a token."""
+
+    identity: Identity | None = None  # This describes the model that filled it.
+    is_loaded = False
+    passes = 0  # This many calls of an attached model are using it now.
+    device: Any = None  # A file is loaded there.
 
     def __init__(self, layers: int, policy: ModelPolicy, backend: str | None, is_dry: bool = False) -> None:
         super().__init__(layers=[Layer(each, backend, is_dry) for each in layer_policies(policy, layers)])
 
+    @classmethod
+    def replacing(
+        cls, ordinary: Any, attending: type[Layer], policies: list[LayerPolicy], backend: str | None,
+        is_dry: bool = False,
+    ) -> "ModelCache":  # fmt: skip
+        """Makes the attention layers of `ordinary`, an empty DynamicCache, `attending` ones, and keeps the others."""
+        cache = cls(0, [], backend)
+        for index, (theirs, policy) in enumerate(zip(ordinary.layers, policies, strict=False)):
+            if type(theirs) in _ATTENTION:
+                layer = attending(policy, backend, is_dry)
+            elif type(theirs) in _HYBRID and attending is Layer:
+                layer = HybridLayer(policy, backend, is_dry, theirs.number_of_states)
+            elif type(theirs) in (LinearAttentionLayer, io.Stateless):
+                layer = theirs
+            else:
+                raise UnsupportedModelError(f"its layer {index} needs a {type(theirs).__name__} in its cache")
+            if layer is not theirs:
+                layer.sliding_window = getattr(theirs, "sliding_window", None)
+                if getattr(theirs, "record_past", False):
+                    layer.activate_past_recording()
+            cache.layers.append(layer)
+        if not cache.attention_layers:
+            raise UnsupportedModelError("it has no layer that caches keys and values")
+        return cache
+
+    @property
+    def attention_layers(self) -> list[Layer]:
+        return [layer for layer in self.layers if isinstance(layer, Layer)]
+
     @property
     def nbytes(self) -> int:
-        return sum(layer.cache.nbytes for layer in self.layers if layer.cache is not None)
+        """A hybrid's recurrent states count too."""
+        states = sum(state.nbytes for layer in self.layers for state in recurrent_states(layer).values())
+        return int(states) + sum(layer.cache.nbytes for layer in self.attention_layers if layer.cache is not None)
+
+    def _check_attached(self) -> None:
+        if not self.passes:
+            raise ArgumentError("this is qgen's cache, and the model is not attached; call attach(model, policy) first")
+
+    def get_mask_sizes(self, *args: Any, **kwargs: Any) -> Any:
+        self._check_attached()
+        return super().get_mask_sizes(*args, **kwargs)
+
+    def update(self, *args: Any, **kwargs: Any) -> Any:
+        self._check_attached()
+        return super().update(*args, **kwargs)
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return int(super().get_seq_length(layer_idx))
+
+    def reset(self) -> None:
+        for layer in self.layers:
+            if type(layer) is LinearAttentionLayer:  # Its own `reset` would keep the batch size.
+                LinearAttentionLayer.__init__(layer, number_of_states=layer.number_of_states)
+            else:
+                layer.reset()
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """`-n` removes n tokens, and a positive number is a length to keep. If it is refused, no layer changes."""
+        count = max(layer.check_crop(tokens_to_remove) for layer in self.attention_layers)
+        length = self.attention_layers[0].get_seq_length()
+        if count and not all(_can_undo(layer, count, length) for layer in self.layers if recurrent_states(layer)):
+            raise ArgumentError(
+                f"cannot crop {count} tokens: the model's recurrent layers have not recorded their states from before "
+                "them; go on from a copy() instead"
+            )
+        for layer in self.layers:
+            if isinstance(layer, Layer):
+                layer.crop(tokens_to_remove)
+            elif recurrent_states(layer) and layer.record_past:
+                layer.crop(-count)
+
+    def batch_select_indices(self, indices: Any) -> None:
+        if (first := self.attention_layers[0].cache) is not None:
+            self.reorder_cache(torch.arange(first.batch)[torch.as_tensor(indices).cpu()])
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if (first := self.attention_layers[0].cache) is not None:
+            self.reorder_cache(torch.arange(first.batch).repeat_interleave(repeats))
+
+    def copy(self) -> "ModelCache":
+        """An independent cache with the same tokens."""
+        return copy.deepcopy(self)
+
+    __copy__ = copy
+
+    def save(self, path: Any) -> None:
+        """Writes one safetensors file, whole or not at all. Nothing is dequantized."""
+        io.write(path, self.layers, self.identity)
+
+    @_OnClassOrInstance
+    def load(self: Any, path: Any, device: Any = None, backend: str | None = None) -> "ModelCache":
+        """A cache that goes on as the saved one would have, under the policies that it was saved with.
+
+        `ModelCache.load(path)` makes a new one. `cache.load(path)` fills and returns `cache`, by default on its model's
+        device, and so refuses another model's file at once.
+        """
+        cache: ModelCache = self(0, [], backend) if isinstance(self, type) else self
+        backend = backend or next((layer._backend for layer in cache.attention_layers), None)
+        device = cache.device if device is None else device
+        layers, identity = io.read(path, device, backend)
+        check_same_model(str(path), identity, cache.identity)
+        cache.layers, cache.identity, cache.is_loaded, cache.device = layers, identity, True, device
+        return cache
+
+
+def _can_undo(layer: Any, count: int, length: int) -> bool:
+    """Whether a recurrent layer that has seen `length` tokens still has its states from `count` tokens ago."""
+    history = getattr(layer, "recurrent_states_history", {})
+    return (
+        layer.record_past
+        and all(state is None or len(history.get(i, ())) >= count for i, state in layer.recurrent_states.items())
+        and all(
+            state is None or state.shape[-1] >= min(layer.conv_kernel_size[i] - 1 + count, length)
+            for i, state in layer.conv_states.items()
+        )
+    )

@@ -12,11 +12,13 @@ from transformers import DynamicCache
 
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.formats.catalogue import get, row_layout
-from qgen.integrations.transformers.attach import attach, check_model
+from qgen.integrations.transformers.attach import attach, check_model, detach
+from qgen.integrations.transformers.attachment import attachment_of, cache_keyword
 from qgen.integrations.transformers.cache import ModelCache
 from qgen.integrations.transformers.recall import Fact
 from qgen.ir import validate
 from qgen.ir.format import BLOCKS, Format
+from qgen.kvcache.cache import KVCache
 from qgen.kvcache.policy import KVPolicy, ModelPolicy, naming
 
 _STRIDE = 256  # The unquantized model reads about this many tokens at a time, and only their logits are held.
@@ -71,7 +73,7 @@ def evaluate(
             for reader in readers:
                 reader.read(model, ids, expected)
             report(first_pass * end / len(tokens))
-        keep_first = max(layer.cache.policy.keep_first for reader in readers for layer in reader.cache.layers)
+        keep_first = max(cache.policy.keep_first for reader in readers for cache in reader.kv_caches)
         results = [reader.finish() for reader in readers]
 
         if fact is not None:
@@ -92,7 +94,7 @@ def _unquantized_chunks(model: Any, tokens: Any, chunk: int) -> Iterator[tuple[i
     """Each chunk's end, its ids, and the log-probabilities that the unquantized model gives after each of them."""
     cache, end = DynamicCache(config=model.config), 0
     for stride in tokens.split(max(_STRIDE // chunk, 1) * chunk):
-        logits = model(input_ids=stride[None], cache=cache, use_cache=True).logits[0]
+        logits = model(input_ids=stride[None], use_cache=True, **{cache_keyword(model): cache}).logits[0]
         for ids, expected in zip(stride.split(chunk), logits.split(chunk), strict=True):
             end += len(ids)
             yield end, ids, expected.double().log_softmax(-1)
@@ -107,6 +109,10 @@ class _Reader:
         self._agrees: list[bool] = []
         self._seconds: list[float] = []  # for a token, in each chunk
 
+    @property
+    def kv_caches(self) -> list[KVCache]:
+        return [layer.cache for layer in self.cache.attention_layers if layer.cache is not None]
+
     def read(self, model: Any, ids: Any, expected: Any) -> None:
         start = time.perf_counter()
         logits = model(input_ids=ids[None], cache=self.cache, use_cache=True).logits[0]
@@ -119,8 +125,9 @@ class _Reader:
     def finish(self) -> Quality:
         """This empties the cache."""
         half, nbytes = len(self._kl) // 2, self.cache.nbytes
-        values = sum(layer.value_count for layer in self.cache.layers)
-        quantized_bits = statistics.fmean(_quantized_bits(layer.cache) for layer in self.cache.layers)
+        values = sum(layer.value_count for layer in self.cache.attention_layers)
+        kv_bytes = sum(cache.nbytes for cache in self.kv_caches)  # A hybrid's recurrent states are not values.
+        quantized_bits = statistics.fmean(map(_quantized_bits, self.kv_caches))
         self.cache.reset()
         return Quality(
             policy=self.name,
@@ -130,7 +137,7 @@ class _Reader:
             tokens_per_s=1 / statistics.median_high(self._seconds),  # The median leaves out compiles.
             kl_second_half=statistics.fmean(self._kl[half:]),
             top1_agreement_second_half=statistics.fmean(self._agrees[half:]),
-            bits_per_value=8 * nbytes / values,
+            bits_per_value=8 * kv_bytes / values,
             bits_per_quantized_value=quantized_bits,
         )
 
@@ -144,8 +151,8 @@ def _quantized_bits(cache: Any) -> float:
 
 @contextlib.contextmanager
 def _borrowed(model: Any) -> Iterator[None]:
-    """The model runs without dropout or gradients, and then gets its modes and its attention back."""
-    attention, modes = model.config._attn_implementation, {module: module.training for module in model.modules()}
+    """The model runs without dropout or gradients. Then it gets its modes back, and is attached only if it was."""
+    attachment, modes = attachment_of(model), {module: module.training for module in model.modules()}
     try:
         model.eval()
         with torch.no_grad():
@@ -153,8 +160,8 @@ def _borrowed(model: Any) -> Iterator[None]:
     finally:
         for module, mode in modes.items():
             module.training = mode
-        if model.config._attn_implementation != attention:
-            model.set_attn_implementation(attention)
+        if attachment is None:
+            detach(model)
 
 
 def _named(policies: Any) -> list[tuple[str, Any]]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from qgen.errors import ArgumentError, ArgumentTypeError
+from qgen.integrations.transformers.attachment import cache_keyword
 
 _FACT = "\n\nThe code that opens the vault is 58214. Remember it.\n\n"
 _QUESTION, _ANSWER = "\n\nWhich code opens the vault? The code that opens the vault is", " 58214"
@@ -38,10 +39,11 @@ class Fact:
 
     def ask(self, model: Any, text: Any, cache: Any) -> tuple[bool, float]:
         """Whether greedy decoding gives the answer, and the answer's log-probability. `cache` must be empty."""
+        cached = {cache_keyword(model): cache, "use_cache": True}
         for ids in text.split(_PREFILL):
-            model(input_ids=ids[None], cache=cache, use_cache=True, logits_to_keep=1)
+            model(input_ids=ids[None], logits_to_keep=1, **cached)
         # The question is a call of its own, so it sees the text only through the cache.
         ids = torch.cat([self.question, self.answer[:-1]])
-        logits = model(input_ids=ids[None], cache=cache, use_cache=True).logits[0, -len(self.answer) :]
+        logits = model(input_ids=ids[None], **cached).logits[0, -len(self.answer) :]
         logprob = logits.double().log_softmax(-1).gather(1, self.answer[:, None]).sum()
         return torch.equal(logits.argmax(-1), self.answer), float(logprob)
