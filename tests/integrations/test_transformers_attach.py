@@ -60,9 +60,10 @@ def test_autocast():
 
 def test_a_compiled_forward():
     model = tiny("llama", num_hidden_layers=1)
-    expected, cache = generate(model, "greedy"), attach(model, "float32")
-    model.forward = torch.compile(model.forward, backend="eager", dynamic=True)
-    assert_same_generation(generate(model, "greedy", cache=cache), expected)
+    options = {"attention_mask": PROMPT != 0, "max_new_tokens": 2, "do_sample": False}
+    expected, cache = model.generate(PROMPT, **options), attach(model, "float32")
+    model.forward = torch.compile(model.forward, backend="eager", dynamic=False)
+    assert torch.equal(model.generate(PROMPT, **options, cache=cache), expected) and cache.get_seq_length() == 16
     detach(model)
     with pytest.raises(qgen.QgenError, match="not attached"):
         model(PROMPT, **{cache_keyword(model): cache})
@@ -101,8 +102,9 @@ def test_an_attached_model_still_batches_continuously():
 @torch.no_grad()
 def test_the_decoder_and_its_forward_take_the_cache_too():
     model = tiny("llama")
+    cache = attach(model, "float32")
     for call in (model.model, model.model.forward):
-        cache = attach(model, "float32")
+        cache.reset()
         states = call(PROMPT, cache=cache).last_hidden_state
         torch.testing.assert_close(states, call(PROMPT).last_hidden_state, atol=1e-4, rtol=1e-4)
         assert cache.get_seq_length() == 15

@@ -4,13 +4,13 @@ from functools import partial
 
 import pytest
 import torch
-from transformers import DynamicCache
+from transformers import DynamicCache, cache_utils
 from transformers.masking_utils import create_causal_mask, sliding_window_overlay
 
 import qgen
 from qgen.integrations.transformers import UnsupportedModelError, attach, evaluate
 from qgen.integrations.transformers.attachment import cache_keyword
-from qgen.integrations.transformers.layers import recurrent_states
+from qgen.integrations.transformers.layers import states_of
 from qgen.integrations.transformers.masking import Masking
 from tests.integrations.test_transformers import PROMPT, assert_same_generation
 from tests.tiny_models import IMAGE_TOKEN, MODERN, tiny
@@ -51,7 +51,7 @@ def test_8_bits_are_close_and_smaller(kind):
         logits, expected = (model(input_ids=ids, **{key: cache}).logits for cache in (ours, theirs))
     assert 0 < (logits - expected).norm() < 0.05 * expected.norm()
     held = [getattr(layer, name, None) for layer in theirs.layers for name in ("keys", "values")]
-    held += [state for layer in theirs.layers for state in recurrent_states(layer).values()]
+    held += [state for layer in theirs.layers for state in states_of(layer).values()]
     assert ours.nbytes < 0.8 * sum(state.nbytes for state in held if state is not None)
 
 
@@ -146,6 +146,18 @@ def test_a_hybrid_that_records_its_past_is_cropped():
         cache.crop(-6)
     cache.crop(-3)
     close(model(tokens[:, 10:], cache=cache).logits, model(tokens).logits[:, 10:])
+
+
+@pytest.mark.skipif(not hasattr(cache_utils, "DynamicCompressedLayer"), reason="needs a later transformers")
+@torch.no_grad()
+def test_an_indexers_keys_follow_beams_crops_and_files(tmp_path):
+    model = tiny("deepseek_v32", **MODERN["deepseek_v3"], index_topk=5, index_head_dim=16, index_n_heads=8)
+    assert_same_generation(generate(model, num_beams=3, cache=attach(model, "float32")), generate(model, num_beams=3))
+    model(PROMPT[:1], cache=(cache := attach(model, "float32")))
+    cache.crop(-4)
+    cache.save(tmp_path / "cache")
+    loaded = attach(model, "8bit").load(tmp_path / "cache")
+    close(model(PROMPT[:1, 11:], cache=loaded).logits, model(PROMPT[:1]).logits[:, 11:])
 
 
 def test_a_hybrid_is_measured_by_its_attention_layers():

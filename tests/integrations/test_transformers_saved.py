@@ -31,7 +31,7 @@ def filled(model, policy="8bit"):
     return cache
 
 
-@pytest.mark.parametrize("kind", ["gemma2", "qwen3_5_text", "lfm2", "falcon_h1", "gemma4_text", "deepseek_v3"])
+@pytest.mark.parametrize("kind", ["mistral", "qwen3_5_text", "lfm2", "falcon_h1", "gemma4_text", "deepseek_v3"])
 def test_copies_and_files_go_on_as_the_original(kind, tmp_path):
     model, path = tiny(kind), tmp_path / "cache"
     cache = filled(model)

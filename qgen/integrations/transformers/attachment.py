@@ -54,7 +54,7 @@ class Attachment:
     def _wrap(self, module: Any, name: str, wrapper: Callable[..., Any]) -> None:
         """A partial, unlike a closure, follows the model through a deep copy or a pickle."""
         method = getattr(module, name)
-        wrapped = update_wrapper(partial(wrapper, self, cache_keyword(module), method), method)
+        wrapped = update_wrapper(partial(wrapper, self, cache_keyword(module), method), method, ("__doc__",), ())
         self._wrapped.append((module, name, vars(module).get(name), wrapped))
         setattr(module, name, wrapped)
 

@@ -11,7 +11,14 @@ from transformers.cache_utils import Cache, LinearAttentionLayer
 from qgen.errors import ArgumentError, UnsupportedModelError
 from qgen.integrations.transformers import io
 from qgen.integrations.transformers.identity import Identity, check_same_model
-from qgen.integrations.transformers.layers import HybridLayer, Layer, recurrent_states
+from qgen.integrations.transformers.layers import (
+    Compressed,
+    DequantizingLayer,
+    HybridLayer,
+    IndexedLayer,
+    Layer,
+    states_of,
+)
 from qgen.kvcache.policy import LayerPolicy, ModelPolicy, layer_policies
 
 _ATTENTION = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
@@ -51,6 +58,9 @@ class ModelCache(Cache):  # type: ignore[misc]
                 layer = attending(policy, backend, is_dry)
             elif type(theirs) in _HYBRID and attending is Layer:
                 layer = HybridLayer(policy, backend, is_dry, theirs.number_of_states)
+            elif type(theirs) is Compressed and issubclass(attending, DequantizingLayer):
+                layer = IndexedLayer(policy, backend, is_dry)
+                layer.is_latent = attending.is_latent
             elif type(theirs) in (LinearAttentionLayer, io.Stateless):
                 layer = theirs
             else:
@@ -70,8 +80,8 @@ class ModelCache(Cache):  # type: ignore[misc]
 
     @property
     def nbytes(self) -> int:
-        """A hybrid's recurrent states count too."""
-        states = sum(state.nbytes for layer in self.layers for state in recurrent_states(layer).values())
+        """A hybrid's recurrent states and an indexer's keys count too."""
+        states = sum(state.nbytes for layer in self.layers for state in states_of(layer).values())
         return int(states) + sum(layer.cache.nbytes for layer in self.attention_layers if layer.cache is not None)
 
     def _check_attached(self) -> None:
@@ -100,7 +110,8 @@ class ModelCache(Cache):  # type: ignore[misc]
         """`-n` removes n tokens, and a positive number is a length to keep. If it is refused, no layer changes."""
         count = max(layer.check_crop(tokens_to_remove) for layer in self.attention_layers)
         length = self.attention_layers[0].get_seq_length()
-        if count and not all(_can_undo(layer, count, length) for layer in self.layers if recurrent_states(layer)):
+        recurrent = [layer for layer in self.layers if isinstance(layer, LinearAttentionLayer) and states_of(layer)]
+        if count and not all(_can_undo(layer, count, length) for layer in recurrent):
             raise ArgumentError(
                 f"cannot crop {count} tokens: the model's recurrent layers have not recorded their states from before "
                 "them; go on from a copy() instead"
@@ -108,7 +119,7 @@ class ModelCache(Cache):  # type: ignore[misc]
         for layer in self.layers:
             if isinstance(layer, Layer):
                 layer.crop(tokens_to_remove)
-            elif recurrent_states(layer) and layer.record_past:
+            elif layer in recurrent and layer.record_past:
                 layer.crop(-count)
 
     def batch_select_indices(self, indices: Any) -> None:

@@ -12,7 +12,7 @@ from transformers.cache_utils import LinearAttentionLayer
 from qgen import store
 from qgen.errors import ArgumentError, ArgumentTypeError, FileError
 from qgen.integrations.transformers.identity import Identity
-from qgen.integrations.transformers.layers import DequantizingLayer, HybridLayer, LatentLayer, Layer, recurrent_states
+from qgen.integrations.transformers.layers import DequantizingLayer, HybridLayer, IndexedLayer, Layer, states_of
 from qgen.ir import spec_json, validate
 from qgen.kvcache.cache import KVCache
 from qgen.kvcache.io import checked_path
@@ -24,7 +24,7 @@ FORMAT, VERSION = "qgen.ModelCache", "1"
 # Where transformers has no DummyLayer yet, it gives a layer with no state a recurrent one that stays empty.
 Stateless = getattr(cache_utils, "DummyLayer", LinearAttentionLayer)
 _KINDS = {
-    "attention": Layer, "dequantizing": DequantizingLayer, "latent": LatentLayer, "hybrid": HybridLayer,
+    "attention": Layer, "dequantizing": DequantizingLayer, "indexed": IndexedLayer, "hybrid": HybridLayer,
     "recurrent": LinearAttentionLayer, "stateless": Stateless,
 }  # fmt: skip
 
@@ -50,7 +50,8 @@ def write(path: Any, layers: list[Any], identity: Identity | None) -> None:
 
 
 def _stored(layer: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    entry: dict[str, Any] = {"kind": next(kind for kind, each in _KINDS.items() if type(layer) is each)}
+    kind = next(kind for base in type(layer).__mro__ for kind, each in _KINDS.items() if each is base)
+    entry: dict[str, Any] = {"kind": kind}
     tensors = {}
     if isinstance(layer, Layer):
         (policy,) = json.loads(KVPolicy.layers_to_json([layer.policy]))["layers"]
@@ -59,14 +60,16 @@ def _stored(layer: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         if layer.cache is not None:
             entry["cache"], arrays = layer.cache._stored()
             tensors = {f"cache.{name}": torch.from_numpy(array) for name, array in arrays.items()}
+    if isinstance(layer, DequantizingLayer):
+        entry["is_latent"] = layer.is_latent
+    states = states_of(layer)
     if isinstance(layer, LinearAttentionLayer):
-        states = recurrent_states(layer)
         for index, size in layer.conv_kernel_size.items():
             if size is not None:  # A layer that records its past holds more columns than its kernel, or fewer.
                 states[f"conv.{index}"] = torch.nn.functional.pad(states[f"conv.{index}"], (size, 0))[..., -size:]
-        entry |= {"started": list(layer.has_previous_state.values()), "states": sorted(states)}
-        tensors |= {name: state.detach().cpu() for name, state in states.items()}
-    return entry, tensors
+        entry["started"] = list(layer.has_previous_state.values())
+    states = {name: state.detach().to("cpu", copy=True) for name, state in states.items()}
+    return entry | {"states": sorted(states)}, tensors | states
 
 
 def read(path: Any, device: Any, backend: str | None) -> tuple[list[Any], Identity | None]:
@@ -100,6 +103,8 @@ def _restored(file: Any, device: Any, backend: str | None) -> tuple[list[Any], I
 
     for index, entry in enumerate(settings["layers"]):
         kind, prefix = _KINDS[entry["kind"]], f"layers.{index}."
+        if kind is IndexedLayer and not hasattr(cache_utils, "DynamicCompressedLayer"):
+            raise ArgumentError("it has an indexer's keys, which need a later version of transformers")
         if issubclass(kind, Layer):
             layer = kind(*KVPolicy.layers_from_json(json.dumps({"layers": [entry["policy"]]})), backend)
             start = f"{prefix}cache."
@@ -111,13 +116,19 @@ def _restored(file: Any, device: Any, backend: str | None) -> tuple[list[Any], I
             _restore_columns(layer, entry, length, real)
         else:
             layer = kind()
+        states = {name: file.get_tensor(prefix + name).to(device, copy=True) for name in entry["states"]}
+        if isinstance(layer, DequantizingLayer):
+            layer.is_latent = bool(entry["is_latent"])
+        if isinstance(layer, IndexedLayer):
+            for name, state in states.items():
+                stream, key = name.split(".", 1)
+                layer.streams[stream][key] = state
         if entry["kind"] in ("hybrid", "recurrent"):
-            states = {name: file.get_tensor(prefix + name).to(device) for name in entry["states"]}
             _restore_states(layer, states, entry["started"], length)
         layers.append(layer)
 
     caches = [layer.cache for layer in layers if isinstance(layer, Layer)]
-    batches = {len(state) for layer in layers for state in recurrent_states(layer).values()}
+    batches = {len(state) for layer in layers for state in states_of(layer).values()}
     if not caches or len(batches | {cache.batch for cache in caches if cache is not None}) > 1:
         raise ArgumentError("it has no attention layer, or its layers hold different batches")
     return layers, None if settings["model"] is None else dict(settings["model"])

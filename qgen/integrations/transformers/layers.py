@@ -4,12 +4,16 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from transformers import cache_utils
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer
 
 from qgen.errors import ArgumentError, UnsupportedModelError
 from qgen.integrations.transformers.masking import Masking
 from qgen.kvcache.cache import KVCache
 from qgen.kvcache.policy import LayerPolicy, policy_for
+
+# Earlier versions of transformers keep an indexer's keys in another way, and there such models are refused.
+Compressed: Any = getattr(cache_utils, "DynamicCompressedLayer", cache_utils.DynamicLayer)
 
 
 class Pending:
@@ -195,6 +199,15 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
 class DequantizingLayer(Layer):
     """For a model that attends by itself. Each step hands it the dequantized tokens, padding included."""
 
+    is_latent = False
+
+    def _policy_for(self, head_dim: int, v_head_dim: int) -> LayerPolicy:
+        """Keys are made of both a latent and its rotary part, so both take K's format."""
+        if not self.is_latent:
+            return self.policy
+        latent, rotary = (policy_for(self.policy, width, width) for width in (head_dim, v_head_dim))
+        return replace(latent, v=rotary.k)
+
     @property
     def is_sliding(self) -> bool:  # type: ignore[override]
         return self.sliding_window is not None
@@ -221,10 +234,41 @@ class DequantizingLayer(Layer):
 class LatentLayer(DequantizingLayer):
     """Multi-head latent attention caches a latent and a rotary key, from which the model makes K and V at each step."""
 
-    def _policy_for(self, head_dim: int, v_head_dim: int) -> LayerPolicy:
-        """Keys are made of both parts, so both take K's format."""
-        latent, rotary = (policy_for(self.policy, width, width) for width in (head_dim, v_head_dim))
-        return replace(latent, v=rotary.k)
+    is_latent = True
+
+
+class IndexedLayer(DequantizingLayer, Compressed):  # type: ignore[misc]
+    """Sparse attention, as in DeepSeek-V3.2. The keys of its indexer stay as transformers keeps them."""
+
+    def __init__(self, policy: LayerPolicy, backend: str | None, is_dry: bool = False) -> None:
+        Compressed.__init__(self)
+        Layer.__init__(self, policy, backend, is_dry)
+
+    @property
+    def streams(self) -> dict[str, dict[str, Any]]:
+        return {"compressed": self.compressed_states, "tail": self.compression_tails}
+
+    def reset(self) -> None:
+        Compressed.reset(self)
+        Layer.reset(self)
+
+    def check_crop(self, tokens_to_remove: int) -> int:
+        if (count := Layer.check_crop(self, tokens_to_remove)) and self.compression_tails:
+            raise ArgumentError(f"cannot crop {count} tokens: the model's indexer has merged them with earlier ones")
+        return count
+
+    def crop(self, tokens_to_remove: int) -> None:
+        Layer.crop(self, tokens_to_remove)
+        self.compression_history.clear()
+        if not self.compression_tails:
+            self.compressed_states.update(
+                {name: keys[:, : self._length] for name, keys in self.compressed_states.items()}
+            )
+
+    def reorder_cache(self, beam_idx: Any) -> None:
+        Layer.reorder_cache(self, beam_idx)
+        for stream in self.streams.values():
+            stream.update({name: state[torch.as_tensor(beam_idx).to(state.device)] for name, state in stream.items()})
 
 
 class HybridLayer(LinearAttentionLayer, Layer):  # type: ignore[misc]
@@ -251,9 +295,11 @@ class HybridLayer(LinearAttentionLayer, Layer):  # type: ignore[misc]
         Layer.reorder_cache(self, beam_idx)
 
 
-def recurrent_states(layer: Any) -> dict[str, Any]:
-    """The tensors that transformers keeps in a recurrent or hybrid layer, by the names that they have in a file."""
-    if not isinstance(layer, LinearAttentionLayer):
-        return {}
-    both = ("conv", layer.conv_states), ("recurrent", layer.recurrent_states)
-    return {f"{kind}.{index}": state for kind, states in both for index, state in states.items() if state is not None}
+def states_of(layer: Any) -> dict[str, Any]:
+    """The tensors that transformers keeps in a recurrent, hybrid or indexed layer, by their names in a file."""
+    groups = layer.streams if isinstance(layer, IndexedLayer) else {}
+    if isinstance(layer, LinearAttentionLayer):
+        groups = {"conv": layer.conv_states, "recurrent": layer.recurrent_states}
+    return {
+        f"{kind}.{key}": state for kind, group in groups.items() for key, state in group.items() if state is not None
+    }
