@@ -73,6 +73,7 @@ def test_a_compiled_forward():
 def test_without_our_cache_an_attached_model_compiles_whole():
     model = tiny("llama", "sdpa", num_hidden_layers=1)
     attach(model, "float32")
+    torch.compiler.reset()  # What broke a graph in an earlier test would now be skipped.
     compiled = torch.compile(model.forward, backend="eager", fullgraph=True)
     torch.testing.assert_close(compiled(PROMPT).logits, model(PROMPT).logits)
 

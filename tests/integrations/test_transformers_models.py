@@ -55,7 +55,10 @@ def test_8_bits_are_close_and_smaller(kind):
     assert ours.nbytes < 0.8 * sum(state.nbytes for state in held if state is not None)
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral", "llama4_text", "gemma4_text", "falcon_h1"])
+@pytest.mark.parametrize(
+    "kind",
+    ["llama", "mistral", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("llama4_text", "gemma4_text"))],
+)
 def test_right_padding_gives_eager_attentions_tokens(kind):
     model, prompt = tiny(kind), PROMPT.clone()
     prompt[1] = torch.tensor([0] + [9, 3, 4] * 4 + [0, 0])

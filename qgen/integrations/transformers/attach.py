@@ -76,7 +76,10 @@ def _layer_type(model: Any, policies: list[LayerPolicy], backend: str | None) ->
             raise UnsupportedModelError("it does not take its attention function from AttentionInterface")
         return _rehearsed(model, Layer, policies, backend)
     except UnsupportedModelError as error:
-        attending = _rehearsed(model, DequantizingLayer, policies, backend)
+        try:
+            attending = _rehearsed(model, DequantizingLayer, policies, backend)
+        except UnsupportedModelError as second:
+            raise UnsupportedModelError(", and ".join(dict.fromkeys([str(error), str(second)]))) from second.__cause__
         warnings.warn(
             f"qgen's kernels cannot attend for {type(model).__name__}, since {error}. Its cache is stored quantized, "
             "but is dequantized at every step, which is slower than an ordinary cache",

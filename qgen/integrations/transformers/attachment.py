@@ -40,14 +40,14 @@ class Attachment:
         text = model.config.get_text_config(decoder=True)
         configs = [model.config, text, *(getattr(module, "config", None) for module in model.modules())]
         # A vision or audio tower has a config of another type, and keeps its attention.
-        self._configs = list(
-            {id(each): each for each in configs if type(each) in (type(text), type(configs[0]))}.values()
-        )
+        kinds = type(model.config), type(text)
+        self._configs: list[Any] = list({id(each): each for each in configs if type(each) in kinds}.values())
         for module in model.modules():
-            if isinstance(module, PreTrainedModel) and type(module.config) in map(type, self._configs):
+            if isinstance(module, PreTrainedModel) and type(module.config) in kinds:
                 self._wrap(module, "forward", _forward)
                 if hasattr(module, "generate"):
-                    self._wrap(module, "generate", _generate)
+                    # In `model.generate(cache=attach(model, ...))`, Python has looked up `generate` before this runs.
+                    self._wrap(module, "_prepare_generation_config", _prepare_config)
                     self._wrap(module, "_prepare_cache_for_generation", _prepare_cache)
                 module._qgen_attachment = self
 
@@ -98,8 +98,9 @@ class Attachment:
 
 def _renamed(keyword: str, kwargs: dict[str, Any]) -> dict[str, Any]:
     """`cache=` takes our cache in every version of transformers."""
-    is_ours = isinstance(kwargs.get("cache"), ModelCache)
-    return {keyword if is_ours and name == "cache" else name: value for name, value in kwargs.items()}
+    if isinstance(kwargs.get("cache"), ModelCache):
+        kwargs[keyword] = kwargs.pop("cache")
+    return kwargs
 
 
 def _forward(attachment: Attachment, keyword: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -113,8 +114,8 @@ def _forward(attachment: Attachment, keyword: str, forward: Any, /, *args: Any, 
         attachment.leave(caches[0])
 
 
-def _generate(attachment: Attachment, keyword: str, generate: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return generate(*args, **_renamed(keyword, kwargs))
+def _prepare_config(attachment: Attachment, keyword: str, prepare: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return prepare(*args, **_renamed(keyword, kwargs))
 
 
 def _prepare_cache(

@@ -119,9 +119,8 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
             self._window = window
             if not self.record_past:
                 self._slide()
-            out = cache.attend(
-                *map(masking.real_first, (q, k, v)), lengths=masking.lengths, **masking.options, **options
-            )
+            queries, keys, values = map(masking.real_first, (q, k, v))
+            out = cache.attend(queries, keys, values, lengths=masking.lengths, **masking.options, **options)
             self._real = masking.real
             self._length, self._croppable = self._length + q.shape[2], self._croppable + q.shape[2]
         else:  # The window slides only at the next append, so all that the owner saw is still there.
