@@ -70,7 +70,11 @@ SIGNATURES = {
     "cache_seqlens=None cache_batch_idx=None cache_leftpad=None block_table=None softmax_scale=None causal=False "
     "window_size=(-1 -1) softcap=0.0 rotary_interleaved=True alibi_slopes=None num_splits=0 return_softmax_lse=False "
     "* backend=None",
-    transformers.attach: "model policy * backend=None",
+    transformers.attach: "model policy * backend=None default=False",
+    transformers.detach: "model",
+    transformers.ModelCache.copy: "self",
+    transformers.ModelCache.save: "self path",
+    transformers.ModelCache.load: "path device=None backend=None",
     transformers.evaluate: "model tokens policies * tokenizer=None chunk=8 backend=None progress=None",
     torch.flex_attention: "query key value score_mod=None block_mask=None scale=None enable_gqa=False "
     "return_lse=False * backend=None",
