@@ -1,7 +1,6 @@
 """Engines in this process, which saves importing vLLM for each."""
 
 import contextlib
-import gc
 import os
 from unittest import mock
 
@@ -23,11 +22,13 @@ def engine(model=MODEL, **options):
         mock.patch.dict(os.environ, VLLM_ENABLE_V1_MULTIPROCESSING="0"),
         mock.patch.object(registry, "_run_in_subprocess", lambda function: function()),
     ):
+        llm = None
         try:
-            yield LLM(str(model), **DEFAULTS | options)
+            yield (llm := LLM(str(model), **DEFAULTS | options))
         finally:
+            if llm:  # Left to its finalizer, it would take the next engine's process groups with it.
+                llm.llm_engine.engine_core.shutdown()
             cleanup_dist_env_and_memory()
-            gc.collect()
 
 
 def generate(llm, prompts, tokens):

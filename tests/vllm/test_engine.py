@@ -3,6 +3,9 @@
 import pytest
 import torch
 import transformers
+from vllm.config import CacheConfig, VllmConfig, set_current_vllm_config
+from vllm.plugins import load_general_plugins
+from vllm.v1.kv_cache_interface import get_kv_quant_mode
 
 import qgen
 from tests.vllm.engines import MODEL, engine, generate
@@ -27,6 +30,8 @@ def save_tiny(folder, kind, config):
     for name, weight in model.named_parameters():
         if name.endswith("sinks"):
             weight.data.uniform_(2, 5)
+        elif name.endswith("embed_tokens.weight"):  # Loud tied embeddings would only repeat the last token.
+            weight.data *= 0.1
     model.save_pretrained(folder)
     return model
 
@@ -81,7 +86,7 @@ def test_a_named_pair_is_served(tmp_path):
 @pytest.mark.parametrize(
     ("head_dim", "options", "message"),
     [
-        (64, {"kv_cache_dtype": "qgen_k6v4", "attention_backend": None}, "needs --attention-backend CUSTOM"),
+        (64, {"kv_cache_dtype": "qgen_k6v4", "attention_backend": None}, "qgen_k6v4 is not supported by"),
         (64, {"kv_cache_dtype": "qgen", "additional_config": {"qgen": "rot4_m64/rot4"}}, "span tokens"),
         (64, {"kv_cache_dtype": "fp8"}, "kv_cache_dtype not supported"),
         (40, {"kv_cache_dtype": "qgen_k6v4"}, r"rot6 cannot store a last axis \(head size\) of 40"),
@@ -92,3 +97,10 @@ def test_mistakes_are_named_at_start_up(head_dim, options, message, tmp_path):
     refused = pytest.raises((qgen.QgenError, ValueError), match=message)
     with refused, engine(tmp_path, skip_tokenizer_init=True, **options):
         pass
+
+
+def test_another_back_end_cannot_use_packed_pages():
+    load_general_plugins()
+    config = VllmConfig(cache_config=CacheConfig(cache_dtype="qgen_k6v4"))
+    with set_current_vllm_config(config), pytest.raises(qgen.QgenError, match="needs --attention-backend CUSTOM"):
+        get_kv_quant_mode("qgen_k6v4")

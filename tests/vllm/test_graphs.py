@@ -18,9 +18,8 @@ def test_a_padded_decode_is_captured_and_replayed(standin, standin_torch, monkey
         num_heads=HEADS, num_kv_heads=1, head_size=SIZES[0], head_size_v=SIZES[1], dtype=torch.float16,
         kv_cache_torch_dtype=torch.uint8,
     )  # fmt: skip
-    config = SimpleNamespace(
-        additional_config={}, model_config=layer, compilation_config=SimpleNamespace(static_forward_context={"0": layer})
-    )  # fmt: skip
+    layers = SimpleNamespace(static_forward_context={"0": layer})
+    config = SimpleNamespace(additional_config={}, model_config=layer, compilation_config=layers)
     monkeypatch.setattr(backend, "get_current_vllm_config", lambda: config)
     with set_current_vllm_config(VllmConfig()):
         layer.impl = backend.QgenImpl(

@@ -1,4 +1,4 @@
-"""Prints the tokens a second at which 16 requests decode, from each pool. Run it as `scripts/test_vllm --throughput`."""
+"""Prints the tokens a second that 16 requests decode from each pool. Run it as `scripts/test_vllm --throughput`."""
 
 import argparse
 import os

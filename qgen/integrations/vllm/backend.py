@@ -128,16 +128,16 @@ class QgenImpl(base.AttentionImpl):
             config = get_current_vllm_config()
             packing = Packing.named(kv_cache_dtype, config.additional_config, config.model_config.dtype)
             QgenBackend.packing = packing
-        self._paged: PagedLayer | None = None
+        self._kv_view_cache: PagedLayer | None = None  # vLLM clears this name when it frees the cache.
         self._make_paged = partial(
             PagedLayer, packing, scale=scale, window=sliding_window, softcap=logits_soft_cap, alibi_slopes=alibi_slopes
         )
 
     def paged(self, layer: Any) -> PagedLayer:
         """It is made late, since only the finished layer knows V's head size."""
-        if self._paged is None:
-            self._paged = self._make_paged((layer.head_size, layer.head_size_v), sinks=self.sinks)
-        return self._paged
+        if self._kv_view_cache is None:
+            self._kv_view_cache = self._make_paged((layer.head_size, layer.head_size_v), sinks=self.sinks)
+        return self._kv_view_cache
 
     def do_kv_cache_update(
         self, layer: Any, key: torch.Tensor, value: torch.Tensor, kv_cache: torch.Tensor, slot_mapping: torch.Tensor

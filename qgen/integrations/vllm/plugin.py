@@ -30,7 +30,7 @@ def check_version() -> None:
 
     if not vllm.__version__.startswith(f"{_SERIES}."):
         raise qgen.QgenError(
-            f"qgen's back end needs vLLM {_SERIES}, and this is {vllm.__version__}; run: pip install \".[vllm]\""
+            f'qgen\'s back end needs vLLM {_SERIES}, and this is {vllm.__version__}; run: pip install ".[vllm]"'
         )
 
 

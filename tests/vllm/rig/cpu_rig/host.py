@@ -7,6 +7,8 @@ from vllm.platforms.interface import DeviceCapability
 
 
 class HostPlatform(CpuPlatform):
+    simple_compile_backend = "eager"
+
     @classmethod
     def uses_standalone_cpu_model_runner(cls):
         return True
