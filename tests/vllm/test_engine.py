@@ -19,8 +19,13 @@ WINDOWS = {"sliding_window": 21, "layer_types": ["sliding_attention", "full_atte
 CONFIGS = {
     "gemma2": TINY | WINDOWS | {"head_dim": 64, "attn_logit_softcapping": 2.0, "tie_word_embeddings": True},
     "granite_swa": TINY | WINDOWS | {"attention_multiplier": 0.05},
+    # Its last two layers read the K and V of the first two, whose head sizes differ.
+    "gemma4_text": TINY | WINDOWS | {
+        "num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": WINDOWS["layer_types"] * 2, "head_dim": 32,
+        "global_head_dim": 64, "hidden_size_per_layer_input": 0, "tie_word_embeddings": True,
+    },
     "bloom": {"vocab_size": 256, "hidden_size": 128, "n_layer": 2, "n_head": 2, "initializer_range": 0.2},
-}
+}  # fmt: skip
 
 
 def save_tiny(folder, kind, config):
@@ -54,7 +59,7 @@ def test_unquantized_tokens_are_transformers_own():
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
-def test_windows_softcap_sinks_and_alibi_give_transformers_tokens(kind, tmp_path):
+def test_windows_softcap_sinks_sharing_and_alibi_give_transformers_tokens(kind, tmp_path):
     model = save_tiny(tmp_path, kind, CONFIGS[kind])
     assert any(name.endswith("sinks") for name in model.state_dict()) == (kind == "granite_swa")
     prompts = [torch.randint(3, 256, (length,)).tolist() for length in (5, 70, 101)]
