@@ -5,9 +5,11 @@ import torch
 import transformers
 from vllm.config import CacheConfig, VllmConfig, set_current_vllm_config
 from vllm.plugins import load_general_plugins
+from vllm.v1.attention.selector import AttentionSelectorConfig
 from vllm.v1.kv_cache_interface import get_kv_quant_mode
 
 import qgen
+from qgen.integrations.vllm.backend import QgenBackend
 from tests.vllm.engines import MODEL, engine, generate
 
 TINY = {
@@ -109,3 +111,18 @@ def test_another_back_end_cannot_use_packed_pages():
     config = VllmConfig(cache_config=CacheConfig(cache_dtype="qgen_k6v4"))
     with set_current_vllm_config(config), pytest.raises(qgen.QgenError, match="needs --attention-backend CUSTOM"):
         get_kv_quant_mode("qgen_k6v4")
+
+
+@pytest.mark.parametrize(
+    ("asked", "reason"),
+    [
+        ({"use_mla": True}, "MLA not supported"),
+        ({"attn_type": "encoder_only"}, "attention type encoder_only not supported"),
+        ({"attn_type": "encoder_decoder"}, "attention type encoder_decoder not supported"),
+        ({"use_kv_connector": True}, "KV connector not supported"),
+        ({"block_size": 24}, "block_size not supported"),
+    ],
+)
+def test_vllm_knows_what_to_refuse(asked, reason):
+    usual = AttentionSelectorConfig(64, torch.bfloat16, "qgen_k6v4", 16, has_sink=True, has_sliding_window=True)
+    assert QgenBackend.validate_configuration(device_capability=None, **usual._asdict() | asked) == [reason]
