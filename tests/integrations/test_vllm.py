@@ -113,6 +113,10 @@ def check_replays(gpu, runner, step):
     step_of(host, 38)()
     runner.cache.copy_(host.cache)
     runner.lengths = host.lengths
+    # By default vLLM now binds a new view of the cache. Whatever a step then frees is soon overwritten.
+    runner.cache = runner.cache[:]
+    step()
+    _junk = [torch.full((HEADS,), torch.nan).to("cuda") for _ in range(8)]
     for requests in ((0, 1, 2), (1, 0), (2,)):
         runner.schedule(dict.fromkeys(requests, 1))
         graph.launch(stream)

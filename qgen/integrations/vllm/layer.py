@@ -72,11 +72,11 @@ class PagedLayer:
             self.attend(q, cache, Batch(zeros[None], zeros[:1], zeros, queries), out)
 
     def _bind(self, cache: torch.Tensor) -> Sequence[Any]:
-        """vLLM gives a layer a small cache while it measures memory, and the real one later."""
+        """After capturing its graphs, vLLM gives a layer a shorter view of the cache. What they read must stay."""
         if cache is not self._cache:
             packing, sizes = self._packing, self._head_sizes
             self._pools = packing.pools(cache, sizes) if packing else cache.split(sizes, dim=-1)
-            if self._alibi_slopes is not None:
+            if self._alibi_slopes is not None and "alibi_slopes" not in self._options:
                 self._options["alibi_slopes"] = torch.tensor(self._alibi_slopes, dtype=torch.float32).to(cache.device)
             self._cache = cache
         return self._pools

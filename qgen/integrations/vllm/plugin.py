@@ -58,7 +58,7 @@ class _PackedDtype:
         return torch.uint8
 
     def quant_mode(self) -> Any:
-        """vLLM asks only about a dtype that was chosen, so this is where the choice is checked."""
+        """vLLM asks only about the chosen dtype, also while it seeks a GPU back end, so the choice is checked here."""
         check_version()
         from vllm.config import get_current_vllm_config_or_none
         from vllm.v1.attention.backends.registry import AttentionBackendEnum
