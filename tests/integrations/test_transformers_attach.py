@@ -123,6 +123,22 @@ def test_a_misused_cache_names_the_cause(kind):
         tiny(kind)(PROMPT, **{cache_keyword(model): pickle.loads(pickle.dumps(cache))})
 
 
+@torch.no_grad()
+def test_a_forward_that_hides_its_arguments_gets_the_name_that_transformers_knows():
+    class Logged(transformers.LlamaForCausalLM):
+        def forward(self, *args, **kwargs):
+            names.extend(kwargs)
+            return super().forward(*args, **kwargs)
+
+    plain, names = tiny("llama"), []
+    model = Logged(plain.config).eval()
+    forward, cache = model.forward, attach(model, "float32")
+    assert {"cache", "past_key_values"} & set(names) == {cache_keyword(plain)}
+    assert cache_keyword(torch.nn.Sequential(plain)) == cache_keyword(plain)
+    forward(PROMPT, **{cache_keyword(plain): cache})  # It was bound before `attach`.
+    assert cache.get_seq_length() == 15
+
+
 @pytest.mark.parametrize("old", ["4.57.1", "5.9.0", "5.15.0.dev0"])
 def test_an_old_transformers_is_told_the_version_needed(monkeypatch, old):
     monkeypatch.setattr("transformers.__version__", old)

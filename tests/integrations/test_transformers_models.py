@@ -138,6 +138,36 @@ def test_a_hybrids_cache_is_repeated_and_reset_but_not_cropped_blindly(kind):
     close(model(tokens, cache=cache).logits, expected)
 
 
+@pytest.mark.parametrize("kind", ["lfm2", "falcon_h1", "deepseek_v3"])
+@torch.no_grad()
+def test_a_pass_that_failed_halfway_is_not_built_on(kind, tmp_path):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model, tokens = tiny(kind), PROMPT[:1]
+    model(tokens[:, :10], cache=(cache := attach(model, "float32")))
+    with model.model.layers[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        model(tokens[:, 10:], cache=cache)
+    for use in (partial(model, tokens[:, 10:], cache=cache), partial(cache.save, tmp_path / "cache")):
+        with pytest.raises(qgen.QgenError, match="a forward pass failed"):
+            use()
+    cache.reset()
+    close(model(tokens, cache=cache).logits, model(tokens).logits)
+
+
+@pytest.mark.skipif(
+    not hasattr(cache_utils.LinearAttentionLayer(), "cumulative_length_linear"), reason="needs a later transformers"
+)
+@torch.no_grad()
+def test_a_forgotten_mask_leaves_a_hybrids_cache_as_it_was():
+    model, real = tiny("lfm2"), (PROMPT != 0).long()
+    model(PROMPT[:, :10], attention_mask=real[:, :10], cache=(cache := attach(model, "float32")))
+    with pytest.raises(qgen.QgenError, match="does not hide the same"):
+        model(PROMPT[:, 10:], cache=cache)
+    expected = model(PROMPT, attention_mask=real).logits[:, 10:]
+    close(model(PROMPT[:, 10:], attention_mask=real, cache=cache).logits, expected)
+
+
 @torch.no_grad()
 def test_a_hybrid_that_records_its_past_is_cropped():
     model, tokens = tiny("lfm2"), PROMPT[:1]

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 import qgen
 from qgen.integrations.transformers import ModelCache, attach
 from tests.integrations.test_transformers import PROMPT
+from tests.test_stored import upgrade
 from tests.tiny_models import tiny
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -66,6 +68,18 @@ def test_the_stored_sample_loads():
     model = sample_model()
     expected = read(model, filled(model), 12, 15)
     torch.testing.assert_close(read(model, ModelCache.load(SAMPLE), 12, 15), expected, atol=5e-3, rtol=0)
+
+
+@torch.no_grad()
+def test_a_pickle_from_the_first_release_is_upgraded_and_goes_on(tmp_path):
+    """It holds an empty cache and one of 12 tokens, both of a tiny Mistral."""
+    assert upgrade(STORED / "model_cache_v1.pickle", tmp_path / "new").returncode == 0
+    (empty, old), model = pickle.loads((tmp_path / "new").read_bytes()), tiny("mistral")
+    attach(model, "8bit")
+    torch.testing.assert_close(model(PROMPT[:1], cache=empty).logits, model(PROMPT[:1]).logits, atol=1e-4, rtol=1e-4)
+    old.save(tmp_path / "cache")
+    ours, theirs = (model(PROMPT[:1, 12:], cache=each).logits for each in (old, ModelCache.load(tmp_path / "cache")))
+    assert torch.equal(ours, theirs) and old.get_seq_length() == 15
 
 
 def test_another_models_file_is_refused():

@@ -19,8 +19,14 @@ _SWITCHING = threading.Lock()
 
 
 def cache_keyword(model: Any) -> str:
-    """transformers renamed this argument, and a model silently swallows the name that it does not know."""
-    return "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
+    """transformers renamed this argument, and a model silently swallows the name that it does not know.
+
+    A subclass or a wrapper whose `forward` takes only `**kwargs` goes by the model that it passes them to.
+    """
+    kinds = (kind for each in model.modules() if isinstance(each, PreTrainedModel) for kind in type(each).__mro__)
+    forwards = (vars(kind)["forward"] for kind in kinds if "forward" in vars(kind))
+    names = (name for forward in forwards for name in inspect.signature(forward).parameters)
+    return next((name for name in names if name in ("cache", "past_key_values")), "past_key_values")
 
 
 def attachment_of(model: Any) -> "Attachment | None":
@@ -70,6 +76,7 @@ class Attachment:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def enter(self, cache: ModelCache) -> None:
+        cache.check_whole()
         if cache.is_loaded:
             check_same_model("the cache", cache.identity, self.identity)
         with _SWITCHING:
@@ -110,6 +117,9 @@ def _forward(attachment: Attachment, keyword: str, forward: Any, /, *args: Any, 
     attachment.enter(caches[0])
     try:
         return forward(*args, **_renamed(keyword, kwargs))
+    except BaseException:
+        caches[0].note_failure()
+        raise
     finally:
         attachment.leave(caches[0])
 

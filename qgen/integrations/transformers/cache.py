@@ -40,6 +40,7 @@ class ModelCache(Cache):  # type: ignore[misc]
 
     identity: Identity | None = None  # This describes the model that filled it.
     is_loaded = False
+    is_torn = False  # A pass failed after some layers had taken its tokens.
     passes = 0  # This many calls of an attached model are using it now.
     device: Any = None  # A file is loaded there.
 
@@ -86,7 +87,22 @@ class ModelCache(Cache):  # type: ignore[misc]
 
     def _check_attached(self) -> None:
         if not self.passes:
-            raise ArgumentError("this is qgen's cache, and the model is not attached; call attach(model, policy) first")
+            raise ArgumentError(
+                "this is qgen's cache, and the model is not attached; call attach(model, policy) first, and only then "
+                "look up its forward"
+            )
+
+    def note_failure(self) -> None:
+        """A recurrent state cannot show that it is ahead, so one that does not count its tokens is taken to be."""
+        recurrent = [layer for layer in self.layers if isinstance(layer, LinearAttentionLayer) and states_of(layer)]
+        lengths = {int(getattr(layer, "cumulative_length_linear", -1)) for layer in recurrent}
+        self.is_torn |= len(lengths | {layer.get_seq_length() for layer in self.attention_layers}) > 1
+
+    def check_whole(self) -> None:
+        if self.is_torn:
+            raise ArgumentError(
+                "a forward pass failed after some of the cache's layers had taken its tokens; reset() it"
+            )
 
     def get_mask_sizes(self, *args: Any, **kwargs: Any) -> Any:
         self._check_attached()
@@ -100,6 +116,7 @@ class ModelCache(Cache):  # type: ignore[misc]
         return int(super().get_seq_length(layer_idx))
 
     def reset(self) -> None:
+        self.is_torn = False
         for layer in self.layers:
             if type(layer) is LinearAttentionLayer:  # Its own `reset` would keep the batch size.
                 LinearAttentionLayer.__init__(layer, number_of_states=layer.number_of_states)
@@ -138,6 +155,7 @@ class ModelCache(Cache):  # type: ignore[misc]
 
     def save(self, path: Any) -> None:
         """Writes one safetensors file, whole or not at all. Nothing is dequantized."""
+        self.check_whole()
         io.write(path, self.layers, self.identity)
 
     @_OnClassOrInstance
@@ -153,6 +171,7 @@ class ModelCache(Cache):  # type: ignore[misc]
         layers, identity = io.read(path, device, backend)
         check_same_model(str(path), identity, cache.identity)
         cache.layers, cache.identity, cache.is_loaded, cache.device = layers, identity, True, device
+        cache.is_torn = False
         return cache
 
 

@@ -22,8 +22,11 @@ def _mask(ordinary: str, **given: Any) -> Any:
     if not isinstance(offset := given.get("kv_offset"), OwnOffset):
         return AttentionMaskInterface()[ordinary](**given)
     batch, past, queries = given["batch_size"], int(given["q_offset"]), given["q_length"]
+    # Mistakes are refused here, before a recurrent layer has taken the tokens.
     offset.layer.check_batch(batch)
-    return Masking(given["mask_function"], given["attention_mask"], past, queries, batch, given["device"])
+    masking = Masking(given["mask_function"], given["attention_mask"], past, queries, batch, given["device"])
+    offset.layer.check_padding(masking)
+    return masking
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -58,6 +58,11 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
         self.policy, self._backend, self._is_dry = policy, backend, is_dry
         Layer.reset(self)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if "_policy" in state:  # This was its name in qgen 0.1.
+            self.policy = self.__dict__.pop("_policy")
+
     def reset(self) -> None:
         self.cache: KVCache | None = None
         self.is_initialized = self.record_past = self.is_waiting = False
@@ -91,6 +96,10 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
                 "or match it with batch_repeat_interleave() or batch_select_indices()"
             )
 
+    def check_padding(self, masking: Masking) -> None:
+        if self.cache is not None and masking.past_lengths != self.cache.seq_lens.tolist():
+            raise ArgumentError("attention_mask does not hide the same cached tokens as when they were stored")
+
     def update(self, key_states: Any, value_states: Any, *_: Any, **__: Any) -> tuple[Any, Any]:
         self.is_waiting = True
         return Pending(self, key_states), Pending(self, value_states)
@@ -105,8 +114,6 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
             raise ArgumentError(
                 "the cache's layers hold different numbers of tokens, as after a forward pass that failed; reset() it"
             )
-        if appends and masking.past_lengths != cache.seq_lens.tolist():
-            raise ArgumentError("attention_mask does not hide the same cached tokens as when they were stored")
         dropped, window = self._dropped(masking.cached), masking.window
         if self._freed > dropped and masking.sees_before(self._freed):
             raise UnsupportedModelError("its mask keeps tokens that an earlier, narrower mask let the cache free")
