@@ -111,6 +111,17 @@ def test_the_decoder_and_its_forward_take_the_cache_too():
         assert cache.get_seq_length() == 15
 
 
+@torch.no_grad()
+def test_a_forward_that_was_looked_up_before_attach_takes_the_cache():
+    model = tiny("llama", "sdpa")
+    forward = model.model.forward
+    expected, given = forward(PROMPT).last_hidden_state, {cache_keyword(model): attach(model, "float32")}
+    states = torch.cat([forward(ids, **given).last_hidden_state for ids in PROMPT.split(10, dim=1)], dim=1)
+    torch.testing.assert_close(states, expected, atol=1e-4, rtol=1e-4)
+    detach(model)
+    assert model.config._attn_implementation == "sdpa"
+
+
 @pytest.mark.parametrize("kind", ["llama", "lfm2", "deepseek_v3"])
 @torch.no_grad()
 def test_a_misused_cache_names_the_cause(kind):

@@ -43,7 +43,7 @@ def attach(model: Any, policy: ModelPolicy, *, backend: str | None = None, defau
             raise UnsupportedModelError(f"qgen cannot serve {type(model).__name__}: {error}") from error.__cause__
         raise
     cache = ModelCache.replacing(_ordinary_cache(model), *recipe)
-    cache.device = model.device
+    cache.device, cache.attachment_key = model.device, attachment.key
     cache.identity = attachment.identity = identity_of(model)
     if default:
         attachment.default = recipe

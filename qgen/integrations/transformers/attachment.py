@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+import uuid
 from collections.abc import Callable
 from functools import partial, update_wrapper
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from transformers import DynamicCache, PreTrainedModel
 
-from qgen.integrations.transformers.cache import ModelCache
+from qgen.integrations.transformers.cache import ATTACHMENTS, ModelCache
 from qgen.integrations.transformers.identity import check_same_model, identity_of
 from qgen.integrations.transformers.interface import IMPLEMENTATIONS
 from qgen.integrations.transformers.layers import DequantizingLayer, Layer
@@ -39,7 +40,9 @@ class Attachment:
     def __init__(self, model: Any) -> None:
         self.model, self.identity = model, identity_of(model)
         self.default: tuple[type[Layer], list[LayerPolicy], str | None] | None = None  # as `replacing` takes them
-        self.is_on, self._passes = True, 0
+        self.is_on, self._passes, self._stays = True, 0, False
+        ATTACHMENTS[key := uuid.uuid4().hex] = self
+        self.key = key
         self._before: list[str] = []
         self._wrapped: list[tuple[Any, str, Any, Any]] = []
 
@@ -67,6 +70,10 @@ class Attachment:
     def remove(self) -> None:
         """A wrapper that has since been wrapped, as by torch.compile, stays and passes every call on."""
         self.is_on, self.default = False, None
+        with _SWITCHING:
+            if self._stays:
+                self._stays = False
+                self._leave()
         for module, name, before, wrapped in self._wrapped:
             vars(module).pop("_qgen_attachment", None)
             if vars(module).get(name) is wrapped:
@@ -80,18 +87,34 @@ class Attachment:
         if cache.is_loaded:
             check_same_model("the cache", cache.identity, self.identity)
         with _SWITCHING:
-            if not self._passes:
-                self._before = [config._attn_implementation for config in self._configs]
-                if not isinstance(cache.attention_layers[0], DequantizingLayer):
-                    self._switch([self._ours(before) for before in self._before])
-            self._passes, cache.passes, cache.identity = self._passes + 1, cache.passes + 1, self.identity
+            self._enter(switches=not isinstance(cache.attention_layers[0], DequantizingLayer))
+            cache.passes, cache.identity = cache.passes + 1, self.identity
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def leave(self, cache: ModelCache) -> None:
         with _SWITCHING:
-            self._passes, cache.passes = self._passes - 1, cache.passes - 1
-            if not self._passes:
-                self._switch(self._before)
+            cache.passes -= 1
+            self._leave()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def stay_switched(self) -> None:
+        """For a call that no wrapper saw begin, and so none will see end. It lasts until `remove`."""
+        with _SWITCHING:
+            if self.is_on and not self._stays:
+                self._stays = True
+                self._enter(switches=True)
+
+    def _enter(self, switches: bool) -> None:
+        if not self._passes:
+            self._before = [config._attn_implementation for config in self._configs]
+            if switches:
+                self._switch([self._ours(before) for before in self._before])
+        self._passes += 1
+
+    def _leave(self) -> None:
+        self._passes -= 1
+        if not self._passes:
+            self._switch(self._before)
 
     def _ours(self, before: str) -> str:
         if before in IMPLEMENTATIONS:

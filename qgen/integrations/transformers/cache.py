@@ -1,6 +1,7 @@
 """A transformers Cache whose attention layers are KVCaches."""
 
 import copy
+import weakref
 from types import MethodType
 from typing import Any
 
@@ -23,6 +24,8 @@ from qgen.kvcache.policy import LayerPolicy, ModelPolicy, layer_policies
 
 _ATTENTION = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 _HYBRID = (cache_utils.LinearAttentionAndFullAttentionLayer, cache_utils.LinearAttentionAndSlidingWindowAttentionLayer)
+# A cache knows its attachment by a key, so that its copies and pickles hold no model.
+ATTACHMENTS: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 class _OnClassOrInstance:
@@ -42,6 +45,7 @@ class ModelCache(Cache):  # type: ignore[misc]
     is_loaded = False
     is_torn = False  # A pass failed after some layers had taken its tokens.
     passes = 0  # This many calls of an attached model are using it now.
+    attachment_key = ""
     device: Any = None  # A file is loaded there.
 
     def __init__(self, layers: int, policy: ModelPolicy, backend: str | None, is_dry: bool = False) -> None:
@@ -105,11 +109,18 @@ class ModelCache(Cache):  # type: ignore[misc]
             )
 
     def get_mask_sizes(self, *args: Any, **kwargs: Any) -> Any:
-        self._check_attached()
+        if self.passes or any(type(layer) is not Layer for layer in self.layers):
+            self._check_attached()
+        else:  # The call may be of a `forward` that was looked up before `attach`. Its mask will show.
+            for layer in self.layers:
+                layer.has_own_mask = False
+            if attachment := ATTACHMENTS.get(self.attachment_key):
+                attachment.stay_switched()
         return super().get_mask_sizes(*args, **kwargs)
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
-        self._check_attached()
+        if not any(getattr(layer, "has_own_mask", False) for layer in self.layers):
+            self._check_attached()
         return super().update(*args, **kwargs)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:

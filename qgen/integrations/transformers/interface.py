@@ -26,6 +26,7 @@ def _mask(ordinary: str, **given: Any) -> Any:
     offset.layer.check_batch(batch)
     masking = Masking(given["mask_function"], given["attention_mask"], past, queries, batch, given["device"])
     offset.layer.check_padding(masking)
+    offset.layer.has_own_mask = True
     return masking
 
 

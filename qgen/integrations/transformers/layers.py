@@ -49,6 +49,7 @@ class OwnOffset(int):
 class Layer(CacheLayerMixin):  # type: ignore[misc]
     """A layer that `is_dry` only checks that it is used as it must be: its attention gives zeros."""
 
+    has_own_mask = False  # The last mask for it was made by our function, so the model's attention is ours.
     is_compileable, is_croppable, is_sliding, supports_early_init = False, True, False, False
     sliding_window: int | None = None  # This is the window of the layer that transformers would have built.
     _freed = 0  # Older pickles lack it.
