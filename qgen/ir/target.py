@@ -11,6 +11,7 @@ _SHARED_KIB = {
     "sm_86": (99, 100),
     "sm_89": (99, 100),
     "sm_90": (227, 228),
+    "sm_90a": (227, 228),
     "sm_100": (227, 228),
     "sm_120": (99, 100),
 }
@@ -18,6 +19,7 @@ _SHARED_KIB = {
 _VECTORS = {"avx512": (16, 32), "avx2": (8, 16), "neon": (4, 32)}
 
 CUDA_ARCHS = tuple(_SHARED_KIB)
+PORTABLE_ARCHS = tuple(arch for arch in CUDA_ARCHS if not arch.endswith("a"))  # Later GPUs run their code too.
 CPU_ARCHS = tuple(_VECTORS)
 AVX512_FEATURES = ("vnni", "vbmi", "bf16")
 
@@ -50,7 +52,11 @@ class Target:
 
     @property
     def capability(self) -> int:
-        return int(self.arch.removeprefix("sm_"))
+        return int(self.arch.removeprefix("sm_").removesuffix("a"))
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.arch == "sm_90a"
 
     @property
     def shared_bytes_per_block(self) -> int:

@@ -14,7 +14,7 @@ from qgen.arrays.view import View
 from qgen.codegen.plan import Module, Plan
 from qgen.errors import ArgumentError, BackendUnavailableError
 from qgen.ir.dtypes import ITEMSIZE, NUMPY
-from qgen.ir.target import CUDA_ARCHS, Target
+from qgen.ir.target import CUDA_ARCHS, PORTABLE_ARCHS, Target
 from qgen.runtime.backend import CAPTURED, DONE, Backend, Launcher, Outcome
 from qgen.runtime.diagnostics import compile_failure, logged_compile
 
@@ -43,7 +43,7 @@ def _current_device() -> int:
 
 def nearest_target(capability: int, shared_bytes: int) -> Target:
     """The newest target whose kernels a GPU can run. They are compiled for the GPU's own architecture."""
-    for target in map(Target, reversed(CUDA_ARCHS)):
+    for target in map(Target, reversed(PORTABLE_ARCHS)):
         if target.capability <= capability and target.shared_bytes_per_block <= shared_bytes:
             return target
     raise BackendUnavailableError(f"this GPU is sm_{capability}; the cuda back end needs {CUDA_ARCHS[0]} or newer")

@@ -49,7 +49,7 @@ def ptxas_report(source: str, target: Target, name: str = "kernel") -> str:
 
 def _compile(name: str, source: str, target: Target, wanted: str) -> bytes:
     if wanted == "PTX":
-        options, products = [f"-arch=compute_{target.capability}"], ["PTX"]
+        options, products = [f"-arch={target.arch.replace('sm_', 'compute_')}"], ["PTX"]
     else:
         options, products = [f"-arch={target.arch}", "--ptxas-options=-v"], ["CUBIN", "ProgramLog"]
     options += CUPY_OPTIONS
