@@ -37,14 +37,27 @@ class AttentionArguments:
     scalars: dict[str, Any]
     settings: dict[str, Any]  # These go by the options' names.
     cache: CacheLayout | None = None  # With one, k and v have no arrays of their own.
+    v_in_k: bool = False
 
 
-def split_attention(q: Any, k: Any, v: Any, options: Mapping[str, Any]) -> AttentionArguments:
+def split_attention(
+    q: Any, k: Any, v: Any, options: Mapping[str, Any], v_in_k: bool | None = None
+) -> AttentionArguments:
+    """`v_in_k` says whether to look for V in K. By default that is done if V is narrower.
+
+    One array for both is more often a stand-in for two, as when kernels are warmed up or a call is prepared.
+    """
     query = view_of("q", q)
-    return split_options(query, packed_of("k", k, query), packed_of("v", v, query), options)
+    keys, values = packed_of("k", k, query), packed_of("v", v, query)
+    if keys.codes.address != values.codes.address:
+        return split_options(query, keys, values, options)
+    is_sought = values.shape[3:] < keys.shape[3:] if v_in_k is None else v_in_k
+    return split_options(query, keys, values, options, is_sought and keys.begins_with(values))
 
 
-def split_options(query: View, keys: Packed, values: Packed, options: Mapping[str, Any]) -> AttentionArguments:
+def split_options(
+    query: View, keys: Packed, values: Packed, options: Mapping[str, Any], v_in_k: bool = False
+) -> AttentionArguments:
     """Checks only what the shape leaves out, which is the scalars' values."""
     kv_len = keys.tokens
     scalars: dict[str, Any] = {"kv_len": kv_len, "k_tensor_scale": keys.factor, "v_tensor_scale": values.factor}
@@ -74,7 +87,7 @@ def split_options(query: View, keys: Packed, values: Packed, options: Mapping[st
     # With pages, the table's shape settles the number of keys.
     is_paged = "page_table" in arrays
     shape = [
-        query.shape, query.dtype, query.device, query.row_alignment(), keys.form, values.form,
+        query.shape, query.dtype, query.device, query.row_alignment(), keys.form, values.form, v_in_k,
         kv_len if is_paged else bound(kv_len), kv_len == values.tokens, functions or tuple(settings.items()),
         scalars.get("max_query_len"), "window" in scalars and bound(scalars["window"]), *scalars,
     ]  # fmt: skip
@@ -85,7 +98,7 @@ def split_options(query: View, keys: Packed, values: Packed, options: Mapping[st
         if field in _OVER_KEYS and kv_len > 1 and sizes[-1:] == (kv_len,):
             sizes = (*sizes[:-1], "keys")
         shape += field, sizes, view.dtype, view.device, view.is_aligned()
-    return AttentionArguments(tuple(shape), query, keys, values, arrays, scalars, settings)
+    return AttentionArguments(tuple(shape), query, keys, values, arrays, scalars, settings, None, v_in_k)
 
 
 def _trace(q: View, settings: dict[str, Any], arrays: dict[str, View], scalars: dict[str, Any]) -> Hashable:

@@ -80,7 +80,7 @@ def _spec(arguments: AttentionArguments, gqa: int) -> AttentionSpec:
         fields[f"{name}_format"] = layout.format
         fields[f"{name}_dtype"] = layout.scale_type if layout.format.scale == "input" else None
     fields["head_dim"], fields["v_head_dim"] = arguments.k.shape[3], arguments.v.shape[3]
-    return AttentionSpec(gqa=gqa, dtype=arguments.q.dtype, **fields)
+    return AttentionSpec(gqa=gqa, dtype=arguments.q.dtype, v_in_k=arguments.v_in_k, **fields)
 
 
 def _check_lists(arguments: AttentionArguments, batch: int, most_queries: int) -> BlockLists | None:

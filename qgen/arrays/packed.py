@@ -45,6 +45,14 @@ class Packed:
         factors = self.head_scales and self.head_scales.whole_form()
         return self.layout.format._text, factors, self.dtype, *map(View.whole_form, self.views)
 
+    def begins_with(self, other: "Packed") -> bool:
+        """Whether `other` is a view of this tensor's first channels, so that it holds their values at all times."""
+        if not self.layout.begins_with(other.layout) or not all(map(View.begins_with, self.views, other.views)):
+            return False
+        if self.head_scales is None or other.head_scales is None:
+            return self.head_scales is other.head_scales and self.factor == other.factor
+        return self.head_scales.begins_with(other.head_scales)
+
 
 class Plain(Packed):
     """An array, as a tensor in the format of its dtype. Each call makes one, so it puts off what few calls need."""

@@ -78,6 +78,15 @@ class View:
         axes = zip(self.shape, self.strides, dense_strides(self.shape, self.dtype), strict=True)
         return all(size <= 1 or stride == dense for size, stride, dense in axes)
 
+    def begins_with(self, other: "View") -> bool:
+        """Whether `other` is this array, cut short along the last axis at most."""
+        if (self.address, self.dtype, self.device) != (other.address, other.dtype, other.device):
+            return False
+        if self.shape[:-1] != other.shape[:-1] or self.shape[-1:] < other.shape[-1:]:
+            return False
+        axes = zip(other.shape, self.strides, other.strides, strict=False)
+        return self.strides == other.strides or all(size <= 1 or ours == theirs for size, ours, theirs in axes)
+
     def row_alignment(self) -> int:
         """The largest power of two, up to 16, that divides the address of every row; 0 if the rows have gaps."""
         shape, strides = self.shape, self.strides

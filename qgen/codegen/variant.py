@@ -11,6 +11,7 @@ from qgen.codegen.lanes import print_vectors
 from qgen.codegen.plan import Module
 from qgen.codegen.render import render
 from qgen.codegen.signature import Field, Signature, array, scalar
+from qgen.errors import ArgumentError
 from qgen.formats.catalogue import row_layout
 from qgen.ir.cache_layout import CacheLayout
 from qgen.ir.dtypes import NUMPY
@@ -119,6 +120,11 @@ def variant_of(spec: AttentionSpec) -> Variant:
         row_layout(spec.k_format, spec.head_dim, spec.k_dtype),
         row_layout(spec.v_format, spec.v_head_dim, spec.v_dtype),
     )
+    if spec.v_in_k and not k.begins_with(v):
+        raise ArgumentError(
+            f"v_in_k needs K and V in one format that does not rotate, from one dtype; K is {k.format.name} from "
+            f"{spec.k_dtype} and V is {v.format.name} from {spec.v_dtype}"
+        )
     canonical = {
         "k_format": k.format,
         "v_format": v.format,

@@ -112,6 +112,11 @@ class RowLayout:
         scales = self.scales_per_row * self.scale_bytes if self.scale_dtype else 0
         return self.row_bytes + scales / self.token_block + self.bias_row_bytes / self.token_unit
 
+    def begins_with(self, other: "RowLayout") -> bool:
+        """Whether the first bytes of a row's parts, read in the `other` layout, give the row's first values."""
+        is_alike = (self.format, self.scale_type) == (other.format, other.scale_type)
+        return is_alike and other.width <= self.width and not self.format.rotate
+
     def part_tokens(self, part: str) -> int:
         """The tokens that share a row of the array of that name."""
         return {"codes": 1, "scales": self.token_block, "biases": self.token_unit}[part]

@@ -16,6 +16,8 @@ from qgen.ir.mods import MAX_PARAM_AXES, MAX_PARAMS, Param, trace_mod
 MAX_HEAD_DIM = 1024
 MAX_GQA = 4096
 FLAGS = ("causal", "window", "softcap", "mask", "bias", "alibi", "paged", "batch_invariant", "key_blocks")
+# Stored specs name these only where they are set, so that qgen 0.1 can read all others, and so a shared tuning file.
+_LATER_FLAGS = ("key_blocks", "v_in_k")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,8 @@ class AttentionSpec:
     `dtype` is q's. Formats default to it, and so do `out_dtype` and `k_dtype` and `v_dtype`, the dtypes that K and V
     were quantized from, which matter to formats that keep their scales in that type. `params` takes example values:
     only their dtypes and ranks are kept. `score_mod` and `mask_mod` are traced at once, and compare by their traces.
+
+    `v_in_k` says that V is a view of K's first channels, as in MLA. V's format and dtype then default to K's.
     """
 
     head_dim: int
@@ -48,6 +52,7 @@ class AttentionSpec:
     paged: bool = False
     batch_invariant: bool = False
     key_blocks: bool = False
+    v_in_k: bool = False
     score_mod: Callable[..., Any] | None = field(default=None, compare=False)
     mask_mod: Callable[..., Any] | None = field(default=None, compare=False)
     params: Any = ()
@@ -61,6 +66,11 @@ class AttentionSpec:
         for name in ("head_dim", "v_head_dim"):
             size = self.head_dim if settled[name] is None else settled[name]
             settled[name] = validate.integer(name, size, 1, MAX_HEAD_DIM)
+        settled["v_in_k"] = validate.flag("v_in_k", self.v_in_k)
+        if self.v_in_k:
+            if self.v_head_dim > self.head_dim:
+                raise ArgumentError(f"v_head_dim is {self.v_head_dim}; v_in_k allows at most K's {self.head_dim}")
+            settled |= {f"v_{x}": settled[f"k_{x}"] for x in ("format", "dtype") if settled[f"v_{x}"] is None}
         for name in ("k_dtype", "v_dtype", "out_dtype"):
             settled[name] = self.dtype if settled[name] is None else float_dtype(name, settled[name])
         for name in ("k_format", "v_format"):
@@ -81,8 +91,7 @@ class AttentionSpec:
     def to_json(self) -> str:
         if self.score_mod is not None or self.mask_mod is not None:
             raise ArgumentError("a spec with a score_mod or mask_mod cannot be written as JSON")
-        # Without the flag that it lacks, qgen 0.1 can still read the spec, and so a shared tuning file.
-        names = (name for name in _STORED if name != "key_blocks" or self.key_blocks)
+        names = (name for name in _STORED if name not in _LATER_FLAGS or getattr(self, name))
         return spec_json.dumps({name: getattr(self, name) for name in names})
 
     @classmethod
@@ -92,6 +101,7 @@ class AttentionSpec:
 
 _STORED = (
     "head_dim", "v_head_dim", "gqa", "dtype", "k_format", "v_format", "k_dtype", "v_dtype", "out_dtype", *FLAGS,
+    "v_in_k",
 )  # fmt: skip
 
 

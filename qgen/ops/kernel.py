@@ -99,7 +99,7 @@ class Kernel:
         for name, value in options.items():
             if name in self._settled and name != "out_dtype" and value != self._settled[name]:
                 raise ArgumentError(f"{name} is {value!r}, but the kernel's spec says {self._settled[name]!r}")
-        arguments = split_attention(q, k, v, {**self._given, **options})
+        arguments = split_attention(q, k, v, {**self._given, **options}, self.spec.v_in_k)
         shape = attention_shape(arguments.shape, arguments)
         if shape is not self._last_fitting:
             self._check_fits(shape.spec)
@@ -116,7 +116,7 @@ class Kernel:
             if getattr(compiled, flag) != getattr(called, flag):
                 need = "needs" if getattr(compiled, flag) else "takes no"
                 raise ArgumentError(f"the kernel's spec has {flag}={getattr(compiled, flag)}, so it {need} {argument}")
-        for name in (*_SHAPED, "out_dtype"):
+        for name in (*_SHAPED, "out_dtype", "v_in_k"):
             if getattr(compiled, name) != getattr(called, name):
                 raise ArgumentError(
                     f"the arguments have {name}={getattr(called, name)!r}, but the kernel's spec has "

@@ -51,6 +51,7 @@ class PreparedCall:
         """`own_names` are what the caller calls some arrays, by their fields of Args."""
         executable, self._results = bind_attention(arguments, shape, backend, out, preferred)
         self._tensors = {name: each for name, each in (("k", arguments.k), ("v", arguments.v)) if each.parts}
+        self._v_in_k = arguments.v_in_k
         names = {"q": "q", "out": "out"} | {field: ARRAYS[field][0] for field in arguments.arrays if field in ARRAYS}
         names |= own_names or {}
         self._arrays = {name: field for field, name in names.items()}
@@ -81,7 +82,7 @@ class PreparedCall:
 
     def _views_of(self, replacements: Mapping[str, Any]) -> dict[str, View]:
         """By their fields of Args."""
-        like, views = self._call.like, {}
+        like, views, tensors = self._call.like, {}, self._tensors
         for name, given in replacements.items():
             if name in self._arrays:
                 if given is not None or name != "out":
@@ -89,6 +90,7 @@ class PreparedCall:
                     views[self._arrays[name]] = view(name, given, like)
             elif name in self._tensors:
                 packed = _same_format(name, packed_of(name, given, like), self._tensors[name])
+                tensors = tensors | {name: packed}
                 views |= {f"{name}_{part}": view for part, view in packed.parts.items()}
                 if packed.head_scales is not None:
                     views[f"{name}_head_scales"] = packed.head_scales
@@ -102,6 +104,11 @@ class PreparedCall:
                 raise ArgumentTypeError(
                     f"this call can replace only its arrays, {names}; to change {name}, prepare another"
                 )
+        if self._v_in_k and tensors is not self._tensors and not tensors["k"].begins_with(tensors["v"]):
+            raise ArgumentError(
+                "v is not a view of k's first channels, as it was when the call was prepared; replace both, or "
+                "prepare another"
+            )
         return views
 
 

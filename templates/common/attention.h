@@ -39,6 +39,7 @@ INLINE ${type} ${role}(const Args& args, ${score}int64 b, int64 h, int64 q_pos, 
 
 struct Spec {
   static constexpr int HEAD_DIM = ${spec.head_dim}, V_HEAD_DIM = ${spec.v_head_dim};
+  static constexpr bool V_IN_K = ${spec.v_in_k};  // V is K's first channels.
   static constexpr int GQA = ${spec.gqa};  // query heads for each KV head
   static constexpr Type Q_TYPE = ${spec.dtype | type}, OUT_TYPE = ${spec.out_dtype | type};
   static constexpr bool CAUSAL = ${spec.causal}, WINDOW = ${spec.window}, SOFTCAP = ${spec.softcap};
