@@ -39,3 +39,7 @@ class CompileError(QgenError, RuntimeError):
 
 class SimulationError(QgenError, RuntimeError):
     """The simulator caught a kernel, or its launch, doing something illegal."""
+
+
+class TrialError(QgenError, RuntimeError):
+    """The process in which the tuner tried a schedule hung or crashed."""

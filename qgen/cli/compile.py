@@ -22,7 +22,7 @@ def compile(
         raise ArgumentError("give a spec's file or a variant's flags, not both")
     specs = [_read(file) for file in files] if files else [variant.spec()]
     backend = variant.backend_name(prefers_gpu=True)
-    folder = "CuPy's kernel cache" if backend == "cuda" else store.cache_dir()
+    folder = "CuPy's kernel cache" if backend.startswith("cuda") else store.cache_dir()
     count = sum(qgen.compile(spec, backend).build_all() for spec in specs)
     if as_json:
         print_json({"folder": str(folder), "backend": backend, "kernels": count})

@@ -14,6 +14,7 @@ from qgen.ir.cards import CARDS
 from qgen.ir.target import CUDA_ARCHS
 from qgen.runtime.select import backend_named
 from qgen.tuning import static
+from qgen.tuning.estimate import estimate
 from qgen.tuning.workload import Workload
 
 _MAX_KEYS, _MAX_REQUESTS, _MAX_KV_HEADS = 2**30, 65536, 256
@@ -38,11 +39,22 @@ def explain(
         raise ArgumentError(f"--lengths describes a decoding batch; it does not go with --phase {phase}")
     batch = [workload.tokens] if lengths is None else parse_lengths(lengths)
     schedule, card = static.legal_schedules(workload)[0], CARDS[target.arch]
-    code, counted = static.read_machine_code(workload, schedule, batch), static.simulate(workload, schedule)
+    found = estimate(workload, schedule, batch)
+    code, counted, tile = found.code, found.counted, found.tile
     if as_json:
-        print_json({"target": str(target), **asdict(code), **asdict(counted), "card": card.name, "bound": code.bound})
+        estimates = {
+            "card": card.name,
+            "estimated_tile_clocks": {"issue": tile.issue, "tensor cores": tile.tensor, "shared memory": tile.shared},
+            "estimated_ceiling_tflops": tile.ceiling_tflops,
+            "estimated_seconds": found.seconds,
+            "estimated_tflops": found.tflops,
+            "bound": found.bound,
+        }
+        print_json({"target": str(target), **asdict(code), **asdict(counted), **estimates})
         return
 
+    loop, product = ("consumer's loop", "HGMMA") if schedule.is_wgmma else ("main loop", "HMMA")
+    mma = "" if schedule.is_wgmma else f", {counted.simulated_mma_per_trip:.0f} mma"
     facts = {
         "registers": f"{code.registers}",
         "spills": show_bytes(code.spill_bytes),
@@ -52,9 +64,10 @@ def explain(
         "blocks": f"{code.blocks} for {card.sms} SMs",
         "imbalance": code.imbalance and f"{code.imbalance:.2f} times an equal share of keys, on the busiest SM",
         "in flight on an SM": code.bytes_in_flight and show_bytes(code.bytes_in_flight),
-        "main loop, SASS": code.instructions_per_trip and f"{code.instructions_per_trip}, {code.mma_per_trip} HMMA",
+        f"{loop}, SASS": code.instructions_per_trip and f"{code.instructions_per_trip}, {code.mma_per_trip} {product}",
+        "producer's loop, SASS": code.producer_instructions_per_trip and f"{code.producer_instructions_per_trip}",
         "instructions per KV byte": code.instructions_per_kv_byte and f"{code.instructions_per_kv_byte:.3f}",
-        "main loop, PTX run": f"{counted.ptx_instructions_per_trip:.0f}, {counted.simulated_mma_per_trip:.0f} mma",
+        "main loop, PTX run": f"{counted.ptx_instructions_per_trip:.0f}{mma}",
         "bytes read per KV byte": f"{counted.bytes_read_per_kv_byte:.2f}",
         "bank conflicts": f"{counted.bank_conflict_share:.1%} of shared memory's passes",
     }
@@ -62,8 +75,12 @@ def explain(
     print(f"{describe(schedule)}, for {target}")
     print(f"{workload.queries * len(batch):,} queries over {sum(batch):,} tokens{requests}\n")
     print_table(("", ""), [(name, text) for name, text in facts.items() if text], text_columns=2)
-    limits = ", ".join(f"{limit} {show_seconds(seconds)}" for limit, seconds in code.estimated_seconds.items())
-    print(f"\nEstimate for the {card.name}, not a measurement: bound by {code.bound} ({limits}).")
+    limits = ", ".join(f"{limit} {show_seconds(seconds)}" for limit, seconds in found.seconds.items())
+    print(f"\nEstimate for the {card.name}, not a measurement: bound by {found.bound} ({limits}).")
+    print(
+        f"A tile takes an estimated {tile.issue:,.0f} clocks of issue, {tile.tensor:,.0f} of the tensor cores and "
+        f"{tile.shared:,.0f} of shared memory: a ceiling of {tile.ceiling_tflops:,.0f} TFLOP/s."
+    )
 
 
 def parse_lengths(text: str) -> list[int]:

@@ -1,5 +1,6 @@
 """`qgen run`."""
 
+import math
 from dataclasses import asdict, dataclass, replace
 from typing import Annotated
 
@@ -82,7 +83,8 @@ def run(
 
 def _three_sizes(variant: VariantFlags) -> list[VariantFlags]:
     """4 bits, 8 bits and q's own dtype, in the largest usual group that fits the head."""
-    group = next((n for n in (64, 32) if not misfit(qgen.formats.get(f"affine4_g{n}"), variant.head_dim)), 16)
+    channels = math.gcd(variant.head_dim, variant.v_head_dim or 0)
+    group = next((n for n in (64, 32) if not misfit(qgen.formats.get(f"affine4_g{n}"), channels)), 16)
     return [replace(variant, kv=name) for name in (f"affine4_g{group}", f"affine8_g{group}", variant.dtype)]
 
 

@@ -24,7 +24,7 @@ def tune(
         int | None, typer.Option(min=1, max=MAX_TOKENS, help="Cached tokens: 32768, or 2048 for prefill.")
     ] = None,
     budget: Annotated[float, typer.Option(min=0, help="Seconds after which no new schedule is tried.")] = 120,
-    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 if any schedule is wrong.")] = False,
+    strict: Annotated[bool, typer.Option("--strict", help="Exit with 1 if any schedule is wrong or hangs.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Check and time a variant's schedules on this device, and store the winner for later calls.
@@ -50,9 +50,11 @@ def has_succeeded(search: Search, strict: bool = False) -> bool:
     wrong = sum(trial.dropped is not None and trial.error is not None for trial in search.trials)
     if wrong:
         typer.echo(f"qgen: {wrong} of {len(search.trials)} schedules are beyond the error bound", err=True)
+    if failed := sum(trial.failed for trial in search.trials):
+        typer.echo(f"qgen: {failed} of {len(search.trials)} schedules hung or crashed", err=True)
     if search.winner is None:
         typer.echo("qgen: no schedule that was tried can be used", err=True)
-    return search.winner is not None and not (strict and wrong)
+    return search.winner is not None and not (strict and (wrong or failed))
 
 
 def run_search(search: Search, budget_s: float) -> bool:

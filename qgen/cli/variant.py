@@ -13,7 +13,7 @@ from qgen.errors import ArgumentError, BackendUnavailableError
 from qgen.ir import validate
 from qgen.ir.spec import AttentionSpec
 from qgen.ir.target import CPU_ARCHS, CUDA_ARCHS, Target
-from qgen.runtime.cuda import cuda_backend
+from qgen.runtime.cuda import backend_name_of, cuda_backend
 from qgen.runtime.select import backend_named
 
 DEFAULT_FORMAT = "affine4_g64"
@@ -36,6 +36,8 @@ def why_no_gpu() -> str | None:
 @dataclass(frozen=True)
 class VariantFlags:
     head_dim: Annotated[int, _flag("--head-dim", "Channels of a head.")] = 128
+    v_head_dim: Annotated[int | None, _flag("--v-head-dim", "Channels of V, if not those of --head-dim.")] = None
+    v_in_k: Annotated[bool, _flag("--v-in-k", "V is K's first channels, as in MLA.")] = False
     gqa: Annotated[int, _flag("--gqa", "Query heads for each KV head.")] = 4
     dtype: Annotated[str, _flag("--dtype", "Of the queries: float16, bfloat16 or float32.", "DTYPE")] = "float16"
     kv: Annotated[str | None, _flag("--kv", f"Format of K and V; by default {DEFAULT_FORMAT}.", "FORMAT")] = None
@@ -49,8 +51,8 @@ class VariantFlags:
     )
     target: Annotated[
         str | None,
-        _flag("--target", "cpu, cuda, sim, or an architecture such as sm_90 or avx2; by default the GPU, else the CPU.",
-              "TARGET"),
+        _flag("--target", "cpu, cuda, cuda:sm_90a, sim, or an architecture such as sm_90 or avx2; by default the GPU, "
+              "else the CPU.", "TARGET"),
     ] = None  # fmt: skip
 
     def __post_init__(self) -> None:
@@ -62,8 +64,10 @@ class VariantFlags:
     def spec(self) -> AttentionSpec:
         k, v = (next(name for name in (own, self.kv, DEFAULT_FORMAT) if name is not None) for own in (self.k, self.v))
         spec = AttentionSpec(
-            head_dim=self.head_dim, gqa=self.gqa, dtype=self.dtype, k_format=k, v_format=v,
+            head_dim=self.head_dim, v_head_dim=self.head_dim if self.v_head_dim is None else self.v_head_dim,
+            gqa=self.gqa, dtype=self.dtype, k_format=k, v_format=k if self.v_in_k and self.v is None else v,
             causal=self.causal, window=self.window is not None, softcap=bool(self.softcap), paged=self.paged,
+            v_in_k=self.v_in_k,
         )  # fmt: skip
         variant_of(spec)  # refuses a format that is unknown, or does not fit the head
         return spec
@@ -74,13 +78,10 @@ class VariantFlags:
 
     def backend_name(self, prefers_gpu: bool = False) -> str:
         """Where the target's kernels run here. A GPU architecture's run in the simulator, or on a GPU that matches."""
-        if (
-            prefers_gpu
-            and self.target in CUDA_ARCHS
-            and not why_no_gpu()
-            and self.target == cuda_backend(None).target.arch
-        ):
-            return "cuda"
+        if prefers_gpu and self.target in CUDA_ARCHS and not why_no_gpu():
+            target = Target(self.target)
+            if target.capability == cuda_backend(None).target.capability:
+                return backend_name_of(target)
         if self.target is None:
             return "cpu" if why_no_gpu() else "cuda"
         first = self.target.replace(":", "+").partition("+")[0]

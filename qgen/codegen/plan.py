@@ -14,6 +14,7 @@ class Module:
     source: str
     signature: Signature
     exact: bool = False  # on the CPU, forbids fusing a multiply and an add
+    has_wgmma: bool = False  # It is written for sm_90a, and must be compiled for that.
 
 
 @dataclass(frozen=True)

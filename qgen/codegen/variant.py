@@ -110,7 +110,7 @@ class Variant:
             param_types=[printer.c_type(traced_dtype(NUMPY[param.dtype])) for param in spec.params],
             **context,
         )
-        return Module(name, source, signature)
+        return Module(name, source, signature, has_wgmma=target.has_wgmma)
 
 
 @lru_cache(maxsize=1024)

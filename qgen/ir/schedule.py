@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from qgen.ir import validate
 
-KERNELS = ("decode", "prefill", "general")
+KERNELS = ("decode", "prefill", "general", "wgmma_prefill", "wgmma_mla")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +32,10 @@ class Schedule:
         validate.one_of("kernel", self.kernel, KERNELS)
         for name in ("rows", "keys", "warps", "stages"):
             self.__dict__[name] = validate.integer(name, getattr(self, name), 0, 4096)
+
+    @property
+    def is_wgmma(self) -> bool:
+        return self.kernel.startswith("wgmma")
 
 
 def pick(legal: Sequence[Schedule], preferred: Sequence[Schedule]) -> Schedule:

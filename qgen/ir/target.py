@@ -56,7 +56,7 @@ class Target:
 
     @property
     def has_wgmma(self) -> bool:
-        return self.arch == "sm_90a"
+        return self == WGMMA
 
     @property
     def shared_bytes_per_block(self) -> int:
@@ -74,3 +74,6 @@ class Target:
     @property
     def vector_registers(self) -> int:
         return _VECTORS[self.arch][1]
+
+
+WGMMA = Target("sm_90a")

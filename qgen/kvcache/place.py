@@ -12,7 +12,7 @@ from qgen.arrays.libraries import NUMPY_LIBRARY, view_of
 from qgen.arrays.view import View, dense_strides
 from qgen.errors import ArgumentError, CacheFullError
 from qgen.runtime.backend import Backend
-from qgen.runtime.cuda import CudaBackend
+from qgen.runtime.cuda import WGMMA_BACKEND, CudaBackend
 from qgen.runtime.select import backend_named, select_backend
 
 _CACHE_LINE = 64
@@ -28,7 +28,11 @@ class Place:
 
     @classmethod
     def named(cls, device: Any, backend: str | None, dtype: Any = None) -> "Place":
-        text = ("cuda" if backend == "cuda" else "cpu") if device is None else str(getattr(device, "id", device))
+        text = (
+            ("cuda" if backend in ("cuda", WGMMA_BACKEND) else "cpu")
+            if device is None
+            else str(getattr(device, "id", device))
+        )
         found = re.fullmatch(r"cpu|cuda|(?:cuda:)?(\d+)", text)
         if not found:
             raise ArgumentError(f"device is {device!r}; it must be 'cpu', 'cuda', 'cuda:N' or a GPU's number")

@@ -13,11 +13,12 @@ from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.ir.options import OPTIONS
 from qgen.ir.schedule import Schedule
 from qgen.ir.spec import AttentionSpec
-from qgen.ir.target import CUDA_ARCHS, Target
+from qgen.ir.target import CUDA_ARCHS, WGMMA, Target
 from qgen.ops.attention import bind_attention
 from qgen.ops.prepared import PreparedCall
-from qgen.runtime import nvrtc, tunings
+from qgen.runtime import nvdisasm, nvrtc, tunings
 from qgen.runtime.backend import Backend
+from qgen.runtime.cuda import backend_name_of
 from qgen.runtime.select import backend_named, select_backend
 
 # A spec settles these options. It says of the flagged ones only whether they are present.
@@ -29,7 +30,8 @@ _SHAPED = ("dtype", "head_dim", "v_head_dim", "gqa", "k_format", "v_format", "k_
 def compile(spec: AttentionSpec, target: str = "cpu") -> "Kernel":
     """Builds `spec`'s decode kernel now; its other kernels are built when first needed, or by `build_all`.
 
-    `target` is a back end ("cpu", "cuda", "sim"), or an architecture such as "sm_90", which needs no GPU.
+    `target` is a back end ("cpu", "cuda", "cuda:sm_90a", "sim"), or an architecture such as "sm_90", which needs
+    no GPU.
     """
     return Kernel(spec, target)
 
@@ -48,10 +50,11 @@ class Kernel:
         self._preferred: Sequence[Schedule] = ()
         if isinstance(target, str) and target.startswith("sm_"):
             self._machine = Target(target)
+            self._backend_name = backend_name_of(self._machine)
             for launch in self._plan("decode").launches:
                 nvrtc.compile_cubin(launch.module.source, self._machine, launch.module.name)
         else:
-            backend = backend_named(target)
+            backend, self._backend_name = backend_named(target), target
             self._machine, self._preferred = backend.target, tunings.preferred(self._variant, backend)
             for launch in self._plan("decode").launches:
                 backend.load(launch.module)
@@ -59,7 +62,8 @@ class Kernel:
     def build_all(self) -> int:
         """Puts every kernel that a call of the spec can take in the kernel cache. Returns how many there are."""
         if self.target in CUDA_ARCHS:
-            raise ArgumentError(f"no call loads what is built for {self.target}; build for cuda, on that GPU")
+            name = self._backend_name
+            raise ArgumentError(f"no call loads what is built for {self.target}; build for {name}, on that GPU")
         store.check_writable()
         modules = every_module(self._variant, self._machine, self._preferred)
         for module in modules:
@@ -84,6 +88,30 @@ class Kernel:
     def prefill_source(self) -> str:
         return self._plan("prefill").main.module.source
 
+    @property
+    def ptx(self) -> str:
+        """The decode kernel's, from NVRTC."""
+        return nvrtc.compile_ptx(*self._for_nvrtc("decode", "PTX"))
+
+    @property
+    def prefill_ptx(self) -> str:
+        return nvrtc.compile_ptx(*self._for_nvrtc("prefill", "PTX"))
+
+    @property
+    def sass(self) -> str:
+        """The decode kernel's machine code, as nvdisasm prints it."""
+        return nvdisasm.listing_of(nvrtc.compile_cubin(*self._for_nvrtc("decode", "SASS")))
+
+    @property
+    def prefill_sass(self) -> str:
+        return nvdisasm.listing_of(nvrtc.compile_cubin(*self._for_nvrtc("prefill", "SASS")))
+
+    def _for_nvrtc(self, phase: str, product: str) -> tuple[str, Target, str]:
+        if not self._machine.is_cuda:
+            raise ArgumentError(f"a kernel for {self.target!r} has no {product}; compile for a GPU, as with 'sm_90'")
+        module = self._plan(phase).main.module
+        return module.source, WGMMA if module.has_wgmma else self._machine, module.name
+
     def __call__(self, q: Any, k: Any, v: Any, *, out: Any = None, **options: Any) -> Any:
         executable, results = bind_attention(*self._check(q, k, v, options), out)
         executable.run()
@@ -104,8 +132,8 @@ class Kernel:
         if shape is not self._last_fitting:
             self._check_fits(shape.spec)
             self._last_fitting = shape
-        backend = select_backend("cuda" if self.target in CUDA_ARCHS else self.target, arguments.q)
-        if self.target in CUDA_ARCHS and backend.target != self._machine:
+        backend = select_backend(self._backend_name, arguments.q)
+        if self.target in CUDA_ARCHS and backend.target.capability != self._machine.capability:
             raise ArgumentError(f"the kernel was compiled for {self.target}, but the arrays' GPU is {backend.target}")
         return arguments, shape, backend
 

@@ -36,6 +36,11 @@ class Backend(ABC):
     def device_name(self) -> str:
         """The processor and its target, as reports and stored tunings name it."""
 
+    @property
+    def tuned_as(self) -> tuple[str, ...]:
+        """The devices whose stored tunings it takes. A later one's come first."""
+        return (self.device_name,)
+
     @abstractmethod
     def load(self, module: Module) -> object:
         """Compiles `module`, or finds it compiled."""

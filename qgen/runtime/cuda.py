@@ -14,14 +14,26 @@ from qgen.arrays.view import View
 from qgen.codegen.plan import Module, Plan
 from qgen.errors import ArgumentError, BackendUnavailableError
 from qgen.ir.dtypes import ITEMSIZE, NUMPY
-from qgen.ir.target import CUDA_ARCHS, PORTABLE_ARCHS, Target
+from qgen.ir.target import CUDA_ARCHS, PORTABLE_ARCHS, WGMMA, Target
 from qgen.runtime.backend import CAPTURED, DONE, Backend, Launcher, Outcome
 from qgen.runtime.diagnostics import compile_failure, logged_compile
 
+# A wgmma kernel that has never met hardware could hang a GPU, so "cuda" takes one only where `qgen tune` has chosen it.
+# Set this, to make wgmma Hopper's default, once scripts/gpu_check.py has passed on a real one.
+WGMMA_IS_DEFAULT = False
+WGMMA_BACKEND = f"cuda:{WGMMA}"
+_NVRTC_FOR_WGMMA = (12, 9)  # CuPy adds an -arch of its own to ours, and older releases refuse a second.
 
-def cuda_backend(device: int | None) -> "CudaBackend":
+
+def cuda_backend(device: int | None, name: str = "cuda") -> "CudaBackend":
     """The back end of GPU `device`, or of CuPy's current one."""
-    return backend_of(_current_device() if device is None else device)
+    device = _current_device() if device is None else device
+    return backend_of(device) if name == "cuda" else backend_of(device, name)
+
+
+def backend_name_of(target: Target) -> str:
+    """The back end that runs `target`'s kernels on a GPU of that architecture."""
+    return WGMMA_BACKEND if target.has_wgmma else "cuda"
 
 
 def _current_device() -> int:
@@ -65,15 +77,31 @@ def _foreign_stream(handle: int, device: int) -> Any:
 
 
 class CudaBackend(Backend):
-    name = "cuda"
     device: int
 
-    def __init__(self, device: int) -> None:
-        self.device, self.cupy = device, import_cupy()
+    def __init__(self, device: int, name: str = "cuda") -> None:
+        self.device, self.name, self.cupy = device, name, import_cupy()
         gpu = self.cupy.cuda.Device(device)
         self._processors: int = gpu.attributes["MultiProcessorCount"]
-        self.target = nearest_target(int(gpu.compute_capability), gpu.attributes["MaxSharedMemoryPerBlockOptin"])
+        self._capability = int(gpu.compute_capability)
+        self.target = self.portable = nearest_target(self._capability, gpu.attributes["MaxSharedMemoryPerBlockOptin"])
+        if name == WGMMA_BACKEND and (reason := self.why_no_wgmma()):
+            raise BackendUnavailableError(f"the {name} back end {reason}")
+        if name == WGMMA_BACKEND or (WGMMA_IS_DEFAULT and not self.why_no_wgmma()):
+            self.target = WGMMA
         self._loaded: weakref.WeakKeyDictionary[Module, tuple[Any, dict[str, Any]]] = weakref.WeakKeyDictionary()
+
+    def why_no_wgmma(self) -> str | None:
+        if self._capability != WGMMA.capability:
+            return f"needs a Hopper GPU (sm_90), but GPU {self.device} is sm_{self._capability}; use 'cuda'"
+        try:
+            version = self.cupy.cuda.nvrtc.getVersion()
+        except (RuntimeError, OSError) as error:
+            return f"needs NVRTC, which CuPy cannot load ({error}); run: {INSTALL}"
+        if version < _NVRTC_FOR_WGMMA:
+            needed, found = (".".join(map(str, each)) for each in (_NVRTC_FOR_WGMMA, version))
+            return f"needs NVRTC {needed} or newer, but CuPy loads {found}; upgrade it, or use 'cuda'"
+        return None
 
     @property
     def processors(self) -> int:
@@ -81,18 +109,27 @@ class CudaBackend(Backend):
 
     @property
     def device_name(self) -> str:
-        return f"{self.cupy.cuda.runtime.getDeviceProperties(self.device)['name'].decode()}, {self.target}"
+        return self.name_with(self.target)
+
+    def name_with(self, target: Target) -> str:
+        return f"{self.cupy.cuda.runtime.getDeviceProperties(self.device)['name'].decode()}, {target}"
+
+    @property
+    def tuned_as(self) -> tuple[str, ...]:
+        """The wgmma schedules have a file of their own, since qgen 0.1 passes over any file that names one."""
+        return tuple(map(self.name_with, (self.portable,) if self.why_no_wgmma() else (self.portable, WGMMA)))
 
     def load(self, module: Module) -> tuple[Any, dict[str, Any]]:
         """The RawModule, and those of its kernels that have been looked up."""
         loaded = self._loaded.get(module)
         if loaded is None:
-            raw = self.cupy.RawModule(code=module.source)
+            target = WGMMA if module.has_wgmma else self.target
+            raw = self.cupy.RawModule(code=module.source, options=(f"-arch={WGMMA}",) if module.has_wgmma else ())
             try:
-                with on_device(self.device), logged_compile(module.name, self.target):
+                with on_device(self.device), logged_compile(module.name, target):
                     raw.compile()
             except self.cupy.cuda.compiler.CompileException as error:
-                what = f"NVRTC failed on the {module.name} kernel for {self.target}"
+                what = f"NVRTC failed on the {module.name} kernel for {target}"
                 raise compile_failure(what, module.source, ".cu", str(error)) from None
             except (RuntimeError, OSError) as error:
                 raise BackendUnavailableError(

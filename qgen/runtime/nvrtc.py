@@ -1,5 +1,6 @@
 """NVRTC, for the PTX that the simulator runs and the cubins that show a kernel builds. It needs no GPU."""
 
+import re
 from functools import cache
 from typing import Any
 
@@ -74,7 +75,11 @@ def _compile(name: str, source: str, target: Target, wanted: str) -> bytes:
         return store.fetch((source, *options, product), lambda: build()[product], lambda: f"nvrtc {version()}")
 
     with explained_miss(name, target):
-        return {product: stored(product) for product in products}[wanted]
+        built = {product: stored(product) for product in products}
+    # Where ptxas serialises wgmma or ignores setmaxnreg, it says so only in an `info` line.
+    if objections := re.findall(r".*\(C75\d\d\).*", built.get("ProgramLog", b"").decode(errors="replace")):
+        raise compile_failure(f"ptxas objects to the {name} kernel for {target}", source, ".cu", "\n".join(objections))
+    return built[wanted]
 
 
 def _product(nvrtc: Any, program: Any, product: str) -> bytes:

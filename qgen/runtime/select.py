@@ -24,11 +24,11 @@ def select_backend(name: Any, like: View) -> Backend:
 
 
 def backend_named(name: Any, device: int | None = None) -> Backend:
-    """`device` matters only to "cuda", for which None is the current one."""
+    """`device` matters only on a GPU, where None is the current one."""
     if not isinstance(name, str):
         raise ArgumentTypeError(f"backend is {name!r}; it must be a string, such as 'cpu', 'cuda' or 'sim'")
-    if name == "cuda":
-        return cuda.cuda_backend(device)
+    if name in ("cuda", cuda.WGMMA_BACKEND):
+        return cuda.cuda_backend(device, name)
     return _host_backend(name)
 
 
@@ -49,5 +49,6 @@ def _host_backend(name: str) -> Backend:
 
         return SimulatedBackend(name, Target(arch or "sm_90"))
     raise ArgumentError(
-        f"backend is {name!r}; it must be 'cpu', 'cuda', 'sim', or 'sim:' and one of {', '.join(CUDA_ARCHS)}"
+        f"backend is {name!r}; it must be 'cpu', 'cuda', {cuda.WGMMA_BACKEND!r}, 'sim', or 'sim:' and one of "
+        f"{', '.join(CUDA_ARCHS)}"
     )

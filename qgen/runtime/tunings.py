@@ -36,7 +36,7 @@ def path_for(device: str) -> Path:
 def _core(variant: Variant) -> Variant:
     """Options hardly move the best schedule, so one tuning serves a variant with any of them."""
     options: dict[str, Any] = dict.fromkeys(FLAGS, False) | {"score_mod": None, "mask_mod": None, "params": ()}
-    return variant_of(replace(variant.spec, out_dtype=None, **options))
+    return variant_of(replace(variant.spec, out_dtype=None, v_in_k=False, **options))
 
 
 def _parse(content: bytes, device: str) -> list[Tuning]:
@@ -75,7 +75,16 @@ def load(device: str) -> list[Tuning] | None:
 
 def save(device: str, tuning: Tuning, rivals: Sequence[Schedule]) -> Path:
     """Stores `tuning` in place of any of its `rivals`. A file that cannot be used is set aside, not overwritten."""
-    path, core = path_for(device), _core(variant_of(tuning.spec))
+    return _replace(device, tuning.spec, rivals, [tuning])
+
+
+def remove(device: str, spec: AttentionSpec, schedules: Sequence[Schedule]) -> None:
+    if path_for(device).exists():
+        _replace(device, spec, schedules, [])
+
+
+def _replace(device: str, spec: AttentionSpec, rivals: Sequence[Schedule], new: Sequence[Tuning]) -> Path:
+    path, core = path_for(device), _core(variant_of(spec))
     for folder in (path.parent.parent, path.parent):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     stored = load(device)
@@ -85,7 +94,7 @@ def save(device: str, tuning: Tuning, rivals: Sequence[Schedule]) -> Path:
     kept = [old for old in stored or () if variant_of(old.spec) is not core or old.schedule not in rivals]
     entries = [
         {"spec": json.loads(each.spec.to_json()), "schedule": asdict(each.schedule), "seconds": each.seconds}
-        for each in (*kept, replace(tuning, spec=core.spec))
+        for each in (*kept, *(replace(tuning, spec=core.spec) for tuning in new))
     ]
     store.write_atomically(
         path, json.dumps({"version": VERSION, "device": device, "tunings": entries}, indent=1).encode()
@@ -103,8 +112,9 @@ def forget() -> None:
 @cache
 def _by_variant(backend: Backend) -> dict[AttentionSpec, list[Schedule]]:
     schedules: dict[AttentionSpec, list[Schedule]] = {}
-    for tuning in load(backend.device_name) or ():
-        schedules.setdefault(tuning.spec, []).insert(0, tuning.schedule)
+    for device in backend.tuned_as:
+        for tuning in load(device) or ():
+            schedules.setdefault(tuning.spec, []).insert(0, tuning.schedule)
     return schedules
 
 

@@ -1,18 +1,15 @@
 """Reads the machine code in a cubin, to say what a kernel's main loop costs. It needs nvdisasm, but no GPU."""
 
-import importlib.metadata
+import math
 import re
-import shutil
-import subprocess
-import tempfile
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from qgen.errors import BackendUnavailableError, QgenError
+from qgen.errors import QgenError
+from qgen.runtime.nvdisasm import listing_of
 
-_TIMEOUT_SECONDS = 120
+_SHARED_STORES = ("STS", "STSM", "LDGSTS")
 _LABEL = re.compile(r"([.\w$]+):")
 _INSTRUCTION = re.compile(r"\s*/\*[0-9a-f]+\*/\s+(@!?\w+\s+)?([\w.]+)\s*(.*?)\s*;")
 _TARGET = re.compile(r"`\(([.\w$]+)\)")
@@ -45,31 +42,15 @@ def count_mnemonics(instructions: Sequence[Instruction]) -> Counter[str]:
     return Counter(instruction.mnemonic for instruction in instructions)
 
 
-def find_nvdisasm() -> Path:
-    """The one that pip installed, which matches NVRTC, or else the CUDA toolkit's."""
-    try:
-        files = importlib.metadata.files("nvidia-cuda-nvdisasm") or []
-    except importlib.metadata.PackageNotFoundError:
-        files = []
-    found = next((str(file.locate()) for file in files if file.name == "nvdisasm"), shutil.which("nvdisasm"))
-    if found is None:
-        raise BackendUnavailableError("reading SASS needs nvdisasm; run: pip install nvidia-cuda-nvdisasm")
-    return Path(found)
+def wgmma_flops(instruction: Instruction) -> int:
+    """A whole warpgroup's."""
+    shape = re.match(r"HGMMA\.(\d+)x(\d+)x(\d+)", instruction.opcode)
+    return 2 * math.prod(map(int, shape.groups())) if shape else 0
 
 
 def disassemble(cubin: bytes) -> dict[str, list[Instruction]]:
     """Each kernel's instructions, by its name."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel.cubin")
-        path.write_bytes(cubin)
-        command = [str(find_nvdisasm()), "--print-code", "--no-dataflow", str(path)]
-        try:
-            result = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise QgenError(f"nvdisasm did not run: {error}") from error
-    if result.returncode:
-        raise QgenError(f"nvdisasm cannot read the cubin: {result.stderr.strip()}")
-    return parse(result.stdout)
+    return parse(listing_of(cubin))
 
 
 def parse(listing: str) -> dict[str, list[Instruction]]:
@@ -89,25 +70,67 @@ def parse(listing: str) -> dict[str, list[Instruction]]:
 
 def main_loop(code: Sequence[Instruction], work: str = "HMMA") -> Loop:
     """Of the loops with the most instructions of the mnemonic `work`, the innermost."""
-    whole = _successors(code)
-    whole = _within(whole, {0, *_reached(whole, 0)})
-    working = {position for position, instruction in enumerate(code) if instruction.mnemonic == work}
+    whole, working = _flow_of(code), _positions(code, work)
     best = _busiest_cycle(whole, working)
     if not best:
         raise QgenError(f"the kernel has no loop with {work} in it")
     while best & working <= (inner := _busiest_cycle(_within(whole, _body(whole, best)), working)):
         best = inner
-    forward = _within(whole, best)
+    return _loop(code, whole, best, working)
 
-    # The shortest way round that leaves out none of the work, and no access to memory.
-    stops = sorted(position for position in best if code[position].mnemonic in (work, "LDGSTS", "LDG", "LD", "STS"))
+
+def consumer_loop(code: Sequence[Instruction]) -> Loop:
+    """Of a wgmma kernel's innermost loops that multiply, the one that does so most."""
+    whole, products = _flow_of(code), _positions(code, "HGMMA")
+    loops = list(_innermost(whole, whole, products))
+    if not loops:
+        raise QgenError("the kernel has no loop with HGMMA in it")
+    return _loop(code, whole, max(loops, key=lambda loop: len(loop & products)), products)
+
+
+def producer_loop(code: Sequence[Instruction]) -> Loop:
+    """Of the innermost loops that wait on an mbarrier and do not multiply, the one that most fills shared memory."""
+    whole, products, stores = _flow_of(code), _positions(code, "HGMMA"), _positions(code, *_SHARED_STORES)
+    loops = [loop for loop in _innermost(whole, whole, stores, _waits(code)) if not loop & products]
+    if not loops:
+        raise QgenError("the kernel has no loop that waits on an mbarrier and fills shared memory")
+    return _loop(code, whole, max(loops, key=lambda loop: len(loop & stores)), stores)
+
+
+def _flow_of(code: Sequence[Instruction]) -> Graph:
+    whole = _successors(code)
+    return _within(whole, {0, *_reached(whole, 0)})
+
+
+def _positions(code: Sequence[Instruction], *mnemonics: str) -> set[int]:
+    return {position for position, instruction in enumerate(code) if instruction.mnemonic in mnemonics}
+
+
+def _waits(code: Sequence[Instruction]) -> set[int]:
+    return {position for position, instruction in enumerate(code) if instruction.opcode.startswith("SYNCS.PHASECHK")}
+
+
+def _innermost(whole: Graph, part: Graph, *kinds: set[int]) -> Iterator[set[int]]:
+    """The loops in `part` that hold an instruction of each kind, and no smaller loop that does."""
+    left = set(kinds[0])
+    while loop := _busiest_cycle(part, left):
+        left -= loop
+        if all(loop & kind for kind in kinds):
+            yield from list(_innermost(whole, _within(whole, _body(whole, loop)), *kinds)) or [loop]
+
+
+def _loop(code: Sequence[Instruction], whole: Graph, members: set[int], working: set[int]) -> Loop:
+    """Its steady iteration is the shortest way round that leaves out none of the work, and no access to memory."""
+    forward = _within(whole, members)
+    stops = sorted(members & (working | _positions(code, "LDGSTS", "LDG", "LD", "STS")))
     steady = []
     for start, position in zip(stops, stops[1:] + stops[:1], strict=True):
         came_from = _reached(forward, start, position)
         while (position := came_from[position]) != start:
             steady.append(position)
     iteration = tuple(code[position] for position in sorted(steady + stops))
-    return Loop(iteration, _has_cycle(_within(whole, _body(whole, best))))
+    # Spinning on an mbarrier is no inner loop: a warp that waits leaves the issue slots to others.
+    return Loop(iteration, _has_cycle(_within(whole, _body(whole, members) - _waits(code))))
 
 
 def _within(graph: Graph, members: set[int]) -> Graph:

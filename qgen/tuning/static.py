@@ -1,12 +1,12 @@
 """What a CUDA kernel costs, from its cubin and from the simulator. Nothing here needs a GPU, or is a measured time."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from qgen.codegen.attention import candidates, plan_attention
 from qgen.codegen.plan import Launch, Plan
-from qgen.codegen.variant import variant_of
+from qgen.codegen.variant import Variant, variant_of
 from qgen.ir.cards import CARDS
 from qgen.ir.schedule import Schedule
 from qgen.ir.target import Target
@@ -17,8 +17,7 @@ from qgen.tuning import balance, sass
 from qgen.tuning.workload import Workload
 
 _REGISTER_FILE = 65536
-_ISSUED_PER_CLOCK = 4  # warp instructions, on one SM
-_LATENCY_SECONDS = 600e-9  # of memory under load
+_WARPGROUP = _PRODUCER_WARPS = 4
 _SIMULATED_ITERATIONS = (3, 7)
 
 
@@ -54,9 +53,16 @@ def launch_of(workload: Workload, schedule: Schedule) -> Launch:
     return plan_of(workload, schedule).main
 
 
+def token_bytes(variant: Variant) -> float:
+    return variant.k.bytes_per_token + (0 if variant.spec.v_in_k else variant.v.bytes_per_token)
+
+
 @dataclass(frozen=True)
 class MachineCode:
-    """Instructions are a warp's. A trip is one iteration of the main loop, less the branches it seldom takes."""
+    """Instructions are a warp's. A trip is one iteration of the main loop, less the branches it seldom takes.
+
+    In a wgmma kernel the main loop is a consumer's, and a product is an HGMMA.
+    """
 
     schedule: Schedule
     registers: int
@@ -65,17 +71,16 @@ class MachineCode:
     launches: int
     imbalance: float | None  # the busiest SM's keys over an equal share; None where the GPU itself deals out the tiles
     blocks: int
+    warps: int  # in a block
     blocks_per_sm: int
     occupancy: float
     bytes_in_flight: int | None  # on one SM; only the decode kernel has a pipeline that keeps it steady
     instructions_per_trip: int | None  # None for a kernel with inner loops
     mma_per_trip: int
+    producer_instructions_per_trip: int | None  # None without a producer, or if it has inner loops
+    instructions_per_tile: int | None  # of all a block's warps
     instructions_per_kv_byte: float | None
-    estimated_seconds: Mapping[str, float]  # under each limit alone
-
-    @property
-    def bound(self) -> str:
-        return max(self.estimated_seconds, key=self.estimated_seconds.__getitem__)
+    wgmma_flops_per_tile: int
 
 
 def read_machine_code(workload: Workload, schedule: Schedule, lengths: Sequence[int] = ()) -> MachineCode:
@@ -84,43 +89,37 @@ def read_machine_code(workload: Workload, schedule: Schedule, lengths: Sequence[
     plan, card = plan_of(workload, schedule, lengths), CARDS[target.arch]
     launch = plan.main
     used = resources(launch, target)
-    blocks = launch.grid[0] * launch.grid[1]
+    blocks, warps = launch.grid[0] * launch.grid[1], launch.block // 32
     by_registers = _REGISTER_FILE // (-(-used.registers // 8) * 8 * launch.block)
-    resident = min(by_registers, target.resident_blocks(launch.shared_bytes), card.warps_per_sm // schedule.warps)
+    resident = min(by_registers, target.resident_blocks(launch.shared_bytes), card.warps_per_sm // warps)
 
     code = sass.disassemble(nvrtc.compile_cubin(launch.module.source, target, launch.module.name))[launch.entry]
-    loop = sass.main_loop(code, "FFMA" if schedule.kernel == "general" else "HMMA")
-    instructions = None if loop.has_inner_loops else len(loop.steady)
-    mma = sass.count_mnemonics(loop.steady)["HMMA"]
-    token_bytes = variant.k.bytes_per_token + variant.v.bytes_per_token
+    if schedule.is_wgmma:
+        loop, product = sass.consumer_loop(code), "HGMMA"
+        per_trip, producers = _length(loop), _length(sass.producer_loop(code))
+        per_tile = per_trip and producers and per_trip * (warps - _PRODUCER_WARPS) + producers * _PRODUCER_WARPS
+    else:
+        loop, product = sass.main_loop(code, "FFMA" if schedule.kernel == "general" else "HMMA"), "HMMA"
+        per_trip, producers = _length(loop), None
+        per_tile = per_trip and per_trip * warps
 
-    rows, window = workload.queries * variant.spec.gqa, workload.problem.window or max(lengths)
-    seen = [min(max(length - (workload.queries - 1) / 2 * variant.spec.causal, 0), window) for length in lengths]
-    keys = workload.kv_heads * sum(seen)  # that an average row sees, summed over requests and heads
-    warp_iterations = -(-rows // schedule.rows) * keys / schedule.keys * schedule.warps
-    clocks = min(card.sms, blocks) * card.ghz * 1e9
-    cached = sum(min(length, each + workload.queries) for length, each in zip(lengths, seen, strict=True))
-    cache_bytes = workload.kv_heads * cached * token_bytes
-    least_instructions = rows * keys * (variant.k.width + variant.v.width) / 32  # a general kernel's FMAs
-    seconds = {
-        "memory": cache_bytes / (card.gb_per_s * 1e9),
-        "issue": (warp_iterations * instructions if instructions else least_instructions) / _ISSUED_PER_CLOCK / clocks,
-        "tensor cores": warp_iterations * mma / card.mma_per_clock / clocks,
-    }
-    in_flight = None
+    tile_bytes, in_flight = schedule.keys * token_bytes(variant), None
     if schedule.kernel == "decode":
-        block_bytes = (schedule.stages - 1) * schedule.keys * token_bytes
-        in_flight = int(min(resident, blocks / card.sms) * block_bytes)
-        seconds["latency"] = cache_bytes / (in_flight * card.sms) * _LATENCY_SECONDS
+        in_flight = int(min(resident, blocks / card.sms) * (schedule.stages - 1) * tile_bytes)
     imbalance = None
     if balance.is_balanced(launch):
         batch = balance.Batch(lengths, workload.queries, workload.kv_heads, workload.problem.window)
         imbalance = balance.imbalance(balance.keys_by_block(variant, schedule, launch, batch), card.sms)
     return MachineCode(
         schedule, used.registers, used.spill_bytes, launch.shared_bytes, len(plan.launches), imbalance, blocks,
-        resident, resident * schedule.warps / card.warps_per_sm, in_flight, instructions, mma,
-        instructions and instructions * schedule.warps / (schedule.keys * token_bytes), seconds,
+        warps, resident, resident * warps / card.warps_per_sm, in_flight, per_trip,
+        sass.count_mnemonics(loop.steady)[product], producers, per_tile, per_tile and per_tile / tile_bytes,
+        sum(map(sass.wgmma_flops, loop.steady)) * (warps - _PRODUCER_WARPS) // _WARPGROUP,
     )  # fmt: skip
+
+
+def _length(loop: sass.Loop) -> int | None:
+    return None if loop.has_inner_loops else len(loop.steady)
 
 
 @dataclass(frozen=True)
@@ -131,6 +130,7 @@ class Simulated:
     ptx_instructions_per_trip: float
     simulated_mma_per_trip: float
     bank_conflict_share: float  # of shared memory's wavefronts
+    shared_clocks_per_tile: float
 
 
 def count(workload: Workload, schedule: Schedule | None = None) -> Counters:
@@ -150,16 +150,22 @@ class _OneBlock(SimulatedBackend):
 
 def simulate(workload: Workload, schedule: Schedule) -> Simulated:
     variant, backend = variant_of(workload.spec), _OneBlock(workload.backend.name, workload.backend.target)
-    queries = min(workload.queries, max(schedule.rows // variant.spec.gqa, 1))
-    blocks = -(-queries * variant.spec.gqa // schedule.rows)
     options = {**workload.options, "window": 2**30 if variant.spec.window else None}
-    one_tile = replace(workload, backend=backend, queries=queries, batch=1, kv_heads=1, options=options)
-    short, long = (count(replace(one_tile, tokens=n * schedule.keys + 256), schedule) for n in _SIMULATED_ITERATIONS)
-    iterations = blocks * (_SIMULATED_ITERATIONS[1] - _SIMULATED_ITERATIONS[0])
-    kv_bytes = iterations * schedule.keys * (variant.k.bytes_per_token + variant.v.bytes_per_token)
+    one_head = replace(workload, backend=backend, batch=1, kv_heads=1, options=options)
+    # A tile's worth of queries may be so few that they go to another kernel.
+    queries = min(workload.queries, max(schedule.rows // variant.spec.gqa, 1))
+    while queries < workload.queries and schedule not in legal_schedules(replace(one_head, queries=queries)):
+        queries = min(2 * queries, workload.queries)
+    short, long = (
+        count(replace(one_head, queries=queries, tokens=n * schedule.keys + 256), schedule)
+        for n in _SIMULATED_ITERATIONS
+    )
+    tiles = -(-queries * variant.spec.gqa // schedule.rows) * (_SIMULATED_ITERATIONS[1] - _SIMULATED_ITERATIONS[0])
+    trips = tiles * launch_of(workload, schedule).block // 32
     return Simulated(
-        (long.traffic.bytes_read - short.traffic.bytes_read) / kv_bytes,
-        (long.instructions - short.instructions) / iterations / schedule.warps,
-        (long.mma - short.mma) / iterations / schedule.warps,
+        (long.traffic.bytes_read - short.traffic.bytes_read) / (tiles * schedule.keys * token_bytes(variant)),
+        (long.instructions - short.instructions) / trips,
+        (long.mma - short.mma) / trips,
         (long.bank_conflicts - short.bank_conflicts) / (long.shared_wavefronts - short.shared_wavefronts),
+        (long.shared_wavefronts - short.shared_wavefronts) / tiles,
     )

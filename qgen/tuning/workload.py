@@ -105,7 +105,11 @@ class Workload:
             raise ArgumentError(f"these sizes need {needed / 1e9:,.0f} GB, more than this machine's memory")
         q = _normal(0, (self.batch, self.kv_heads * spec.gqa, self.queries, spec.head_dim), spec.dtype)
         k = self._stored(1, spec.k_format, spec.head_dim, spec.k_dtype)
-        return self._placed(q), k, self._stored(2, spec.v_format, spec.v_head_dim, spec.v_dtype)
+        v = self._within(k) if spec.v_in_k else self._stored(2, spec.v_format, spec.v_head_dim, spec.v_dtype)
+        return self._placed(q), k, v
+
+    def _within(self, k: QTensor) -> QTensor:
+        return k[..., : self.spec.v_head_dim]
 
     def _placed(self, array: Any) -> Any:
         return self.backend.cupy.asarray(array) if isinstance(self.backend, CudaBackend) else array
@@ -125,11 +129,11 @@ class Workload:
 
     @property
     def cache_bytes(self) -> int:
-        return self.arrays[1].nbytes + self.arrays[2].nbytes
+        return self.arrays[1].nbytes + (0 if self.spec.v_in_k else self.arrays[2].nbytes)
 
     def call(self, schedule: Schedule | None = None, cache: tuple[QTensor, QTensor] | None = None) -> Callable[[], Any]:
         q, k, v = self.arrays[0], *(cache or self.arrays[1:])
-        arguments = split_attention(q, k, v, self.options)
+        arguments = split_attention(q, k, v, self.options, self.spec.v_in_k)
         return PreparedCall(arguments, check_attention(arguments), self.backend, None, (schedule,) if schedule else ())
 
     @cached_property
@@ -155,7 +159,8 @@ class Workload:
         _, k, v = self.arrays
         is_bound_by_memory = self.queries * self.spec.gqa <= 128
         copies = min(math.ceil(_ROTATED_BYTES / self.cache_bytes), _MAX_COPIES) if is_bound_by_memory else 1
-        return [(k, v)] + [(_moved(k, _copy), _moved(v, _copy)) for _ in range(copies - 1)]
+        keys = [_moved(k, _copy) for _ in range(copies - 1)]
+        return [(k, v)] + [(each, self._within(each) if self.spec.v_in_k else _moved(v, _copy)) for each in keys]
 
     def seconds(self, schedule: Schedule | None = None) -> float:
         return seconds_per_call([self.call(schedule, cache) for cache in self._caches], self.backend)

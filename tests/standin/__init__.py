@@ -16,6 +16,7 @@ from pathlib import Path
 from unittest import mock
 
 from qgen.runtime import select
+from qgen.tuning import isolated
 from tests.standin import hooks
 
 CACHE_DIR = Path(__file__).parents[2] / ".kernel_cache"
@@ -88,6 +89,7 @@ def gpu(arch="sm_90", devices=1, sms=None, simulates=True, pool=True):
         for number in reversed(range(devices)):
             cupy.cuda.runtime.setDevice(number)
             cupy.cuda.Stream.null.use()
+        stack.enter_context(mock.patch.object(isolated, "PYTHON", (sys.executable, "-m", "tests.standin")))
         # A pool of its own keeps what earlier blocks allocated out of this one's figures.
         own_pool = stack.enter_context(mock.patch.object(cupy, "_default_memory_pool", cupy.cuda.MemoryPool()))
         stack.callback(cupy.cuda.set_allocator, None)

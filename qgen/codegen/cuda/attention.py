@@ -9,7 +9,7 @@ from qgen.codegen.plan import Plan
 from qgen.codegen.variant import Problem, Variant
 from qgen.ir import schedule as schedules
 from qgen.ir.schedule import Schedule
-from qgen.ir.target import Target
+from qgen.ir.target import WGMMA, Target
 
 _FEW_QUERIES = 16  # as in a draft; up to here, and for all that the decode kernel takes, the device balances the keys
 _MANY_QUERIES = 4096  # stands for any long request, with batch_invariant
@@ -31,14 +31,23 @@ def candidates(variant: Variant, problem: Problem, target: Target) -> tuple[Sche
 def plan(variant: Variant, problem: Problem, target: Target, preferred: Sequence[Schedule]) -> Plan:
     parts = []
     for work in _divide(variant, problem) if problem.q_len else ():
-        generator, legal = _choose(variant, problem, target, work)
+        own = WGMMA if _is_tuned_to_wgmma(variant, problem, target, work, preferred) else target
+        generator, legal = _choose(variant, problem, own, work)
         schedule = legal[0] if variant.spec.batch_invariant else schedules.pick(legal, preferred)
-        kernel = generator.kernel(variant, problem, target, schedule, work.scheduler)
+        kernel = generator.kernel(variant, problem, own, schedule, work.scheduler)
         parts.append(scheduler.plan(variant, problem, work, kernel))
     if problem.weights:
         parts.append(weights.plan(variant, problem, target))
     launches = tuple(launch for part in parts for launch in part.launches)
     return Plan(launches, max((part.workspace_bytes for part in parts), default=0))
+
+
+def _is_tuned_to_wgmma(
+    variant: Variant, problem: Problem, target: Target, work: Work, preferred: Sequence[Schedule]
+) -> bool:
+    """On sm_90 a launch takes a wgmma kernel only under the very schedule that the tuner has chosen."""
+    chosen = [each for each in preferred if each.is_wgmma and target.capability == WGMMA.capability]
+    return any(each in _choose(variant, problem, WGMMA, work)[1] for each in chosen)
 
 
 def _divide(variant: Variant, problem: Problem) -> tuple[Work, ...]:
