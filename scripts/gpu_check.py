@@ -1,5 +1,7 @@
 """Everything that needs a GPU, in under 8 minutes: tests, compute-sanitizer, the tuner and the benchmarks.
 
+On Hopper the wgmma kernels take up to 2 more. They come last, since they are the likeliest to hang.
+
 Each step is a process with its own time limit, so a failure or a hang costs only that step. The report is rewritten as
 a step prints. The exit status is 0 only if some step passed and none failed or ran out of time. It needs qgen's core
 dependencies, CuPy, PyTorch and pytest; qgen need not be installed.
@@ -33,6 +35,7 @@ SANITIZED = "test_attention or bad_indices or junk or odd_head or from_the_pool"
 SANITIZER_FLAGS = {"memcheck": ["--report-api-errors", "no", "--padding", "32"], "racecheck": []}
 GRACE_S = 1.5  # between Ctrl-C, on which pytest and the tuner print what they have, and the kill
 PASSED, SKIPPED, FAILED, OUT_OF_TIME = "passed", "skipped", "FAILED", "OUT OF TIME"
+SKIP_STATUS = 77
 
 
 class Step(NamedTuple):
@@ -42,10 +45,11 @@ class Step(NamedTuple):
     tool: str | None = None  # compute-sanitizer's
     skipped_for: str | None = None
     note: str = ""
+    needs: list[str] | None = None  # Python's arguments for a process that must pass first, or else skips the step
 
 
 def steps(rehearses: bool) -> list[Step]:
-    """Their limits add up to 460 seconds, and what one leaves goes to the next. The most telling go first."""
+    """What one leaves of its limit goes to the next. The most telling go first."""
     python = ["-m", "tests.standin"] if rehearses else []
     pytest = ["-m", "pytest", "-q", "-rfEs", "-m", "gpu", "--tb=short", "-p", "no:cacheprovider", "--fail-if-all-skip"]
     pytest += ["--standin"] * rehearses
@@ -59,6 +63,14 @@ def steps(rehearses: bool) -> list[Step]:
     def benchmark(seconds: int, *races: str) -> Step:
         script = [*python, *["--torch"] * rehearses, "scripts/bench_gpu.py", *["--rehearse"] * rehearses]
         return Step(f"benchmarks {races[0]}", seconds, [*script, "--races", *races])
+
+    def wgmma(kernel: str, test_seconds: int, race_seconds: int) -> list[Step]:
+        tests = Step("", test_seconds, [*pytest, "--wgmma", "-x", "-k", kernel, "tests/runtime/test_wgmma.py"])
+        needs = [*python, "scripts/needs_wgmma.py"]
+        return [
+            tests._replace(name=f"wgmma {kernel} tests", needs=needs),
+            benchmark(race_seconds, f"wgmma-{kernel}")._replace(name=f"wgmma {kernel} benchmarks", needs=needs),
+        ]
 
     return [
         Step("doctor", 20, [*python, "-m", "qgen", "doctor", "--require", "cuda"]),
@@ -77,6 +89,9 @@ def steps(rehearses: bool) -> list[Step]:
         Step("memcheck", 35, sanitized, None if rehearses else "memcheck"),
         Step("racecheck", 35, sanitized, "racecheck", "it needs a real GPU" if rehearses else None),
         Step("tune decode", 25, tune),
+        *wgmma("prefill", 30, 30),
+        *wgmma("mla", 20, 30),
+        # On Hopper this tries the wgmma kernel too.
         Step("tune prefill", 30, [*tune, "--phase", "prefill", "--kv", "float16"]),
     ]
 
@@ -94,6 +109,8 @@ def find_sanitizer() -> str | None:
 
 def run(step: Step, deadline: float, show: Callable[[str], None]) -> str:
     """How it ended. `show` gets all that it has printed, each second and at the end."""
+    if step.needs and (outcome := run(Step(step.name, step.seconds, step.needs), deadline, show)) != PASSED:
+        return outcome
     command, skipped_for = [sys.executable, *step.arguments], step.skipped_for
     if step.tool and not skipped_for:
         if sanitizer := find_sanitizer():
@@ -118,7 +135,7 @@ def run(step: Step, deadline: float, show: Callable[[str], None]) -> str:
             while not has_ended(min(deadline - time.monotonic(), 1)):
                 if time.monotonic() >= deadline:
                     return OUT_OF_TIME
-            return FAILED if process.returncode else PASSED
+            return {0: PASSED, SKIP_STATUS: SKIPPED}.get(process.returncode, FAILED)
         finally:
             for stop in (signal.SIGINT, signal.SIGKILL) if process.returncode is None else ():
                 with contextlib.suppress(ProcessLookupError):

@@ -20,6 +20,7 @@ with contextlib.suppress(ModuleNotFoundError):  # scripts/gpu_check.py runs the 
 
 def pytest_addoption(parser):
     parser.addoption("--standin", action="store_true", help="rehearse the tests marked gpu on the stand-in for CUDA")
+    parser.addoption("--wgmma", action="store_true", help="run the GPU tests of the wgmma kernels, which could hang")
     parser.addoption("--no-pool", action="store_true", help="give each CuPy array an allocation of its own")
     parser.addoption("--fail-if-all-skip", action="store_true", help="fail unless some test has passed")
     parser.addoption("--emulate", choices=list(EMULATORS), help="run the cpu back end in an emulator")
@@ -38,6 +39,9 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not config.getoption("--standin") and not has_gpu():
             item.add_marker(pytest.mark.skip("needs an NVIDIA GPU"))
+        is_wgmma = item.get_closest_marker("wgmma") or "sm_90a" in item.name
+        if is_wgmma and item.get_closest_marker("gpu") and not config.getoption("--wgmma"):
+            item.add_marker(pytest.mark.skip("could hang a GPU, so it needs --wgmma"))
         # An emulator moves a call's arrays, and cannot follow the addresses in a cache's tables.
         is_native = item.get_closest_marker("native") or item.path.parent.name == "kvcache"
         if is_native and config.getoption("--emulate"):

@@ -1,7 +1,9 @@
 """What most kernel tests need: data, the back ends to try, and the error bounds."""
 
 import importlib.util
+from contextlib import contextmanager
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from qgen.arrays.qtensor import packed_of
 from qgen.arrays.view import wrap_memory
 from qgen.ir.dtypes import NAMES, NUMPY
 from qgen.reference.accuracy import BOUNDS, relative_error
+from qgen.runtime.executable import Program
 from tests import standin
 
 HAS_NVRTC = importlib.util.find_spec("cuda") is not None
@@ -102,9 +105,22 @@ def run_on(backend, function, *args, **options):
     """`function(*args, backend=backend, **options)` from NumPy arrays to NumPy arrays, by way of the GPU for "cuda"."""
     if backend == "reference":
         return getattr(reference, function.__name__)(*args, **options)
-    if backend != "cuda":
+    if not backend.startswith("cuda"):
         return function(*args, backend=backend, **options)
     return map_parts(function(*map_parts(args, upload), backend=backend, **map_parts(options, upload)), download)
+
+
+@contextmanager
+def wgmma_used():
+    """Collects the names of the wgmma kernels that calls within the block take."""
+    used, bind = set(), Program.bind
+
+    def noting(program, *arguments):
+        used.update(each.module.name for each in program.plan.launches if "wgmma.mma_async" in each.module.source)
+        return bind(program, *arguments)
+
+    with mock.patch.object(Program, "bind", noting):
+        yield used
 
 
 def assert_matches_reference(backend, q, k, v, **options):

@@ -101,8 +101,27 @@ def check(monkeypatch, tmp_path):
     return run
 
 
-def test_the_limits_add_up_to_less_than_eight_minutes():
-    assert sum(step.seconds + gpu_check.GRACE_S for step in gpu_check.steps(False)) < 480
+def test_the_limits_add_up_to_less_than_eight_minutes_or_ten_on_hopper():
+    assert sum(step.seconds + gpu_check.GRACE_S for step in gpu_check.steps(False) if not step.needs) < 480
+    assert sum(step.seconds + gpu_check.GRACE_S for step in gpu_check.steps(False)) < 600
+
+
+def test_wgmma_kernels_run_only_in_the_last_steps():
+    steps = gpu_check.steps(False)
+    assert [step.name.split()[0] for step in steps[-5:]] == ["wgmma"] * 4 + ["tune"]
+    assert not any("wgmma" in " ".join(step.arguments) for step in steps[:-5])
+
+
+def test_gpu_tests_of_wgmma_kernels_run_only_when_asked_for(standin_gpu):
+    command = [sys.executable, "-m", "pytest", "tests/runtime/test_wgmma.py", "-m", "gpu", "--standin", "-rs"]
+    printed = subprocess.run(command, cwd=gpu_check.ROOT, capture_output=True, text=True).stdout
+    assert "it needs --wgmma" in printed and "passed" not in printed
+
+
+@needs_no_gpu
+def test_with_no_hopper_its_steps_say_that_they_are_skipped(check):
+    _, report = check("--steps", "wgmma mla tests")
+    assert "- wgmma mla tests: skipped" in report and "needs" in report and "pytest" not in report
 
 
 @needs_no_gpu
@@ -193,6 +212,8 @@ def benchmarks(standin, monkeypatch):
     [
         ("calls", ["eager, CuPy", "prepared, CuPy", "eager, captured", "prepared, captured", "KVCache step, 4bit"]),
         pytest.param("ragged", ["affine4_g64, ragged", "affine4_g64, equal lengths"], marks=pytest.mark.slow),
+        pytest.param("wgmma-prefill", ["affine4_g64, cuda:sm_90a", "float16, cuda"], marks=pytest.mark.slow),
+        pytest.param("wgmma-mla", ["fp8_e4m3, cuda:sm_90a", "bfloat16, cuda"], marks=pytest.mark.slow),
         pytest.param("layouts", ["bfloat16", "affine4_g64, pages of 16"], marks=pytest.mark.slow),
     ],
 )

@@ -5,6 +5,7 @@ import inspect
 import pytest
 
 import qgen
+from qgen.cli.variant import VariantFlags
 from qgen.integrations import torch, transformers
 
 ATTENTION = (
@@ -88,6 +89,18 @@ def test_names():
         "compile", "dequantize", "formats", "merge", "prepare", "quantize", "reference", "sim", "write_kv",
     }  # fmt: skip
     assert all(hasattr(qgen, name) for name in qgen.__all__)
+
+
+def test_what_a_kernel_shows():
+    for name in ("source", "ptx", "sass"):
+        assert all(isinstance(getattr(qgen.Kernel, phase + name), property) for phase in ("", "prefill_"))
+
+
+def test_the_flags_of_a_variant():
+    flags = [each.annotation.__metadata__[0].default for each in inspect.signature(VariantFlags).parameters.values()]
+    assert " ".join(flags) == (
+        "--head-dim --v-head-dim --v-in-k --gqa --dtype --kv --k --v --causal --window --softcap --paged --target"
+    )
 
 
 @pytest.mark.parametrize("function", SIGNATURES, ids=lambda function: function.__qualname__)

@@ -65,6 +65,34 @@ def test_explain(run):
     assert "not a measurement" in run("explain", "--dtype", "float32", "--head-dim", "64")
 
 
+@needs_nvrtc
+def test_explain_counts_shared_memory_and_the_rate_of_mma_sync(run):
+    report = run("explain", "--phase", "prefill", "--json")
+    rows, keys, clocks = report["schedule"]["rows"], report["schedule"]["keys"], report["estimated_tile_clocks"]
+    flops = 2 * rows * keys * (128 + 128)
+    assert clocks["tensor cores"] == pytest.approx(flops / 4096 / 0.63)
+    assert clocks["shared memory"] >= rows // 16 * keys * (128 + 128) * 2 / 128  # Each warp reads all of K and V.
+    assert report["bound"] == "shared memory"
+    assert report["estimated_ceiling_tflops"] == pytest.approx(flops / clocks["shared memory"] * 132 * 1.75e-3)
+
+
+@needs_nvrtc
+def test_explain_reads_a_wgmma_kernel(run):
+    report = run("explain", "--phase", "prefill", "--target", "sm_90a", "--json")
+    consumer, producer = report["instructions_per_trip"], report["producer_instructions_per_trip"]
+    clocks = report["estimated_tile_clocks"]
+    assert (report["schedule"]["kernel"], report["mma_per_trip"], clocks["tensor cores"]) == ("wgmma_prefill", 16, 2048)
+    assert clocks["issue"] == 2 * consumer + producer and consumer > 64 and producer > 32
+    # Each consumer reads all of K and V, and the producer writes them.
+    assert clocks["shared memory"] >= 3 * 128 * (128 + 128) * 2 / 128
+
+
+def test_v_may_be_the_first_channels_of_k(run):
+    flags = "--head-dim", "128", "--v-head-dim", "64", "--kv", "affine4_g64", "--tokens", "100", "--target", "cpu"
+    (result,) = run("run", *flags, "--v-in-k", "--json")["results"]
+    assert result["cache_bytes"] == 8 * 100 * 72 and 0 < result["error"] < 2e-3
+
+
 def test_formats(run, tmp_path):
     np.save(tmp_path / "data.npy", np.tile(np.float32([500, 448]), (3, 40)))
     rows = {row["name"]: row for row in run("formats", str(tmp_path / "data.npy"), "--json")["formats"]}
@@ -166,6 +194,10 @@ def test_a_damaged_array_is_one_line(tmp_path, capsys):
         ("compile README.md", "README.md: the spec is not valid JSON"),
         ("compile spec.json --causal", "not both"),
         ("emit --target sm_70", "sm_75"),
+        ("emit --target cuda:sm_80", "'cuda:sm_90a'"),
+        ("emit --v-head-dim 0", "v_head_dim"),
+        ("emit --v-head-dim 192 --v-in-k", "at most K's 128"),
+        ("emit --k q8_0 --v q4_0 --v-in-k", "one format"),
         ("emit --phase encode", "'decode'"),
         ("emit -o no/such/folder", "No such file"),
         ("explain --target cpu", "reads CUDA kernels"),

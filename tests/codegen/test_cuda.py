@@ -11,7 +11,7 @@ from qgen.codegen.quantize import plan_conversion
 from qgen.codegen.variant import Problem, variant_of
 from qgen.formats import names
 from qgen.formats.catalogue import row_layout
-from qgen.ir.target import CUDA_ARCHS, Target
+from qgen.ir.target import PORTABLE_ARCHS, Target
 from qgen.runtime import nvrtc
 from qgen.runtime.select import backend_named
 from qgen.runtime.simulated import counting
@@ -52,7 +52,7 @@ def machine_code(launch, target):
     return sass.disassemble(nvrtc.compile_cubin(launch.module.source, target, launch.module.name))[launch.entry]
 
 
-@pytest.mark.parametrize("arch", CUDA_ARCHS)
+@pytest.mark.parametrize("arch", PORTABLE_ARCHS)
 def test_every_kernel_builds(arch):
     target, fields = Target(arch), {"head_dim": 64, "k_format": "mxfp8", "paged": True, "softcap": True}
     variant, layout = variant_of(spec_of("affine4_g64", "bfloat16", **fields)), row_layout("nvfp4", 64, "bfloat16")

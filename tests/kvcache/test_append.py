@@ -10,7 +10,7 @@ from qgen.arrays.shapes import forget_shapes
 from qgen.codegen.append import plan_append
 from qgen.codegen.plan import Plan
 from qgen.codegen.variant import Problem, over_cache, variant_of
-from qgen.ir.target import CUDA_ARCHS, Target
+from qgen.ir.target import PORTABLE_ARCHS, Target
 from qgen.kvcache.step import check_step
 from qgen.ops.attention import bind_attention
 from qgen.runtime import nvrtc
@@ -132,7 +132,7 @@ def test_one_launch_replays_until_a_request_is_full_and_then_writes_nothing(back
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("arch", CUDA_ARCHS)
+@pytest.mark.parametrize("arch", PORTABLE_ARCHS)
 @pytest.mark.parametrize("policy", ["fp8_e5m2", slow("4bit")])
 def test_it_builds(policy, arch):
     layout, target = KVCache(policy, 0, 1, 64)._keeper.state.geometry.layout, Target(arch)

@@ -161,3 +161,19 @@ def test_a_call_allocates_little_beyond_its_output(queries, keys, form):
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < q.nbytes + 200_000
+
+
+@needs_nvrtc
+def test_a_kernel_shows_its_ptx_and_sass(monkeypatch):
+    kernel = qgen.compile(SPEC, "sm_90")
+    assert ".entry decode(" in kernel.ptx and ".target sm_90" in kernel.ptx and "HMMA" in kernel.sass
+    monkeypatch.setattr("importlib.metadata.files", lambda name: [])
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(qgen.QgenError, match="pip install nvidia-cuda-nvdisasm"):
+        _ = kernel.sass
+
+
+@pytest.mark.parametrize("name", ["ptx", "sass", "prefill_ptx", "prefill_sass"])
+def test_a_cpu_kernel_has_no_ptx_or_sass(name):
+    with pytest.raises(qgen.QgenError, match="'cpu' has no"):
+        getattr(qgen.compile(SPEC), name)

@@ -13,7 +13,7 @@ from qgen.errors import ArgumentError
 from qgen.formats import amax, norm
 from qgen.formats.catalogue import get, row_layout
 from qgen.ir.dtypes import LARGEST, NUMPY
-from qgen.ir.target import CUDA_ARCHS, Target
+from qgen.ir.target import PORTABLE_ARCHS, Target
 from qgen.tuning import static
 from tests.golden_cases import assert_same_bytes
 from tests.strategies import LAYOUTS, laid_out
@@ -250,7 +250,7 @@ def test_other_formats_sources_have_no_rotation(arch):
 
 @needs_nvrtc
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", CUDA_ARCHS)
+@pytest.mark.parametrize("arch", PORTABLE_ARCHS)
 def test_every_gpu_builds_them_without_spills(arch):
     target = Target(arch)
     layout = KVCache(KVPolicy("rot3_m64", "rot3"), 0, 1, 192)._keeper.state.geometry.layout

@@ -5,7 +5,7 @@ import qgen
 from qgen import reference
 from qgen.codegen.write_kv import plan_write_kv
 from qgen.formats.catalogue import row_layout
-from qgen.ir.target import CUDA_ARCHS, Target
+from qgen.ir.target import PORTABLE_ARCHS, Target
 from qgen.runtime import nvrtc
 from qgen.runtime.simulated import counting
 from tests.golden_cases import assert_same_bytes
@@ -156,7 +156,7 @@ def test_bad_arguments(change, message):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("arch", CUDA_ARCHS)
+@pytest.mark.parametrize("arch", PORTABLE_ARCHS)
 def test_it_builds(arch):
     layouts, target = [row_layout(format, 64, "bfloat16") for format in ("fp8_e5m2", "bfloat16")], Target(arch)
     module = plan_write_kv(layouts, ["bfloat16"] * 2, target, 1, 1).main.module
