@@ -1,5 +1,7 @@
 """The quickest ways to do a few things with NumPy on the small arrays of a batch."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from qgen.sim.syntax import Array
@@ -16,6 +18,12 @@ def smallest(values: Array) -> int:
 def distinct(keys: Array) -> Array:
     keys = np.sort(keys)
     return np.concatenate([keys[:1], keys[1:][keys[1:] != keys[:-1]]])
+
+
+def grouped(keys: Array, values: Array) -> Iterator[tuple[int, Array]]:
+    """Each distinct key, with the values that have it."""
+    for key in distinct(keys).tolist():
+        yield key, values[keys == key]
 
 
 def take_rows(table: Array, rows: Array, width: int) -> Array:

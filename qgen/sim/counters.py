@@ -32,6 +32,8 @@ class Line:
     executed: int = 0
     shared_wavefronts: int = 0
     bank_conflicts: int = 0
+    wgmma_clocks: int = 0
+    operand_clocks: int = 0  # Of shared memory, for a wgmma's operands
 
 
 @dataclass
@@ -59,7 +61,18 @@ class Counters:
 
     @property
     def mma(self) -> int:
-        return self.by_mnemonic["mma"]
+        """A wgmma counts as the mma that would do its work: one m16n8k16 (of 8-bit types, m16n8k32) a clock."""
+        return self.by_mnemonic["mma"] + self.wgmma_clocks
+
+    @property
+    def wgmma_clocks(self) -> int:
+        """Clocks of an SM's tensor cores. They do 2,048 16-bit multiply-adds a clock, so m64nNk16 takes N / 2."""
+        return sum(line.wgmma_clocks for line in self.lines)
+
+    @property
+    def shared_clocks(self) -> int:
+        """Clocks of an SM's shared memory: one for each wavefront, and for each 128 bytes that wgmma reads."""
+        return self.shared_wavefronts + sum(line.operand_clocks for line in self.lines)
 
     @property
     def shared_wavefronts(self) -> int:

@@ -3,6 +3,8 @@
 The machine always runs the earliest block at which any lane waits. Blocks are sorted topologically, with each loop kept
 together and ended by an empty latch that collects its back edges. So lanes that part wait for each other at the first
 block that they share, wherever the compiler placed it in the text.
+
+In a kernel with specialised warps, an instruction that may have to wait starts a block, and warps are parked before it.
 """
 
 from collections.abc import Iterable
@@ -14,6 +16,9 @@ from qgen.sim.syntax import Address, Instruction, Negated, Operand, Register
 EXIT = -1
 _JUMPS = ("bra", "brx", "ret", "exit")
 _NO_RESULT = ("st", "red", "cp", "bar", "barrier", "brx", "stmatrix", "prefetch", "prefetchu", "nanosleep")
+_BARRIERS = ("bar.", "barrier.")
+_SPECIALISING = ("mbarrier.", "cp.async.mbarrier.", "wgmma.", "setmaxnreg.")
+_WAITING = ("mbarrier.try_wait", "mbarrier.test_wait", "wgmma.fence", "wgmma.wait_group", "setmaxnreg.")
 _FLUSHING = ("add", "sub", "mul", "fma", "mad", "div", "min", "max", "ex2", "rcp")
 
 
@@ -31,6 +36,19 @@ class BasicBlock:
     @property
     def successors(self) -> list[int]:
         return [index for index in (*self.targets, self.following) if index != EXIT]
+
+
+def _is_barrier(instruction: Instruction) -> bool:
+    return instruction.opcode.startswith(_BARRIERS) and ".warp." not in instruction.opcode
+
+
+def is_specialised(code: list[Instruction]) -> bool:
+    """Whether warps wait for each other in any other way than at a barrier for the whole block."""
+    return any(
+        each.opcode.startswith(_SPECIALISING)
+        or (_is_barrier(each) and len(each.operands) > (3 if ".red." in each.opcode else 1))
+        for each in code
+    )
 
 
 def basic_blocks(code: list[Instruction]) -> list[BasicBlock]:
@@ -71,6 +89,8 @@ def _cut(code: list[Instruction]) -> dict[int, BasicBlock]:
     jumps = {place for place, instruction in enumerate(code) if instruction.opcode.partition(".")[0] in _JUMPS}
     starts = {0, len(code)} | {place + 1 for place in jumps}
     starts |= {label.position for place in jumps for label in code[place].targets}
+    if is_specialised(code):
+        starts |= {place for place, each in enumerate(code) if _is_barrier(each) or each.opcode.startswith(_WAITING)}
 
     def destination(place: int) -> int:
         leaves = place == len(code) or (code[place].opcode in ("ret", "exit") and code[place].guard is None)
@@ -132,6 +152,33 @@ def _registers(operands: Iterable["Operand | None"]) -> list[Register]:
     return found
 
 
+def reads_and_writes(instruction: Instruction) -> tuple[list[Register], list[Register]]:
+    opcode, operands = instruction.opcode, instruction.operands
+    has_result = opcode.partition(".")[0] not in _NO_RESULT or ".red." in opcode
+    results = int(has_result and bool(operands) and not isinstance(operands[0], Address))
+    sources = operands if opcode.startswith("wgmma.") else operands[results:]
+    return _registers([instruction.guard, *sources]), _registers(operands[:results])
+
+
+def wgmma_registers(code: list[Instruction]) -> set[Register]:
+    """The accumulators and operand registers of wgmma, and all that are copied to or from them."""
+    found = {
+        register
+        for each in code
+        if each.opcode.startswith("wgmma.mma_async")
+        for register in _registers(operand for operand in each.operands if isinstance(operand, tuple))
+    }
+    copies = [set(_registers(each.operands)) for each in code if found and is_copy(each)]
+    while fresh := {register for pair in copies if pair & found for register in pair} - found:
+        found |= fresh
+    return found
+
+
+def is_copy(instruction: Instruction) -> bool:
+    """Whether it moves a whole register or a constant to a register."""
+    return instruction.opcode.startswith("mov.") and not any(isinstance(each, tuple) for each in instruction.operands)
+
+
 def assign_slots(blocks: list[BasicBlock]) -> tuple[list[Register], int]:
     """Number the registers. Returns the lasting ones, which come first, and the number of slots.
 
@@ -144,14 +191,14 @@ def assign_slots(blocks: list[BasicBlock]) -> tuple[list[Register], int]:
     for index, block in enumerate(blocks):
         for instruction in block.instructions:
             time += 1
-            opcode, operands = instruction.opcode, instruction.operands
+            opcode = instruction.opcode
             mnemonic = opcode.partition(".")[0]
-            results = int(mnemonic not in _NO_RESULT or ".red." in opcode)
-            for register in _registers([instruction.guard, *operands[results:]]):
+            reads, writes = reads_and_writes(instruction)
+            for register in reads:
                 if home.setdefault(register, EXIT) != index:
                     register.temporary = False
                 last[register] = time
-            for register in _registers(operands[:results]):
+            for register in writes:
                 if home.setdefault(register, EXIT if instruction.guard else index) != index:
                     register.temporary = False
                 if not (mnemonic in _FLUSHING and opcode.endswith(".ftz.f32")):

@@ -1,5 +1,6 @@
 """PTX text to a program of closures, once for each text."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 
 import numpy as np
@@ -8,9 +9,9 @@ from qgen.errors import SimulationError
 from qgen.sim import flow, parser
 from qgen.sim.isa import decode
 from qgen.sim.isa.operands import reader
-from qgen.sim.machine import Code, Machine, Program, Reader, Step
+from qgen.sim.machine import Code, Gate, Gated, Machine, Program, Reader, Stall, Step
 from qgen.sim.memory import poison
-from qgen.sim.syntax import DTYPES, Instruction, Unsupported
+from qgen.sim.syntax import DTYPES, Instruction, Register, Unsupported
 
 
 @lru_cache(maxsize=32)
@@ -19,30 +20,69 @@ def load(ptx: str, name: str) -> Program:
         entry = parser.parse(ptx, name)
         blocks = flow.basic_blocks(entry.instructions)
         lasting, slots = flow.assign_slots(blocks)
-        code = [_decode_block(block) for block in blocks]
+        specialised, watched = flow.is_specialised(entry.instructions), flow.wgmma_registers(entry.instructions)
+        code = [_decode_block(block, specialised, watched) for block in blocks]
     except (Unsupported, ValueError) as error:
         raise SimulationError(f"cannot load {name}: {error}") from None
     unwritten = {dtype: poison(1, dtype) for dtype in DTYPES.values()} | {DTYPES["pred"]: np.ones(1, bool)}
     registers = [unwritten[register.dtype] for register in lasting]
     registers += [unwritten[DTYPES["b32"]]] * (slots - len(lasting))
-    return Program(entry, blocks, code, registers, len(lasting))
+    return Program(entry, blocks, code, registers, len(lasting), specialised)
 
 
-def _decode_block(block: flow.BasicBlock) -> Code:
+def _decode_block(block: flow.BasicBlock, specialised: bool, watched: set[Register]) -> Code:
     jump = block.jump
     condition = reader(jump.guard, "pred") if jump and jump.guard else None
     selector = reader(jump.operands[0], "u32") if jump and jump.opcode.startswith("brx") else None
-    return Code([_decode(instruction) for instruction in block.body], condition, selector)
+    decoded = [_decode(instruction, watched) for instruction in block.body]
+    gate = decoded[0][1] if specialised and decoded else None
+    return Code([step for step, _ in decoded], condition, selector, gate)
 
 
-def _decode(instruction: Instruction) -> Step:
+def _decode(instruction: Instruction, watched: set[Register]) -> tuple[Step, Gate | None]:
     try:
-        step = decode(instruction.opcode)(instruction)
-        return _guarded(step, reader(instruction.guard, "pred")) if instruction.guard else step
+        built = decode(instruction.opcode)(instruction)
+        step, gate = (built.step, built.gate) if isinstance(built, Gated) else (built, None)
+        if watched and not instruction.opcode.startswith("wgmma."):
+            step = _watching(step, instruction, watched)
+        if instruction.guard is None:
+            return step, gate
+        guard = reader(instruction.guard, "pred")
+        return _guarded(step, guard), _guarded_gate(gate, guard) if gate else None
     except Unsupported as error:
         raise Unsupported(f"unknown instruction {instruction}: {error}") from None
     except (ValueError, IndexError):
         raise Unsupported(f"unknown instruction {instruction}: its operands do not fit its opcode") from None
+
+
+def _watching(step: Step, instruction: Instruction, watched: set[Register]) -> Step:
+    """Have the step report its use of registers that a wgmma may hold."""
+    reads, writes = (frozenset(watched.intersection(each)) for each in flow.reads_and_writes(instruction))
+    if not reads and not writes:
+        return step
+
+    def touch(machine: Machine) -> None:
+        machine.products.touch(machine.products.lanes(machine.mask), reads, writes)
+        step(machine)
+
+    if not flow.is_copy(instruction):
+        return touch
+    (target,), source = writes, next(iter(reads), None)
+
+    def move(machine: Machine) -> None:
+        machine.products.move(machine.products.lanes(machine.mask), target, source)
+        step(machine)
+
+    return move
+
+
+def _guarded_gate(gate: Gate, guard: Reader) -> Gate:
+    def run(machine: Machine) -> Iterator[Stall]:
+        machine.mask = machine.active_mask() & guard(machine)
+        if machine.mask.any():
+            yield from gate(machine)
+
+    return run
 
 
 def _guarded(step: Step, guard: Reader) -> Step:

@@ -1,9 +1,11 @@
 """Runs a batch of blocks in lockstep. A register is an array with an element a lane, or one element if all agree.
 
 Arrays in registers are never changed in place, so they may be shared freely.
+
+A specialised warp that must wait is parked, with all its lanes. When nothing else can run, the parked warps try again.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from math import prod
 from typing import TypeAlias
@@ -11,15 +13,36 @@ from typing import TypeAlias
 import numpy as np
 
 from qgen.errors import SimulationError
+from qgen.sim.barriers import MBarrier, NamedBarrier
 from qgen.sim.counters import Counters, Line
 from qgen.sim.flow import EXIT, BasicBlock, reachable
 from qgen.sim.memory import GlobalMemory, Window, round_up
+from qgen.sim.products import Products
 from qgen.sim.races import Ordering
 from qgen.sim.syntax import WARP, Array, Entry, Fault, Instruction, Variable
 
 Step: TypeAlias = Callable[["Machine"], None]
 Reader: TypeAlias = Callable[["Machine"], Array]
+Gate: TypeAlias = Callable[["Machine"], Iterator["Stall"]]
 Dim3: TypeAlias = tuple[int, ...]
+_TIMEOUTS = 8  # So many waits in a row may give false, with nothing else happening, before it is a deadlock.
+
+
+@dataclass
+class Stall:
+    lanes: Array
+    reason: str
+
+
+@dataclass
+class Gated:
+    """An instruction that may have to wait. Its gate finds the active lanes that cannot run it yet."""
+
+    step: Step
+    gate: Gate
+
+    def __call__(self, machine: "Machine") -> None:
+        self.step(machine)
 
 
 @dataclass
@@ -29,6 +52,7 @@ class Code:
     steps: list[Step]
     condition: Reader | None  # The guard of its jump
     selector: Reader | None  # The index of its brx
+    gate: Gate | None  # That of its first instruction
 
 
 @dataclass
@@ -38,6 +62,7 @@ class Program:
     code: list[Code]
     registers: list[Array]  # As they start
     lasting: int  # How many of them outlive a basic block
+    specialised: bool
 
 
 @dataclass
@@ -86,19 +111,33 @@ class Machine:
         self.waiting: dict[int, Array] = {}  # basic block: the lanes that wait to run it
         self.position = 0
         self.ordering = launch.ordering
-        self.ordering.start_batch(first_block, blocks, self.width)
+        self.ordering.start_batch(first_block, blocks, self.width, launch.program.specialised)
         self.shared = Window("shared", launch.shared_bytes, self.all_lanes // self.width, self.ordering)
         self.local = Window("local", launch.local_bytes, self.all_lanes, None)
         self.copies: list[AsyncCopy] = []
         self.commits = np.zeros(self.size, np.int64)
         self.async_bytes = np.zeros(blocks, np.int64)
         self.fragments: dict[tuple[object, ...], tuple[list[Array], Array]] = {}  # Recent mma operands, widened
+        self.tracked = np.zeros((2, self.size), np.int64)  # The group and time of the last copies left to an mbarrier
+        self.products = Products(self.size)
+        self.extra_registers = np.zeros(self.size, np.int64)  # What setmaxnreg has added
+        self.mbarriers: dict[tuple[int, int], MBarrier] = {}  # By block and address
+        self.barriers: dict[int, NamedBarrier] = {}
+        self.at_barrier = np.zeros(self.size, bool)
+        self.tally = np.zeros(self.size, np.int32)  # The votes at a lane's named barrier, or -1 until it completes
+        self.parked: dict[int, Array] = {}  # Like `waiting`
+        self.stalls: list[tuple[Instruction, Stall]] = []  # Why they are parked
+        self.timed_out = np.zeros(self.size, bool)  # The lanes whose wait for an mbarrier gives false
+        self.progress = 0  # Grows with all that may let a parked warp go on
 
     def full(self, values: Array) -> Array:
         return values if len(values) > 1 else values.repeat(self.size)
 
     def lanes(self) -> Array:
         return self.all_lanes if self.mask is None else self.mask.nonzero()[0]
+
+    def active_mask(self) -> Array:
+        return np.ones(self.size, bool) if self.mask is None else self.mask
 
     def active(self, values: Array, lanes: Array) -> Array:
         """The values of the given lanes."""
@@ -108,6 +147,43 @@ class Machine:
 
     def run(self) -> None:
         self._schedule({0: self.alive}, alone=True)
+        idle = 0
+        while self.parked:
+            if idle > _TIMEOUTS:
+                raise self._deadlock()
+            self.timed_out = np.logical_or.reduce(list(self.parked.values())) & (idle > 0)
+            waiting, self.parked, self.stalls, before = self.parked, {}, [], self.progress
+            self._schedule(waiting, alone=True)
+            idle = idle + 1 if self.progress == before else 0
+
+    def _thread(self, lane: int) -> str:
+        return self.ordering.describe(self.first_block + lane // self.width, lane % self.width)
+
+    def _deadlock(self) -> SimulationError:
+        block = min(int(stall.lanes[0]) for _, stall in self.stalls) // self.width
+        waits = (
+            f"{stall.reason}, at {instruction} in {self._thread(int(stall.lanes[0]))}"
+            for instruction, stall in self.stalls
+            if stall.lanes[0] // self.width == block
+        )
+        return SimulationError(f"{self.launch.program.entry.name}: deadlock: {'; '.join(waits)}")
+
+    def _pass_gate(self, gate: Gate, instruction: Instruction, lanes: Array) -> Array:
+        """Park the warps that stall, wherever their lanes are, so that they stay together. Returns the other lanes."""
+        self.mask = lanes
+        stalls = list(gate(self))
+        if not stalls:
+            return lanes
+        self.stalls += [(instruction, stall) for stall in stalls]
+        warps = np.zeros(self.size // WARP, bool)
+        warps[np.concatenate([stall.lanes for stall in stalls]) // WARP] = True
+        held = warps.repeat(WARP)
+        self.waiting[self.position] = lanes
+        for place, present in self.waiting.items():
+            if (stopped := present & held).any():
+                self.parked[place] = self.parked[place] | stopped if place in self.parked else stopped
+                self.waiting[place] = present & ~held
+        return self.waiting.pop(self.position)
 
     def converge(self, needed: Array, message: str) -> None:
         """Fault unless each needed lane is active or exits with no way of joining the active ones again."""
@@ -138,19 +214,24 @@ class Machine:
             if count == 0:
                 continue
             block, code = program.blocks[self.position], program.code[self.position]
-            self.mask = None if count == self.size else lanes
-            self.merge = None if alone and not waiting else self.mask
-            if self.launch.counters:
-                self._count(self.launch.counters, block, lanes)
             step = None
             try:
+                if code.gate:
+                    step = code.steps[0]
+                    lanes = self._pass_gate(code.gate, block.body[0], lanes)
+                    if not (count := np.count_nonzero(lanes)):
+                        continue
+                self.mask = None if count == self.size else lanes
+                self.merge = None if alone and not waiting and not self.parked else self.mask
+                if self.launch.counters:
+                    self._count(self.launch.counters, block, lanes)
                 for step in code.steps:
                     step(self)
                 step = None
                 self._jump(block, code, lanes)
             except Fault as fault:
                 culprit = block.instructions[code.steps.index(step) if step else -1]
-                thread = self.ordering.describe(self.first_block + fault.lane // self.width, fault.lane % self.width)
+                thread = self._thread(fault.lane)
                 raise SimulationError(f"{program.entry.name}: {fault}, at {culprit} in {thread}") from None
 
     def _count(self, counters: Counters, block: BasicBlock, lanes: Array) -> None:
@@ -185,5 +266,6 @@ class Machine:
             return
         if target == EXIT:
             self.alive = self.alive & ~lanes
+            self.progress += 1
         else:
             self.waiting[target] = self.waiting[target] | lanes if target in self.waiting else lanes

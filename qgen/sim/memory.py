@@ -10,7 +10,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from qgen.sim.arrays import distinct, largest, put_rows, smallest, take_rows
 from qgen.sim.counters import Traffic, count_traffic
-from qgen.sim.races import Access, Ordering, Shadow
+from qgen.sim.races import OPERAND_BYTES, Access, Ordering, Shadow
 from qgen.sim.syntax import Array, Fault
 
 POISON = 0x7FF7_7FF7_7FF7_7FF7  # NaN in every float type, and no valid address
@@ -87,10 +87,18 @@ class Window:
             self.shadow.record_write(access.offsets, size, self.shadow.stamps(lanes, in_flight=kind == "async"))
         _scatter(self.data, access, values, self.space)
 
-    def complete(self, addresses: Array, lanes: Array, size: int) -> None:
-        """The lanes have waited for these asynchronous writes, which now count as their plain writes."""
+    def complete(self, addresses: Array, lanes: Array, size: int, *, tracked: bool = False) -> None:
+        """These asynchronous writes now count as the lanes' plain writes, or are `tracked` by an mbarrier."""
         if self.shadow:
-            self.shadow.record_write(addresses + self.starts.take(lanes), size, self.shadow.stamps(lanes))
+            stamps = self.shadow.stamps(lanes, tracked=tracked)
+            self.shadow.record_write(addresses + self.starts.take(lanes), size, stamps)
+
+    def load_operand(self, addresses: Array, warpgroup: Array) -> Array:
+        """The pieces of an operand, which a wgmma reads for all the lanes of its warpgroup."""
+        offsets = self.locate(addresses, warpgroup[:1].repeat(len(addresses)), OPERAND_BYTES).offsets
+        if self.shadow:
+            self.shadow.read_operand(offsets, warpgroup)
+        return _gather(self.data, offsets, OPERAND_BYTES)
 
 
 class Buffer:

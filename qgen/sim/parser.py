@@ -69,7 +69,7 @@ class _Scope:
 
 def parse(ptx: str, name: str) -> Entry:
     text = _IGNORED.sub(lambda match: "\n" * match[0].count("\n"), ptx)
-    target = re.search(r"\.target\s+sm_(\d+)", text)
+    target = re.search(r"\.target\s+sm_(\d+)(\w*)", text)
     if not target or not re.search(r"\.address_size\s+64", text):
         raise Unsupported("the text is not PTX with `.target sm_NN` and `.address_size 64`")
     functions, outside = _split(text)
@@ -79,7 +79,9 @@ def parse(ptx: str, name: str) -> Entry:
     kernel = functions[name]
     limits = {
         key: tuple(map(int, sizes.split(",")))
-        for key, sizes in re.findall(r"\.(maxntid|reqntid)\s+(\d+(?:\s*,\s*\d+)*)", kernel.directives)
+        for key, sizes in re.findall(
+            r"\.(maxntid|reqntid|minnctapersm|maxnreg)\s+(\d+(?:\s*,\s*\d+)*)", kernel.directives
+        )
     }
     entry = Entry(name, int(target[1]), [_variable(param, "param") for param in kernel.params], limits)
     module = _Scope(None)
@@ -87,6 +89,9 @@ def parse(ptx: str, name: str) -> Entry:
         variable = _variable(declaration, declaration.split()[0][1:])
         module.names[variable.name] = variable
     _Inliner(text, functions, module, entry).add((name,), {param.name: param for param in entry.params})
+    for instruction in entry.instructions:
+        if instruction.opcode.startswith(("wgmma.", "setmaxnreg.")) and target[1] + target[2] != "90a":
+            raise Unsupported(f"{instruction} needs `.target sm_90a`")
     return entry
 
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
 WARP = 32
+WARPGROUP = 4 * WARP
 
 # How a register holds each PTX type. Packed types, and floats narrower than 32 bits, stay as their bits.
 DTYPES: dict[str, np.dtype[Any]] = {
@@ -94,7 +95,7 @@ class Entry:
     name: str
     capability: int
     params: list[Variable]
-    limits: dict[str, tuple[int, ...]]  # .maxntid and .reqntid
+    limits: dict[str, tuple[int, ...]]  # .maxntid, .reqntid, .minnctapersm and .maxnreg
     variables: list[Variable] = field(default_factory=list)
     instructions: list[Instruction] = field(default_factory=list)
 

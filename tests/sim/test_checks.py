@@ -117,8 +117,12 @@ CASES = {
         63 - T,
     ),
     "barrier_out_of_range": ("barrier(15 + bug, 64); o[t] = t;", "only 16 barriers", T),
-    "barrier_counts_absent_threads": ("barrier(1 + t / 32, 32 + 64 * bug); o[t] = t;", "not as many as it counts", T),
-    "barriers_by_name": ("barrier(bug * t / 32, 64); o[t] = t;", "name different barriers", T),
+    "barrier_counts_absent_threads": (
+        "barrier(1 + t / 32, 32 + 64 * bug); o[t] = t;",
+        "deadlock: barrier 1 has only 32 of its 96",
+        T,
+    ),
+    "barriers_by_name": ('asm volatile("bar.sync %0;" ::"r"(bug * t / 32)); o[t] = t;', "name different barriers", T),
     "unequal_membermasks": (
         "o[t] = __shfl_xor_sync(ALL >> (bug && t == 0), t, 1);",
         "do not all give the same",

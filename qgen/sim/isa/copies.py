@@ -1,10 +1,12 @@
-"""cp.async. The data lands at once, and touching it is a fault until its thread has waited."""
+"""cp.async. The data lands at once, and touching it is a fault until its thread or an mbarrier has waited."""
 
 import numpy as np
 
+from qgen.sim.arrays import grouped
+from qgen.sim.isa.mbarrier import MBarrierOperand
 from qgen.sim.isa.opcode import Builder, Opcode, instruction
 from qgen.sim.isa.operands import address_reader, reader
-from qgen.sim.isa.transfer import access_form, count_shared
+from qgen.sim.isa.transfer import access_form, count_shared, take_space
 from qgen.sim.machine import AsyncCopy, Machine, Step
 from qgen.sim.memory import check_alignment, require
 from qgen.sim.syntax import Array, Instruction, Negated, Register, Unsupported
@@ -19,6 +21,9 @@ def _copy_async(op: Opcode) -> Builder:
         return lambda ins: lambda m: _wait(m, -1)
     if op.take("wait_group"):
         return _build_wait
+    if op.take("mbarrier"):
+        op.need("arrive")
+        return _arrive(take_space(op), counts=bool(op.take("noinc")))
     only_16 = op.need("ca", "cg") == "cg"
     op.need("shared", "shared::cta")
     op.need("global")
@@ -80,9 +85,38 @@ def _build_wait(ins: Instruction) -> Step:
     return lambda m: _wait(m, allowed)
 
 
+def _arrive(space: str, counts: bool) -> Builder:
+    """Leave the thread's copies to an mbarrier's phase. Unless it `counts`, the phase expects one more arrival."""
+
+    def build(ins: Instruction) -> Step:
+        target = MBarrierOperand(ins, ins.operands[0], space)
+
+        def step(m: Machine) -> None:
+            target.touch(m)
+            _complete(m, (m.commits + 1) * m.active_mask(), tracked=True)
+            m.ordering.tick()
+            for barrier, lanes in target.find(m):
+                m.tracked[0, lanes], m.tracked[1, lanes] = m.commits[lanes], m.ordering.now
+                barrier.arrive(lanes, counts * len(lanes), m.ordering.release_copies(lanes, m.ordering.now))
+            m.progress += 1
+
+        return step
+
+    return build
+
+
 def _wait(m: Machine, allowed: int) -> None:
     """Complete all but each active lane's newest `allowed` groups. With -1, its uncommitted copies complete too."""
     horizon = m.commits - allowed if m.mask is None else np.where(m.mask, m.commits - allowed, 0)
+    _complete(m, horizon)
+    if m.mbarriers:
+        groups, times = m.tracked
+        lanes = np.flatnonzero((groups < horizon) & (times > 0))
+        for _, own in grouped(lanes // m.width, lanes):
+            m.ordering.acquire(own, m.ordering.release_copies(own, times[own]))
+
+
+def _complete(m: Machine, horizon: Array, *, tracked: bool = False) -> None:
     pending = []
     for copy in m.copies:
         done = copy.groups < m.active(horizon, copy.lanes)
@@ -94,7 +128,7 @@ def _wait(m: Machine, allowed: int) -> None:
         if count < len(done):
             pending.append(AsyncCopy(addresses[~done], lanes[~done], copy.size, copy.groups[~done]))
             addresses, lanes = addresses[done], lanes[done]
-        m.shared.complete(addresses, lanes, copy.size)
+        m.shared.complete(addresses, lanes, copy.size, tracked=tracked)
         if m.launch.counters:
             m.async_bytes -= copy.size * np.bincount(lanes // m.width, minlength=len(m.async_bytes))
     m.copies = pending

@@ -17,7 +17,7 @@ from qgen.sim.syntax import WARP, Array, Instruction, Register, Unsupported
 
 _ROW_BYTES = 16
 _ROW = np.dtype(np.complex128)  # Moves a tile's row as one element.
-_ELEMENT_BYTES = {"f16": 2, "bf16": 2, "tf32": 4, "s8": 1, "u8": 1, "e4m3": 1, "e5m2": 1}
+ELEMENT_BYTES = {"f16": 2, "bf16": 2, "tf32": 4, "s8": 1, "u8": 1, "e4m3": 1, "e5m2": 1}
 _KEPT_FRAGMENTS = 24
 
 
@@ -86,15 +86,15 @@ def _transfer_matrix(op: Opcode) -> Builder:
     return build
 
 
-def _values(raw: Array, name: str) -> Array:
+def values(raw: Array, name: str) -> Array:
     if name == "tf32":
         return (raw.view(np.uint32) & 0xFFFF_E000).view(np.float32)
     if name in ("s8", "u8"):
         return raw.view(np.int8 if name == "s8" else np.uint8).astype(np.float32)
-    return widen(raw.view(f"u{_ELEMENT_BYTES[name]}"), name)
+    return widen(raw.view(f"u{ELEMENT_BYTES[name]}"), name)
 
 
-def _matrix(m: Machine, slots: list[int], registers: list[Array], name: str, height: int) -> Array:
+def fragment_matrix(m: Machine, slots: list[int], registers: list[Array], name: str, height: int) -> Array:
     """[warp, 8 * height, K] in f32. Kernels use an operand several times running, so recent ones are kept."""
     held = [m.registers[slot] for slot in slots]
     key = (name, height, len(registers), *map(id, held))
@@ -104,7 +104,7 @@ def _matrix(m: Machine, slots: list[int], registers: list[Array], name: str, hei
     tiles = np.empty((warps, height, 8, len(registers) // height), _ROW)
     for index, register in enumerate(registers):
         tiles[:, index % height, :, index // height] = m.full(register).view(_ROW).reshape(warps, 8)
-    matrix = _values(tiles.ravel(), name).reshape(warps, 8 * height, -1)
+    matrix = values(tiles.ravel(), name).reshape(warps, 8 * height, -1)
     if len(slots) == len(registers):
         if len(m.fragments) >= _KEPT_FRAGMENTS:
             del m.fragments[next(iter(m.fragments))]
@@ -120,10 +120,10 @@ def _multiply_accumulate(op: Opcode) -> Builder:
     saturates = op.take("satfinite")
     eight_bit = [name for name in (op.take("e4m3", "e5m2"), op.take("e4m3", "e5m2")) if name]
     types = [*op.types[:1], *eight_bit, *op.types[1:]]
-    if len(types) != 4 or types[0] != types[3] or not {types[1], types[2]} <= _ELEMENT_BYTES.keys():
+    if len(types) != 4 or types[0] != types[3] or not {types[1], types[2]} <= ELEMENT_BYTES.keys():
         raise Unsupported("the simulator has no mma of these types")
     total, a_type, b_type, _ = types
-    tiles = depth * _ELEMENT_BYTES[a_type] // _ROW_BYTES
+    tiles = depth * ELEMENT_BYTES[a_type] // _ROW_BYTES
     held, count = ("b32", 2) if total == "f16" else (total, 4)
 
     def build(ins: Instruction) -> Step:
@@ -135,14 +135,14 @@ def _multiply_accumulate(op: Opcode) -> Builder:
 
         def step(m: Machine) -> None:
             require_whole_warps(m)
-            left = _matrix(m, a_slots, [read(m) for read in read_a], a_type, 2)
-            right = _matrix(m, b_slots, [read(m) for read in read_b], b_type, 1)
+            left = fragment_matrix(m, a_slots, [read(m) for read in read_a], a_type, 2)
+            right = fragment_matrix(m, b_slots, [read(m) for read in read_b], b_type, 1)
             product = left @ right.transpose(0, 2, 1)  # Integer sums stay below 2^24, so f32 is exact for them.
             addends = [read(m) for read in read_c]
             if total == "f16":
                 halves = product.reshape(-1, 2, 64).transpose(1, 0, 2).reshape(2, -1)
                 for write, half, addend in zip(writes, halves, addends, strict=True):
-                    write(m, narrow(half + _values(m.full(addend), "f16"), "f16").view(np.uint32))
+                    write(m, narrow(half + values(m.full(addend), "f16"), "f16").view(np.uint32))
                 return
             parts = product.reshape(-1, 2, WARP, 2).transpose(1, 3, 0, 2).reshape(4, -1)
             for write, part, addend in zip(writes, parts, addends, strict=True):

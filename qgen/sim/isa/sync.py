@@ -1,15 +1,16 @@
 """Barriers, fences and traps."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
+from qgen.sim.isa import named
 from qgen.sim.isa.opcode import Builder, Opcode, instruction
-from qgen.sim.isa.operands import reader, writer
+from qgen.sim.isa.operands import reader, readers, writer
 from qgen.sim.isa.transfer import SCOPES
 from qgen.sim.isa.warp import ballot, members
-from qgen.sim.machine import Machine, Step
+from qgen.sim.machine import Gated, Machine, Stall, Step
 from qgen.sim.syntax import WARP, Array, Fault, Instruction
-
-_BARRIERS = 16
 
 
 def _build_warp_barrier(ins: Instruction) -> Step:
@@ -26,22 +27,11 @@ def _build_warp_barrier(ins: Instruction) -> Step:
     return step
 
 
-def _meet(m: Machine, name: Array, count: Array | None) -> Array:
-    """Pass a barrier. Returns a number for each active lane, equal for those that met."""
+def _meet_in_lockstep(m: Machine, name: Array) -> Array:
+    """Without specialised warps, a block reaches a barrier together. Returns a number for each active lane's."""
     lanes = m.lanes()
-    names, blocks = m.active(name, lanes), lanes // m.width
-    if names.max() >= _BARRIERS:
-        raise Fault(f"a block has only {_BARRIERS} barriers", int(lanes[names.argmax()]))
-    groups: Array = blocks * _BARRIERS + names
-    if count is not None and (m.active(count, lanes) != m.width).any():
-        warps = np.unique(groups << 32 | lanes // WARP) >> 32
-        if (short := WARP * np.bincount(warps)[groups] != m.active(count, lanes)).any():
-            raise Fault("divergent barrier: the threads here are not as many as it counts", int(lanes[short.argmax()]))
-        if m.mask is not None:
-            m.converge(ballot(m.mask) != 0, "divergent barrier: a thread of the warp does not reach it")
-        m.ordering.sync_groups(lanes, groups)
-        return groups
-    if len(name) > 1 and (split := (np.diff(blocks) == 0) & (np.diff(names) != 0)).any():
+    groups = named.barrier_keys(m, name, lanes)
+    if len(name) > 1 and (split := (np.diff(lanes // m.width) == 0) & (np.diff(groups) != 0)).any():
         raise Fault("divergent barrier: the threads of a block name different barriers", int(lanes[split.argmax() + 1]))
     if m.mask is not None:
         needed = m.mask.reshape(-1, m.width).any(axis=1).repeat(m.width)
@@ -50,9 +40,16 @@ def _meet(m: Machine, name: Array, count: Array | None) -> Array:
     return groups
 
 
+def _build_arrive(ins: Instruction) -> Step:
+    name, count = readers(ins.operands, "u32", "u32")
+    return lambda m: named.arrive(m, name(m), count(m))
+
+
 @instruction("bar", "barrier")
 def _barrier(op: Opcode) -> Builder:
     op.ignore("cta", "aligned")
+    if op.take("arrive"):
+        return _build_arrive
     reduces = op.need("sync", "red") == "red"
     if op.take("warp"):
         return _build_warp_barrier
@@ -64,25 +61,38 @@ def _barrier(op: Opcode) -> Builder:
         flag = reader(ins.operands[-1] if reduces else "0", "pred")
         plain = ins.operands == ["0"]
 
-        def step(m: Machine) -> None:
-            if plain and m.mask is None:
-                m.ordering.sync_blocks(None)
-                return
-            groups = _meet(m, name(m), count[0](m) if count else None)
-            if write:
-                lanes = m.lanes()
-                flags, votes = m.active(flag(m), lanes), np.zeros(m.size, np.uint32)
-                votes[lanes] = np.bincount(groups, ~flags if reduction == "and" else flags)[groups]
-                write(m, votes if reduction == "popc" else votes == 0 if reduction == "and" else votes > 0)
+        def votes(m: Machine) -> Array:
+            return ~flag(m) if reduction == "and" else flag(m)
 
-        return step
+        def gate(m: Machine) -> Iterator[Stall]:
+            named.arrive(m, name(m), count[0](m) if count else None, votes(m))
+            return named.stalls(m, name(m))
+
+        def step(m: Machine) -> None:
+            if m.launch.program.specialised:
+                m.at_barrier[m.lanes()] = False
+            elif plain and m.mask is None:
+                m.ordering.sync_blocks(None)
+            else:
+                groups = _meet_in_lockstep(m, name(m))
+                if write:
+                    lanes = m.lanes()
+                    m.tally[lanes] = np.bincount(groups, m.active(votes(m), lanes))[groups]
+            if write:
+                write(m, m.tally.copy() if reduction == "popc" else m.tally == 0 if reduction == "and" else m.tally > 0)
+
+        return Gated(step, gate)
 
     return build
 
 
 @instruction("fence", "membar")
 def _fence(op: Opcode) -> Builder:
-    op.ignore("sc", "acq_rel", "acquire", "release")
+    op.ignore("sc", "acq_rel", "acquire", "release", "mbarrier_init")
+    if op.take("proxy"):
+        op.need("async")
+        op.ignore("shared::cta", "shared::cluster")
+        return lambda ins: lambda m: m.ordering.proxy_fence(m.lanes())
     if op.need("gl", *SCOPES) in ("cta", "cluster"):
         return lambda ins: lambda m: None
     return lambda ins: lambda m: m.ordering.fence(m.mask)

@@ -1,0 +1,76 @@
+"""The named barriers of a kernel with specialised warps, which may meet at one from different branches."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from qgen.sim.arrays import grouped
+from qgen.sim.barriers import NamedBarrier
+from qgen.sim.isa.warp import ballot
+from qgen.sim.machine import Machine, Stall
+from qgen.sim.syntax import WARP, Array, Fault
+
+_BARRIERS = 16
+
+
+def barrier_keys(m: Machine, name: Array, lanes: Array) -> Array:
+    """A number for each lane, equal for those that name the same barrier of the same block."""
+    names = m.active(name, lanes)
+    if names.max() >= _BARRIERS:
+        raise Fault(f"a block has only {_BARRIERS} barriers", int(lanes[names.argmax()]))
+    keys: Array = lanes // m.width * _BARRIERS + names
+    return keys
+
+
+def arrive(m: Machine, name: Array, count: Array | None, votes: Array | None = None) -> None:
+    """The lanes that are not at a barrier yet arrive. If they bring `votes`, they stay until it completes."""
+    if m.mask is not None:
+        m.converge(ballot(m.mask) != 0, "divergent barrier: a thread of the warp does not reach it")
+    lanes = m.lanes()
+    lanes = lanes[~m.at_barrier[lanes]]
+    if not len(lanes):
+        return
+    m.ordering.tick()
+    m.progress += 1
+    for key, own in grouped(barrier_keys(m, name, lanes), lanes):
+        expected = None if count is None else int(m.active(count, own)[0])
+        if expected is not None and (expected % WARP or not expected):
+            raise Fault(f"a barrier counts whole warps, not {expected} threads", int(own[0]))
+        expected = None if expected == m.width else expected
+        barrier = m.barriers.setdefault(key, NamedBarrier(expected, m.ordering.clocks.blank()))
+        barrier.arrive(own, expected, m.ordering.release(own))
+        if votes is not None:
+            barrier.waiters.append(own)
+            barrier.votes += np.count_nonzero(m.active(votes, own))
+            m.at_barrier[own], m.tally[own] = True, -1
+        _complete(m, key)
+
+
+def _needed(m: Machine, key: int) -> int:
+    alive = m.alive.reshape(-1, m.width // WARP, WARP)[key // _BARRIERS]
+    return m.barriers[key].expected or WARP * int(np.count_nonzero(alive.any(axis=1)))
+
+
+def _complete(m: Machine, key: int) -> None:
+    if m.barriers[key].arrived < _needed(m, key):
+        return
+    barrier = m.barriers.pop(key)
+    block = m.all_lanes.reshape(-1, m.width)[key // _BARRIERS]
+    if barrier.expected is None and len(exited := block[~m.alive[block]]):
+        m.ordering.tick()
+        barrier.clock = np.maximum(barrier.clock, m.ordering.release(exited))
+    for lanes in barrier.waiters:
+        m.ordering.acquire(lanes, barrier.clock)
+        m.tally[lanes] = barrier.votes
+    m.progress += 1
+
+
+def stalls(m: Machine, name: Array) -> Iterator[Stall]:
+    """The active lanes whose barrier has not completed. One for the whole block may have, by the exit of a warp."""
+    lanes = m.lanes()
+    for key, own in grouped(barrier_keys(m, name, lanes), lanes):
+        if key in m.barriers:
+            _complete(m, key)
+        if len(stalled := own[m.tally[own] < 0]):
+            present = f"{m.barriers[key].arrived} of its {_needed(m, key)} threads"
+            yield Stall(stalled, f"barrier {key % _BARRIERS} has only {present}")
