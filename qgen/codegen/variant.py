@@ -77,6 +77,11 @@ class Variant:
     v: RowLayout
     cache: CacheLayout | None = None  # With one, the keys lie in a KVCache, and k and v are those of its pages.
 
+    @property
+    def bytes_per_token(self) -> float:
+        """Of K and V together."""
+        return self.k.bytes_per_token + (0 if self.spec.v_in_k else self.v.bytes_per_token)
+
     @cached_property
     def fields(self) -> tuple[Field, ...]:
         """The call's part of Args."""

@@ -9,7 +9,8 @@
 
 // ---- Attention for a few rows over many keys (cpu/decode.cpp)
 //
-// Memory sets the pace, so each tensor is prefetched while the other is multiplied.
+// Memory sets the pace, so each tensor is prefetched while the other is multiplied. Where V lies in K, a tile is
+// located once, and `k` and `v` take turns at holding it.
 
 template <class C>
 struct Decode {
@@ -36,20 +37,28 @@ struct Decode {
     for (int row = 0; row < tile.rows; row++) softmax[row].start();
     pv.start(tile.rows);
 
+    auto* k_rows = &k;
+    auto* v_rows = &v;
     while (*keys) {
       const int vectors = keys->vectors();
-      v.locate(args, tile, *keys, C::v(args, tile));
-      qk.multiply(scores, tile.rows, k, vectors, v);
+      if constexpr (Spec::V_IN_K) {
+        qk.multiply(scores, tile.rows, *k_rows, vectors, NothingAhead{});
+        auto* const spare = v_rows;
+        v_rows = k_rows, k_rows = spare;
+      } else {
+        v.locate(args, tile, *keys, C::v(args, tile));
+        qk.multiply(scores, tile.rows, k, vectors, v);
+      }
 
       const auto* next = tiles.next(walk);
-      k.locate(args, tile, *next, C::k(args, tile));
+      k_rows->locate(args, tile, *next, C::k(args, tile));
       adjuster.set_keys(args, tile, *keys);
       for (int row = 0; row < tile.rows; row++) {
         finish_scores(scores[row], args, tile, *keys, row, adjuster);
         const float rescale = softmax[row].update(scores[row], vectors, headroom);
         if (rescale != 1) pv.rescale(row, rescale);
       }
-      pv.multiply(scores, tile.rows, v, vectors, k);
+      pv.multiply(scores, tile.rows, *v_rows, vectors, *k_rows);
       keys = next;
     }
 

@@ -9,7 +9,7 @@ constexpr int key_alignment(int keys) { return min(keys, max(S::K::TOKEN_UNIT, S
 
 // Tokens outside the row tile's keys may hold anything, so a row of zeros stands for each of them.
 template <class C, class F>
-struct Tokens {
+struct TokenRows {
   static constexpr bool IN_CACHE_PAGES = C::STORAGE == Storage::CACHE_PAGES;
 
   const char* codes[C::KEYS];
@@ -96,4 +96,11 @@ struct Tokens {
     __builtin_prefetch(row + (rows - 1) * stride + BYTES - 1);
     return row;
   }
+};
+
+// Where V is K's first channels, K's rows serve both.
+template <class C, class F> using Tokens = TokenRows<C, ${"typename C::K" if spec.v_in_k else "F"}>;
+
+struct NothingAhead {
+  template <int STEPS> INLINE void prefetch(int) const {}
 };

@@ -15,6 +15,14 @@ struct StagedArray {
 };
 using Absent = StagedArray<0, 0, 0, 16, 1, 1>;
 
+// Where V lies in K, its staged arrays are K's, and nothing of it is copied.
+struct NoArrays {
+  using Codes = Absent;
+  using Scales = Absent;
+  using Biases = Absent;
+};
+template <class C> using CopiedV = ${"NoArrays" if spec.v_in_k else "typename C::StagedV"};
+
 // One KV head's rows of an array in the cache. What the loop does not change is added up once.
 template <class C, class A>
 struct HeadRows {
@@ -121,7 +129,7 @@ template <class C>
 struct StageCopy {
   char* stage;
   TensorCopy<C, typename C::StagedK> k;
-  TensorCopy<C, typename C::StagedV> v;
+  TensorCopy<C, CopiedV<C>> v;
 
   INLINE void finish() const { k.finish(stage), v.finish(stage); }
 };
@@ -134,7 +142,7 @@ struct StageCopy {
 template <class C, bool = IS_CACHE<C>>
 struct Loader {
   const HeadTensor<C, typename C::StagedK> k;
-  const HeadTensor<C, typename C::StagedV> v;
+  const HeadTensor<C, CopiedV<C>> v;
   WarpKeys<C> keys;
   PageEntry entry;
   bool has_bad_page = false;

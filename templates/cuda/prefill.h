@@ -6,7 +6,7 @@
 // ---- Attention for many rows, on tensor cores (cuda/prefill.h)
 //
 // A warp has ROW_TILES tiles of 16 rows, and a lane two rows of each. V is loaded while K is multiplied, and the next K
-// while V is.
+// while V is. Where V lies in K, one tile serves both products, and the next is loaded into the other meanwhile.
 //
 // A rotated K returns to the original basis as it is decoded. That costs about what a second mma for the low part of a
 // rotated q would, and leaves only the rounding that plain attention has. V stays rotated until the output is turned,
@@ -16,11 +16,16 @@ template <class C>
 struct PrefillShared {
   static constexpr int K_STEPS = ceil_div(Spec::HEAD_DIM, 16), V_STEPS = ceil_div(Spec::V_HEAD_DIM, 16 * C::V_PARTS);
   static constexpr bool IS_OUTPUT_ROTATED = C::V::IS_ROTATED && C::V_PARTS == 1;
-  using KLoad = TileLoad<C, typename C::KReader, 16 * K_STEPS, C::COPIES_K, C::K::IS_ROTATED>;
-  using VLoad =
-      TileLoad<C, typename C::VReader, 16 * V_STEPS * C::V_PARTS, C::COPIES_V, C::V::IS_ROTATED && !IS_OUTPUT_ROTATED>;
+  static constexpr int V_CHANNELS = 16 * V_STEPS * C::V_PARTS;
+  static constexpr int K_CHANNELS = max(16 * K_STEPS, Spec::V_IN_K ? V_CHANNELS : 0);
+  using KLoad = TileLoad<C, typename C::KReader, K_CHANNELS, C::COPIES_K, C::K::IS_ROTATED>;
+//% if spec.v_in_k
+  using VLoad = KLoad;
+//% else
+  using VLoad = TileLoad<C, typename C::VReader, V_CHANNELS, C::COPIES_V, C::V::IS_ROTATED && !IS_OUTPUT_ROTATED>;
+//% endif
 
-  SharedTile<C::ROWS, 16 * K_STEPS> q;
+  SharedTile<C::ROWS, K_CHANNELS> q;
   typename KLoad::To k;
   typename VLoad::To v;
 };
@@ -44,10 +49,10 @@ struct PrefillWarp {
   INLINE auto& softmax_of(int row) { return softmax[row / 2][row % 2]; }
   INLINE float& value(int row, int i) { return out[row / 2][i / 2][row % 2 * 2 + i % 2]; }
 
-  INLINE void multiply_keys(const Shared& shared, Scaler scaled) {
-    const uint32 tile_bytes = 16 * shared.k.ROW_BYTES, lane = lane_index();
+  INLINE void multiply_keys(const Shared& shared, const typename Shared::KLoad::To& keys, Scaler scaled) {
+    const uint32 tile_bytes = 16 * keys.ROW_BYTES, lane = lane_index();
     const uint32 q_corner = shared.q.address(first_row() + lane % 16, lane / 16);
-    const uint32 k_corner = shared.k.address(lane / 16 * 8 + lane % 8, lane / 8 % 2);
+    const uint32 k_corner = keys.address(lane / 16 * 8 + lane % 8, lane / 8 % 2);
     UNROLL for (int m = 0; m < ROW_TILES; ++m)
       UNROLL for (auto& dots : scores[m]) dots[0] = dots[1] = dots[2] = dots[3] = 0;
     UNROLL for (int step = 0; step < K_STEPS; ++step) {
@@ -125,9 +130,9 @@ struct PrefillWarp {
       }
   }
 
-  INLINE void multiply_values(const Shared& shared, float shift) {
+  INLINE void multiply_values(const typename Shared::VLoad::To& values, float shift) {
     const int first_vector = warp_index() % C::V_PARTS * 2 * V_STEPS;
-    const uint32 corner = shared.v.address(lane_index() % 16, first_vector + lane_index() / 16);
+    const uint32 corner = values.address(lane_index() % 16, first_vector + lane_index() / 16);
     UNROLL for (int step = 0; step < KEY_STEPS; ++step) {
       uint32 p[ROW_TILES][4], v[4];
       UNROLL for (int m = 0; m < ROW_TILES; ++m)
@@ -137,7 +142,7 @@ struct PrefillWarp {
                                        softmax[m][i].add(score(m, i, j + 1), shift));
         }
       UNROLL for (int n = 0; n < V_STEPS; ++n) {
-        ldmatrix_trans(v, corner + 16 * step * shared.v.ROW_BYTES + 32 * n);
+        ldmatrix_trans(v, corner + 16 * step * values.ROW_BYTES + 32 * n);
         UNROLL for (int m = 0; m < ROW_TILES; ++m) {
           mma<Spec::Q_TYPE>(out[m][2 * n], p[m], v[0], v[1]);
           mma<Spec::Q_TYPE>(out[m][2 * n + 1], p[m], v[2], v[3]);
@@ -180,6 +185,37 @@ INLINE float output_factor(const Args& args, const RowTile& tile) {
   return PrefillShared<S>::VLoad::outer({S::v(args, tile), tile.kv_head});
 }
 
+//% if spec.v_in_k
+// Adds a piece of source S to the warp's rows. The tile is a copy, so that it stays in registers.
+template <class S, class C>
+INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile tile, float shift, bool& has_bad_page) {
+  using Load = typename PrefillShared<S>::KLoad;
+  auto& shared = shared_memory<PrefillShared<C>>();
+  const typename S::KReader k = {S::k(args, tile), tile.kv_head};
+  const Scaler scaled(args, Load::outer(k));
+
+  auto keys = SeenKeys<S>::first(args, tile);
+  Load(shared.k, k, keys, has_bad_page).finish(shared.k, k);
+  Carry<PrefillWarp<C>, C::KEYS> carry;
+  uint32 tiles = 0;
+  for (; keys; ++keys) {
+    auto &arrived = tiles % 2 ? shared.v : shared.k, &spare = tiles % 2 ? shared.k : shared.v;
+    auto next_keys = keys;
+    ++next_keys;
+    __syncthreads();
+    const Load next(spare, k, next_keys, has_bad_page);
+    if (warp.first_row() < tile.rows) {
+      warp.multiply_keys(shared, arrived, scaled);
+      if (keys.needs_mask()) warp.mask(keys);
+      warp.update_row_max();
+      warp.multiply_values(arrived, shift);
+    }
+    next.finish(spare, k);
+    carry.take(warp, ++tiles);
+  }
+  carry.give_back(warp, tiles);
+}
+//% else
 // An iterator that SKIPS must search for its next tile, so it moves there now, and not again at the end of the loop.
 template <class Keys>
 INLINE auto next_tile(Keys& keys) {
@@ -211,7 +247,7 @@ INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile t
     __syncthreads();
     const VLoad values(shared.v, v, keys, has_bad_page);
     if (has_rows) {
-      warp.multiply_keys(shared, scaled);
+      warp.multiply_keys(shared, shared.k, scaled);
       if (keys.needs_mask()) warp.mask(keys);
       warp.update_row_max();
     }
@@ -221,7 +257,7 @@ INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile t
     __syncthreads();
     const KLoad next_keys(shared.k, k, next_tile(keys), has_bad_page);
     if (is_shrunk) warp.scale_output(VLoad::SHRINK);
-    if (has_rows) warp.multiply_values(shared, shift);
+    if (has_rows) warp.multiply_values(shared.v, shift);
     if (is_shrunk) warp.scale_output(1 / VLoad::SHRINK);
     next_keys.finish(shared.k, k);
     carry.take(warp, ++tiles);
@@ -229,7 +265,8 @@ INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile t
   }
   carry.give_back(warp, tiles);
 }
-
+//% endif
+${""}
 template <class C>
 INLINE void attend_prefill(const Args& args, const Split& split) {
   const RowTile& tile = split.tile;

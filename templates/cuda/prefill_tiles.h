@@ -58,7 +58,7 @@ struct TileLoad {
   }
 
   INLINE TileLoad(To& to, const Reader& reader, const SeenKeys<C>& keys, bool& has_bad_page)
-      : is_idle(SKIPS && !keys) {
+      : is_idle((SKIPS || Spec::V_IN_K) && !keys) {
     if (!is_idle) {
       UNROLL for (int i = 0; i < THREAD_KEYS; ++i) rows[i] = reader.row(readable_place(keys, key(i), has_bad_page));
       for_vectors([&](int i, int j, int vector, bool is_whole) {

@@ -37,7 +37,7 @@ def schedules(variant: Variant, problem: Problem, target: Target, rows: int) -> 
 
 @lru_cache(maxsize=1024)
 def _schedules(variant: Variant, target: Target, has_many_rows: bool, sizes: VectorBytes) -> tuple[Schedule, ...]:
-    token_bytes = variant.k.bytes_per_token + variant.v.bytes_per_token
+    token_bytes = variant.bytes_per_token
     legal = []
     # Listed keys share a tile only if they share the scales that span tokens, and blocks of 16 are usual.
     is_grouped = variant.spec.key_blocks and max(variant.k.token_unit, variant.v.token_unit) > 1
@@ -63,7 +63,7 @@ def _schedules(variant: Variant, target: Target, has_many_rows: bool, sizes: Vec
 
 def _stagings(variant: Variant, warp_keys: int, sizes: VectorBytes) -> list[Staging]:
     """One for each source of keys, or none if the kernel cannot read them all."""
-    stagings = [stage((variant.k, variant.v), variant.spec.dtype, warp_keys, sizes[:2])]
+    stagings = [stage((variant.k, variant.v), variant.spec.dtype, warp_keys, sizes[:2], variant.spec.v_in_k)]
     if cache := variant.cache:
         stagings.append(stage((cache.plain_k, cache.plain_v), variant.spec.dtype, _UNQUANTIZED_KEYS, sizes[2:]))
     return [each for each in stagings if each] if all(stagings) else []

@@ -27,6 +27,8 @@ def _v_channels(variant: Variant) -> int:
 
 def _shared_bytes(variant: Variant, schedule: Schedule) -> int:
     k_pitch, v_pitch = 2 * ceil_div(variant.k.width, 16) * 16 + 16, 2 * _v_channels(variant) + 16
+    if variant.spec.v_in_k:  # Each of the two tiles then serves both products.
+        k_pitch = v_pitch = max(k_pitch, v_pitch)
     return limits.SCHEDULER_BYTES + (schedule.rows + schedule.keys) * k_pitch + schedule.keys * v_pitch
 
 

@@ -129,7 +129,9 @@ def _array(offset: int, size: int, reach: int, vector: int, tokens: int, keys: i
 
 
 @lru_cache(maxsize=1024)
-def stage(layouts: tuple[RowLayout, RowLayout], dtype: str, keys: int, sizes: VectorBytes) -> Staging | None:
+def stage(
+    layouts: tuple[RowLayout, RowLayout], dtype: str, keys: int, sizes: VectorBytes, v_in_k: bool = False
+) -> Staging | None:
     """The layout of one warp's `keys` of K and V, or None if the decode kernel cannot read them."""
     staged: list[Staged] = []
     end, reads_padding = 0, False
@@ -142,8 +144,9 @@ def stage(layouts: tuple[RowLayout, RowLayout], dtype: str, keys: int, sizes: Ve
         in_runs = layout.format.rotate and column_bits == 12 and matrices % 4 == 0
         # Other columns of fewer than 16 bits are cut from two words.
         codes_reach = max(matrices * column_bits + 4 * (column_bits < 16 and not in_runs), layout.row_bytes)
-        arrays = {}
-        for role, size, vector in zip(_ROLES, _row_bytes(layout), its_sizes, strict=False):
+        is_shared = v_in_k and not is_key
+        arrays = staged[0].arrays if is_shared else {}
+        for role, size, vector in () if is_shared else zip(_ROLES, _row_bytes(layout), its_sizes, strict=False):
             reach, tokens = max(codes_reach, 16) if role == "codes" else size + -size % 4, layout.part_tokens(role)
             array = arrays[role] = _array(end, size, reach, vector, tokens, keys)
             rows = ceil_div(keys, tokens)
