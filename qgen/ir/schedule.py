@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from qgen.ir import validate
 
-KERNELS = ("decode", "prefill", "general")
+KERNELS = ("decode", "prefill", "general", "wgmma_prefill")
 
 
 @dataclass(frozen=True, kw_only=True)

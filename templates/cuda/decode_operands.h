@@ -1,4 +1,5 @@
 /*# Needs cuda/unpack.h and cuda/decode_staging.h. #*/
+//% include "cuda/routes.h"
 // ---- Staged keys as mma operands (cuda/decode_operands.h)
 //
 // A row crosses MATRICES of ldmatrix's matrices, each eight columns wide, and a column holds FIELDS codes in up to 16
@@ -18,16 +19,6 @@ CONSTEXPR int channel_of(int row_field, int column) {
                                : matrix * 8 + column;
   return channel_of_code<F>(place * F::FIELDS + row_field % F::FIELDS);
 }
-
-// How elements become values of q's type. The softmax magnifies an error in K, so no route rounds K twice.
-enum class Route {
-  UNSCALED,   // They are already.
-  FACTORED,   // They stay as they are, and each block's scale goes on its part of the score. This is only for K.
-  ROTATED,    // They stay bare, and K's are always float16. cuda/decode_rotated.h does the rest.
-  STORED,     // One 16-bit fma scales each pair, with scales as they are stored.
-  CONVERTED,  // The same, but the scales are first rounded to q's type.
-  WIDENED,    // A float32 fma scales each element.
-};
 
 // On the FACTORED route, a block is whole steps.
 template <class F>
@@ -56,32 +47,6 @@ INLINE float to_float(ScaleWord scale) {
     return fmaf(power, 0, power);
   }
 }
-
-INLINE float power_below(float x) { return float_from_bits(__float_as_uint(x) & 0x7f800000); }
-
-// Splits a tensor's constant factors into what goes into its operands and what is left for after the mma. Operands are
-// at most half the values, since a value at the end of float16's range could round past it.
-template <class F>
-struct Factors {
-  float inner = 1, outer;
-
-  INLINE explicit Factors(float tensor_scale) {
-    if constexpr (F::ROUTE == Route::UNSCALED || F::ROUTE == Route::ROTATED) {
-      outer = tensor_scale * (F::GAIN * F::DIVISOR);
-    } else if constexpr (F::ROUTE == Route::FACTORED) {
-      inner = tensor_scale, outer = 1;
-    } else if constexpr (F::ROUTE == Route::STORED) {
-      // A power of two goes into the elements exactly. No code can undo more than 2^-10.
-      if constexpr (Spec::Q_TYPE == Type::FLOAT16) inner = power_below(clamp(tensor_scale / 2, 0x1p-10f, 0.5f));
-      outer = tensor_scale / inner;
-    } else if constexpr (F::ROUTE == Route::CONVERTED && size_of(F::SCALE) == 1) {
-      // These scales are exact in q's type, and a power of two keeps them so.
-      inner = fmaxf(power_below(tensor_scale / 2), 0x1p-126f), outer = tensor_scale / inner;
-    } else {
-      inner = tensor_scale / 2, outer = 2;
-    }
-  }
-};
 
 // A lane's part of 16 tokens, two matrices wide, which makes FIELDS steps.
 template <class F, bool TRANSPOSED>

@@ -8,23 +8,9 @@ struct SharedTile {
   static constexpr int VECTORS = CHANNELS / VECTOR, ROW_BYTES = 16 * (VECTORS + 1);
   uint4 vectors[COUNT][VECTORS + 1];
 
+  INLINE uint4& at(int row, int vector) { return vectors[row][vector]; }
   INLINE uint32 address(int row, int vector) const { return shared_address(&vectors[row][vector]); }
 };
-
-template <class C, int CHANNELS>
-INLINE void load_q(SharedTile<C::ROWS, CHANNELS>& to, const Args& args, const RowTile& tile) {
-  for (int i = threadIdx.x; i < C::ROWS * to.VECTORS; i += C::THREADS) {
-    const int row = i / to.VECTORS, vector = i % to.VECTORS;
-    const char* from = tile.q_row(args, row) + 16 * vector;
-    if ((vector + 1) * VECTOR <= Spec::HEAD_DIM && uint64(from) % 16 == 0) {
-      cp_async<16>(to.address(row, vector), from);
-    } else {
-      uint16* values = reinterpret_cast<uint16*>(&to.vectors[row][vector]);
-      NO_UNROLL for (int j = 0; j < VECTOR; ++j)
-        values[j] = vector * VECTOR + j < Spec::HEAD_DIM ? load<uint16>(from + 2 * j) : 0;
-    }
-  }
-}
 
 // A tile of K or V on its way. It has arrived after `finish` and a barrier. Rows that are already what the mma takes go
 // by cp.async. Others wait in registers, still packed, and are decoded once for all the block's rows. With

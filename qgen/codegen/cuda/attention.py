@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from qgen.codegen.cuda import decode, general, prefill, scheduler, weights
+from qgen.codegen.cuda import decode, general, hopper_prefill, prefill, scheduler, weights
 from qgen.codegen.cuda.scheduler import Kernel, Scheduler, Work, list_queries, short_queries
 from qgen.codegen.plan import Plan
 from qgen.codegen.variant import Problem, Variant
@@ -25,15 +25,16 @@ class Generator(Protocol):
 
 
 def candidates(variant: Variant, problem: Problem, target: Target) -> tuple[Schedule, ...]:
-    return _choose(variant, problem, target, _divide(variant, problem)[0])[1]
+    return tuple(_choose(variant, problem, target, _divide(variant, problem)[0]))
 
 
 def plan(variant: Variant, problem: Problem, target: Target, preferred: Sequence[Schedule]) -> Plan:
     parts = []
     for work in _divide(variant, problem) if problem.q_len else ():
-        generator, legal = _choose(variant, problem, target, work)
+        generators = _choose(variant, problem, target, work)
+        legal = tuple(generators)
         schedule = legal[0] if variant.spec.batch_invariant else schedules.pick(legal, preferred)
-        kernel = generator.kernel(variant, problem, target, schedule, work.scheduler)
+        kernel = generators[schedule].kernel(variant, problem, target, schedule, work.scheduler)
         parts.append(scheduler.plan(variant, problem, work, kernel))
     if problem.weights:
         parts.append(weights.plan(variant, problem, target))
@@ -55,14 +56,22 @@ def _divide(variant: Variant, problem: Problem) -> tuple[Work, ...]:
     return Work("balanced", short, 0, short), Work("grid", most, short + 1, problem.q_len)
 
 
-def _choose(variant: Variant, problem: Problem, target: Target, work: Work) -> tuple[Generator, tuple[Schedule, ...]]:
+def _choose(variant: Variant, problem: Problem, target: Target, work: Work) -> dict[Schedule, Generator]:
+    """The legal schedules, the default first, and the kernel of each."""
     is_short, queries = work.scheduler == "balanced", list_queries(problem, work.queries)
     if variant.spec.batch_invariant:  # The choice may follow only from whether a request is short.
         queries = short_queries(variant) if is_short else _MANY_QUERIES
     has_tensor_cores = variant.spec.dtype != "float32" and target.capability >= 80
     has_few_rows = is_short or variant.spec.key_blocks  # Lists can cut a long request into such tiles.
     in_order: tuple[Generator, ...] = (decode, prefill, general) if has_few_rows else (prefill, general)
+    rivals: tuple[Generator, ...] = (hopper_prefill,) if has_tensor_cores and not is_short else ()
+
+    def offers(generator: Generator) -> dict[Schedule, Generator]:
+        return dict.fromkeys(generator.schedules(variant, problem, target, queries * variant.spec.gqa), generator)
+
+    # Hopper's own kernels go first, and the portable one stays for a tuner to compare.
+    ahead = {schedule: rival for rival in rivals for schedule in offers(rival)}
     for generator in in_order if has_tensor_cores else in_order[-1:]:
-        if legal := generator.schedules(variant, problem, target, queries * variant.spec.gqa):
-            return generator, legal
+        if legal := offers(generator):
+            return ahead | legal
     raise AssertionError("the general kernel takes every problem")

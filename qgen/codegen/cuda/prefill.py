@@ -30,8 +30,12 @@ def _shared_bytes(variant: Variant, schedule: Schedule) -> int:
     return limits.SCHEDULER_BYTES + (schedule.rows + schedule.keys) * k_pitch + schedule.keys * v_pitch
 
 
-def _is_copied(variant: Variant, layout: RowLayout, aligned: bool) -> bool:
+def is_copied(variant: Variant, layout: RowLayout, aligned: bool) -> bool:
     return aligned and layout.code_dtype == variant.spec.dtype and layout.width % vectors.VECTOR == 0
+
+
+def writes_pairs(variant: Variant, problem: Problem) -> bool:
+    return variant.v.width % 2 == 0 and problem.alignment.get("out", 16) > ITEMSIZE[variant.spec.out_dtype]
 
 
 def _held_registers(variant: Variant, schedule: Schedule) -> int:
@@ -51,8 +55,8 @@ def _is_lean(variant: Variant) -> bool:
     """Whether the main loop does nothing but copy, multiply and take exponentials."""
     spec = variant.spec
     has_extras = spec.bias or spec.mask or spec.alibi or spec.paged or spec.score_program or spec.mask_program
-    is_copied = _is_copied(variant, variant.k, True) and _is_copied(variant, variant.v, True)
-    return is_copied and not has_extras and not spec.key_blocks and not variant.cache
+    copies = is_copied(variant, variant.k, True) and is_copied(variant, variant.v, True)
+    return copies and not has_extras and not spec.key_blocks and not variant.cache
 
 
 def schedules(variant: Variant, problem: Problem, target: Target, rows: int) -> tuple[Schedule, ...]:
@@ -75,13 +79,13 @@ def _schedules(variant: Variant, target: Target, has_many_rows: bool) -> tuple[S
 
 @lru_cache(maxsize=1024)
 def _kernel(
-    variant: Variant, target: Target, schedule: Schedule, scheduler: Scheduler, aligned: bool, writes_pairs: bool
+    variant: Variant, target: Target, schedule: Schedule, scheduler: Scheduler, aligned: bool, in_pairs: bool
 ) -> Kernel:
     shared_bytes, sources = _shared_bytes(variant, schedule), vectors.sources(variant, aligned)
     module = variant.module(
         "prefill", "cuda/prefill.cu", target, *fields(variant, scheduler), scheduler=scheduler,
-        schedule=schedule, v_parts=_v_parts(variant), shared_bytes=shared_bytes, writes_pairs=writes_pairs,
-        copied=[[_is_copied(variant, layout, is_wide) for layout in layouts] for layouts, is_wide in sources],
+        schedule=schedule, v_parts=_v_parts(variant), shared_bytes=shared_bytes, writes_pairs=in_pairs,
+        copied=[[is_copied(variant, layout, is_wide) for layout in layouts] for layouts, is_wide in sources],
         widths=vectors.source_widths(variant, aligned), mask_stages=terms.print_stages(variant.spec),
         **tile_map.context(variant),
     )  # fmt: skip
@@ -90,5 +94,5 @@ def _kernel(
 
 
 def kernel(variant: Variant, problem: Problem, target: Target, schedule: Schedule, scheduler: Scheduler) -> Kernel:
-    writes_pairs = variant.v.width % 2 == 0 and problem.alignment.get("out", 16) > ITEMSIZE[variant.spec.out_dtype]
-    return _kernel(variant, target, schedule, scheduler, vectors.is_aligned(variant, problem), writes_pairs)
+    aligned = vectors.is_aligned(variant, problem)
+    return _kernel(variant, target, schedule, scheduler, aligned, writes_pairs(variant, problem))

@@ -29,9 +29,9 @@ def widths(layout: RowLayout, aligned: bool) -> Widths:
     return Widths(math.gcd(16, layout.bits, layout.row_bytes), along_tokens if layout.token_block > 1 else scale)
 
 
-def registers(layout: RowLayout) -> int:
+def registers(layout: RowLayout, aligned: bool = True) -> int:
     """How many registers a vector takes before it is decoded."""
-    width = widths(layout, aligned=True)
+    width = widths(layout, aligned)
     code_bytes = VECTOR if layout.record_bytes else layout.bits
     scale_bytes = layout.scale_bytes * (VECTOR if layout.token_block > 1 else 1)
     sides = scale_bytes // min(width.scales, 4) * (1 + layout.format.bias) + 3 * bool(layout.mean_block)

@@ -1,0 +1,70 @@
+/*# Needs cuda/splits.h. #*/
+//% include "cuda/softmax.h"
+//% include "cuda/vectors.h"
+//% include "cuda/unpack.h"
+//% include "cuda/routes.h"
+//% include "cuda/warp_rows.h"
+//% include "cuda/hopper/wgmma.h"
+//% include "cuda/hopper/pipeline.h"
+//% include "cuda/hopper/tile_load.h"
+//% include "cuda/hopper/prefill_stages.h"
+//% include "cuda/hopper/prefill_producer.h"
+//% include "cuda/hopper/prefill_consumer.h"
+// ---- Attention for many rows, by specialised warpgroups (cuda/hopper/prefill.h)
+//
+// The block's first C::THREADS are the consumers, and its last warpgroup is the producer. The producer exits when it
+// has supplied all the keys, so the block's barriers in the merge wait only for the consumers.
+//
+// A rotated K returns to the original basis as it is decoded. V stays rotated until the output is turned.
+
+template <class C>
+INLINE void produce(const Args& args, const RowTile& tile, HopperShared<C>& shared) {
+  lower_registers<C::PRODUCER_REGISTERS>();
+  Producer<C> producer = {args, Turns<C>(shared)};
+  producer.template supply<C>(tile);
+  if constexpr (IS_CACHE<C>) producer.template supply<Unquantized<C>>(tile);
+  cp_async_commit();
+  cp_async_wait<0>();
+}
+
+// What the output still lacks after a pass over source S.
+template <class S>
+INLINE float output_factor(const Args& args, const RowTile& tile) {
+  return S::template VLoad<S>::outer({S::v(args, tile), tile.kv_head});
+}
+
+template <class C>
+INLINE void consume(const Args& args, const Split& split, HopperShared<C>& shared, int warpgroup) {
+  raise_registers<C::CONSUMER_REGISTERS>();
+  const RowTile& tile = split.tile;
+  if (tile.keys.begin < tile.keys.end) load_q<C>(shared.q, args, tile);
+  cp_async_commit();
+  cp_async_wait<0>();
+  proxy_fence();
+  NamedBarrier<1, C::THREADS>::sync();
+
+  Consumer<C> consumer(args, tile, shared, warpgroup);
+  consumer.template attend<C>();
+  if constexpr (C::V::IS_ROTATED) Basis<typename C::V, 2, 4>::rotate_rows_back(consumer.rows);
+  float factor = output_factor<C>(args, tile);
+  if constexpr (IS_CACHE<C>) {
+    using S = Unquantized<C>;
+    consumer.rows.scale_output(factor / output_factor<S>(args, tile));
+    consumer.template attend<S>();
+    factor = output_factor<S>(args, tile);
+  }
+  Merger<C> merger(split);
+  consumer.rows.finish_rows(args, split, consumer.shift, factor, C::PAGED && consumer.has_bad_page);
+  merger.finish(args);
+}
+
+template <class C>
+INLINE void attend_wgmma_prefill(const Args& args, const Split& split) {
+  auto& shared = swizzled_shared_memory<HopperShared<C>>();
+  if (threadIdx.x == 0) shared.k.init(WARPGROUP_SIZE, C::THREADS), shared.v.init(WARPGROUP_SIZE, C::THREADS);
+  __syncthreads();
+  if (const int warpgroup = warpgroup_index(); warpgroup == C::THREADS / WARPGROUP_SIZE)
+    produce<C>(args, split.tile, shared);
+  else
+    consume<C>(args, split, shared, warpgroup);
+}

@@ -1,0 +1,72 @@
+/*# Needs cuda/hopper/prefill_stages.h and cuda/hopper/tile_load.h. #*/
+// ---- The warpgroup that decodes K and V (cuda/hopper/prefill_producer.h)
+//
+// V is on its way from memory while K is decoded, and the next K while V is.
+
+template <class C>
+struct Producer {
+  using Barrier = NamedBarrier<2, WARPGROUP_SIZE>;
+  const Args& args;
+  Turns<C> turns;
+  bool has_bad_page = false;
+
+  template <class S>
+  INLINE void supply(const RowTile& tile) {
+    for_pieces<S>(args, tile, [&](const RowTile& piece) { supply_piece<S>(piece); });
+    if constexpr (S::PAGED) has_bad_page = Barrier::any(has_bad_page);
+    turns.k.acquire();
+    if (is_leader()) turns.k.note().has_keys = false, turns.k.note().has_bad_page = has_bad_page;
+    turns.k.template commit<false>();
+    ++turns.k;
+  }
+
+ private:
+  static INLINE bool is_leader() { return threadIdx.x == C::THREADS; }
+
+  // The tile is a copy, so that it stays in registers.
+  template <class S>
+  INLINE void supply_piece(const RowTile tile) {
+    const typename S::KReader k_reader = {S::k(args, tile), tile.kv_head};
+    const typename S::VReader v_reader = {S::v(args, tile), tile.kv_head};
+    typename S::template KLoad<S> k;
+    typename S::template VLoad<S> v;
+
+    auto keys = SeenKeys<S>::first(args, tile);
+    if (!keys) return;
+    Places<S> places(keys, has_bad_page);
+    k.start(k_reader, places);
+    NO_UNROLL for (bool has_next = true; has_next; ++turns.k, ++turns.v) {
+      v.start(v_reader, places);
+      turns.k.acquire();
+      write_note(keys);
+      k.finish(turns.k.stage(), k_reader);
+      turns.k.template commit<k.IS_COPIED>();
+
+      ++keys;
+      if ((has_next = bool(keys))) k.start(k_reader, places = Places<S>(keys, has_bad_page));
+      turns.v.acquire();
+      if constexpr (MAY_SHRINK<S>) finish_within_range(v, v_reader);
+      else v.finish(turns.v.stage(), v_reader);
+      turns.v.template commit<v.IS_COPIED>();
+    }
+  }
+
+  template <class Keys>
+  INLINE void write_note(const Keys& keys) const {
+    if (warp_index() != C::WARPS) return;
+    auto& note = turns.k.note();
+    const bool needs_mask = keys.needs_mask();
+    if (is_leader()) note.has_keys = true, note.needs_mask = needs_mask;
+    if (needs_mask) note.describe(keys);
+  }
+
+  template <class Load, class Reader>
+  INLINE void finish_within_range(Load& v, const Reader& reader) const {
+    bool is_shrunk = false;
+    NO_UNROLL for (;; is_shrunk = true, v.restart()) {
+      const float largest = v.finish(turns.v.stage(), reader, is_shrunk ? ValuesNote::SHRINK : 1);
+      if (is_shrunk || !Barrier::any(largest > 65504)) break;
+    }
+    if (is_leader()) turns.v.note().is_shrunk = is_shrunk;
+  }
+};
