@@ -22,7 +22,7 @@ from qgen import QgenError
 from qgen.arrays.libraries import view_of
 from qgen.ir.target import CUDA_ARCHS
 from qgen.runtime.select import backend_named
-from tests import emulated, sequences, strategies
+from tests import emulated, sequences, strategies, support
 
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 
@@ -56,18 +56,27 @@ def cases(most_keys: int) -> st.SearchStrategy:
     return st.one_of(calls, calls, (strategies.quantize_cases() | sequences.sequences()).map(lambda case: [case]))
 
 
+def wgmma_cases() -> st.SearchStrategy:
+    """Most reach a wgmma kernel, with keys enough to reuse its stages. The rest hold the others to the same target."""
+    calls = strategies.wgmma_specs().flatmap(
+        lambda spec: st.lists(strategies.wgmma_cases(spec, 700), min_size=4, max_size=4)
+    )
+    return st.sampled_from([calls] * 7 + [cases(400)]).flatmap(lambda chosen: chosen)
+
+
 def fuzz(backend: str, number: int, deadline: float, move, counts: Counter) -> str | None:
     """A reproducer, if one of this seed's cases fails."""
-    failed = []
+    failed, target = [], backend_named(backend).target
+    drawing = wgmma_cases() if target.has_wgmma else cases(400 if target.is_cuda else 1300)
 
     @seed(number)
     @settings(max_examples=12, database=None, deadline=None, suppress_health_check=list(HealthCheck))
-    @given(cases(1300 if backend.startswith("cpu") else 400), st.integers(0, 99) | st.just(0))
+    @given(drawing, st.integers(0, 1 if target.has_wgmma else 99) | st.just(0))  # The wgmma schedules come first.
     def holds(drawn, schedule):
         for case in drawn if failed or time.monotonic() < deadline else ():
             failed.append((case, schedule))
             try:
-                with strategies.schedule_number(schedule):
+                with strategies.schedule_number(schedule), support.wgmma_used() as wgmma:
                     case.check(backend, move)
             except Exception:
                 if len(failed) == 1:  # Shrinking can take many minutes.
@@ -75,7 +84,7 @@ def fuzz(backend: str, number: int, deadline: float, move, counts: Counter) -> s
                     sys.stdout.flush()
                 raise
             failed.pop()
-            counts[type(case).__name__] += 1
+            counts.update([type(case).__name__, *(f"of which {kernel}" for kernel in wgmma)])
 
     try:
         holds()
@@ -87,7 +96,9 @@ def fuzz(backend: str, number: int, deadline: float, move, counts: Counter) -> s
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("backend", help="cpu, cpu:avx2, cuda, sim:sm_80 and so on; sim takes each architecture in turn")
+    parser.add_argument(
+        "backend", help="cpu, cpu:avx2, cuda, sim:sm_90a and so on; sim takes each architecture in turn"
+    )
     parser.add_argument("--minutes", type=float, default=5)
     parser.add_argument("--seed", type=int, default=random.randrange(2**31))
     parser.add_argument("--sanitize", action="store_true", help="g++'s ASan and UBSan, and a guard page after inputs")

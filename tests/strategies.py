@@ -5,7 +5,7 @@ A drawn case is plain data whose repr is Python, so `reproducer` can print a fai
 
 import re
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from unittest import mock
 
 import numpy as np
@@ -278,6 +278,7 @@ class Spec(_PrintsAsPython):
     present: tuple[str, ...] = ()
     score_mod: str | None = None
     mask_mod: str | None = None
+    v_in_k: bool = False
 
     @property
     def formats(self):
@@ -303,6 +304,22 @@ def specs(draw, formats=None, flags=FLAGS, mods=True):
         score_mod=draw(sometimes(score_mods())) if mods else None,
         mask_mod=draw(sometimes(mask_mods())) if mods else None,
     )  # fmt: skip
+
+
+@st.composite
+def wgmma_specs(draw):
+    """Those of Hopper's kernels: prefill at their head sizes, and now and then MLA."""
+    spec, dtype = draw(specs()), draw(st.sampled_from(["float16", "bfloat16"]))
+
+    def fits(formats, dims):
+        return not any(map(misfit, formats, dims))
+
+    if draw(sometimes(st.just(True), 4)):
+        format = draw(any_formats().filter(lambda each: not each.rotate and fits((each, each), (576, 512))))
+        gqa = draw(st.sampled_from([16, 64, 128, 32, 20]))
+        return replace(spec, dtype=dtype, k_format=format, v_format=format, dims=(576, 512), gqa=gqa, v_in_k=True)
+    fitting = [dims for dims in [(128, 128), (64, 64), (256, 256), (192, 128)] if fits(spec.formats, dims)]
+    return replace(spec, dtype=dtype, dims=draw(st.sampled_from(fitting or [spec.dims])))
 
 
 @dataclass(repr=False)
@@ -368,7 +385,8 @@ class AttentionCase(_PrintsAsPython):
 
     def check(self, backend, move=lambda array: array):
         tensors, options = map_parts(self.arguments(), move)
-        assert_matches_reference(backend, *tensors, **options)
+        q, k, v = tensors
+        assert_matches_reference(backend, q, k, k[..., : self.spec.dims[1]] if self.spec.v_in_k else v, **options)
 
 
 def _lengths(most):
@@ -378,11 +396,13 @@ def _lengths(most):
 
 
 @st.composite
-def attention_cases(draw, spec=None, max_keys=300, max_rows=160):
+def attention_cases(draw, spec=None, max_keys=300, max_rows=160, queries=None):
     """Calls with any mix of options. Many calls of one `spec` cost only a few compiles."""
     spec = spec or draw(specs())
     batch, kv_heads = draw(st.sampled_from([2, 1, 3])), draw(st.sampled_from([1, 2]))
-    q_len = draw(st.just(1) | st.integers(2, 5) | _lengths(max(max_rows // spec.gqa, 1)))
+    if queries is None:
+        queries = st.just(1) | st.integers(2, 5) | _lengths(max(max_rows // spec.gqa, 1))
+    q_len = draw(queries)
     kv_len, page_size = draw(_lengths(max_keys)), None
     if "page_table" in spec.present:
         block = token_block(*spec.formats)
@@ -427,6 +447,13 @@ def attention_cases(draw, spec=None, max_keys=300, max_rows=160):
         layouts=draw(st.tuples(*[sometimes(st.sampled_from(LAYOUTS), 2, "dense")] * 3)),
         tensor_scales=draw(st.tuples(*[sometimes(st.sampled_from([0.37, 3.0]), 5)] * 2)),
     )  # fmt: skip
+
+
+def wgmma_cases(spec, max_keys):
+    """MLA decodes, and a prefill has more than 16 queries and 64 rows."""
+    least = max(16, 64 // spec.gqa) + 1
+    queries = st.sampled_from([1, 1, 2, 3]) if spec.v_in_k else _lengths(200 // spec.gqa).map(lambda n: least + n)
+    return attention_cases(spec, max_keys, queries=queries)
 
 
 # ---- Quantizing

@@ -6,6 +6,7 @@ from enum import Enum
 
 from qgen.arrays.view import View
 from qgen.codegen.plan import Module, Plan
+from qgen.ir.schedule import Schedule
 from qgen.ir.target import Target
 
 
@@ -40,6 +41,9 @@ class Backend(ABC):
     def tuned_as(self) -> tuple[str, ...]:
         """The devices whose stored tunings it takes. A later one's come first."""
         return (self.device_name,)
+
+    def heeds(self, tuned: Schedule) -> bool:
+        return True
 
     @abstractmethod
     def load(self, module: Module) -> object:

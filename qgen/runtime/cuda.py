@@ -14,6 +14,7 @@ from qgen.arrays.view import View
 from qgen.codegen.plan import Module, Plan
 from qgen.errors import ArgumentError, BackendUnavailableError
 from qgen.ir.dtypes import ITEMSIZE, NUMPY
+from qgen.ir.schedule import Schedule
 from qgen.ir.target import CUDA_ARCHS, PORTABLE_ARCHS, WGMMA, Target
 from qgen.runtime.backend import CAPTURED, DONE, Backend, Launcher, Outcome
 from qgen.runtime.diagnostics import compile_failure, logged_compile
@@ -118,6 +119,10 @@ class CudaBackend(Backend):
     def tuned_as(self) -> tuple[str, ...]:
         """The wgmma schedules have a file of their own, since qgen 0.1 passes over any file that names one."""
         return tuple(map(self.name_with, (self.portable,) if self.why_no_wgmma() else (self.portable, WGMMA)))
+
+    def heeds(self, tuned: Schedule) -> bool:
+        """Whoever asks for the wgmma kernels gets them, even where the one that they replace has won."""
+        return self.name != WGMMA_BACKEND or tuned.kernel != "prefill"
 
     def load(self, module: Module) -> tuple[Any, dict[str, Any]]:
         """The RawModule, and those of its kernels that have been looked up."""

@@ -114,7 +114,8 @@ def _by_variant(backend: Backend) -> dict[AttentionSpec, list[Schedule]]:
     schedules: dict[AttentionSpec, list[Schedule]] = {}
     for device in backend.tuned_as:
         for tuning in load(device) or ():
-            schedules.setdefault(tuning.spec, []).insert(0, tuning.schedule)
+            if backend.heeds(tuning.schedule):
+                schedules.setdefault(tuning.spec, []).insert(0, tuning.schedule)
     return schedules
 
 

@@ -10,7 +10,6 @@ from qgen.tuning import static
 from qgen.tuning.workload import Workload
 
 _ISSUED_PER_CLOCK = 4  # warp instructions, on one SM
-_MMA_FLOPS = 2 * 16 * 8 * 16
 _LATENCY_SECONDS = 600e-9  # of memory under load
 
 
@@ -48,8 +47,8 @@ def _tile_clocks(
     spec, card = workload.spec, CARDS[workload.backend.target.arch]
     # SASS does not say how often an inner loop runs, so the PTX that the simulator ran stands in for it there.
     issue = (code.instructions_per_tile or counted.ptx_instructions_per_trip * code.warps) / _ISSUED_PER_CLOCK
-    mma = counted.simulated_mma_per_trip * code.warps / card.mma_sync_share + code.wgmma_flops_per_tile / _MMA_FLOPS
-    tensor, shared = mma / card.mma_per_clock, counted.shared_clocks_per_tile
+    mma_sync = counted.simulated_mma_per_trip * code.warps / (card.mma_per_clock * card.mma_sync_share)
+    tensor, shared = mma_sync + counted.wgmma_clocks_per_tile, counted.shared_clocks_per_tile
     flops = 2 * min(schedule.rows, workload.queries * spec.gqa) * schedule.keys * (spec.head_dim + spec.v_head_dim)
     return TileClocks(issue, tensor, shared, flops / max(issue, tensor, shared) * card.sms * card.ghz / 1e3)
 

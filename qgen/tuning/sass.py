@@ -1,6 +1,5 @@
 """Reads the machine code in a cubin, to say what a kernel's main loop costs. It needs nvdisasm, but no GPU."""
 
-import math
 import re
 from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,12 +39,6 @@ class Loop:
 
 def count_mnemonics(instructions: Sequence[Instruction]) -> Counter[str]:
     return Counter(instruction.mnemonic for instruction in instructions)
-
-
-def wgmma_flops(instruction: Instruction) -> int:
-    """A whole warpgroup's."""
-    shape = re.match(r"HGMMA\.(\d+)x(\d+)x(\d+)", instruction.opcode)
-    return 2 * math.prod(map(int, shape.groups())) if shape else 0
 
 
 def disassemble(cubin: bytes) -> dict[str, list[Instruction]]:

@@ -17,7 +17,7 @@ from qgen.tuning import balance, sass
 from qgen.tuning.workload import Workload
 
 _REGISTER_FILE = 65536
-_WARPGROUP = _PRODUCER_WARPS = 4
+_PRODUCER_WARPS = 4
 _SIMULATED_ITERATIONS = (3, 7)
 
 
@@ -80,7 +80,6 @@ class MachineCode:
     producer_instructions_per_trip: int | None  # None without a producer, or if it has inner loops
     instructions_per_tile: int | None  # of all a block's warps
     instructions_per_kv_byte: float | None
-    wgmma_flops_per_tile: int
 
 
 def read_machine_code(workload: Workload, schedule: Schedule, lengths: Sequence[int] = ()) -> MachineCode:
@@ -114,7 +113,6 @@ def read_machine_code(workload: Workload, schedule: Schedule, lengths: Sequence[
         schedule, used.registers, used.spill_bytes, launch.shared_bytes, len(plan.launches), imbalance, blocks,
         warps, resident, resident * warps / card.warps_per_sm, in_flight, per_trip,
         sass.count_mnemonics(loop.steady)[product], producers, per_tile, per_tile and per_tile / tile_bytes,
-        sum(map(sass.wgmma_flops, loop.steady)) * (warps - _PRODUCER_WARPS) // _WARPGROUP,
     )  # fmt: skip
 
 
@@ -131,6 +129,7 @@ class Simulated:
     simulated_mma_per_trip: float
     bank_conflict_share: float  # of shared memory's wavefronts
     shared_clocks_per_tile: float
+    wgmma_clocks_per_tile: float
 
 
 def count(workload: Workload, schedule: Schedule | None = None) -> Counters:
@@ -165,7 +164,8 @@ def simulate(workload: Workload, schedule: Schedule) -> Simulated:
     return Simulated(
         (long.traffic.bytes_read - short.traffic.bytes_read) / (tiles * schedule.keys * token_bytes(variant)),
         (long.instructions - short.instructions) / trips,
-        (long.mma - short.mma) / trips,
+        (long.by_mnemonic["mma"] - short.by_mnemonic["mma"]) / trips,
         (long.bank_conflicts - short.bank_conflicts) / (long.shared_wavefronts - short.shared_wavefronts),
-        (long.shared_wavefronts - short.shared_wavefronts) / tiles,
+        (long.shared_clocks - short.shared_clocks) / tiles,
+        (long.wgmma_clocks - short.wgmma_clocks) / tiles,
     )
