@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from qgen.codegen.cuda import limits, terms, tile_map, vectors
+from qgen.codegen.cuda import terms, tile_map, vectors
 from qgen.codegen.cuda.limits import ceil_div
 from qgen.codegen.cuda.prefill import is_copied, writes_pairs
 from qgen.codegen.cuda.scheduler import Kernel, Scheduler, divides_pages, fields
@@ -51,10 +51,10 @@ def _held_registers(variant: Variant, keys: int) -> int:
 
 
 def _shared_bytes(variant: Variant, schedule: Schedule) -> int:
-    """Each pipeline has a KiB for its notes and barriers, or two for a list's keys, and another aligns the tiles."""
+    """The scheduler has a KiB. So has each pipeline for its notes and barriers, or two for a list's keys."""
     stages = schedule.stages * schedule.keys * (variant.k.width + variant.v.width)
     notes = ceil_div(schedule.stages * (4 * schedule.keys * variant.spec.key_blocks + 64), 1024) + 1
-    return limits.SCHEDULER_BYTES + 2 * (schedule.rows * variant.k.width + stages) + 1024 * (notes + 1)
+    return 2 * (schedule.rows * variant.k.width + stages) + 1024 * (notes + 1)
 
 
 def _registers(variant: Variant, schedule: Schedule, aligned: bool) -> Registers:

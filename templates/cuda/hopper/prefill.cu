@@ -29,7 +29,7 @@ template <>
 struct Unquantized<Config> : RowSource<Config> {
 ${readers(widths[1])}${loaders(loads[1])}};
 //% endif
-static_assert(SCHEDULER_BYTES + 1024 + sizeof(HopperShared<Config>) == ${shared_bytes}, "Python sizes the launch");
+static_assert(1024 + sizeof(HopperShared<Config>) == ${shared_bytes}, "Python sizes the launch");
 static_assert(Config::PRODUCER_REGISTERS + 2 * Config::CONSUMER_REGISTERS <= 3 * 168, "A warpgroup would wait forever");
 
 KERNEL(Config::THREADS + WARPGROUP_SIZE, 1) wgmma_prefill(const Args args) {

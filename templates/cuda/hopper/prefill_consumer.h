@@ -116,7 +116,7 @@ struct Consumer {
     if (needs_mask || Spec::SOFTCAP || !(0 < factor && factor < 0x1p126f)) {
       for_scores([&](int, float& dot) { dot = scaled(dot); });
       factor = 1;
-      if (needs_mask) rows.mask(NotedKeys<C::KEYS>(args, tile, note));
+      if (needs_mask) mask_noted(rows, args, tile, note);
     }
     release_keys();
 

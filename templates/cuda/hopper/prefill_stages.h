@@ -38,12 +38,14 @@ struct KeysNote {
 template <int COUNT>
 struct NotedKeys : GatheredKeys<COUNT> {
   const KeysNote<COUNT>& note;
-
-  INLINE NotedKeys(const Args& args, const RowTile& tile, const KeysNote<COUNT>& note)
-      : GatheredKeys<COUNT>{args, tile}, note(note) {}
 };
 
 template <int COUNT> INLINE int key_at(const NotedKeys<COUNT>& keys, int i) { return keys.note.keys[i]; }
+
+template <class Rows, int COUNT>
+INLINE void mask_noted(Rows& rows, const Args& args, const RowTile& tile, const KeysNote<COUNT>& note) {
+  rows.mask(NotedKeys<COUNT>{{args, tile}, note});
+}
 //% else
 struct ByPosition {
   static constexpr Storage STORAGE = Storage::ARRAYS;
@@ -52,15 +54,15 @@ struct ByPosition {
 template <int COUNT>
 struct NotedKeys : KeyTile<ByPosition, COUNT> {
   const KeysNote<COUNT>& note;
-  RowTile piece;
-
-  INLINE NotedKeys(const Args& args, const RowTile& tile, const KeysNote<COUNT>& note)
-      : KeyTile<ByPosition, COUNT>{args, piece, note.first_key}, note(note), piece(tile) {
-    piece.keys = note.present;
-  }
 
   INLINE Verdict verdict(int i, int) const { return note.verdicts[i / WARP_SIZE]; }
 };
+
+template <class Rows, int COUNT>
+INLINE void mask_noted(Rows& rows, const Args& args, RowTile tile, const KeysNote<COUNT>& note) {
+  tile.keys = note.present;
+  rows.mask(NotedKeys<COUNT>{{args, tile, note.first_key}, note});
+}
 //% endif
 ${""}
 // Rows that stay rotated may be 16 times the originals. A tile of them that would pass float16's range is shrunk.

@@ -73,11 +73,12 @@ struct alignas(1024) SwizzledTile {
   INLINE Descriptor corner(uint32 leading) const { return {shared_address(this) / 16 % 0x4000 | leading / 16 << 16}; }
 };
 
-// The shared memory after the scheduler's, from where a swizzle may begin. That takes up to 1,024 bytes more.
+// The shared memory after the scheduler's, from byte 1,024 on, where a swizzle may begin.
 template <class T>
 INLINE T& swizzled_shared_memory() {
-  char* start = &shared_memory<char>();
-  return *reinterpret_cast<T*>(start + -shared_address(start) % 1024);
+  extern __shared__ __align__(1024) char aligned_shared[];
+  static_assert(SCHEDULER_BYTES <= 1024);
+  return *reinterpret_cast<T*>(aligned_shared + 1024);
 }
 
 // The compiler does not know that a product is still under way. This keeps it from moving any use of these registers
