@@ -20,7 +20,8 @@ INLINE void load_q(To& to, const Args& args, const RowTile& tile) {
   }
 }
 
-template <class C>
+// Warps that have the same rows, and divide V's channels, are neighbours. Or else each warpgroup has one part of V.
+template <class C, bool BY_WARPGROUP = false>
 struct WarpRows {
   static constexpr int ROW_TILES = C::ROWS * C::V_PARTS / C::WARPS / 16, KEY_STEPS = C::KEYS / 16;
   static constexpr int V_STEPS = ceil_div(Spec::V_HEAD_DIM, 16 * C::V_PARTS), LANE_KEYS = C::KEYS / 4;
@@ -31,7 +32,9 @@ struct WarpRows {
   float scores[ROW_TILES][2 * KEY_STEPS][4];
 
   // This lane's row i of tile m, its key j, and their score.
-  static INLINE int first_row() { return warp_index() / C::V_PARTS * ROW_TILES * 16; }
+  static INLINE int first_row() {
+    return (BY_WARPGROUP ? warp_index() % 4 : warp_index() / C::V_PARTS) * ROW_TILES * 16;
+  }
   static INLINE int row_of(int m, int i) { return first_row() + 16 * m + 8 * i + lane_index() / 4; }
   static INLINE int key_of(int j) { return j / 2 * 8 + lane_index() % 4 * 2 + j % 2; }
   INLINE float& score(int m, int i, int j) { return scores[m][j / 2][2 * i + j % 2]; }
@@ -87,7 +90,8 @@ struct WarpRows {
   }
 
   INLINE void finish_rows(const Args& args, const Split& split, float shift, float v_factor, bool has_bad_page) const {
-    const int first_channel = warp_index() % C::V_PARTS * 16 * V_STEPS + lane_index() % 4 * 2;
+    const int part = BY_WARPGROUP ? warp_index() / 4 : warp_index() % C::V_PARTS;
+    const int first_channel = part * 16 * V_STEPS + lane_index() % 4 * 2;
     UNROLL for (int m = 0; m < ROW_TILES; ++m)
       UNROLL for (int i = 0; i < 2; ++i) {
         const float sum = softmax[m][i].row_sum(shift) + (has_bad_page ? NOT_A_NUMBER : 0);

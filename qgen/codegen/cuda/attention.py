@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from qgen.codegen.cuda import decode, general, hopper_prefill, prefill, scheduler, weights
+from qgen.codegen.cuda import decode, general, hopper_mla, hopper_prefill, prefill, scheduler, weights
 from qgen.codegen.cuda.scheduler import Kernel, Scheduler, Work, list_queries, short_queries
 from qgen.codegen.plan import Plan
 from qgen.codegen.variant import Problem, Variant
@@ -73,13 +73,13 @@ def _choose(variant: Variant, problem: Problem, target: Target, work: Work) -> d
     has_tensor_cores = variant.spec.dtype != "float32" and target.capability >= 80
     has_few_rows = is_short or variant.spec.key_blocks  # Lists can cut a long request into such tiles.
     in_order: tuple[Generator, ...] = (decode, prefill, general) if has_few_rows else (prefill, general)
-    rivals: tuple[Generator, ...] = (hopper_prefill,) if has_tensor_cores and not is_short else ()
+    rivals: tuple[Generator, ...] = (hopper_mla,) if is_short else (hopper_mla, hopper_prefill)
 
     def offers(generator: Generator) -> dict[Schedule, Generator]:
         return dict.fromkeys(generator.schedules(variant, problem, target, queries * variant.spec.gqa), generator)
 
     # Hopper's own kernels go first, and the portable one stays for a tuner to compare.
-    ahead = {schedule: rival for rival in rivals for schedule in offers(rival)}
+    ahead = {schedule: rival for rival in rivals if has_tensor_cores for schedule in offers(rival)}
     for generator in in_order if has_tensor_cores else in_order[-1:]:
         if legal := offers(generator):
             return ahead | legal
