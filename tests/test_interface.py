@@ -31,7 +31,7 @@ SIGNATURES = {
     "layout='stream' storage='uint8' encode=None rounding='even' saturate=True rotate=False center=None",
     qgen.AttentionSpec: "* head_dim v_head_dim=None gqa=1 dtype='float16' k_format=None v_format=None k_dtype=None "
     "v_dtype=None out_dtype=None causal=False window=False softcap=False mask=False bias=False alibi=False "
-    "paged=False batch_invariant=False key_blocks=False score_mod=None mask_mod=None params=()",
+    "paged=False batch_invariant=False key_blocks=False v_in_k=False score_mod=None mask_mod=None params=()",
     qgen.formats.codebook: "levels block=64 name=None",
     qgen.sim.launch: "ptx name grid block args shared_mem=0 * memory=() count=False",
     qgen.KVPolicy: "k v=None keep_first=0 keep_recent=0",

@@ -49,6 +49,6 @@ def _host_backend(name: str) -> Backend:
 
         return SimulatedBackend(name, Target(arch or "sm_90"))
     raise ArgumentError(
-        f"backend is {name!r}; it must be 'cpu', 'cuda', {cuda.WGMMA_BACKEND!r}, 'sim', or 'sim:' and one of "
+        f"backend is {name!r}; it must be 'cpu', 'cuda', 'sim', {cuda.WGMMA_BACKEND!r}, or 'sim:' and one of "
         f"{', '.join(CUDA_ARCHS)}"
     )
