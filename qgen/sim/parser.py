@@ -22,6 +22,7 @@ from qgen.sim.syntax import (
 _IGNORED = re.compile(r'//[^\n]*|/\*.*?\*/|\.(?:loc|file)\s[^\n]*|\.pragma\s+"(?!used_bytes)[^"]*"\s*;', re.DOTALL)
 _USED_BYTES = re.compile(r'\.pragma\s+"used_bytes_mask\s+(\w+)"')
 _FUNCTION = re.compile(r"\.(entry|func)\s*(?:\(([^)]*)\))?\s*([\w$]+)\s*(?:\(([^)]*)\))?([^{;]*)([{;])")
+_LIMIT = re.compile(r"\.(maxntid|reqntid|minnctapersm|maxnreg)\s+(\d+(?:\s*,\s*\d+)*)")
 _MODULE_VARIABLE = re.compile(r"\.(?:global|const|shared)\s[^;]*")
 _STATEMENT = re.compile(r"\s*(?:([{};])|([\w$%]+)\s*:(?!:)|([^;]+);)")
 _INSTRUCTION = re.compile(r"(?:@\s*(!?\s*[\w$%]+)\s+)?([\w.:]+)(.*)", re.DOTALL)
@@ -77,12 +78,7 @@ def parse(ptx: str, name: str) -> Entry:
         kernels = ", ".join(key for key, function in functions.items() if function.is_entry)
         raise Unsupported(f"the PTX has no such kernel; it has: {kernels or 'none'}")
     kernel = functions[name]
-    limits = {
-        key: tuple(map(int, sizes.split(",")))
-        for key, sizes in re.findall(
-            r"\.(maxntid|reqntid|minnctapersm|maxnreg)\s+(\d+(?:\s*,\s*\d+)*)", kernel.directives
-        )
-    }
+    limits = {key: tuple(map(int, sizes.split(","))) for key, sizes in _LIMIT.findall(kernel.directives)}
     entry = Entry(name, int(target[1]), [_variable(param, "param") for param in kernel.params], limits)
     module = _Scope(None)
     for declaration in _MODULE_VARIABLE.findall(outside):
