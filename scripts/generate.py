@@ -32,6 +32,7 @@ def sources() -> dict[str, str]:
         "decode_affine4_sm_90.cu": attention("sm_90", "decode", "affine4_g64"),
         "decode_fp8_paged_sm_80.cu": attention("sm_80", "decode", "fp8_e4m3", "bfloat16", paged=True, softcap=True),
         "prefill_float16_sm_90.cu": attention("sm_90", "prefill", "float16", causal=True),
+        "prefill_affine4_paged_sm_90a.cu": attention("sm_90a", "prefill", "affine4_g64", causal=True, paged=True),
         "general_q4_0_documents_sm_75.cu": attention("sm_75", "prefill", "q4_0", "float32", **documents),
         "quantize_affine4_sm_90.cu": conversion("sm_90", "affine4_g64", True),
         "dequantize_mxfp4_sm_90.cu": conversion("sm_90", "mxfp4", False),

@@ -42,6 +42,7 @@ def test_the_reference_attends_as_the_producer(case):
         *(pytest.param("cuda", dtype, marks=pytest.mark.gpu) for dtype in FLOATS),
         pytest.param("sim", "float16", marks=needs_nvrtc),
         *(pytest.param("sim", dtype, marks=[needs_nvrtc, pytest.mark.slow]) for dtype in ("bfloat16", "float32")),
+        *(pytest.param("sim:sm_90a", each, marks=[needs_nvrtc, pytest.mark.slow]) for each in ("float16", "bfloat16")),
     ],
 )
 @pytest.mark.parametrize("case", ATTENTION, ids=str)

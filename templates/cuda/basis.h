@@ -40,7 +40,6 @@ struct Basis {
     }
   }
 
- private:
   // A sign is the parity of a channel's pairs of neighbouring ones. Only the pairs with a bit of the lane are not known
   // to the compiler, so a lane has at most four signs to keep.
   static INLINE float sign(int i) {
@@ -50,6 +49,7 @@ struct Basis {
     return is_negated(own) ? -of_lane : of_lane;
   }
 
+ private:
   // Channels past the row's end mix only with each other.
   template <int COUNT>
   static INLINE void transform(float (&x)[COUNT]) {

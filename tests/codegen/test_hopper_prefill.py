@@ -4,9 +4,12 @@ import random
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import qgen
 from qgen import AttentionSpec, KVPolicy, reference
+from qgen.arrays import indices
 from qgen.codegen.attention import candidates, plan_attention, typical_problem
 from qgen.codegen.variant import Problem, variant_of
 from qgen.formats import names
@@ -15,6 +18,7 @@ from qgen.runtime import nvrtc
 from qgen.runtime.select import backend_named
 from qgen.runtime.simulated import counting
 from qgen.tuning import sass
+from tests import strategies
 from tests.kvcache import test_cuda_kernels as cached
 from tests.realistic import TRAITS, RealisticCase, assert_each_head_keeps_the_promise
 from tests.support import assert_matches_reference, make_qkv, map_parts, needs_nvrtc, normal, to_pages
@@ -66,13 +70,18 @@ def test_it_is_the_default_where_it_fits_and_the_portable_kernel_remains():
 
 
 @pytest.mark.usefixtures("launches")
-def test_pages_splits_and_requests_without_keys():
-    q, k, v = make_qkv("float16", "affine4_g64", "float16", batch=3, lengths=(40, 1120))
+def test_pages_splits_and_requests_without_keys(monkeypatch):
+    q, k, v = make_qkv("float16", "float16", "affine4_g64", batch=3, lengths=(40, 1120))
     k, v, table = to_pages(k, v, 16)
     sinks = normal(3, 4)
     check(q, k, v, page_table=table, causal=True, seq_lens=[1120, 0, 29], kv_start=[5, 0, 0], sinks=sinks)
     for scale in (0, -0.2, 30):
         check(q, k, v, page_table=table, causal=True, seq_lens=[400, 128, 129], sinks=sinks, scale=scale)
+
+    monkeypatch.setattr(indices, "_check_pages", lambda *_: None)  # A table on a GPU is not checked either.
+    table[0, -1], table[2, 0] = -1, 10**6
+    out = qgen.attention(q, k, v, page_table=table, causal=True, seq_lens=[1120, 128, 9], backend=BACKEND)
+    assert np.isnan(out[0, :, -1]).all() and np.isfinite(out[1]).all() and np.isnan(out[2, :, -1]).all()
 
 
 @SLOW
@@ -98,6 +107,18 @@ def test_pages_splits_and_requests_without_keys():
 )
 def test_every_way_of_decoding(dtype, k, v, dims):
     check(*make_qkv(dtype, k, v, lengths=(35, 420), dims=dims), causal=True)
+
+
+@SLOW
+@pytest.mark.usefixtures("launches")
+def test_any_mix_of_formats_and_options():
+    @settings(max_examples=20)
+    @given(spec=strategies.wgmma_specs(), data=st.data())
+    def holds(spec, data):
+        for _ in range(3):
+            data.draw(strategies.wgmma_cases(spec, 450)).check(BACKEND)
+
+    holds()
 
 
 @SLOW
@@ -192,7 +213,7 @@ def test_rotated_values_may_pass_the_range_of_float16():
         ("affine4_g64", 1700, 2300),
         pytest.param("float16", 1700, 2300, marks=SLOW),
         pytest.param("fp8_e4m3", 1700, 2300, marks=SLOW),
-        pytest.param("rot4", 4100, 2600, marks=SLOW),  # Its K returns to the original basis.
+        pytest.param("rot4", 2700, 2300, marks=SLOW),  # Its K returns to the original basis.
     ],
 )
 def test_a_tile_keeps_to_its_budget(format, issue_clocks, shared_clocks):

@@ -17,7 +17,7 @@ _ROWS, _WARPS, _STAGES = 128, 12, 2
 _PANEL, _RUN, _PASS_KEYS = 64, 32, 64  # as in cuda/hopper/tile_load.h
 _REGISTERS = 3 * 168  # for one thread of each warpgroup, together
 _MAX_HELD_REGISTERS = 176  # for a consumer's output, scores and weights
-_PRODUCER_OVERHEAD = 40  # registers for all but the packed runs
+_PRODUCER_OVERHEAD = 48  # registers for all but the packed runs
 
 
 class Registers(NamedTuple):
@@ -59,10 +59,12 @@ def _shared_bytes(variant: Variant, schedule: Schedule) -> int:
 
 def _registers(variant: Variant, schedule: Schedule, aligned: bool) -> Registers:
     """A producer that only copies needs few. Any other gets what the consumers can spare."""
+    spec = variant.spec
     copies = all(is_copied(variant, each, wide) for pair, wide in vectors.sources(variant, aligned) for each in pair)
-    if copies and not variant.spec.key_blocks:
+    if copies and not spec.key_blocks:
         return Registers(72, 216)
-    consumer = max(_held_registers(variant, schedule.keys) + 40, 176) // 8 * 8
+    spare = 40 if spec.bias or spec.alibi or spec.score_program or spec.mask or spec.mask_program else 32
+    consumer = max(_held_registers(variant, schedule.keys) + spare, 176) // 8 * 8
     return Registers(_REGISTERS - 2 * consumer, consumer)
 
 

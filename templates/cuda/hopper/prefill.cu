@@ -10,7 +10,8 @@
 //% if load.is_copied
   template <class S> using ${name}Load = TileCopy<S, ${name}Reader>;
 //% else
-  template <class S> using ${name}Load = TileDecode<S, ${name}Reader, ${load.ahead}, ${load.is_wide}, ${load.rotates_back}>;
+//% set arguments = [load.ahead, load.is_wide, load.rotates_back, name == "V"] | join(", ") | lower
+  template <class S> using ${name}Load = TileDecode<S, ${name}Reader, ${arguments}>;
 //% endif
 //% endfor
 //% endmacro

@@ -75,17 +75,18 @@ struct Consumer {
   INLINE void release_keys() { turns.k.release(), ++turns.k; }
 
   INLINE void start_scores() {
-    const auto& k = turns.k.stage();
+    const Descriptor queries = q.channels(0, first_row).uniform(), keys = turns.k.stage().channels(0).uniform();
     wgmma_fence(rows.scores);
     UNROLL for (int step = 0; step < Spec::HEAD_DIM / 16; ++step)
-      wgmma(rows.scores[0], q.channels(step, first_row), k.channels(step), step > 0);
+      wgmma(rows.scores[0], queries + q.step_bytes(step), keys + turns.k.stage().step_bytes(step), step > 0);
     wgmma_commit();
   }
 
   INLINE void start_values() {
-    const auto& v = turns.v.stage();
+    const Descriptor values = turns.v.stage().rows(0).uniform();
     wgmma_fence(rows.out, weights);
-    UNROLL for (int step = 0; step < Rows::KEY_STEPS; ++step) wgmma<true>(rows.out[0], weights[step], v.rows(step));
+    UNROLL for (int step = 0; step < Rows::KEY_STEPS; ++step)
+      wgmma<true>(rows.out[0], weights[step], values + step * turns.v.stage().ROW_STEP_BYTES);
     wgmma_commit();
   }
 
@@ -113,7 +114,7 @@ struct Consumer {
     const auto& note = turns.k.note();
     const bool needs_mask = Spec::ADJUSTS_SCORES || __any_sync(ALL_LANES, note.needs_mask);
     float factor = scaled.factor;
-    if (needs_mask || Spec::SOFTCAP || !(0 < factor && factor < 0x1p126f)) {
+    if (Spec::SOFTCAP || __any_sync(ALL_LANES, needs_mask || !(0 < factor && factor < 0x1p126f))) {
       for_scores([&](int, float& dot) { dot = scaled(dot); });
       factor = 1;
       if (needs_mask) mask_noted(rows, args, tile, note);

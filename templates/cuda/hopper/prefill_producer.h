@@ -62,11 +62,14 @@ struct Producer {
 
   template <class Load, class Reader>
   INLINE void finish_within_range(Load& v, const Reader& reader) const {
-    bool is_shrunk = false;
-    NO_UNROLL for (;; is_shrunk = true, v.restart()) {
-      const float largest = v.finish(turns.v.stage(), reader, is_shrunk ? ValuesNote::SHRINK : 1);
-      if (is_shrunk || !Barrier::any(largest > 65504)) break;
-    }
-    if (is_leader()) turns.v.note().is_shrunk = is_shrunk;
+    float shrink = 1;
+    bool overflows;
+    NO_UNROLL do {
+      pin(shrink);  // Otherwise the compiler copies the body for the second try.
+      if (shrink != 1) v.restart();
+      overflows = Barrier::any(v.finish(turns.v.stage(), reader, shrink) > 65504 && shrink == 1);
+      if (overflows) shrink = ValuesNote::SHRINK;
+    } while (overflows);
+    if (is_leader()) turns.v.note().is_shrunk = shrink != 1;
   }
 };

@@ -1,4 +1,5 @@
 /*# Needs cuda/hopper/wgmma.h, cuda/vectors.h, cuda/unpack.h and cuda/routes.h. #*/
+//% include "cuda/hopper/pairs.h"
 // ---- A producer's way from packed rows to a swizzled tile (cuda/hopper/tile_load.h)
 //
 // Two lanes share a key, and each takes a run of 32 channels from every panel. Eight lanes then store to all the banks.
@@ -17,18 +18,6 @@ struct Places {
   INLINE Places(const Keys& keys, bool& has_bad_page) {
     UNROLL for (int i = 0; i < COUNT; ++i) own[i] = readable_place(keys, key(i), has_bad_page);
   }
-};
-
-// Elements go in 16-bit pairs where that rounds a value at most once, and otherwise through the Reader's float32.
-template <class F>
-struct Routed : F {
-  static constexpr bool IS_INTEGER = F::ELEMENT == Element::UNSIGNED || F::ELEMENT == Element::SIGNED;
-  static constexpr bool IS_FLOAT8 = F::ELEMENT == Element::E4M3 || F::ELEMENT == Element::E5M2;
-  static constexpr bool IS_DIRECT = !F::IS_ROTATED && F::MEAN_BLOCK == 0 && F::GAIN == 1;
-  static constexpr Route ROUTE = IS_DIRECT && IS_FLOAT8 && !F::HAS_SCALE               ? Route::UNSCALED
-                                 : IS_DIRECT && IS_INTEGER && F::SCALE == Spec::Q_TYPE ? Route::STORED
-                                                                                       : Route::WIDENED;
-  static constexpr float DIVISOR = 1;
 };
 
 // Rows that are already what wgmma takes go by cp.async, eight lanes to a row.
@@ -59,9 +48,9 @@ struct TileCopy {
 // Other rows wait in registers, still packed. `start` loads the first AHEAD of a thread's runs, and `finish` one more
 // for each that it decodes. With IS_WIDE, a run's codes are aligned to 16 bytes. With ROTATES_BACK, rows return to the
 // original basis before they are rounded.
-template <class S, class Reader, int AHEAD, bool IS_WIDE, bool ROTATES_BACK>
+template <class S, class Reader, int AHEAD, bool IS_WIDE, bool ROTATES_BACK, bool IS_VALUE = false>
 struct TileDecode {
-  using F = Routed<typename Reader::F>;
+  using F = Routed<typename Reader::F, IS_VALUE>;
   using To = SwizzledTile<S::KEYS, F::WIDTH>;
   using Vector = typename Reader::Vector;
   static constexpr bool IS_COPIED = false;
@@ -81,39 +70,83 @@ struct TileDecode {
     UNROLL for (int run = 0; run < AHEAD; ++run) fetch(run);
   }
 
-  // The values are multiplied by `shrink`. On the WIDENED route, this returns the largest that this thread has stored.
+  // The values are multiplied by `shrink`. If they stay rotated, this returns a bound on those that the thread stored.
   INLINE float finish(To& to, const Reader& reader, float shrink = 1) {
-    float inner = Factors<F>(reader.tensor.scale).inner * (shrink / HEADROOM), largest = 0;
-    if constexpr (ROTATES_BACK) inner *= Row::FACTOR;
+    const float inner = Factors<F>(reader.tensor.scale).inner * (shrink / HEADROOM);
+    float largest = 0;
     UNROLL for (int i = 0; i < Places<S>::COUNT; ++i) {
-      float x[To::PANELS][RUN_VECTORS][VECTOR];
-      UNROLL for (int panel = 0; panel < To::PANELS; ++panel) {
-        const int run = i * To::PANELS + panel;
-        UNROLL for (int v = 0; v < RUN_VECTORS; ++v) {
-          const Vector& vector = runs[run % AHEAD][v];
-          if constexpr (F::ROUTE == Route::WIDENED) {
-            Reader::decode(vector, first_vector(panel) + v, inner, x[panel][v]);
-            UNROLL for (const float each : x[panel][v]) largest = fmaxf(largest, fabsf(each));
-            if constexpr (!ROTATES_BACK) place(to, i, panel, v) = packed(x[panel][v]);
-          } else {
-            const auto pair = [&](int n) { return pair_of(vector, v, n, inner); };
-            place(to, i, panel, v) = {pair(0), pair(1), pair(2), pair(3)};
-          }
-        }
-        if (run + AHEAD < RUNS) fetch(run + AHEAD);
-      }
-      if constexpr (ROTATES_BACK) {
-        Row::rotate_scaled_back(reinterpret_cast<float(&)[F::WIDTH / KEY_LANES]>(x));
-        UNROLL for (int panel = 0; panel < To::PANELS; ++panel)
-          UNROLL for (int v = 0; v < RUN_VECTORS; ++v) place(to, i, panel, v) = packed(x[panel][v]);
-      }
+      if constexpr (ROTATES_BACK && Pairs::HAS_EXACT_SUMS) rotate_codes(to, i, inner * Row::FACTOR);
+      else if constexpr (ROTATES_BACK) rotate_values(to, i, inner * Row::FACTOR);
+      else largest = fmaxf(largest, decode(to, i, inner));
     }
     return largest;
   }
 
  private:
+  using Pairs = PairReader<Reader, F>;
   using Row = Basis<F, RUN_VECTORS * VECTOR, KEY_LANES>;
   static constexpr Type TYPE = Spec::Q_TYPE;
+  static constexpr int LANE_CHANNELS = F::WIDTH / KEY_LANES;
+
+  // Calls visit(vector, panel, v) for this thread's part of its key i.
+  template <class Visit>
+  INLINE void for_vectors(int i, Visit visit) {
+    UNROLL for (int panel = 0; panel < To::PANELS; ++panel) {
+      const int run = i * To::PANELS + panel;
+      UNROLL for (int v = 0; v < RUN_VECTORS; ++v) visit(runs[run % AHEAD][v], panel, v);
+      if (run + AHEAD < RUNS) fetch(run + AHEAD);
+    }
+  }
+
+  INLINE float decode(To& to, int i, float inner) {
+    float largest = 0;
+    for_vectors(i, [&](const Vector& vector, int panel, int v) {
+      if constexpr (F::ROUTE == Route::WIDENED) {
+        float x[VECTOR];
+        Reader::decode(vector, first_vector(panel) + v, inner, x);
+        UNROLL for (const float each : x) largest = fmaxf(largest, fabsf(each));
+        place(to, i, panel, v) = packed(x);
+      } else {
+        const auto pair = [&](int n) { return Pairs::values(vector, v, n, inner); };
+        if constexpr (F::IS_ROTATED) largest = fmaxf(largest, fabsf(Pairs::step(vector, inner)) * Pairs::REACH);
+        place(to, i, panel, v) = {pair(0), pair(1), pair(2), pair(3)};
+      }
+    });
+    return largest;
+  }
+
+  INLINE void rotate_values(To& to, int i, float inner) {
+    float x[LANE_CHANNELS / VECTOR][VECTOR];
+    for_vectors(i, [&](const Vector& vector, int panel, int v) {
+      Reader::decode(vector, first_vector(panel) + v, inner, x[panel * RUN_VECTORS + v]);
+    });
+    Row::rotate_scaled_back(reinterpret_cast<float(&)[LANE_CHANNELS]>(x));
+    UNROLL for (int n = 0; n < LANE_CHANNELS / VECTOR; ++n)
+      place(to, i, n / RUN_VECTORS, n % RUN_VECTORS) = packed(x[n]);
+  }
+
+  // The bare elements turn back, two at a time and exactly. Then the row's one scale goes on.
+  INLINE void rotate_codes(To& to, int i, float inner) {
+    constexpr Type EXACT = Type::FLOAT16;
+    uint32 pairs[LANE_CHANNELS / 2];
+    float step;
+    for_vectors(i, [&](const Vector& vector, int panel, int v) {
+      if (panel == 0 && v == 0) step = Pairs::step(vector, inner);
+      UNROLL for (int n = 0; n < VECTOR / 2; ++n)
+        pairs[(panel * RUN_VECTORS + v) * VECTOR / 2 + n] = integer_pair<F, EXACT>(Pairs::codes(vector, v, n), 0);
+    });
+    hadamard_of_pairs(pairs);
+    UNROLL for (int n = 0; n < LANE_CHANNELS / VECTOR; ++n) {
+      float x[VECTOR];
+      UNROLL for (int c = 0; c < VECTOR; ++c) {
+        const int own = n * VECTOR + c;
+        x[c] = c % 2 ? high_of<EXACT>(pairs[own / 2]) : low_of<EXACT>(pairs[own / 2]);
+        if (own == 0 && Row::channel(0) == 0) x[c] -= F::HALF * F::WIDTH;  // A constant row turns into one channel.
+        x[c] *= step * Row::sign(own);
+      }
+      place(to, i, n / RUN_VECTORS, n % RUN_VECTORS) = packed(x);
+    }
+  }
 
   static INLINE uint32 first_vector(int panel) { return (panel * KEY_LANES + threadIdx.x % KEY_LANES) * RUN_VECTORS; }
 
@@ -142,37 +175,5 @@ struct TileDecode {
       codes.fetch(row.codes + first * Reader::CODE_BYTES);
       UNROLL for (int n = 0; n < codes.PARTS; ++n) vectors[n / WORDS].codes.parts[n % WORDS] = codes.parts[n];
     }
-  }
-
-  // Channels 2n and 2n + 1 of a run's vector v.
-  static INLINE uint32 pair_of(const Vector& vector, int v, int n, float inner) {
-    if constexpr (F::ROUTE == Route::UNSCALED) {
-      const uint32 pair = float8_pair(vector.codes.from(n / 2 * 32, 32), n % 2);
-      return TYPE == Type::FLOAT16 ? pair : half_pair_to_bfloat16(pair);
-    } else {
-      // One shift brings a code to the start of a byte, and serves the others that lie as it does.
-      const int low = 2 * n * Reader::CODE_STRIDE + code_bit<F>(v * VECTOR) % 8, high = low + Reader::CODE_STRIDE;
-      const auto shifted = [&](int bit) { return vector.codes.from(bit / 32 * 32 + bit % 8, word_bits(bit)); };
-      const uint32 codes = prmt(shifted(low), shifted(high), 0x400 + low % 32 / 8 + high % 32 / 8 * 0x100);
-      const uint32 powers = TYPE == Type::FLOAT16 ? pack<TYPE>(inner, inner) : ONES<TYPE>;
-      uint32 biases = F::HAS_BIAS ? stored_pair(vector.biases, n) : 0;
-      if constexpr (F::HAS_BIAS && TYPE == Type::FLOAT16) biases = pair_multiply<TYPE>(biases, powers);
-      return pair_fma<TYPE>(integer_pair<F, TYPE>(codes, 0, powers), stored_pair(vector.scales, n), biases);
-    }
-  }
-
-  // A code may cross into the next word only if its bits do not divide a byte.
-  static CONSTEXPR int word_bits(int bit) { return 8 % F::BITS ? 32 : 32 - bit % 8; }
-
-  template <class Scales>
-  static INLINE uint32 stored_pair(const Scales& scales, int n) {
-    return Reader::IS_ALONG_TOKENS ? scales.from(32 * n, 32) : prmt(scales.parts[0], 0, 0x1010);
-  }
-
-  // The two codes in one half of a word, as float16.
-  static INLINE uint32 float8_pair(uint32 word, int half) {
-    if constexpr (F::ELEMENT == Element::E5M2) return prmt(word, 0, half ? 0x3424 : 0x1404);
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(uint16(word >> 16 * half)));
-    return word;
   }
 };

@@ -44,6 +44,8 @@ struct Descriptor {
   uint32 start_and_leading;
 
   INLINE Descriptor operator+(int bytes) const { return {start_and_leading + bytes / 16}; }
+  // The shuffle lets ptxas compute the descriptors that follow from this one in uniform registers.
+  INLINE Descriptor uniform() const { return {__shfl_sync(ALL_LANES, start_and_leading, 0)}; }
   // Groups of eight rows are 1,024 bytes apart, and have the 128-byte swizzle.
   INLINE uint64 bits() const { return uint64(1024 / 16 | 1 << 30) << 32 | start_and_leading; }
 };
@@ -61,13 +63,15 @@ struct alignas(1024) SwizzledTile {
 
   // For a product that sums over channels: 16 of them, of the rows from first_row on.
   INLINE Descriptor channels(int step, int first_row = 0) const {
-    return corner(16) + 128 * first_row + (step / 4 * PANEL_BYTES + step % 4 * 32);
+    return corner(16) + 128 * first_row + step_bytes(step);
   }
+  static CONSTEXPR int step_bytes(int step) { return step / 4 * PANEL_BYTES + step % 4 * 32; }
 
   // For a TRANSPOSED operand, whose product sums over rows: 16 of them, of the panels from first_panel on.
   INLINE Descriptor rows(int step, int first_panel = 0) const {
-    return corner(PANEL_BYTES) + PANEL_BYTES * first_panel + 16 * 128 * step;
+    return corner(PANEL_BYTES) + PANEL_BYTES * first_panel + ROW_STEP_BYTES * step;
   }
+  static constexpr int ROW_STEP_BYTES = 16 * 128;
 
  private:
   INLINE Descriptor corner(uint32 leading) const { return {shared_address(this) / 16 % 0x4000 | leading / 16 << 16}; }
