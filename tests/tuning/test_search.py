@@ -28,7 +28,8 @@ def file(tmp_path, monkeypatch):
     """Tunings go to a folder of their own, and the search sees only three schedules."""
     legal_schedules = static.legal_schedules
     monkeypatch.setattr(static, "legal_schedules", lambda workload: legal_schedules(workload)[:3])
-    monkeypatch.setattr(tunings, "path_for", lambda device: tmp_path / "tunings" / "device.json")
+    folder = tmp_path / "tunings"
+    monkeypatch.setattr(tunings, "path_for", lambda device: folder / f"device{'-wgmma' * device.endswith('90a')}.json")
     tunings.forget()
     yield tunings.path_for("")
     tunings.forget()
@@ -104,6 +105,8 @@ def test_version_1_opens(file):
 @needs_nvrtc
 def test_with_no_gpu_it_ranks_by_estimate_and_says_so(file, capsys, monkeypatch):
     monkeypatch.setattr("qgen.cli.variant.why_no_gpu", lambda: "none")
+    legal_schedules = static.legal_schedules
+    monkeypatch.setattr(static, "legal_schedules", lambda workload: legal_schedules(workload)[:2])  # Each is simulated.
     assert main(["tune", *FLAGS, "--target", "sm_90"]) == 0
     assert "nothing was timed, and nothing is stored" in capsys.readouterr().out and not file.exists()
 
