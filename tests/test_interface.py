@@ -5,6 +5,7 @@ import inspect
 import pytest
 
 import qgen
+from qgen.cli.variant import VariantFlags
 from qgen.integrations import torch, transformers
 
 ATTENTION = (
@@ -30,7 +31,7 @@ SIGNATURES = {
     "layout='stream' storage='uint8' encode=None rounding='even' saturate=True rotate=False center=None",
     qgen.AttentionSpec: "* head_dim v_head_dim=None gqa=1 dtype='float16' k_format=None v_format=None k_dtype=None "
     "v_dtype=None out_dtype=None causal=False window=False softcap=False mask=False bias=False alibi=False "
-    "paged=False batch_invariant=False key_blocks=False score_mod=None mask_mod=None params=()",
+    "paged=False batch_invariant=False key_blocks=False v_in_k=False score_mod=None mask_mod=None params=()",
     qgen.formats.codebook: "levels block=64 name=None",
     qgen.sim.launch: "ptx name grid block args shared_mem=0 * memory=() count=False",
     qgen.KVPolicy: "k v=None keep_first=0 keep_recent=0",
@@ -88,6 +89,18 @@ def test_names():
         "compile", "dequantize", "formats", "merge", "prepare", "quantize", "reference", "sim", "write_kv",
     }  # fmt: skip
     assert all(hasattr(qgen, name) for name in qgen.__all__)
+
+
+def test_what_a_kernel_shows():
+    for name in ("source", "ptx", "sass"):
+        assert all(isinstance(getattr(qgen.Kernel, phase + name), property) for phase in ("", "prefill_"))
+
+
+def test_the_flags_of_a_variant():
+    flags = [each.annotation.__metadata__[0].default for each in inspect.signature(VariantFlags).parameters.values()]
+    assert " ".join(flags) == (
+        "--head-dim --v-head-dim --v-in-k --gqa --dtype --kv --k --v --causal --window --softcap --paged --target"
+    )
 
 
 @pytest.mark.parametrize("function", SIGNATURES, ids=lambda function: function.__qualname__)

@@ -11,6 +11,7 @@ from qgen.codegen.lanes import print_vectors
 from qgen.codegen.plan import Module
 from qgen.codegen.render import render
 from qgen.codegen.signature import Field, Signature, array, scalar
+from qgen.errors import ArgumentError
 from qgen.formats.catalogue import row_layout
 from qgen.ir.cache_layout import CacheLayout
 from qgen.ir.dtypes import NUMPY
@@ -76,6 +77,11 @@ class Variant:
     v: RowLayout
     cache: CacheLayout | None = None  # With one, the keys lie in a KVCache, and k and v are those of its pages.
 
+    @property
+    def bytes_per_token(self) -> float:
+        """Of K and V together."""
+        return self.k.bytes_per_token + (0 if self.spec.v_in_k else self.v.bytes_per_token)
+
     @cached_property
     def fields(self) -> tuple[Field, ...]:
         """The call's part of Args."""
@@ -109,7 +115,7 @@ class Variant:
             param_types=[printer.c_type(traced_dtype(NUMPY[param.dtype])) for param in spec.params],
             **context,
         )
-        return Module(name, source, signature)
+        return Module(name, source, signature, has_wgmma=target.has_wgmma)
 
 
 @lru_cache(maxsize=1024)
@@ -119,6 +125,11 @@ def variant_of(spec: AttentionSpec) -> Variant:
         row_layout(spec.k_format, spec.head_dim, spec.k_dtype),
         row_layout(spec.v_format, spec.v_head_dim, spec.v_dtype),
     )
+    if spec.v_in_k and not k.begins_with(v):
+        raise ArgumentError(
+            f"v_in_k needs K and V in one format that does not rotate, from one dtype; K is {k.format.name} from "
+            f"{spec.k_dtype} and V is {v.format.name} from {spec.v_dtype}"
+        )
     canonical = {
         "k_format": k.format,
         "v_format": v.format,

@@ -6,6 +6,7 @@ from enum import Enum
 
 from qgen.arrays.view import View
 from qgen.codegen.plan import Module, Plan
+from qgen.ir.schedule import Schedule
 from qgen.ir.target import Target
 
 
@@ -35,6 +36,14 @@ class Backend(ABC):
     @abstractmethod
     def device_name(self) -> str:
         """The processor and its target, as reports and stored tunings name it."""
+
+    @property
+    def tuned_as(self) -> tuple[str, ...]:
+        """The devices whose stored tunings it takes. A later one's come first."""
+        return (self.device_name,)
+
+    def heeds(self, tuned: Schedule) -> bool:
+        return True
 
     @abstractmethod
     def load(self, module: Module) -> object:

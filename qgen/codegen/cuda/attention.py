@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from qgen.codegen.cuda import decode, general, hopper_prefill, prefill, scheduler, weights
+from qgen.codegen.cuda import decode, general, hopper_mla, hopper_prefill, prefill, scheduler, weights
 from qgen.codegen.cuda.scheduler import Kernel, Scheduler, Work, list_queries, short_queries
 from qgen.codegen.plan import Plan
 from qgen.codegen.variant import Problem, Variant
 from qgen.ir import schedule as schedules
 from qgen.ir.schedule import Schedule
-from qgen.ir.target import Target
+from qgen.ir.target import WGMMA, Target
 
 _FEW_QUERIES = 16  # as in a draft; up to here, and for all that the decode kernel takes, the device balances the keys
 _MANY_QUERIES = 4096  # stands for any long request, with batch_invariant
@@ -31,15 +31,24 @@ def candidates(variant: Variant, problem: Problem, target: Target) -> tuple[Sche
 def plan(variant: Variant, problem: Problem, target: Target, preferred: Sequence[Schedule]) -> Plan:
     parts = []
     for work in _divide(variant, problem) if problem.q_len else ():
-        generators = _choose(variant, problem, target, work)
+        own = WGMMA if _is_tuned_to_wgmma(variant, problem, target, work, preferred) else target
+        generators = _choose(variant, problem, own, work)
         legal = tuple(generators)
         schedule = legal[0] if variant.spec.batch_invariant else schedules.pick(legal, preferred)
-        kernel = generators[schedule].kernel(variant, problem, target, schedule, work.scheduler)
+        kernel = generators[schedule].kernel(variant, problem, own, schedule, work.scheduler)
         parts.append(scheduler.plan(variant, problem, work, kernel))
     if problem.weights:
         parts.append(weights.plan(variant, problem, target))
     launches = tuple(launch for part in parts for launch in part.launches)
     return Plan(launches, max((part.workspace_bytes for part in parts), default=0))
+
+
+def _is_tuned_to_wgmma(
+    variant: Variant, problem: Problem, target: Target, work: Work, preferred: Sequence[Schedule]
+) -> bool:
+    """On sm_90 a launch takes a wgmma kernel only under the very schedule that the tuner has chosen."""
+    chosen = [each for each in preferred if each.is_wgmma and target.capability == WGMMA.capability]
+    return any(each in _choose(variant, problem, WGMMA, work) for each in chosen)
 
 
 def _divide(variant: Variant, problem: Problem) -> tuple[Work, ...]:
@@ -64,13 +73,13 @@ def _choose(variant: Variant, problem: Problem, target: Target, work: Work) -> d
     has_tensor_cores = variant.spec.dtype != "float32" and target.capability >= 80
     has_few_rows = is_short or variant.spec.key_blocks  # Lists can cut a long request into such tiles.
     in_order: tuple[Generator, ...] = (decode, prefill, general) if has_few_rows else (prefill, general)
-    rivals: tuple[Generator, ...] = (hopper_prefill,) if has_tensor_cores and not is_short else ()
+    rivals: tuple[Generator, ...] = (hopper_mla,) if is_short else (hopper_mla, hopper_prefill)
 
     def offers(generator: Generator) -> dict[Schedule, Generator]:
         return dict.fromkeys(generator.schedules(variant, problem, target, queries * variant.spec.gqa), generator)
 
     # Hopper's own kernels go first, and the portable one stays for a tuner to compare.
-    ahead = {schedule: rival for rival in rivals for schedule in offers(rival)}
+    ahead = {schedule: rival for rival in rivals if has_tensor_cores for schedule in offers(rival)}
     for generator in in_order if has_tensor_cores else in_order[-1:]:
         if legal := offers(generator):
             return ahead | legal
