@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from qgen.codegen.cuda import terms, tile_map, vectors
-from qgen.codegen.cuda.hopper_prefill import Load, _has_wide_runs, _run_registers
+from qgen.codegen.cuda.hopper_prefill import Load, has_wide_runs, run_registers
 from qgen.codegen.cuda.prefill import is_copied, writes_pairs
 from qgen.codegen.cuda.scheduler import Kernel, Scheduler, fields
 from qgen.codegen.variant import Problem, Variant
@@ -26,8 +26,8 @@ def schedules(variant: Variant, problem: Problem, target: Target, rows: int) -> 
 def _load(variant: Variant, aligned: bool) -> Load:
     """The packed runs get the registers that addresses and the iterator leave."""
     layout, room = variant.k, _PRODUCER_REGISTERS - (72 if variant.spec.key_blocks else 48)
-    ahead = min(max(room // _run_registers(layout, aligned), 1), _RUNS)
-    return Load(is_copied(variant, layout, aligned), ahead, aligned and _has_wide_runs(layout), rotates_back=False)
+    ahead = min(max(room // run_registers(layout, aligned), 1), _RUNS)
+    return Load(is_copied(variant, layout, aligned), ahead, aligned and has_wide_runs(layout), rotates_back=False)
 
 
 @lru_cache(maxsize=1024)
@@ -43,6 +43,6 @@ def _kernel(variant: Variant, target: Target, scheduler: Scheduler, aligned: boo
 
 
 def kernel(variant: Variant, problem: Problem, target: Target, schedule: Schedule, scheduler: Scheduler) -> Kernel:
-    has_whole_runs = not _has_wide_runs(variant.k) or problem.alignment.get("k_codes", 16) == 16
+    has_whole_runs = not has_wide_runs(variant.k) or problem.alignment.get("k_codes", 16) == 16
     aligned = vectors.is_aligned(variant, problem) and has_whole_runs
     return _kernel(variant, target, scheduler, aligned, writes_pairs(variant, problem))

@@ -68,11 +68,11 @@ def _registers(variant: Variant, schedule: Schedule, aligned: bool) -> Registers
     return Registers(_REGISTERS - 2 * consumer, consumer)
 
 
-def _has_wide_runs(layout: RowLayout) -> bool:
+def has_wide_runs(layout: RowLayout) -> bool:
     return layout.bits in (4, 8) and not layout.record_bytes
 
 
-def _run_registers(layout: RowLayout, aligned: bool) -> int:
+def run_registers(layout: RowLayout, aligned: bool) -> int:
     """What a run takes before it is decoded. Its vectors may share a scale and a bias."""
     count, shared = _RUN // vectors.VECTOR, bool(layout.scale_type) + layout.format.bias
     return count * vectors.registers(layout, aligned) - (count - 1) * shared * (layout.channel_block % _RUN == 0)
@@ -83,8 +83,8 @@ def _loads(variant: Variant, schedule: Schedule, aligned: bool) -> list[list[Loa
 
     def load(layout: RowLayout, is_key: bool, is_aligned: bool, its_room: int) -> Load:
         runs = schedule.keys // _PASS_KEYS * layout.width // _PANEL
-        ahead = min(max(its_room // _run_registers(layout, is_aligned), 1), runs)
-        is_wide = is_aligned and _has_wide_runs(layout)
+        ahead = min(max(its_room // run_registers(layout, is_aligned), 1), runs)
+        is_wide = is_aligned and has_wide_runs(layout)
         return Load(is_copied(variant, layout, is_aligned), ahead, is_wide, is_key and layout.format.rotate)
 
     loads = []
@@ -108,6 +108,6 @@ def _kernel(variant: Variant, target: Target, schedule: Schedule, aligned: bool,
 
 def kernel(variant: Variant, problem: Problem, target: Target, schedule: Schedule, scheduler: Scheduler) -> Kernel:
     assert scheduler == "grid", "the producer exits after one split"
-    wide = [name for name, layout in (("k_codes", variant.k), ("v_codes", variant.v)) if _has_wide_runs(layout)]
+    wide = [name for name, layout in (("k_codes", variant.k), ("v_codes", variant.v)) if has_wide_runs(layout)]
     aligned = vectors.is_aligned(variant, problem) and all(problem.alignment.get(name, 16) == 16 for name in wide)
     return _kernel(variant, target, schedule, aligned, writes_pairs(variant, problem))

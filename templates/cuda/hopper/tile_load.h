@@ -87,12 +87,22 @@ struct TileDecode {
   using Row = Basis<F, RUN_VECTORS * VECTOR, KEY_LANES>;
   static constexpr Type TYPE = Spec::Q_TYPE;
   static constexpr int LANE_CHANNELS = F::WIDTH / KEY_LANES;
+  // Where a key's two lanes need the same scale and bias, each can load one and trade. A latent row has many of them.
+  static constexpr bool TRADES =
+      Spec::V_IN_K && F::HAS_BIAS && F::CHANNEL_BLOCK % (KEY_LANES * RUN_VECTORS * VECTOR) == 0;
+
+  static INLINE void trade(Vector (&vectors)[RUN_VECTORS]) {
+    const auto own = vectors[0].scales, other = from_lane(own, lane_index() ^ 1);
+    const bool has_bias = threadIdx.x % KEY_LANES;
+    UNROLL for (Vector& each : vectors) each.scales = has_bias ? other : own, each.biases = has_bias ? own : other;
+  }
 
   // Calls visit(vector, panel, v) for this thread's part of its key i.
   template <class Visit>
   INLINE void for_vectors(int i, Visit visit) {
     UNROLL for (int panel = 0; panel < To::PANELS; ++panel) {
       const int run = i * To::PANELS + panel;
+      if constexpr (TRADES) trade(runs[run % AHEAD]);
       UNROLL for (int v = 0; v < RUN_VECTORS; ++v) visit(runs[run % AHEAD][v], panel, v);
       if (run + AHEAD < RUNS) fetch(run + AHEAD);
     }
@@ -161,7 +171,8 @@ struct TileDecode {
 
   // The compiler drops those of the Reader's loads that are replaced here.
   INLINE void fetch(int run) {
-    const PackedRow& row = rows[run / To::PANELS];
+    PackedRow row = rows[run / To::PANELS];
+    if (TRADES && threadIdx.x % KEY_LANES) row.scales = row.biases;
     const uint32 first = first_vector(run % To::PANELS);
     Vector(&vectors)[RUN_VECTORS] = runs[run % AHEAD];
     UNROLL for (int v = 0; v < RUN_VECTORS; ++v) {
