@@ -20,7 +20,7 @@
 constexpr int EVEN_REGISTERS = 168;  // Each thread has these at the launch, and between splits.
 
 template <class C>
-INLINE bool produce(const Args& args, const RowTile tile, MlaTurn<C>& turn) {
+INLINE bool produce(const Args& args, const RowTile& tile, MlaTurn<C>& turn) {
   const typename C::KReader reader = {C::k(args, tile), tile.kv_head};
   const bool is_noting = warp_index() == C::WARPS - 1, is_leader = threadIdx.x == C::THREADS - 1;
   bool has_bad_page = false;
