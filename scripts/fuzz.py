@@ -68,10 +68,12 @@ def fuzz(backend: str, number: int, deadline: float, move, counts: Counter) -> s
     """A reproducer, if one of this seed's cases fails."""
     failed, target = [], backend_named(backend).target
     drawing = wgmma_cases() if target.has_wgmma else cases(400 if target.is_cuda else 1300)
+    # The wgmma kernels have one or two schedules, which come first.
+    schedules = st.sampled_from([0, 0, 0, 0, 1]) if target.has_wgmma else st.integers(0, 99) | st.just(0)
 
     @seed(number)
     @settings(max_examples=12, database=None, deadline=None, suppress_health_check=list(HealthCheck))
-    @given(drawing, st.integers(0, 1 if target.has_wgmma else 99) | st.just(0))  # The wgmma schedules come first.
+    @given(drawing, schedules)
     def holds(drawn, schedule):
         for case in drawn if failed or time.monotonic() < deadline else ():
             failed.append((case, schedule))

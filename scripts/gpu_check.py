@@ -65,7 +65,7 @@ def steps(rehearses: bool) -> list[Step]:
         return Step(f"benchmarks {races[0]}", seconds, [*script, "--races", *races])
 
     def wgmma(kernel: str, test_seconds: int, race_seconds: int) -> list[Step]:
-        tests = Step("", test_seconds, [*pytest, "--wgmma", "-x", "-k", kernel, "tests/runtime/test_wgmma.py"])
+        tests = Step("", test_seconds, [*pytest, *shards, "--wgmma", "-k", kernel, "tests/runtime/test_wgmma.py"])
         needs = [*python, "scripts/needs_wgmma.py"]
         return [
             tests._replace(name=f"wgmma {kernel} tests", needs=needs),

@@ -396,7 +396,7 @@ def _lengths(most):
 
 
 @st.composite
-def attention_cases(draw, spec=None, max_keys=300, max_rows=160, queries=None):
+def attention_cases(draw, spec=None, max_keys=300, max_rows=160, queries=None, list_queries=(16, 1, 3, 64, 200)):
     """Calls with any mix of options. Many calls of one `spec` cost only a few compiles."""
     spec = spec or draw(specs())
     batch, kv_heads = draw(st.sampled_from([2, 1, 3])), draw(st.sampled_from([1, 2]))
@@ -437,7 +437,7 @@ def attention_cases(draw, spec=None, max_keys=300, max_rows=160, queries=None):
     if draw(sometimes(st.just(True))):
         shapes["sinks"] = full[1:2]
     if "key_blocks" in spec.present:
-        queries, keys = (draw(st.sampled_from(sizes)) for sizes in ([16, 1, 3, 64, 200], [16, 1, 64, 5, 8, 100, 128]))
+        queries, keys = (draw(st.sampled_from(sizes)) for sizes in (list_queries, [16, 1, 64, 5, 8, 100, 128]))
         options["block_size"] = queries, keys
         leading = (draw(st.sampled_from([size, size, 1])) for size in (batch, kv_heads, -(-q_len // queries) or 1))
         shapes["key_blocks"] = (*leading, draw(_lengths(kv_len // keys + 1)))
@@ -453,7 +453,7 @@ def wgmma_cases(spec, max_keys):
     """MLA decodes, and a prefill has more than 16 queries and 64 rows."""
     least = max(16, 64 // spec.gqa) + 1
     queries = st.sampled_from([1, 1, 2, 3]) if spec.v_in_k else _lengths(200 // spec.gqa).map(lambda n: least + n)
-    return attention_cases(spec, max_keys, queries=queries)
+    return attention_cases(spec, max_keys, queries=queries, list_queries=(200, 128, 72))
 
 
 # ---- Quantizing
