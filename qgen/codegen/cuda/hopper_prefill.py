@@ -17,7 +17,7 @@ _ROWS, _WARPS, _STAGES = 128, 12, 2
 _PANEL, _RUN, _PASS_KEYS = 64, 32, 64  # as in cuda/hopper/tile_load.h
 _REGISTERS = 3 * 168  # for one thread of each warpgroup, together
 _MAX_HELD_REGISTERS = 176  # for a consumer's output, scores and weights
-_PRODUCER_OVERHEAD = 40  # registers for all but the packed runs
+_PRODUCER_OVERHEAD = 48  # registers for all but the packed runs
 
 
 class Registers(NamedTuple):
@@ -59,18 +59,20 @@ def _shared_bytes(variant: Variant, schedule: Schedule) -> int:
 
 def _registers(variant: Variant, schedule: Schedule, aligned: bool) -> Registers:
     """A producer that only copies needs few. Any other gets what the consumers can spare."""
+    spec = variant.spec
     copies = all(is_copied(variant, each, wide) for pair, wide in vectors.sources(variant, aligned) for each in pair)
-    if copies and not variant.spec.key_blocks:
+    if copies and not spec.key_blocks:
         return Registers(72, 216)
-    consumer = max(_held_registers(variant, schedule.keys) + 40, 176) // 8 * 8
+    spare = 40 if spec.bias or spec.alibi or spec.score_program or spec.mask or spec.mask_program else 32
+    consumer = max(_held_registers(variant, schedule.keys) + spare, 176) // 8 * 8
     return Registers(_REGISTERS - 2 * consumer, consumer)
 
 
-def _has_wide_runs(layout: RowLayout) -> bool:
+def has_wide_runs(layout: RowLayout) -> bool:
     return layout.bits in (4, 8) and not layout.record_bytes
 
 
-def _run_registers(layout: RowLayout, aligned: bool) -> int:
+def run_registers(layout: RowLayout, aligned: bool) -> int:
     """What a run takes before it is decoded. Its vectors may share a scale and a bias."""
     count, shared = _RUN // vectors.VECTOR, bool(layout.scale_type) + layout.format.bias
     return count * vectors.registers(layout, aligned) - (count - 1) * shared * (layout.channel_block % _RUN == 0)
@@ -81,8 +83,8 @@ def _loads(variant: Variant, schedule: Schedule, aligned: bool) -> list[list[Loa
 
     def load(layout: RowLayout, is_key: bool, is_aligned: bool, its_room: int) -> Load:
         runs = schedule.keys // _PASS_KEYS * layout.width // _PANEL
-        ahead = min(max(its_room // _run_registers(layout, is_aligned), 1), runs)
-        is_wide = is_aligned and _has_wide_runs(layout)
+        ahead = min(max(its_room // run_registers(layout, is_aligned), 1), runs)
+        is_wide = is_aligned and has_wide_runs(layout)
         return Load(is_copied(variant, layout, is_aligned), ahead, is_wide, is_key and layout.format.rotate)
 
     loads = []
@@ -106,6 +108,6 @@ def _kernel(variant: Variant, target: Target, schedule: Schedule, aligned: bool,
 
 def kernel(variant: Variant, problem: Problem, target: Target, schedule: Schedule, scheduler: Scheduler) -> Kernel:
     assert scheduler == "grid", "the producer exits after one split"
-    wide = [name for name, layout in (("k_codes", variant.k), ("v_codes", variant.v)) if _has_wide_runs(layout)]
+    wide = [name for name, layout in (("k_codes", variant.k), ("v_codes", variant.v)) if has_wide_runs(layout)]
     aligned = vectors.is_aligned(variant, problem) and all(problem.alignment.get(name, 16) == 16 for name in wide)
     return _kernel(variant, target, schedule, aligned, writes_pairs(variant, problem))
