@@ -27,7 +27,7 @@ class Clocks:
         self.proxy_fenced = np.zeros(lanes, np.int64)
 
     def blank(self) -> Array:
-        return np.zeros_like(self.table[0])
+        return np.zeros(self.table.shape[1:], np.int64)
 
     def over(self, lanes: Array, columns: Array | int) -> Array:
         """An entry of each lane's clock. These lanes may lie in any blocks."""

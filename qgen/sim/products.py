@@ -87,7 +87,8 @@ class Products:
     def issue(self, new: Product) -> None:
         for product in self.in_flight:
             if product.lanes & new.lanes:
-                chains = product.columns == new.columns and product.operands.isdisjoint(new.accumulators)
+                # Only a wgmma of the same shape, on all the same accumulators, may follow one without a wait.
+                chains = product.columns == new.columns and new.accumulators <= product.accumulators
                 self._check(product, new.lanes, new.operands, frozenset() if chains else new.accumulators)
         if unfenced := new.lanes & ~self.fenced:
             raise Fault("missing wgmma.fence before the first wgmma", _first(unfenced))

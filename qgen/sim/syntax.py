@@ -1,5 +1,6 @@
 """What parsed PTX is made of."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -85,7 +86,8 @@ class Instruction:
     used_bytes: int | None = None  # Of a load that the compiler widened: a bit for each byte that the source asked for
 
     def __str__(self) -> str:
-        return f"`{' '.join(self.text.split())}` (PTX line {self.line})"
+        text = re.sub(r"\{([^,]+)(,[^,}]+){16,}\}", r"{\1, ...}", " ".join(self.text.split()))
+        return f"`{text}` (PTX line {self.line})"
 
 
 @dataclass

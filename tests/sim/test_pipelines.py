@@ -123,6 +123,10 @@ WRONG = {
     ),
     "accumulator_written_early": ({"release": "mov.f32 d0, 0.0;" + PARTS["release"]}, "write to an accumulator"),
     "operand_written_early": ({"release": "add.u32 a2, t, 1;" + PARTS["release"]}, "write to an operand register"),
+    "accumulator_replaced_within_a_chain": (
+        {"multiply": FENCE + WGMMA + "mov.b32 u, 0;" + WGMMA.replace("d0", "u") + COMMIT},
+        "write to an accumulator",
+    ),
     "no_commit": ({"multiply": FENCE + WGMMA}, REUSED),
     "wait_leaves_the_group_in_flight": ({"release": WAIT.replace("0", "1") + arrive(EMPTY)}, REUSED),
     "release_before_the_wait": ({"release": arrive(EMPTY) + WAIT}, REUSED),

@@ -41,7 +41,7 @@ def arrive(m: Machine, name: Array, count: Array | None, votes: Array | None = N
         barrier.arrive(own, expected, m.ordering.release(own))
         if votes is not None:
             barrier.waiters.append(own)
-            barrier.votes += np.count_nonzero(m.active(votes, own))
+            barrier.votes += int(np.count_nonzero(m.active(votes, own)))
             m.at_barrier[own], m.tally[own] = True, -1
         _complete(m, key)
 
