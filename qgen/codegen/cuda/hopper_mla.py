@@ -15,7 +15,7 @@ _RUNS = 9  # of a producer's thread in a tile, one for each panel
 _SCHEDULE = Schedule(kernel="wgmma_mla", rows=64, keys=64, warps=12, stages=2)
 # Besides q and the stages, the scheduler has a KiB and the notes five.
 _SHARED_BYTES = 2 * _WIDTHS[0] * (_SCHEDULE.rows + _SCHEDULE.stages * _SCHEDULE.keys) + 6 * 1024
-_PRODUCER_REGISTERS, _SCORER_REGISTERS = 120, 208  # The follower has the rest.
+_REGISTERS = 3 * 168 - 176  # for the producer and the scorer, which is what the follower leaves
 
 
 def schedules(variant: Variant, problem: Problem, target: Target, rows: int) -> tuple[Schedule, ...]:
@@ -23,9 +23,16 @@ def schedules(variant: Variant, problem: Problem, target: Target, rows: int) -> 
     return (_SCHEDULE,) if target.has_wgmma and is_latent else ()
 
 
+def _producer_registers(variant: Variant) -> int:
+    """The scorer needs more of them to test and adjust scores."""
+    spec = variant.spec
+    return 104 if spec.bias or spec.alibi or spec.score_program or spec.mask or spec.mask_program else 120
+
+
 def _load(variant: Variant, aligned: bool) -> Load:
     """The packed runs get the registers that addresses and the iterator leave."""
-    layout, room = variant.k, _PRODUCER_REGISTERS - (72 if variant.spec.key_blocks else 48)
+    overhead = 88 if variant.spec.key_blocks else 64 if tile_map.has_maps(variant.spec) else 48
+    layout, room = variant.k, _producer_registers(variant) - overhead
     ahead = min(max(room // run_registers(layout, aligned), 1), _RUNS)
     return Load(is_copied(variant, layout, aligned), ahead, aligned and has_wide_runs(layout), rotates_back=False)
 
@@ -35,7 +42,7 @@ def _kernel(variant: Variant, target: Target, scheduler: Scheduler, aligned: boo
     module = variant.module(
         "wgmma_mla", "cuda/hopper/mla.cu", target, *fields(variant, scheduler), scheduler=scheduler,
         schedule=_SCHEDULE, shared_bytes=_SHARED_BYTES, writes_pairs=in_pairs, load=_load(variant, aligned),
-        producer_registers=_PRODUCER_REGISTERS, scorer_registers=_SCORER_REGISTERS,
+        producer_registers=_producer_registers(variant), scorer_registers=_REGISTERS - _producer_registers(variant),
         widths=vectors.widths(variant.k, aligned), mask_stages=terms.print_stages(variant.spec),
         **tile_map.context(variant),
     )  # fmt: skip
