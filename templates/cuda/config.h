@@ -17,6 +17,7 @@
 //% macro float_config(schedule, merge_loads, channels, widths, shared_bytes)
 struct Config : ${"PageSource" if widths[1:] else "Source"} {
 ${tiling(schedule, merge_loads)}  static constexpr int ALIGN = 1, CHANNELS = ${channels};
+  static constexpr bool KEEPS_K = ${schedule.method == "kept"};
   static constexpr int WARP_ROWS = ROWS / WARPS, LANE_KEYS = KEYS / WARP_SIZE;
 ${readers(widths[0])}};
 //% if widths[1:]

@@ -17,12 +17,12 @@ struct GeneralSums : FloatRows<C> {
 
 // Adds p v to `out`, for the tile of V in shared memory.
 template <class C, int LANE_CHANNELS>
-INLINE void accumulate(float (&out)[C::WARP_ROWS][LANE_CHANNELS]) {
+INLINE void accumulate(float (&out)[C::WARP_ROWS][LANE_CHANNELS], int first_channel) {
   const auto& shared = shared_memory<FloatShared<C>>();
   _Pragma("unroll 2") for (int key = 0; key < C::KEYS; key += 4)
     UNROLL for (int c = 0; c < LANE_CHANNELS; ++c) {
       float v[4];
-      UNROLL for (int i = 0; i < 4; ++i) v[i] = shared.kv[key + i][channel_of_lane(c)];
+      UNROLL for (int i = 0; i < 4; ++i) v[i] = shared.kv[key + i][shared.start_of(first_channel) + channel_of_lane(c)];
       UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
         const float4 p = load<float4>(&shared.p[row_of_warp<C>(r)][key]);
         out[r][c] = fmaf(p.w, v[3], fmaf(p.z, v[2], fmaf(p.y, v[1], fmaf(p.x, v[0], out[r][c]))));
@@ -53,8 +53,9 @@ INLINE void attend_general(const Args& args, const Split& split) {
       UNROLL for (int i = 0; i < Sums::VALUES; ++i) sums.value(r, i) *= rescale;
     }
     UNROLL for (int n = 0; n < Sums::V_TILES; ++n) {
-      loader.load_v(keys, n * C::CHANNELS);
-      if (row_of_warp<C>(0) < tile.rows) accumulate<C>(sums.out[n]);
+      if constexpr (C::KEEPS_K) __syncwarp();  // The warp has written its weights.
+      else loader.load_v(keys, n * C::CHANNELS);
+      if (row_of_warp<C>(0) < tile.rows) accumulate<C>(sums.out[n], n * C::CHANNELS);
     }
     carry.take(sums, ++tiles);
   };

@@ -3,14 +3,18 @@
 // ---- Scores in float32, on CUDA cores (cuda/scores.h)
 //
 // A warp owns WARP_ROWS rows and a lane LANE_KEYS keys. K and V pass through shared memory in tiles of CHANNELS
-// channels, decoded once for all rows.
+// channels, decoded once for all rows. With KEEPS_K, K's tiles stay there side by side, and serve as V.
 
 template <class C>
 struct alignas(16) FloatShared {
   static constexpr int Q_WIDTH = ceil_div(Spec::HEAD_DIM, C::CHANNELS) * C::CHANNELS;
-  float q[C::ROWS][Q_WIDTH];           // Both q and kv are zero past the head size.
-  float kv[C::KEYS][C::CHANNELS + 4];  // The padding spreads a column over all banks.
+  static constexpr int KV_WIDTH = C::KEEPS_K ? Q_WIDTH : C::CHANNELS;
+  float q[C::ROWS][Q_WIDTH];        // Both q and kv are zero past the head size.
+  float kv[C::KEYS][KV_WIDTH + 4];  // The padding spreads a column over all banks.
   float p[C::ROWS][C::KEYS];
+
+  // The column of kv at which the tile from this channel on begins.
+  static INLINE int start_of(int first_channel) { return C::KEEPS_K ? first_channel : 0; }
 };
 
 template <class C> INLINE int row_of_warp(int r) { return warp_index() * C::WARP_ROWS + r; }
@@ -93,7 +97,7 @@ struct FloatLoader {
       else if (channel < F::WIDTH)
         UNROLL for (int j = 0; j < F::WIDTH % VECTOR; ++j)
           x[j] = value_at<F>(reader.row(places[i]), channel + j, reader.tensor.scale);
-      float* to = &shared_memory<FloatShared<C>>().kv[key(i)][column];
+      float* to = &shared_memory<FloatShared<C>>().kv[key(i)][FloatShared<C>::start_of(first_channel) + column];
       store<float4>(to, {x[0], x[1], x[2], x[3]});
       store<float4>(to + 4, {x[4], x[5], x[6], x[7]});
     }
@@ -114,7 +118,7 @@ INLINE void compute_scores(const SeenKeys<C>& keys, const FloatLoader<C>& loader
     if (row_of_warp<C>(0) >= tile.rows) continue;
     _Pragma("unroll 4") for (int c = 0; c < C::CHANNELS; c += 4)
       UNROLL for (int j = 0; j < C::LANE_KEYS; ++j) {
-        const float4 k = load<float4>(&shared.kv[key_of_lane(j)][c]);
+        const float4 k = load<float4>(&shared.kv[key_of_lane(j)][shared.start_of(first) + c]);
         UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
           const float4 q = load<float4>(&shared.q[row_of_warp<C>(r)][first + c]);
           dots[r][j] = fmaf(q.w, k.w, fmaf(q.z, k.z, fmaf(q.y, k.y, fmaf(q.x, k.x, dots[r][j]))));

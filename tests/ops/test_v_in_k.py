@@ -103,10 +103,10 @@ def test_decode_and_prefill_match_the_reference(backend, heads):
 
 
 @needs_nvrtc
-@pytest.mark.parametrize("heads", [4, 40])
-def test_a_gpu_asks_for_each_row_of_codes_once(heads):
+@pytest.mark.parametrize(("heads", "dtype"), [(4, "f2"), (40, "f2"), pytest.param(4, "f4", marks=slow)])
+def test_a_gpu_asks_for_each_row_of_codes_once(heads, dtype):
     q, k = small(heads=heads)
-    k = k[:, :, :128]
+    q, k = q.astype(dtype), k[:, :, :128]
     with counting() as launches:
         attend_latent(q, k, 64, backend="sim")
     ((_, arrays, counters),) = launches
@@ -134,6 +134,14 @@ def test_formats_and_options_match_the_reference(backend, heads, dtype, format, 
         "key_blocks": {"key_blocks": np.array([[[[9, -1, 2, 5, 0, 7]]]]), "block_size": (1, 32)},
     }.get(option, {})
     assert_latent_matches(backend, q, pool, dims[1], page_table=table, seq_lens=np.array([320, 77]), **options)
+
+
+@slow
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_weights_match_the_reference(backend):
+    q, k = small()
+    _, weights = run_on(backend, attend_latent, q, k, 64, return_weights="all")
+    assert relative_error(weights, reference.attention(q, k, k[..., :64], return_weights="all")[1]) < 2e-3
 
 
 def test_the_pytorch_operator_keeps_the_view(monkeypatch):

@@ -23,7 +23,8 @@ def _channels(variant: Variant) -> int:
 def shared_bytes(variant: Variant, schedule: Schedule) -> int:
     channels = _channels(variant)
     q_width = ceil_div(variant.k.width, channels) * channels
-    return limits.SCHEDULER_BYTES + 4 * (schedule.rows * (q_width + schedule.keys) + schedule.keys * (channels + 4))
+    kv_width = q_width if schedule.method == "kept" else channels
+    return limits.SCHEDULER_BYTES + 4 * (schedule.rows * (q_width + schedule.keys) + schedule.keys * (kv_width + 4))
 
 
 def schedules(variant: Variant, problem: Problem, target: Target, rows: int) -> tuple[Schedule, ...]:
@@ -32,12 +33,14 @@ def schedules(variant: Variant, problem: Problem, target: Target, rows: int) -> 
 
 @lru_cache(maxsize=1024)
 def _schedules(variant: Variant, target: Target, most_rows: int) -> tuple[Schedule, ...]:
+    """Under the method "kept", a tile's rows of K stay in shared memory, and serve as V."""
     lane_channels = ceil_div(variant.v.width, _channels(variant)) * _channels(variant) // WARP_SIZE
     candidates = (
-        Schedule(kernel="general", rows=rows, keys=keys, warps=warps)
+        Schedule(kernel="general", rows=rows, keys=keys, warps=warps, method=method)
+        for method in (("kept", "") if variant.spec.v_in_k else ("",))
         for rows in (64, 32, 16, 8, 4)
         for warps in ((8, 4) if rows > _FEW_ROWS else (4, 8))
-        for keys in (64, 32, 128)
+        for keys in ((32, 64) if method else (64, 32, 128))
         if warps <= rows <= min(8 * warps, most_rows) and rows // warps * lane_channels <= _MAX_ACCUMULATORS
     )
     fitting = (each for each in candidates if shared_bytes(variant, each) <= target.shared_bytes_per_block)

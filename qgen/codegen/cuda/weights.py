@@ -31,7 +31,8 @@ def plan(variant: Variant, problem: Problem, target: Target) -> Plan:
     queries = min(problem.q_len, 1) if problem.weights == "last" else problem.q_len
     heads, rows = problem.batch * problem.kv_heads, queries * variant.spec.gqa
     together = queries if variant.spec.batch_invariant else scheduler.list_queries(problem, queries)
-    schedule = general.schedules(variant, problem, target, together * variant.spec.gqa)[0]
+    legal = general.schedules(variant, problem, target, together * variant.spec.gqa)
+    schedule = next(each for each in legal if not each.method)  # There is no V to keep K for.
     row_tiles = scheduler.count_row_tiles(variant, problem, queries, schedule.rows)
     key_tiles = ceil_div(problem.kv_len, schedule.keys)
     resident = general.resident_blocks(variant, target, schedule)
