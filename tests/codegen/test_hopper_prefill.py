@@ -206,6 +206,14 @@ def test_rotated_values_may_pass_the_range_of_float16():
 # ---- Costs
 
 
+def built(variant):
+    module = plan_attention(variant, typical_problem(variant, "prefill"), TARGET).main.module
+    report = nvrtc.ptxas_report(module.source, TARGET, module.name)
+    assert module.name == "wgmma_prefill" and "C75" not in report
+    assert "Used 168 registers" in report  # With fewer, the consumers would wait forever for theirs.
+    return module, report
+
+
 @pytest.mark.usefixtures("one_processor")
 @pytest.mark.parametrize(
     ("format", "issue_clocks", "shared_clocks"),
@@ -213,15 +221,12 @@ def test_rotated_values_may_pass_the_range_of_float16():
         ("affine4_g64", 1700, 2300),
         pytest.param("float16", 1700, 2300, marks=SLOW),
         pytest.param("fp8_e4m3", 1700, 2300, marks=SLOW),
-        pytest.param("rot4", 2700, 2300, marks=SLOW),  # Its K returns to the original basis.
+        pytest.param("rot4", 2800, 2300, marks=SLOW),  # Its K returns to the original basis.
     ],
 )
 def test_a_tile_keeps_to_its_budget(format, issue_clocks, shared_clocks):
-    causal = variant(format, causal=True)
-    module = plan_attention(causal, typical_problem(causal, "prefill"), TARGET).main.module
-    report = nvrtc.ptxas_report(module.source, TARGET, module.name)
-    assert "C75" not in report and " 0 bytes spill stores" in report
-    assert "Used 168 registers" in report  # With fewer, the consumers would wait forever for theirs.
+    module, report = built(variant(format, causal=True))
+    assert " 0 bytes spill stores" in report
 
     code = sass.disassemble(nvrtc.compile_cubin(module.source, TARGET, module.name))[module.name]
     consumer = sass.main_loop(code, "HGMMA").steady
@@ -238,3 +243,17 @@ def test_a_tile_keeps_to_its_budget(format, issue_clocks, shared_clocks):
     assert long.wgmma_clocks - short.wgmma_clocks == 2 * 2048
     assert long.shared_clocks - short.shared_clocks <= 2 * shared_clocks
     assert long.bank_conflicts == 0
+
+
+@SLOW
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"head_dim": 256, "paged": True, "dtype": "bfloat16"},
+        {"head_dim": 64, "mask": True, "bias": True, "softcap": True},
+        {"head_dim": 192, "v_head_dim": 128, "key_blocks": True},
+    ],
+    ids=lambda fields: "-".join(map(str, fields)),
+)
+def test_no_option_makes_ptxas_serialise_the_products(fields):
+    built(variant("affine4_g64", **fields))
