@@ -33,7 +33,8 @@ INLINE bool produce(const Args& args, const RowTile& tile, MlaTurn<C>& turn) {
       typename C::Load load;
       load.start(reader, places);
       auto next = keys;  // Its pages are looked up while this tile is on its way.
-      if (++next, next) places = Places<C>(next, has_bad_page);
+      ++next;
+      if (next) places = Places<C>(next, has_bad_page);
 
       turn.acquire();
       if (is_noting) {

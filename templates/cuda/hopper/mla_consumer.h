@@ -2,7 +2,7 @@
 // ---- The warpgroups that multiply latent rows (cuda/hopper/mla_consumer.h)
 //
 // Threads of the same number in the two warpgroups have the same rows. So the scorer hands its weights to the follower
-// just as they lie in its registers. They go through the stage's last panel, which V lacks and the scores are done with.
+// just as they lie in its registers. They go through the stage's last panel, which is no part of V.
 
 template <class C>
 struct MlaNote {
