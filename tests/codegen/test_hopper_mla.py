@@ -21,6 +21,7 @@ from tests.support import make_qkv, needs_nvrtc, normal, to_pages
 pytestmark = needs_nvrtc
 SLOW = pytest.mark.slow
 BACKEND = "sim:sm_90a"
+QUANTIZED = ("fp8_e4m3", "fp8_block128", "int8", "affine4_g64", "nvfp4", "q4_0")
 
 
 @pytest.fixture
@@ -130,7 +131,7 @@ def test_each_head_keeps_the_promise(traits, keys, monkeypatch):
 
 @pytest.mark.parametrize(
     ("format", "tflops"),
-    [("bfloat16", 580), *(pytest.param(name, 410, marks=SLOW) for name in ("fp8_e4m3", "fp8_block128", "affine4_g64"))],
+    [("bfloat16", 580), *(pytest.param(name, 410, marks=SLOW) for name in QUANTIZED)],
 )
 def test_it_keeps_its_budgets(format, tflops):
     workload = Workload(spec(format), backend_named(BACKEND), queries=1, tokens=4096, batch=128, kv_heads=1)

@@ -174,11 +174,12 @@ struct TileDecode {
     PackedRow row = rows[run / To::PANELS];
     if (TRADES && threadIdx.x % KEY_LANES) row.scales = row.biases;
     const uint32 first = first_vector(run % To::PANELS);
+    constexpr int ALIKE = F::CHANNEL_BLOCK % (RUN_VECTORS * VECTOR) == 0 ? RUN_VECTORS : F::CHANNEL_BLOCK == 16 ? 2 : 1;
     Vector(&vectors)[RUN_VECTORS] = runs[run % AHEAD];
     UNROLL for (int v = 0; v < RUN_VECTORS; ++v) {
       vectors[v] = Reader::fetch(row, first + v);
-      if constexpr (F::CHANNEL_BLOCK % (RUN_VECTORS * VECTOR) == 0)
-        vectors[v].scales = vectors[0].scales, vectors[v].biases = vectors[0].biases;
+      vectors[v].scales = vectors[v - v % ALIKE].scales, vectors[v].biases = vectors[v - v % ALIKE].biases;
+      if constexpr (HAS_SPLIT_NIBBLES<F>) vectors[v].codes = vectors[v % 2].codes;
     }
     if constexpr (IS_WIDE) {
       constexpr int WORDS = Reader::CODE_BYTES / 4;
