@@ -32,7 +32,7 @@ def _producer_registers(variant: Variant) -> int:
 def _load(variant: Variant, aligned: bool) -> Load:
     """The packed runs get the registers that addresses and the iterator leave."""
     overhead = 88 if variant.spec.key_blocks else 76 if tile_map.has_maps(variant.spec) else 48
-    overhead += 16 if variant.k.record_bytes else 0
+    overhead += 24 if variant.k.record_bytes else 0
     layout, room = variant.k, _producer_registers(variant) - overhead
     ahead = min(max(room // run_registers(layout, aligned), 1), _RUNS)
     return Load(is_copied(variant, layout, aligned), ahead, aligned and has_wide_runs(layout), rotates_back=False)
