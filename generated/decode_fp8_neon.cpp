@@ -167,6 +167,7 @@ CONSTEXPR uint32 scale_byte(uint32 block) {
 
 struct Spec {
   static constexpr int HEAD_DIM = 128, V_HEAD_DIM = 128;
+  static constexpr bool V_IN_K = false;  // V is K's first channels.
   static constexpr int GQA = 4;  // query heads for each KV head
   static constexpr Type Q_TYPE = Type::FLOAT16, OUT_TYPE = Type::FLOAT16;
   static constexpr bool CAUSAL = false, WINDOW = false, SOFTCAP = false;
@@ -1000,7 +1001,7 @@ constexpr int key_alignment(int keys) { return min(keys, max(S::K::TOKEN_UNIT, S
 
 // Tokens outside the row tile's keys may hold anything, so a row of zeros stands for each of them.
 template <class C, class F>
-struct Tokens {
+struct TokenRows {
   static constexpr bool IN_CACHE_PAGES = C::STORAGE == Storage::CACHE_PAGES;
 
   const char* codes[C::KEYS];
@@ -1087,6 +1088,13 @@ struct Tokens {
     __builtin_prefetch(row + (rows - 1) * stride + BYTES - 1);
     return row;
   }
+};
+
+// Where V is K's first channels, K's rows serve both.
+template <class C, class F> using Tokens = TokenRows<C, F>;
+
+struct NothingAhead {
+  template <int STEPS> INLINE void prefetch(int) const {}
 };
 
 // ---- A key tile's scales and biases (cpu/dequantizer.h)
@@ -1748,7 +1756,8 @@ inline Status run_tiles(const Args& args, const Pool& pool, int threads) {
 
 // ---- Attention for a few rows over many keys (cpu/decode.cpp)
 //
-// Memory sets the pace, so each tensor is prefetched while the other is multiplied.
+// Memory sets the pace, so each tensor is prefetched while the other is multiplied. Where V lies in K, a tile is
+// located once, and `k` and `v` take turns at holding it.
 
 template <class C>
 struct Decode {
@@ -1775,20 +1784,28 @@ struct Decode {
     for (int row = 0; row < tile.rows; row++) softmax[row].start();
     pv.start(tile.rows);
 
+    auto* k_rows = &k;
+    auto* v_rows = &v;
     while (*keys) {
       const int vectors = keys->vectors();
-      v.locate(args, tile, *keys, C::v(args, tile));
-      qk.multiply(scores, tile.rows, k, vectors, v);
+      if constexpr (Spec::V_IN_K) {
+        qk.multiply(scores, tile.rows, *k_rows, vectors, NothingAhead{});
+        auto* const spare = v_rows;
+        v_rows = k_rows, k_rows = spare;
+      } else {
+        v.locate(args, tile, *keys, C::v(args, tile));
+        qk.multiply(scores, tile.rows, k, vectors, v);
+      }
 
       const auto* next = tiles.next(walk);
-      k.locate(args, tile, *next, C::k(args, tile));
+      k_rows->locate(args, tile, *next, C::k(args, tile));
       adjuster.set_keys(args, tile, *keys);
       for (int row = 0; row < tile.rows; row++) {
         finish_scores(scores[row], args, tile, *keys, row, adjuster);
         const float rescale = softmax[row].update(scores[row], vectors, headroom);
         if (rescale != 1) pv.rescale(row, rescale);
       }
-      pv.multiply(scores, tile.rows, v, vectors, k);
+      pv.multiply(scores, tile.rows, *v_rows, vectors, *k_rows);
       keys = next;
     }
 

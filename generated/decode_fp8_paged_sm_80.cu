@@ -165,6 +165,7 @@ CONSTEXPR uint32 scale_byte(uint32 block) {
 
 struct Spec {
   static constexpr int HEAD_DIM = 128, V_HEAD_DIM = 128;
+  static constexpr bool V_IN_K = false;  // V is K's first channels.
   static constexpr int GQA = 4;  // query heads for each KV head
   static constexpr Type Q_TYPE = Type::BFLOAT16, OUT_TYPE = Type::BFLOAT16;
   static constexpr bool CAUSAL = false, WINDOW = false, SOFTCAP = true;
@@ -1586,6 +1587,14 @@ struct StagedArray {
 };
 using Absent = StagedArray<0, 0, 0, 16, 1, 1>;
 
+// Where V lies in K, its staged arrays are K's, and nothing of it is copied.
+struct NoArrays {
+  using Codes = Absent;
+  using Scales = Absent;
+  using Biases = Absent;
+};
+template <class C> using CopiedV = typename C::StagedV;
+
 // One KV head's rows of an array in the cache. What the loop does not change is added up once.
 template <class C, class A>
 struct HeadRows {
@@ -1692,7 +1701,7 @@ template <class C>
 struct StageCopy {
   char* stage;
   TensorCopy<C, typename C::StagedK> k;
-  TensorCopy<C, typename C::StagedV> v;
+  TensorCopy<C, CopiedV<C>> v;
 
   INLINE void finish() const { k.finish(stage), v.finish(stage); }
 };
@@ -1702,7 +1711,7 @@ struct StageCopy {
 template <class C, bool = IS_CACHE<C>>
 struct Loader {
   const HeadTensor<C, typename C::StagedK> k;
-  const HeadTensor<C, typename C::StagedV> v;
+  const HeadTensor<C, CopiedV<C>> v;
   WarpKeys<C> keys;
   PageEntry entry;
   bool has_bad_page = false;
@@ -1725,6 +1734,44 @@ struct Loader {
   }
 };
 
+// ---- From elements to operands (cuda/routes.h)
+
+// How elements become values of q's type. The softmax magnifies an error in K, so no route rounds K twice.
+enum class Route {
+  UNSCALED,   // They are already.
+  FACTORED,   // They stay as they are, and each block's scale goes on its part of the score. This is only for K.
+  ROTATED,    // They stay bare, and K's are always float16. cuda/decode_rotated.h does the rest.
+  STORED,     // One 16-bit fma scales each pair, with scales as they are stored.
+  CONVERTED,  // The same, but the scales are first rounded to q's type.
+  WIDENED,    // A float32 fma scales each element.
+};
+
+INLINE float power_below(float x) { return float_from_bits(__float_as_uint(x) & 0x7f800000); }
+
+// Splits a tensor's constant factors into what goes into its operands and what is left for after the mma. Operands are
+// at most half the values, since a value at the end of float16's range could round past it.
+template <class F>
+struct Factors {
+  float inner = 1, outer;
+
+  INLINE explicit Factors(float tensor_scale) {
+    if constexpr (F::ROUTE == Route::UNSCALED || F::ROUTE == Route::ROTATED) {
+      outer = tensor_scale * (F::GAIN * F::DIVISOR);
+    } else if constexpr (F::ROUTE == Route::FACTORED) {
+      inner = tensor_scale, outer = 1;
+    } else if constexpr (F::ROUTE == Route::STORED) {
+      // A power of two goes into the elements exactly. No code can undo more than 2^-10.
+      if constexpr (Spec::Q_TYPE == Type::FLOAT16) inner = power_below(clamp(tensor_scale / 2, 0x1p-10f, 0.5f));
+      outer = tensor_scale / inner;
+    } else if constexpr (F::ROUTE == Route::CONVERTED && size_of(F::SCALE) == 1) {
+      // These scales are exact in q's type, and a power of two keeps them so.
+      inner = fmaxf(power_below(tensor_scale / 2), 0x1p-126f), outer = tensor_scale / inner;
+    } else {
+      inner = tensor_scale / 2, outer = 2;
+    }
+  }
+};
+
 // ---- Staged keys as mma operands (cuda/decode_operands.h)
 //
 // A row crosses MATRICES of ldmatrix's matrices, each eight columns wide, and a column holds FIELDS codes in up to 16
@@ -1744,16 +1791,6 @@ CONSTEXPR int channel_of(int row_field, int column) {
                                : matrix * 8 + column;
   return channel_of_code<F>(place * F::FIELDS + row_field % F::FIELDS);
 }
-
-// How elements become values of q's type. The softmax magnifies an error in K, so no route rounds K twice.
-enum class Route {
-  UNSCALED,   // They are already.
-  FACTORED,   // They stay as they are, and each block's scale goes on its part of the score. This is only for K.
-  ROTATED,    // They stay bare, and K's are always float16. cuda/decode_rotated.h does the rest.
-  STORED,     // One 16-bit fma scales each pair, with scales as they are stored.
-  CONVERTED,  // The same, but the scales are first rounded to q's type.
-  WIDENED,    // A float32 fma scales each element.
-};
 
 // On the FACTORED route, a block is whole steps.
 template <class F>
@@ -1782,32 +1819,6 @@ INLINE float to_float(ScaleWord scale) {
     return fmaf(power, 0, power);
   }
 }
-
-INLINE float power_below(float x) { return float_from_bits(__float_as_uint(x) & 0x7f800000); }
-
-// Splits a tensor's constant factors into what goes into its operands and what is left for after the mma. Operands are
-// at most half the values, since a value at the end of float16's range could round past it.
-template <class F>
-struct Factors {
-  float inner = 1, outer;
-
-  INLINE explicit Factors(float tensor_scale) {
-    if constexpr (F::ROUTE == Route::UNSCALED || F::ROUTE == Route::ROTATED) {
-      outer = tensor_scale * (F::GAIN * F::DIVISOR);
-    } else if constexpr (F::ROUTE == Route::FACTORED) {
-      inner = tensor_scale, outer = 1;
-    } else if constexpr (F::ROUTE == Route::STORED) {
-      // A power of two goes into the elements exactly. No code can undo more than 2^-10.
-      if constexpr (Spec::Q_TYPE == Type::FLOAT16) inner = power_below(clamp(tensor_scale / 2, 0x1p-10f, 0.5f));
-      outer = tensor_scale / inner;
-    } else if constexpr (F::ROUTE == Route::CONVERTED && size_of(F::SCALE) == 1) {
-      // These scales are exact in q's type, and a power of two keeps them so.
-      inner = fmaxf(power_below(tensor_scale / 2), 0x1p-126f), outer = tensor_scale / inner;
-    } else {
-      inner = tensor_scale / 2, outer = 2;
-    }
-  }
-};
 
 // A lane's part of 16 tokens, two matrices wide, which makes FIELDS steps.
 template <class F, bool TRANSPOSED>

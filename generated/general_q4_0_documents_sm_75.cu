@@ -288,6 +288,7 @@ INLINE bool mask_mod(const Args& args, int64 b, int64 h, int64 q_pos, int64 kv_p
 
 struct Spec {
   static constexpr int HEAD_DIM = 128, V_HEAD_DIM = 128;
+  static constexpr bool V_IN_K = false;  // V is K's first channels.
   static constexpr int GQA = 4;  // query heads for each KV head
   static constexpr Type Q_TYPE = Type::FLOAT32, OUT_TYPE = Type::FLOAT32;
   static constexpr bool CAUSAL = true, WINDOW = false, SOFTCAP = false;
@@ -1777,14 +1778,18 @@ struct Reader {
 // ---- Scores in float32, on CUDA cores (cuda/scores.h)
 //
 // A warp owns WARP_ROWS rows and a lane LANE_KEYS keys. K and V pass through shared memory in tiles of CHANNELS
-// channels, decoded once for all rows.
+// channels, decoded once for all rows. With KEEPS_K, K's tiles stay there side by side, and serve as V.
 
 template <class C>
 struct alignas(16) FloatShared {
   static constexpr int Q_WIDTH = ceil_div(Spec::HEAD_DIM, C::CHANNELS) * C::CHANNELS;
-  float q[C::ROWS][Q_WIDTH];           // Both q and kv are zero past the head size.
-  float kv[C::KEYS][C::CHANNELS + 4];  // The padding spreads a column over all banks.
+  static constexpr int KV_WIDTH = C::KEEPS_K ? Q_WIDTH : C::CHANNELS;
+  float q[C::ROWS][Q_WIDTH];        // Both q and kv are zero past the head size.
+  float kv[C::KEYS][KV_WIDTH + 4];  // The padding spreads a column over all banks.
   float p[C::ROWS][C::KEYS];
+
+  // The column of kv at which the tile from this channel on begins.
+  static INLINE int start_of(int first_channel) { return C::KEEPS_K ? first_channel : 0; }
 };
 
 template <class C> INLINE int row_of_warp(int r) { return warp_index() * C::WARP_ROWS + r; }
@@ -1867,7 +1872,7 @@ struct FloatLoader {
       else if (channel < F::WIDTH)
         UNROLL for (int j = 0; j < F::WIDTH % VECTOR; ++j)
           x[j] = value_at<F>(reader.row(places[i]), channel + j, reader.tensor.scale);
-      float* to = &shared_memory<FloatShared<C>>().kv[key(i)][column];
+      float* to = &shared_memory<FloatShared<C>>().kv[key(i)][FloatShared<C>::start_of(first_channel) + column];
       store<float4>(to, {x[0], x[1], x[2], x[3]});
       store<float4>(to + 4, {x[4], x[5], x[6], x[7]});
     }
@@ -1888,7 +1893,7 @@ INLINE void compute_scores(const SeenKeys<C>& keys, const FloatLoader<C>& loader
     if (row_of_warp<C>(0) >= tile.rows) continue;
     _Pragma("unroll 4") for (int c = 0; c < C::CHANNELS; c += 4)
       UNROLL for (int j = 0; j < C::LANE_KEYS; ++j) {
-        const float4 k = load<float4>(&shared.kv[key_of_lane(j)][c]);
+        const float4 k = load<float4>(&shared.kv[key_of_lane(j)][shared.start_of(first) + c]);
         UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
           const float4 q = load<float4>(&shared.q[row_of_warp<C>(r)][first + c]);
           dots[r][j] = fmaf(q.w, k.w, fmaf(q.z, k.z, fmaf(q.y, k.y, fmaf(q.x, k.x, dots[r][j]))));
@@ -1950,12 +1955,12 @@ struct GeneralSums : FloatRows<C> {
 
 // Adds p v to `out`, for the tile of V in shared memory.
 template <class C, int LANE_CHANNELS>
-INLINE void accumulate(float (&out)[C::WARP_ROWS][LANE_CHANNELS]) {
+INLINE void accumulate(float (&out)[C::WARP_ROWS][LANE_CHANNELS], int first_channel) {
   const auto& shared = shared_memory<FloatShared<C>>();
   _Pragma("unroll 2") for (int key = 0; key < C::KEYS; key += 4)
     UNROLL for (int c = 0; c < LANE_CHANNELS; ++c) {
       float v[4];
-      UNROLL for (int i = 0; i < 4; ++i) v[i] = shared.kv[key + i][channel_of_lane(c)];
+      UNROLL for (int i = 0; i < 4; ++i) v[i] = shared.kv[key + i][shared.start_of(first_channel) + channel_of_lane(c)];
       UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
         const float4 p = load<float4>(&shared.p[row_of_warp<C>(r)][key]);
         out[r][c] = fmaf(p.w, v[3], fmaf(p.z, v[2], fmaf(p.y, v[1], fmaf(p.x, v[0], out[r][c]))));
@@ -1986,8 +1991,9 @@ INLINE void attend_general(const Args& args, const Split& split) {
       UNROLL for (int i = 0; i < Sums::VALUES; ++i) sums.value(r, i) *= rescale;
     }
     UNROLL for (int n = 0; n < Sums::V_TILES; ++n) {
-      loader.load_v(keys, n * C::CHANNELS);
-      if (row_of_warp<C>(0) < tile.rows) accumulate<C>(sums.out[n]);
+      if constexpr (C::KEEPS_K) __syncwarp();  // The warp has written its weights.
+      else loader.load_v(keys, n * C::CHANNELS);
+      if (row_of_warp<C>(0) < tile.rows) accumulate<C>(sums.out[n], n * C::CHANNELS);
     }
     carry.take(sums, ++tiles);
   };
@@ -2071,6 +2077,7 @@ struct Config : Source {
   static constexpr int THREADS = WARPS * WARP_SIZE;
   static constexpr int MERGE_LOADS = 8;  // A merging thread has this many vectors in flight.
   static constexpr int ALIGN = 1, CHANNELS = 64;
+  static constexpr bool KEEPS_K = false;
   static constexpr int WARP_ROWS = ROWS / WARPS, LANE_KEYS = KEYS / WARP_SIZE;
   using KReader = Reader<K, 2, 2>;
   using VReader = Reader<V, 2, 2>;

@@ -169,6 +169,7 @@ CONSTEXPR uint32 scale_byte(uint32 block) {
 
 struct Spec {
   static constexpr int HEAD_DIM = 128, V_HEAD_DIM = 128;
+  static constexpr bool V_IN_K = false;  // V is K's first channels.
   static constexpr int GQA = 4;  // query heads for each KV head
   static constexpr Type Q_TYPE = Type::BFLOAT16, OUT_TYPE = Type::BFLOAT16;
   static constexpr bool CAUSAL = true, WINDOW = false, SOFTCAP = false;
@@ -1018,7 +1019,7 @@ constexpr int key_alignment(int keys) { return min(keys, max(S::K::TOKEN_UNIT, S
 
 // Tokens outside the row tile's keys may hold anything, so a row of zeros stands for each of them.
 template <class C, class F>
-struct Tokens {
+struct TokenRows {
   static constexpr bool IN_CACHE_PAGES = C::STORAGE == Storage::CACHE_PAGES;
 
   const char* codes[C::KEYS];
@@ -1105,6 +1106,13 @@ struct Tokens {
     __builtin_prefetch(row + (rows - 1) * stride + BYTES - 1);
     return row;
   }
+};
+
+// Where V is K's first channels, K's rows serve both.
+template <class C, class F> using Tokens = TokenRows<C, F>;
+
+struct NothingAhead {
+  template <int STEPS> INLINE void prefetch(int) const {}
 };
 
 // ---- A key tile's scales and biases (cpu/dequantizer.h)
@@ -1714,12 +1722,14 @@ struct Prefill {
   // Rotating q rounds it. That is harmless only in a wider type than its own, so otherwise the keys are turned back.
   static constexpr bool ROTATES_Q = K::IS_ROTATED && DEPTH == 1 && Spec::Q_TYPE != Type::FLOAT32;
   static constexpr bool TURNS_K_BACK = K::IS_ROTATED && !ROTATES_Q;
+  // Pairs run along channels in K and along tokens in V, so only unpacked values can share a tile.
+  static constexpr bool SHARES_TILE = Spec::V_IN_K && DEPTH == 1;
 
   Floats q[ROW_VECTORS][Q_STEPS], sums[ROW_VECTORS][V_VECTORS * LANES];
   Floats row_max[ROW_VECTORS], row_sum[ROW_VECTORS];
   Ints seen_begin[ROW_VECTORS], seen_end[ROW_VECTORS];  // These are each row's keys_seen.
   // Odd numbers of vectors to a row spread a column over the cache's sets.
-  Floats k_tile[KEYS][Q_STEPS / LANES | 1], v_tile[KEYS / DEPTH][V_VECTORS | 1];
+  Floats k_tile[KEYS][Q_STEPS / LANES | 1], v_tile[SHARES_TILE ? 1 : KEYS / DEPTH][V_VECTORS | 1];
   Floats scores[FRAGMENT_VECTORS][KEYS + 1], rescale[FRAGMENT_VECTORS];
   KeyTiles<C, Along::ROWS> tiles;
   Adjuster<C, Along::ROWS> adjuster;
@@ -1734,7 +1744,8 @@ struct Prefill {
     auto walk = tiles.start(args, tile);
     const auto locate_next = [&]() INLINE_LAMBDA {
       const Tile* keys = tiles.next(walk);
-      if (*keys) k.locate(args, tile, *keys, C::k(args, tile)), v.locate(args, tile, *keys, C::v(args, tile));
+      if (*keys) k.locate(args, tile, *keys, C::k(args, tile));
+      if (*keys && !Spec::V_IN_K) v.locate(args, tile, *keys, C::v(args, tile));
       return keys;
     };
     const Tile* next = locate_next();
@@ -1743,7 +1754,8 @@ struct Prefill {
     adjuster.set_rows(args, tile);
     while (*next) {
       const Tile& keys = *next;
-      dequantize(tokens_seen(keys, 0, vectors));
+      if constexpr (Spec::V_IN_K) dequantize_once(tokens_seen(keys, 0, vectors));
+      else dequantize(tokens_seen(keys, 0, vectors));
       adjuster.set_keys(args, tile, keys);
       next = locate_next();
 
@@ -1823,6 +1835,26 @@ struct Prefill {
       });
   }
 
+  NOINLINE void dequantize_once(Span tokens) {
+    k_dequantizer.load(k);
+    for (int token = tokens.begin; token < tokens.end; token += DEPTH)
+      for_steps<K::WIDTH, DEPTH * LANES>([&](int channel, auto width) INLINE_LAMBDA {
+        Floats x[DEPTH][2] = {};
+        UNROLL for (int i = 0; i < DEPTH; i++) {
+          const char* codes = k.codes[token + i];
+          x[i][0] = k_dequantizer.values(codes, token + i, channel, Constant<min(width.VALUE, LANES)>{});
+          if constexpr (width.VALUE > LANES)
+            x[i][1] = k_dequantizer.values(codes, token + i, channel + LANES, Constant<width.VALUE - LANES>{});
+          k_tile[token + i][channel / (DEPTH * LANES)] = Dot::pack(x[i]);
+        }
+        if constexpr (!SHARES_TILE)
+          UNROLL for (int c = 0; c < DEPTH; c++) {
+            const Floats tokens[2] = {x[0][c], x[1][c]};
+            if (channel / LANES + c < V_VECTORS) v_tile[token / DEPTH][channel / LANES + c] = Dot::pack(tokens);
+          }
+      });
+  }
+
   template <int VECTORS>
   NOINLINE void qk(int first, Span tokens, bool prefetches) {
     // After a loud channel each addition rounds coarsely, so a chain of them has at most this many steps.
@@ -1830,7 +1862,7 @@ struct Prefill {
     for (int token = tokens.begin; token < tokens.end; token += COLUMNS) {
       if (prefetches) {
         k.template prefetch<KEYS / COLUMNS>(token / COLUMNS);
-        v.template prefetch<KEYS / COLUMNS>(token / COLUMNS);
+        if constexpr (!Spec::V_IN_K) v.template prefetch<KEYS / COLUMNS>(token / COLUMNS);
       }
       NO_UNROLL for (int step = 0; step < STEPS; step += CHAIN) {
         Floats dots[VECTORS][COLUMNS] = {};
@@ -1883,10 +1915,11 @@ struct Prefill {
 
   template <int VECTORS>
   NOINLINE void pv(int first, Span tokens) {
+    constexpr int PITCH = (SHARES_TILE ? sizeof k_tile[0] : sizeof v_tile[0]) / 4;
+    const float* values = floats_of(SHARES_TILE ? +k_tile[0] : +v_tile[0]);
     NO_UNROLL for (int channel = 0; channel < round_up(V::WIDTH, COLUMNS); channel += COLUMNS) {
       Floats added[VECTORS][COLUMNS] = {};
-      gemm<Dot, 1, sizeof v_tile[0] / 4>(added, scores, floats_of(v_tile[0]) + channel, tokens.begin / DEPTH,
-                                         tokens.end / DEPTH);
+      gemm<Dot, 1, PITCH>(added, scores, values + channel, tokens.begin / DEPTH, tokens.end / DEPTH);
       UNROLL for (int n = 0; n < VECTORS; n++)
         UNROLL for (int i = 0; i < COLUMNS; i++)
           sums[first + n][channel + i] = sums[first + n][channel + i] * rescale[n] + added[n][i];

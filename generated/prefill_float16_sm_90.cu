@@ -164,6 +164,7 @@ CONSTEXPR uint32 scale_byte(uint32 block) {
 
 struct Spec {
   static constexpr int HEAD_DIM = 128, V_HEAD_DIM = 128;
+  static constexpr bool V_IN_K = false;  // V is K's first channels.
   static constexpr int GQA = 4;  // query heads for each KV head
   static constexpr Type Q_TYPE = Type::FLOAT16, OUT_TYPE = Type::FLOAT16;
   static constexpr bool CAUSAL = true, WINDOW = false, SOFTCAP = false;
@@ -1419,23 +1420,9 @@ struct SharedTile {
   static constexpr int VECTORS = CHANNELS / VECTOR, ROW_BYTES = 16 * (VECTORS + 1);
   uint4 vectors[COUNT][VECTORS + 1];
 
+  INLINE uint4& at(int row, int vector) { return vectors[row][vector]; }
   INLINE uint32 address(int row, int vector) const { return shared_address(&vectors[row][vector]); }
 };
-
-template <class C, int CHANNELS>
-INLINE void load_q(SharedTile<C::ROWS, CHANNELS>& to, const Args& args, const RowTile& tile) {
-  for (int i = threadIdx.x; i < C::ROWS * to.VECTORS; i += C::THREADS) {
-    const int row = i / to.VECTORS, vector = i % to.VECTORS;
-    const char* from = tile.q_row(args, row) + 16 * vector;
-    if ((vector + 1) * VECTOR <= Spec::HEAD_DIM && uint64(from) % 16 == 0) {
-      cp_async<16>(to.address(row, vector), from);
-    } else {
-      uint16* values = reinterpret_cast<uint16*>(&to.vectors[row][vector]);
-      NO_UNROLL for (int j = 0; j < VECTOR; ++j)
-        values[j] = vector * VECTOR + j < Spec::HEAD_DIM ? load<uint16>(from + 2 * j) : 0;
-    }
-  }
-}
 
 // A tile of K or V on its way. It has arrived after `finish` and a barrier. Rows that are already what the mma takes go
 // by cp.async. Others wait in registers, still packed, and are decoded once for all the block's rows. With
@@ -1469,7 +1456,7 @@ struct TileLoad {
   }
 
   INLINE TileLoad(To& to, const Reader& reader, const SeenKeys<C>& keys, bool& has_bad_page)
-      : is_idle(SKIPS && !keys) {
+      : is_idle((SKIPS || Spec::V_IN_K) && !keys) {
     if (!is_idle) {
       UNROLL for (int i = 0; i < THREAD_KEYS; ++i) rows[i] = reader.row(readable_place(keys, key(i), has_bad_page));
       for_vectors([&](int i, int j, int vector, bool is_whole) {
@@ -1562,33 +1549,31 @@ INLINE bool is_kept(const Args& args, const Request& request, int head, int quer
   return true;
 }
 
-// ---- Attention for many rows, on tensor cores (cuda/prefill.h)
+// ---- The rows that a warp of a prefill kernel holds (cuda/warp_rows.h)
 //
-// A warp has ROW_TILES tiles of 16 rows, and a lane two rows of each. V is loaded while K is multiplied, and the next K
-// while V is.
-//
-// A rotated K returns to the original basis as it is decoded. That costs about what a second mma for the low part of a
-// rotated q would, and leaves only the rounding that plain attention has. V stays rotated until the output is turned,
-// unless several warps hold a row.
+// A warp has ROW_TILES tiles of 16 rows, and a lane two rows of each, as the tensor cores leave them.
 
-template <class C>
-struct PrefillShared {
-  static constexpr int K_STEPS = ceil_div(Spec::HEAD_DIM, 16), V_STEPS = ceil_div(Spec::V_HEAD_DIM, 16 * C::V_PARTS);
-  static constexpr bool IS_OUTPUT_ROTATED = C::V::IS_ROTATED && C::V_PARTS == 1;
-  using KLoad = TileLoad<C, typename C::KReader, 16 * K_STEPS, C::COPIES_K, C::K::IS_ROTATED>;
-  using VLoad =
-      TileLoad<C, typename C::VReader, 16 * V_STEPS * C::V_PARTS, C::COPIES_V, C::V::IS_ROTATED && !IS_OUTPUT_ROTATED>;
+// Starts to copy q into a tile in shared memory.
+template <class C, class To>
+INLINE void load_q(To& to, const Args& args, const RowTile& tile) {
+  for (int i = threadIdx.x; i < C::ROWS * to.VECTORS; i += C::THREADS) {
+    const int row = i / to.VECTORS, vector = i % to.VECTORS;
+    const char* from = tile.q_row(args, row) + 16 * vector;
+    if ((vector + 1) * VECTOR <= Spec::HEAD_DIM && uint64(from) % 16 == 0) {
+      cp_async<16>(to.address(row, vector), from);
+    } else {
+      uint16* values = reinterpret_cast<uint16*>(&to.at(row, vector));
+      NO_UNROLL for (int j = 0; j < VECTOR; ++j)
+        values[j] = vector * VECTOR + j < Spec::HEAD_DIM ? load<uint16>(from + 2 * j) : 0;
+    }
+  }
+}
 
-  SharedTile<C::ROWS, 16 * K_STEPS> q;
-  typename KLoad::To k;
-  typename VLoad::To v;
-};
-
-template <class C>
-struct PrefillWarp {
-  using Shared = PrefillShared<C>;
+// Warps that have the same rows, and divide V's channels, are neighbours. Or else each warpgroup has one part of V.
+template <class C, bool BY_WARPGROUP = false>
+struct WarpRows {
   static constexpr int ROW_TILES = C::ROWS * C::V_PARTS / C::WARPS / 16, KEY_STEPS = C::KEYS / 16;
-  static constexpr int K_STEPS = Shared::K_STEPS, V_STEPS = Shared::V_STEPS, LANE_KEYS = C::KEYS / 4;
+  static constexpr int V_STEPS = ceil_div(Spec::V_HEAD_DIM, 16 * C::V_PARTS), LANE_KEYS = C::KEYS / 4;
   static constexpr int ROWS = 2 * ROW_TILES, VALUES = 4 * V_STEPS;  // These are a lane's.
 
   float out[ROW_TILES][2 * V_STEPS][4] = {};
@@ -1596,34 +1581,14 @@ struct PrefillWarp {
   float scores[ROW_TILES][2 * KEY_STEPS][4];
 
   // This lane's row i of tile m, its key j, and their score.
-  static INLINE int first_row() { return warp_index() / C::V_PARTS * ROW_TILES * 16; }
+  static INLINE int first_row() {
+    return (BY_WARPGROUP ? warp_index() % 4 : warp_index() / C::V_PARTS) * ROW_TILES * 16;
+  }
   static INLINE int row_of(int m, int i) { return first_row() + 16 * m + 8 * i + lane_index() / 4; }
   static INLINE int key_of(int j) { return j / 2 * 8 + lane_index() % 4 * 2 + j % 2; }
   INLINE float& score(int m, int i, int j) { return scores[m][j / 2][2 * i + j % 2]; }
   INLINE auto& softmax_of(int row) { return softmax[row / 2][row % 2]; }
   INLINE float& value(int row, int i) { return out[row / 2][i / 2][row % 2 * 2 + i % 2]; }
-
-  INLINE void multiply_keys(const Shared& shared, Scaler scaled) {
-    const uint32 tile_bytes = 16 * shared.k.ROW_BYTES, lane = lane_index();
-    const uint32 q_corner = shared.q.address(first_row() + lane % 16, lane / 16);
-    const uint32 k_corner = shared.k.address(lane / 16 * 8 + lane % 8, lane / 8 % 2);
-    UNROLL for (int m = 0; m < ROW_TILES; ++m)
-      UNROLL for (auto& dots : scores[m]) dots[0] = dots[1] = dots[2] = dots[3] = 0;
-    UNROLL for (int step = 0; step < K_STEPS; ++step) {
-      uint32 q[ROW_TILES][4], k[4];
-      UNROLL for (int m = 0; m < ROW_TILES; ++m) ldmatrix(q[m], q_corner + m * tile_bytes + 32 * step);
-      UNROLL for (int n = 0; n < KEY_STEPS; ++n) {
-        ldmatrix(k, k_corner + n * tile_bytes + 32 * step);
-        UNROLL for (int m = 0; m < ROW_TILES; ++m) {
-          mma<Spec::Q_TYPE>(scores[m][2 * n], q[m], k[0], k[1]);
-          mma<Spec::Q_TYPE>(scores[m][2 * n + 1], q[m], k[2], k[3]);
-        }
-      }
-    }
-    UNROLL for (int m = 0; m < ROW_TILES; ++m)
-      UNROLL for (auto& dots : scores[m])
-        UNROLL for (float& dot : dots) dot = scaled(dot);
-  }
 
   template <class Keys>
   INLINE void mask(const Keys& keys) {
@@ -1667,44 +1632,6 @@ struct PrefillWarp {
     }
   }
 
-  INLINE void update_row_max() {
-    float lane_max[ROW_TILES][2];
-    bool needs_rescale = false;
-    UNROLL for (int m = 0; m < ROW_TILES; ++m)
-      UNROLL for (int i = 0; i < 2; ++i) {
-        lane_max[m][i] = score(m, i, 0);
-        UNROLL for (int j = 1; j < LANE_KEYS; ++j) lane_max[m][i] = fmaxf(lane_max[m][i], score(m, i, j));
-        needs_rescale |= softmax[m][i].needs_rescale(lane_max[m][i]);
-      }
-    if (!__any_sync(ALL_LANES, needs_rescale)) return;
-    UNROLL for (int m = 0; m < ROW_TILES; ++m)
-      UNROLL for (int i = 0; i < 2; ++i) {
-        const float rescale = softmax[m][i].update_max(lane_max[m][i]);
-        UNROLL for (auto& sums : out[m]) sums[2 * i] *= rescale, sums[2 * i + 1] *= rescale;
-      }
-  }
-
-  INLINE void multiply_values(const Shared& shared, float shift) {
-    const int first_vector = warp_index() % C::V_PARTS * 2 * V_STEPS;
-    const uint32 corner = shared.v.address(lane_index() % 16, first_vector + lane_index() / 16);
-    UNROLL for (int step = 0; step < KEY_STEPS; ++step) {
-      uint32 p[ROW_TILES][4], v[4];
-      UNROLL for (int m = 0; m < ROW_TILES; ++m)
-        UNROLL for (int a = 0; a < 4; ++a) {
-          const int i = a % 2, j = 4 * step + a / 2 * 2;
-          p[m][a] = pack<Spec::Q_TYPE>(softmax[m][i].add(score(m, i, j), shift),
-                                       softmax[m][i].add(score(m, i, j + 1), shift));
-        }
-      UNROLL for (int n = 0; n < V_STEPS; ++n) {
-        ldmatrix_trans(v, corner + 16 * step * shared.v.ROW_BYTES + 32 * n);
-        UNROLL for (int m = 0; m < ROW_TILES; ++m) {
-          mma<Spec::Q_TYPE>(out[m][2 * n], p[m], v[0], v[1]);
-          mma<Spec::Q_TYPE>(out[m][2 * n + 1], p[m], v[2], v[3]);
-        }
-      }
-    }
-  }
-
   INLINE void scale_output(float factor) {
     UNROLL for (int m = 0; m < ROW_TILES; ++m)
       UNROLL for (auto& sums : out[m])
@@ -1712,7 +1639,8 @@ struct PrefillWarp {
   }
 
   INLINE void finish_rows(const Args& args, const Split& split, float shift, float v_factor, bool has_bad_page) const {
-    const int first_channel = warp_index() % C::V_PARTS * 16 * V_STEPS + lane_index() % 4 * 2;
+    const int part = BY_WARPGROUP ? warp_index() / 4 : warp_index() % C::V_PARTS;
+    const int first_channel = part * 16 * V_STEPS + lane_index() % 4 * 2;
     UNROLL for (int m = 0; m < ROW_TILES; ++m)
       UNROLL for (int i = 0; i < 2; ++i) {
         const float sum = softmax[m][i].row_sum(shift) + (has_bad_page ? NOT_A_NUMBER : 0);
@@ -1730,6 +1658,97 @@ struct PrefillWarp {
           }
         }
       }
+  }
+};
+
+// ---- Attention for many rows, on tensor cores (cuda/prefill.h)
+//
+// V is loaded while K is multiplied, and the next K while V is. Where V lies in K, one tile serves both products, and
+// the next is loaded into the other meanwhile.
+//
+// A rotated K returns to the original basis as it is decoded. That costs about what a second mma for the low part of a
+// rotated q would, and leaves only the rounding that plain attention has. V stays rotated until the output is turned,
+// unless several warps hold a row.
+
+template <class C>
+struct PrefillShared {
+  static constexpr int K_STEPS = ceil_div(Spec::HEAD_DIM, 16), V_STEPS = WarpRows<C>::V_STEPS;
+  static constexpr bool IS_OUTPUT_ROTATED = C::V::IS_ROTATED && C::V_PARTS == 1;
+  static constexpr int V_CHANNELS = 16 * V_STEPS * C::V_PARTS;
+  static constexpr int K_CHANNELS = max(16 * K_STEPS, Spec::V_IN_K ? V_CHANNELS : 0);
+  using KLoad = TileLoad<C, typename C::KReader, K_CHANNELS, C::COPIES_K, C::K::IS_ROTATED>;
+  using VLoad = TileLoad<C, typename C::VReader, V_CHANNELS, C::COPIES_V, C::V::IS_ROTATED && !IS_OUTPUT_ROTATED>;
+  SharedTile<C::ROWS, K_CHANNELS> q;
+  typename KLoad::To k;
+  typename VLoad::To v;
+};
+
+template <class C>
+struct PrefillWarp : WarpRows<C> {
+  using Shared = PrefillShared<C>;
+  using Rows = WarpRows<C>;
+  using Rows::KEY_STEPS, Rows::LANE_KEYS, Rows::ROW_TILES, Rows::V_STEPS;
+  using Rows::first_row, Rows::out, Rows::score, Rows::scores, Rows::softmax;
+  static constexpr int K_STEPS = Shared::K_STEPS;
+
+  INLINE void multiply_keys(const Shared& shared, const typename Shared::KLoad::To& keys, Scaler scaled) {
+    const uint32 tile_bytes = 16 * keys.ROW_BYTES, lane = lane_index();
+    const uint32 q_corner = shared.q.address(first_row() + lane % 16, lane / 16);
+    const uint32 k_corner = keys.address(lane / 16 * 8 + lane % 8, lane / 8 % 2);
+    UNROLL for (int m = 0; m < ROW_TILES; ++m)
+      UNROLL for (auto& dots : scores[m]) dots[0] = dots[1] = dots[2] = dots[3] = 0;
+    UNROLL for (int step = 0; step < K_STEPS; ++step) {
+      uint32 q[ROW_TILES][4], k[4];
+      UNROLL for (int m = 0; m < ROW_TILES; ++m) ldmatrix(q[m], q_corner + m * tile_bytes + 32 * step);
+      UNROLL for (int n = 0; n < KEY_STEPS; ++n) {
+        ldmatrix(k, k_corner + n * tile_bytes + 32 * step);
+        UNROLL for (int m = 0; m < ROW_TILES; ++m) {
+          mma<Spec::Q_TYPE>(scores[m][2 * n], q[m], k[0], k[1]);
+          mma<Spec::Q_TYPE>(scores[m][2 * n + 1], q[m], k[2], k[3]);
+        }
+      }
+    }
+    UNROLL for (int m = 0; m < ROW_TILES; ++m)
+      UNROLL for (auto& dots : scores[m])
+        UNROLL for (float& dot : dots) dot = scaled(dot);
+  }
+
+  INLINE void update_row_max() {
+    float lane_max[ROW_TILES][2];
+    bool needs_rescale = false;
+    UNROLL for (int m = 0; m < ROW_TILES; ++m)
+      UNROLL for (int i = 0; i < 2; ++i) {
+        lane_max[m][i] = score(m, i, 0);
+        UNROLL for (int j = 1; j < LANE_KEYS; ++j) lane_max[m][i] = fmaxf(lane_max[m][i], score(m, i, j));
+        needs_rescale |= softmax[m][i].needs_rescale(lane_max[m][i]);
+      }
+    if (!__any_sync(ALL_LANES, needs_rescale)) return;
+    UNROLL for (int m = 0; m < ROW_TILES; ++m)
+      UNROLL for (int i = 0; i < 2; ++i) {
+        const float rescale = softmax[m][i].update_max(lane_max[m][i]);
+        UNROLL for (auto& sums : out[m]) sums[2 * i] *= rescale, sums[2 * i + 1] *= rescale;
+      }
+  }
+
+  INLINE void multiply_values(const typename Shared::VLoad::To& values, float shift) {
+    const int first_vector = warp_index() % C::V_PARTS * 2 * V_STEPS;
+    const uint32 corner = values.address(lane_index() % 16, first_vector + lane_index() / 16);
+    UNROLL for (int step = 0; step < KEY_STEPS; ++step) {
+      uint32 p[ROW_TILES][4], v[4];
+      UNROLL for (int m = 0; m < ROW_TILES; ++m)
+        UNROLL for (int a = 0; a < 4; ++a) {
+          const int i = a % 2, j = 4 * step + a / 2 * 2;
+          p[m][a] = pack<Spec::Q_TYPE>(softmax[m][i].add(score(m, i, j), shift),
+                                       softmax[m][i].add(score(m, i, j + 1), shift));
+        }
+      UNROLL for (int n = 0; n < V_STEPS; ++n) {
+        ldmatrix_trans(v, corner + 16 * step * values.ROW_BYTES + 32 * n);
+        UNROLL for (int m = 0; m < ROW_TILES; ++m) {
+          mma<Spec::Q_TYPE>(out[m][2 * n], p[m], v[0], v[1]);
+          mma<Spec::Q_TYPE>(out[m][2 * n + 1], p[m], v[2], v[3]);
+        }
+      }
+    }
   }
 };
 
@@ -1770,7 +1789,7 @@ INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile t
     __syncthreads();
     const VLoad values(shared.v, v, keys, has_bad_page);
     if (has_rows) {
-      warp.multiply_keys(shared, scaled);
+      warp.multiply_keys(shared, shared.k, scaled);
       if (keys.needs_mask()) warp.mask(keys);
       warp.update_row_max();
     }
@@ -1780,7 +1799,7 @@ INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile t
     __syncthreads();
     const KLoad next_keys(shared.k, k, next_tile(keys), has_bad_page);
     if (is_shrunk) warp.scale_output(VLoad::SHRINK);
-    if (has_rows) warp.multiply_values(shared, shift);
+    if (has_rows) warp.multiply_values(shared.v, shift);
     if (is_shrunk) warp.scale_output(1 / VLoad::SHRINK);
     next_keys.finish(shared.k, k);
     carry.take(warp, ++tiles);

@@ -66,7 +66,7 @@ def estimate(workload: Workload, schedule: Schedule, lengths: Sequence[int] = ()
     tiles = -(-rows // schedule.rows) * keys / schedule.keys
     clocks_per_second = min(card.sms, code.blocks) * card.ghz * 1e9
     cached = sum(min(length, each + workload.queries) for length, each in zip(lengths, seen, strict=True))
-    cache_bytes = workload.kv_heads * cached * static.token_bytes(variant_of(spec))
+    cache_bytes = workload.kv_heads * cached * variant_of(spec).bytes_per_token
     seconds = {
         "memory": cache_bytes / (card.gb_per_s * 1e9),
         "issue": tiles * tile.issue / clocks_per_second,

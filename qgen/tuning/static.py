@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from qgen.codegen.attention import candidates, plan_attention
 from qgen.codegen.plan import Launch, Plan
-from qgen.codegen.variant import Variant, variant_of
+from qgen.codegen.variant import variant_of
 from qgen.ir.cards import CARDS
 from qgen.ir.schedule import Schedule
 from qgen.ir.target import Target
@@ -51,10 +51,6 @@ def plan_of(workload: Workload, schedule: Schedule, lengths: Sequence[int] = ())
 
 def launch_of(workload: Workload, schedule: Schedule) -> Launch:
     return plan_of(workload, schedule).main
-
-
-def token_bytes(variant: Variant) -> float:
-    return variant.k.bytes_per_token + (0 if variant.spec.v_in_k else variant.v.bytes_per_token)
 
 
 @dataclass(frozen=True)
@@ -102,7 +98,7 @@ def read_machine_code(workload: Workload, schedule: Schedule, lengths: Sequence[
         per_trip, producers = _length(loop), None
         per_tile = per_trip and per_trip * warps
 
-    tile_bytes, in_flight = schedule.keys * token_bytes(variant), None
+    tile_bytes, in_flight = schedule.keys * variant.bytes_per_token, None
     if schedule.kernel == "decode":
         in_flight = int(min(resident, blocks / card.sms) * (schedule.stages - 1) * tile_bytes)
     imbalance = None
@@ -162,7 +158,7 @@ def simulate(workload: Workload, schedule: Schedule) -> Simulated:
     tiles = -(-queries * variant.spec.gqa // schedule.rows) * (_SIMULATED_ITERATIONS[1] - _SIMULATED_ITERATIONS[0])
     trips = tiles * launch_of(workload, schedule).block // 32
     return Simulated(
-        (long.traffic.bytes_read - short.traffic.bytes_read) / (tiles * schedule.keys * token_bytes(variant)),
+        (long.traffic.bytes_read - short.traffic.bytes_read) / (tiles * schedule.keys * variant.bytes_per_token),
         (long.instructions - short.instructions) / trips,
         (long.by_mnemonic["mma"] - short.by_mnemonic["mma"]) / trips,
         (long.bank_conflicts - short.bank_conflicts) / (long.shared_wavefronts - short.shared_wavefronts),
