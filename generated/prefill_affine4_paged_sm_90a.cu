@@ -1860,7 +1860,8 @@ INLINE void wgmma(float (&d)[16][4], Descriptor a, Descriptor b, bool adds = tru
       "%64, %65, p, 1, 1, 0, %67;}"
       : SUMS(d[0]), SUMS(d[1]), SUMS(d[2]), SUMS(d[3]), SUMS(d[4]), SUMS(d[5]), SUMS(d[6]), SUMS(d[7]),
         SUMS(d[8]), SUMS(d[9]), SUMS(d[10]), SUMS(d[11]), SUMS(d[12]), SUMS(d[13]), SUMS(d[14]), SUMS(d[15])
-      : "l"(a.bits()), "l"(b.bits()), "r"(uint32(adds)), "n"(int(TRANSPOSED)));
+      : "l"(a.bits()), "l"(b.bits()), "r"(uint32(adds)),
+        "n"(int(TRANSPOSED)));
 }
 
 template <bool TRANSPOSED = false>
@@ -1874,7 +1875,8 @@ INLINE void wgmma(float (&d)[16][4], const uint32 (&a)[4], Descriptor b, bool ad
       "{%64, %65, %66, %67}, %68, p, 1, 1, %70;}"
       : SUMS(d[0]), SUMS(d[1]), SUMS(d[2]), SUMS(d[3]), SUMS(d[4]), SUMS(d[5]), SUMS(d[6]), SUMS(d[7]),
         SUMS(d[8]), SUMS(d[9]), SUMS(d[10]), SUMS(d[11]), SUMS(d[12]), SUMS(d[13]), SUMS(d[14]), SUMS(d[15])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "r"(uint32(adds)), "n"(int(TRANSPOSED)));
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "r"(uint32(adds)),
+        "n"(int(TRANSPOSED)));
 }
 #undef SUMS
 
