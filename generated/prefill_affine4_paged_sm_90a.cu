@@ -2135,7 +2135,8 @@ struct TileDecode {
   using Row = Basis<F, RUN_VECTORS * VECTOR, KEY_LANES>;
   static constexpr Type TYPE = Spec::Q_TYPE;
   static constexpr int LANE_CHANNELS = F::WIDTH / KEY_LANES;
-  // Where a key's two lanes need the same scale and bias, each can load one and trade. A latent row has many of them.
+  // Where a key's two lanes need the same scale and bias, each can load one and trade.
+  // That costs a shuffle, so only MLA does it, to ask for each byte once.
   static constexpr bool TRADES =
       Spec::V_IN_K && F::HAS_BIAS && F::CHANNEL_BLOCK % (KEY_LANES * RUN_VECTORS * VECTOR) == 0;
 

@@ -188,6 +188,8 @@ def main() -> int:
         report.verdict = "The check FAILED" + ("." if has_failed else ": every step was skipped.")
     else:
         report.verdict = f"Of {len(outcomes)} steps, {outcomes.count(PASSED)} passed and none failed."
+        if skipped := [name for name, line in report.lines.items() if line.startswith(f"- {name}: {SKIPPED}")]:
+            report.verdict += f" These were skipped: {', '.join(skipped)}."
     report.write()
     print(f"{report.verdict} The report is in {arguments.report}")
     return int(has_failed or PASSED not in outcomes)

@@ -77,3 +77,4 @@ class Target:
 
 
 WGMMA = Target("sm_90a")
+WGMMA_REGISTERS = 168  # Each thread of three warpgroups has these at the launch, and they then trade them.

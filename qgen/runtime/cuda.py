@@ -15,12 +15,12 @@ from qgen.codegen.plan import Module, Plan
 from qgen.errors import ArgumentError, BackendUnavailableError
 from qgen.ir.dtypes import ITEMSIZE, NUMPY
 from qgen.ir.schedule import Schedule
-from qgen.ir.target import CUDA_ARCHS, PORTABLE_ARCHS, WGMMA, Target
+from qgen.ir.target import CUDA_ARCHS, PORTABLE_ARCHS, WGMMA, WGMMA_REGISTERS, Target
 from qgen.runtime.backend import CAPTURED, DONE, Backend, Launcher, Outcome
 from qgen.runtime.diagnostics import compile_failure, logged_compile
 
 # A wgmma kernel that has never met hardware could hang a GPU, so "cuda" takes one only where `qgen tune` has chosen it.
-# Set this, to make wgmma Hopper's default, once scripts/gpu_check.py has passed on a real one.
+# Set this, to make wgmma Hopper's default, once every step of `scripts/gpu_check.py --steps wgmma` has passed on one.
 WGMMA_IS_DEFAULT = False
 WGMMA_BACKEND = f"cuda:{WGMMA}"
 _NVRTC_FOR_WGMMA = (12, 9)  # CuPy adds an -arch of its own to ours, and older releases refuse a second.
@@ -149,6 +149,11 @@ class CudaBackend(Backend):
         if entry not in kernels:
             with on_device(self.device):
                 kernel = raw.get_function(entry)
+                if module.has_wgmma and kernel.num_regs < WGMMA_REGISTERS:
+                    raise BackendUnavailableError(
+                        f"ptxas gave the {module.name} kernel {kernel.num_regs} registers, and with fewer than "
+                        f"{WGMMA_REGISTERS} it would hang; use 'cuda', and delete any tuning file for {WGMMA}"
+                    )
                 # Above 48 KB a kernel must opt in. This is only a ceiling: a launch takes what it asks for.
                 kernel.max_dynamic_shared_size_bytes = self.target.shared_bytes_per_block - kernel.shared_size_bytes
             kernels[entry] = kernel

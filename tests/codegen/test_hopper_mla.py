@@ -136,5 +136,6 @@ def test_each_head_keeps_the_promise(traits, keys, monkeypatch):
 def test_it_keeps_its_budgets(format, tflops):
     workload = Workload(spec(format), backend_named(BACKEND), queries=1, tokens=4096, batch=128, kv_heads=1)
     found = estimate(workload, static.legal_schedules(workload)[0])
+    assert found.code.registers == 168  # With fewer, the consumers would wait forever for theirs.
     assert found.code.spill_bytes == 0 and found.counted.bank_conflict_share == 0
     assert found.counted.bytes_read_per_kv_byte <= 1.05 and found.tile.ceiling_tflops >= tflops

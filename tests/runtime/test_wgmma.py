@@ -85,6 +85,12 @@ def test_an_old_nvrtc_refuses_it_and_leaves_cuda_working(standin, monkeypatch):
     assert not any(each.is_wgmma for each in Search(Workload(SPEC, backend_named("cuda"), 64, 64)).legal)
 
 
+def test_a_kernel_with_too_few_registers_is_not_launched(standin, monkeypatch):
+    monkeypatch.setattr("tests.standin.kernels.Kernel.registers", 160)
+    with pytest.raises(BackendUnavailableError, match="160 registers, and with fewer than 168 it would hang"):
+        wgmma_in(HOPPER)
+
+
 def test_what_ptxas_objects_to_does_not_build():
     source = 'extern "C" __global__ void f() { asm volatile("setmaxnreg.inc.sync.aligned.u32 200;"); }'
     for _ in range(2):  # The second comes from the kernel cache.
@@ -113,7 +119,7 @@ def test_cuda_takes_a_wgmma_kernel_for_as_long_as_it_is_the_tuners_choice(search
     monkeypatch.setattr(isolated, "error_and_seconds", lambda workload, schedule: (0, 0.5))
     search.run(60)
     assert search.winner.schedule.is_wgmma and wgmma_in("cuda")
-    assert not wgmma_in("cuda", batch_invariant=True)
+    assert not wgmma_in("cuda", batch_invariant=True) and not wgmma_in("cuda", alibi_slopes=[1.0] * 4)
     assert "wgmma" not in qgen.compile(replace(SPEC, head_dim=128, v_head_dim=128), "cuda").prefill_source
     portable = json.loads(tunings.path_for("sm_90").read_text())
     assert portable["version"] == 1 and [each["schedule"]["kernel"] for each in portable["tunings"]] == ["prefill"]

@@ -341,6 +341,8 @@ class Gpu:
         kernel = kernels.functions[function]
         if attribute == driver.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
             return 1024
+        if attribute == driver.CU_FUNC_ATTRIBUTE_NUM_REGS:
+            return kernel.registers
         if attribute == driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES:
             return kernel.static_shared_bytes
         if attribute == driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES:

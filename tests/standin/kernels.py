@@ -21,6 +21,7 @@ class Kernel:
     name: str
     device: int
     dynamic_shared_limit: int | None = None  # None until the caller opts in to more than 48 KB
+    registers = 168  # PTX does not say. The simulator gives this many to each thread of three warpgroups.
 
     @cached_property
     def entry(self):

@@ -47,6 +47,10 @@ def _is_tuned_to_wgmma(
     variant: Variant, problem: Problem, target: Target, work: Work, preferred: Sequence[Schedule]
 ) -> bool:
     """On sm_90 a launch takes a wgmma kernel only under the very schedule that the tuner has chosen."""
+    spec = variant.spec
+    # The tuner has run none of these, each of which changes the producer or how the registers are divided.
+    if variant.cache or spec.key_blocks or spec.mask or spec.bias or spec.alibi or spec.score_mod or spec.mask_mod:
+        return False
     chosen = [each for each in preferred if each.is_wgmma and target.capability == WGMMA.capability]
     return any(each in _choose(variant, problem, WGMMA, work) for each in chosen)
 

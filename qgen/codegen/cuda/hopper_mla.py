@@ -8,14 +8,14 @@ from qgen.codegen.cuda.prefill import is_copied, writes_pairs
 from qgen.codegen.cuda.scheduler import Kernel, Scheduler, fields
 from qgen.codegen.variant import Problem, Variant
 from qgen.ir.schedule import Schedule
-from qgen.ir.target import Target
+from qgen.ir.target import WGMMA_REGISTERS, Target
 
 _WIDTHS = (576, 512)
 _RUNS = 9  # of a producer's thread in a tile, one for each panel
 _SCHEDULE = Schedule(kernel="wgmma_mla", rows=64, keys=64, warps=12, stages=2)
 # Besides q and the stages, the scheduler has a KiB and the notes five.
 _SHARED_BYTES = 2 * _WIDTHS[0] * (_SCHEDULE.rows + _SCHEDULE.stages * _SCHEDULE.keys) + 6 * 1024
-_REGISTERS = 3 * 168 - 176  # for the producer and the scorer, which is what the follower leaves
+_REGISTERS = 3 * WGMMA_REGISTERS - 176  # for the producer and the scorer, which is what the follower leaves
 
 
 def schedules(variant: Variant, problem: Problem, target: Target, rows: int) -> tuple[Schedule, ...]:

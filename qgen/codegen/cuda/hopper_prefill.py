@@ -10,12 +10,12 @@ from qgen.codegen.cuda.scheduler import Kernel, Scheduler, divides_pages, fields
 from qgen.codegen.variant import Problem, Variant
 from qgen.ir.layout import RowLayout
 from qgen.ir.schedule import Schedule
-from qgen.ir.target import Target
+from qgen.ir.target import WGMMA_REGISTERS, Target
 
 _WIDTHS = (64, 128, 192, 256)
 _ROWS, _WARPS, _STAGES = 128, 12, 2
 _PANEL, _RUN, _PASS_KEYS = 64, 32, 64  # as in cuda/hopper/tile_load.h
-_REGISTERS = 3 * 168  # for one thread of each warpgroup, together
+_REGISTERS = 3 * WGMMA_REGISTERS  # for one thread of each warpgroup, together
 _MAX_HELD_REGISTERS = 176  # for a consumer's output, scores and weights
 _PRODUCER_OVERHEAD = 48  # registers for all but the packed runs
 

@@ -15,9 +15,10 @@ template <class C>
 struct MlaShared {
   using Tile = SwizzledTile<C::KEYS, Spec::HEAD_DIM>;
   using Stages = Pipeline<Tile, MlaNote<C>, C::STAGES>;
+  static_assert(!IS_CACHE<C>, "There is no pass over a cache's unquantized tokens");
   static_assert(Spec::V_IN_K && Spec::V_HEAD_DIM <= 64 * (Tile::PANELS - 1));
 
-  SwizzledTile<C::ROWS, Spec::HEAD_DIM> q;  // The scheduler uses its first bytes before the first split.
+  SwizzledTile<C::ROWS, Spec::HEAD_DIM> q;
   Stages k;
 
   // The whole block calls this once. The scheduler has a barrier before each split.
