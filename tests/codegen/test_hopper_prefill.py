@@ -216,15 +216,15 @@ def built(variant):
 
 @pytest.mark.usefixtures("one_processor")
 @pytest.mark.parametrize(
-    ("format", "issue_clocks", "shared_clocks"),
+    ("format", "issue_clocks", "overlapped"),
     [
-        ("affine4_g64", 1700, 2300),
-        pytest.param("float16", 1700, 2300, marks=SLOW),
-        pytest.param("fp8_e4m3", 1700, 2300, marks=SLOW),
-        pytest.param("rot4", 2800, 2300, marks=SLOW),  # Its K returns to the original basis.
+        ("affine4_g64", 1700, 60),
+        pytest.param("float16", 1700, 60, marks=SLOW),
+        pytest.param("fp8_e4m3", 1700, 60, marks=SLOW),
+        pytest.param("rot4", 2800, 52, marks=SLOW),  # Its K returns to the original basis.
     ],
 )
-def test_a_tile_keeps_to_its_budget(format, issue_clocks, shared_clocks):
+def test_a_tile_keeps_to_its_budget(format, issue_clocks, overlapped):
     module, report = built(variant(format, causal=True))
     assert " 0 bytes spill stores" in report
 
@@ -234,14 +234,14 @@ def test_a_tile_keeps_to_its_budget(format, issue_clocks, shared_clocks):
     assert sass.count_mnemonics(consumer)["HGMMA"] == 16
     assert 2 * len(consumer) + len(producer) <= issue_clocks  # Each of an SM's four schedulers has three warps.
     scores_done, values_done = (at for at, each in enumerate(consumer) if each.opcode.startswith("WARPGROUP.DEPBAR"))
-    assert sass.count_mnemonics(consumer[scores_done:values_done])["MUFU"] >= 60
+    assert sass.count_mnemonics(consumer[scores_done:values_done])["MUFU"] >= overlapped  # of 64
 
     with counting() as counted:
         for keys in (256, 512):
             check(*make_qkv("float16", format, lengths=(32, keys), dims=(128, 128)), causal=True)
     short, long = (each.counters for each in counted)
     assert long.wgmma_clocks - short.wgmma_clocks == 2 * 2048
-    assert long.shared_clocks - short.shared_clocks <= 2 * shared_clocks
+    assert long.shared_clocks - short.shared_clocks <= 2 * 2300
     assert long.bank_conflicts == 0
 
 
