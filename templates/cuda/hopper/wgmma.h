@@ -6,7 +6,8 @@
 //% endmacro
 //% macro sums(width)
 //% for row in range(width // 8) | batch(8)
-      ${":" if loop.first else " "}/*% for n in row %*/ SUMS(d[${n}])${"," if n < width // 8 - 1 else ""}/*% endfor %*/${""}
+//% set lead = ":" if loop.first else " "
+      ${lead}/*% for n in row %*/ SUMS(d[${n}])${"," if n < width // 8 - 1 else ""}/*% endfor %*/${""}
 //% endfor
 //% endmacro
 // ---- Products by a warpgroup, from swizzled tiles (cuda/hopper/wgmma.h)
@@ -130,7 +131,8 @@ INLINE void wgmma(float (&d)[${width // 8}][4], const uint32 (&a)[4], Descriptor
   asm volatile(
       "{.reg .pred p; setp.ne.u32 p, %${n + 5}, 0; wgmma.mma_async.sync.aligned.m64n${width}k16.f32.${ptx}.${ptx} "
 ${accumulators(width)}      "{%${n}, %${n + 1}, %${n + 2}, %${n + 3}}, %${n + 4}, p, 1, 1, %${n + 6};}"
-${sums(width)}      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "r"(uint32(adds)), "n"(int(TRANSPOSED)));
+${sums(width)}      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b.bits()), "r"(uint32(adds)),
+        "n"(int(TRANSPOSED)));
 }
 //% endfor
 #undef SUMS
