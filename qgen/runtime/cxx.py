@@ -103,6 +103,7 @@ def _run(command: list[str]) -> tuple[int | None, str]:
             if process.poll() is None:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
+                process.wait()  # After an interrupt, Popen would not.
 
 
 def compile_flags(target: Target, exact: bool) -> tuple[str, ...]:
