@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from qgen.sim.arrays import distinct
-from qgen.sim.syntax import WARPGROUP, Array
+from qgen.sim.arrays import distinct, grouped
+from qgen.sim.syntax import WARP, WARPGROUP, Array, Fault
 
 OVER, PROXIED = 0, 1
 ACQUIRED = -1  # A last column passes on the time of the latest global atomic.
@@ -41,6 +41,16 @@ class Clocks:
     def known_to_all(self, lanes: Array) -> Array:
         clock: Array = self.table[distinct(self.index.take(lanes))].min(axis=0)
         return clock
+
+    def require_after(self, lanes: Array, clock: Array, message: str) -> None:
+        """Fault unless all that is over in `clock` is over for each warp of these lanes, its own accesses aside."""
+        if (self.known_to_all(lanes)[OVER] >= clock[OVER]).all():
+            return
+        for warp, own in grouped(lanes % self.width // WARP, lanes):
+            unknown = self.known_to_all(own)[OVER] < clock[OVER]
+            unknown[warp * WARP :][:WARP] = unknown[ACQUIRED] = False
+            if unknown.any():
+                raise Fault(message, int(own[0]))
 
     def release(self, lanes: Array, now: int) -> Array:
         """What the lanes know, and all that they have done."""

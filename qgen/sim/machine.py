@@ -121,8 +121,10 @@ class Machine:
         self.tracked = np.zeros((2, self.size), np.int64)  # The group and time of the last copies left to an mbarrier
         self.products = Products(self.size)
         self.extra_registers = np.zeros(self.size, np.int64)  # What setmaxnreg has added
+        self.resized: dict[int, Array] = {}  # A warpgroup's first lane: the clock of its last setmaxnreg
         self.mbarriers: dict[tuple[int, int], MBarrier] = {}  # By block and address
         self.barriers: dict[int, NamedBarrier] = {}
+        self.last_uses: dict[int, Array] = {}  # The clock with which each named barrier last completed
         self.at_barrier = np.zeros(self.size, bool)
         self.tally = np.zeros(self.size, np.int32)  # The votes at a lane's named barrier, or -1 until it completes
         self.parked: dict[int, Array] = {}  # Like `waiting`

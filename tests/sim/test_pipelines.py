@@ -1,5 +1,7 @@
 """Specialised warps: each check catches a seeded bug, whichever of producer and consumer the scheduler runs first."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -92,6 +94,7 @@ RIGHT = {
     },
     "an_operand_is_read_in_flight": {"multiply": FENCE + WGMMA + COMMIT + "add.u32 x, a0, 1;"},
     "an_accumulator_is_copied_in_flight": {"multiply": FENCE + WGMMA + COMMIT + "mov.b32 u, d0;"},
+    "registers_set_twice": {"shrink": "setmaxnreg.dec.sync.aligned.u32 128; bar.sync 1, 128;" + PARTS["shrink"]},
     "a_later_group_stays_in_flight": {"release": COMMIT + WAIT.replace("0", "1") + arrive(EMPTY)},
 }
 REUSED = "stage reused too early"
@@ -170,6 +173,10 @@ WRONG = {
         "registers beyond the pool: the block would hold 65536 of 64512",
     ),
     "registers_the_wrong_way": ({"grow": "setmaxnreg.inc.sync.aligned.u32 160;"}, "wrong way from 168"),
+    "registers_set_twice_without_a_barrier": (
+        {"shrink": "setmaxnreg.dec.sync.aligned.u32 128;" + PARTS["shrink"]},
+        "must synchronise between two setmaxnreg",
+    ),
     "registers_without_bounds": ({"bounds": ""}, "ptxas ignores setmaxnreg"),
 }
 PLACE = r"at `.+` \(PTX line \d+\) in block \(\d, 0, 0\), thread \(\d+, 0, 0\)"
@@ -225,6 +232,7 @@ PUT, GET = "st.shared.u32 [u], t;", "ld.shared.u32 x, [u];"
         (PUT + "bar.arrive 3, 384;", "bar.sync 3, 384;" + GET),
         (PUT + "barrier.sync 3;", "barrier.sync 3, 384;" + GET),
         (PUT + "bar.sync 1, 128; ret;", "bar.sync 0;" + GET),
+        (PUT + "bar.sync 3, 128; bar.arrive 4, 384;", "bar.sync 4, 384; bar.sync 3, 256;" + GET),
     ],
 )
 def test_warps_meet_from_different_branches(first, second):
@@ -242,6 +250,9 @@ def test_warps_meet_from_different_branches(first, second):
         ("bar.sync 3, 100;", "", "counts whole warps"),
         ("bar.sync 2, 384;", "bar.sync 3, 384;", "deadlock: barrier 2 has only 128 of its 384.*barrier 3 has only 256"),
         ("bar.sync 3, 256;", "ret;", "deadlock: barrier 3 has only 128 of its 256"),
+        ("bar.sync 3, 384;", "ret;", "deadlock: barrier 3 has only 128 of its 384"),
+        ("bar.sync 3, 128;", only("ge.u32 p, t, 256", "bar.sync 3, 128;"), "after the last use of barrier 3"),
+        ("bar.sync 3, 384;", "bar.red.or.pred q, 3, 384, p;", "only some of its threads reduce"),
     ],
 )
 def test_a_misused_named_barrier_faults(first, second, message):
@@ -266,6 +277,84 @@ def test_an_mbarrier_tracks_copies_and_no_other_writes(bug):
             run_block(code)
     else:
         np.testing.assert_array_equal(run_block(code), [np.arange(384) % 128] * 2)
+
+
+def in_sequence(count, *turns):
+    """Each turn is a range of threads and their code. They run in this order, though no barrier says so."""
+    start = f"mov.u32 x, 0; setp.eq.u32 p, t, 0; @p mbarrier.init.shared.b64 [1024], {count}; bar.sync 0;"
+    return start + "".join(
+        f"sub.u32 u, t, {threads.start};" + only(f"lt.u32 p, u, {len(threads)}", code) for threads, code in turns
+    )
+
+
+A, B, C = range(32), range(32, 64), range(128, 160)
+ARRIVE, FIRST, SECOND = arrive("1024"), wait("1024", "0"), wait("1024", "1")
+TELL, HEAR = "bar.arrive 1, 64;", "bar.sync 1, 64;"
+EXPECT_COPIES = "cp.async.mbarrier.arrive.shared.b64 [1024];"
+# The mbarrier's count, turns that are right, turns that work only in the order in which they happen to run, the report
+LUCKY = {
+    "a_waiter_skips_a_phase": (
+        32,
+        [(A, ARRIVE + FIRST + TELL + ARRIVE), (C, HEAR + SECOND)],
+        [(A, ARRIVE + FIRST + ARRIVE), (C, SECOND)],
+        "wait could pass too early",
+    ),
+    "an_arrival_may_count_for_the_phase_before": (
+        64,
+        [(A, ARRIVE), (B, ARRIVE + FIRST + TELL), (C, HEAR + ARRIVE)],
+        [(A, ARRIVE), (B, ARRIVE + FIRST), (C, ARRIVE)],
+        "arrival could count for the phase before",
+    ),
+    "another_warp_of_the_warpgroup_may_miss_a_phase": (
+        32,
+        [(C, ARRIVE), (B, FIRST + TELL), (A, FIRST + HEAR + ARRIVE)],
+        [(C, ARRIVE), (B, FIRST), (A, FIRST + ARRIVE)],
+        "after warp 1's wait",
+    ),
+    "copies_are_expected_after_the_arrival": (
+        64,
+        [(A, EXPECT_COPIES + ARRIVE), (C, ARRIVE)],
+        [(A, ARRIVE + EXPECT_COPIES), (C, ARRIVE)],
+        "could complete before the cp.async.mbarrier.arrive",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LUCKY)
+def test_an_mbarrier_may_not_depend_on_the_order_of_warps(name):
+    count, right, lucky, message = LUCKY[name]
+    run_block(in_sequence(count, *right))
+    with pytest.raises(SimulationError, match=message) as fault:
+        run_block(in_sequence(count, *lucky))
+    assert fault.match(PLACE)
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        (WGMMA.replace("f16.f16", "f16.bf16"), "both be f16, both bf16"),
+        (WGMMA.replace("f16.f16", "f16.e4m3"), "both be f16, both bf16"),
+        (WGMMA.replace("1, 1, 0;", "2, 2, 0;"), "scales must be 1 or -1"),
+        (WGMMA.replace("1, 1, 0;", "1, 1, 2;"), "transposes 0 or 1"),
+        (WAIT.replace("0", "-1"), "cannot be negative"),
+        ("mbarrier.arrive.global.b64 _, [o];", "no .global"),
+        ("mbarrier.arrive.shared.b32 _, [u];", "an mbarrier is a .b64"),
+        ("cp.async.mbarrier.arrive.local.b64 [u];", "no .local"),
+    ],
+)
+def test_a_form_that_does_not_exist_is_refused(code, message):
+    with pytest.raises(SimulationError, match=message):
+        launch(ptx(REGISTERS + code, arch="sm_90a"), "k", 1, 128, [np.zeros(1)])
+
+
+@pytest.mark.parametrize("fence", ["fence.acquire.gpu;", "fence.release.gpu;"])
+def test_a_fence_that_only_acquires_releases_nothing(fence):
+    body = f""".reg .b64 count; ld.param.u64 count, [counter]; {REGISTERS}
+        st.global.u32 [o], u; {fence} atom.global.add.u32 x, [count], 1;
+        {only("ge.u32 p, u, 384", "ld.global.u32 x, [o + -1536];")}"""
+    call = ptx(body, ".param .u64 out, .param .u64 counter"), "k", 2, 1, [np.zeros(768), np.zeros(1)]
+    with pytest.raises(SimulationError, match="global memory race") if "acquire" in fence else nullcontext():
+        launch(*call)
 
 
 @pytest.mark.parametrize("removed", ["", "bar.sync 1, 128;", "bar.sync 2, 128;", "membar.gl;"])

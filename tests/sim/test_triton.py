@@ -119,7 +119,7 @@ def test_a_producer_feeds_a_consumer():
     ("old", "new", "message"),
     [
         (r"cp\.async\.mbarrier.*", "", "before the wait for the cp.async"),
-        (r"bar\.sync 2, 128;", "", "race"),
+        (r"bar\.sync 2, 128;", "", "could complete before the cp.async.mbarrier.arrive"),
         (r"wgmma\.wait_group.*", "", "stage reused too early"),
         (r"u32 88;", "u32 96;", "deadlock.*registers beyond the pool"),
         (r"(mbarrier\.init.*), 1;", r"\1, 2;", "deadlock.*lacks 1 of its 2 arrivals"),

@@ -135,11 +135,32 @@ def test_stmatrix_and_movmatrix_transpose():
         np.testing.assert_array_equal(table[:, column].copy().view(np.uint16).reshape(8, 8), tile.T)
 
 
+@pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.parametrize("trans", ["", ".trans"])
+def test_stmatrix_puts_each_row_where_its_lane_says(count, trans):
+    tiles = np.arange(64 * count, dtype=np.uint16).reshape(count, 8, 8)
+    names = ", ".join(f"r{i}" for i in range(count))
+    code = f"""xor.b32 u, t, 5; shl.b32 u, u, 4;
+        stmatrix.sync.aligned.m8n8.x{count}{trans}.shared::cta.b16 [u], {{{names}}}; bar.warp.sync -1;
+        shl.b32 u, t, {count // 2 + 2}; ld.shared.v{count}.b32 {{{names}}}, [u];"""
+    table = run_warp(code, np.hstack(tiles.reshape(count, 32, 2)))
+    rows = (tiles.swapaxes(1, 2) if trans else tiles).reshape(-1, 8)
+    np.testing.assert_array_equal(table.view(np.uint16).reshape(-1, 8), rows[np.arange(8 * count) ^ 5])
+
+
+@pytest.mark.parametrize(("a", "c", "expected"), [(1 / 16, 2048, 2048), (3 / 16, 2048, 2052), (4096, 0, np.inf)])
+def test_a_float16_accumulator_rounds_and_overflows(a, c, expected):
+    code = "mma.sync.aligned.m16n8k16.row.col.f16.f16.f16.f16 {r0, r1}, {r2, r2, r2, r2}, {r3, r3}, {r0, r1};"
+    table = run_warp(code, np.tile(np.float16([c, c, a, 1]).repeat(2), (32, 1)))
+    np.testing.assert_array_equal(table.view(np.float16)[:, :4], expected)
+
+
 @pytest.mark.parametrize(
     ("form", "a_type", "b_type", "c_type"),
     [
         ("m16n8k16.row.col.f32.f16.f16.f32", np.float16, np.float16, np.float32),
         ("m16n8k16.row.col.f16.f16.f16.f16", np.float16, np.float16, np.float16),
+        ("m16n8k8.row.col.f16.f16.f16.f16", np.float16, np.float16, np.float16),
         ("m16n8k8.row.col.f32.bf16.bf16.f32", ml_dtypes.bfloat16, ml_dtypes.bfloat16, np.float32),
         ("m16n8k32.row.col.s32.u8.s8.s32", np.uint8, np.int8, np.int32),
         ("m16n8k16.row.col.s32.s8.u8.s32", np.int8, np.uint8, np.int32),

@@ -3,10 +3,10 @@
 import numpy as np
 
 from qgen.sim.arrays import grouped
-from qgen.sim.isa.mbarrier import MBarrierOperand
+from qgen.sim.isa.mbarrier import MBarrierOperand, mbarrier_space
 from qgen.sim.isa.opcode import Builder, Opcode, instruction
 from qgen.sim.isa.operands import address_reader, reader
-from qgen.sim.isa.transfer import access_form, count_shared, take_space
+from qgen.sim.isa.transfer import access_form, count_shared
 from qgen.sim.machine import AsyncCopy, Machine, Step
 from qgen.sim.memory import check_alignment, require
 from qgen.sim.syntax import Array, Instruction, Negated, Register, Unsupported
@@ -23,7 +23,7 @@ def _copy_async(op: Opcode) -> Builder:
         return _build_wait
     if op.take("mbarrier"):
         op.need("arrive")
-        return _arrive(take_space(op), counts=bool(op.take("noinc")))
+        return _arrive(mbarrier_space(op), counts=bool(op.take("noinc")))
     only_16 = op.need("ca", "cg") == "cg"
     op.need("shared", "shared::cta")
     op.need("global")

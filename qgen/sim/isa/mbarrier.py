@@ -8,15 +8,21 @@ from qgen.sim.arrays import grouped
 from qgen.sim.barriers import MBarrier
 from qgen.sim.isa.opcode import Builder, Opcode, instruction
 from qgen.sim.isa.operands import address_reader, reader, writer
-from qgen.sim.isa.transfer import count_shared, shared_offsets, take_space
+from qgen.sim.isa.transfer import count_shared, shared_offsets
 from qgen.sim.machine import Gated, Machine, Stall, Step
 from qgen.sim.memory import require
-from qgen.sim.syntax import Array, Fault, Instruction, Operand
+from qgen.sim.syntax import Array, Fault, Instruction, Operand, Unsupported
 
 _BYTES = 8
 _MAX_COUNT = 2**20 - 1
 _LIVE = np.uint64(0x7FF7_7FF7_7FF7_7FBA)  # What an mbarrier's bytes hold, so that a store over them shows
 _NOT_LIVE = "there is no initialised mbarrier at {address}"
+
+
+def mbarrier_space(op: Opcode) -> str:
+    if op.type != "b64":
+        raise Unsupported("an mbarrier is a .b64")
+    return "shared" if op.take("shared", "shared::cta") else "generic"
 
 
 class MBarrierOperand:
@@ -118,8 +124,8 @@ def _wait(space: str, by_parity: bool) -> Builder:
 
 @instruction("mbarrier")
 def _mbarrier(op: Opcode) -> Builder:
-    action, space = op.need("init", "inval", "arrive", "try_wait", "test_wait"), take_space(op)
-    op.ignore("cta", "release" if action == "arrive" else "acquire")
+    action, space = op.need("init", "inval", "arrive", "try_wait", "test_wait"), mbarrier_space(op)
     if action in ("init", "inval"):
         return _initialise(space, live=action == "init")
+    op.ignore("cta", "release" if action == "arrive" else "acquire")
     return _arrive(space) if action == "arrive" else _wait(space, bool(op.take("parity")))

@@ -22,7 +22,7 @@ def barrier_keys(m: Machine, name: Array, lanes: Array) -> Array:
     return keys
 
 
-def arrive(m: Machine, name: Array, count: Array | None, votes: Array | None = None) -> None:
+def arrive(m: Machine, name: Array, count: Array | None, votes: Array | None = None, reduces: bool = False) -> None:
     """The lanes that are not at a barrier yet arrive. If they bring `votes`, they stay until it completes."""
     if m.mask is not None:
         m.converge(ballot(m.mask) != 0, "divergent barrier: a thread of the warp does not reach it")
@@ -33,12 +33,15 @@ def arrive(m: Machine, name: Array, count: Array | None, votes: Array | None = N
     m.ordering.tick()
     m.progress += 1
     for key, own in grouped(barrier_keys(m, name, lanes), lanes):
-        expected = None if count is None else int(m.active(count, own)[0])
-        if expected is not None and (expected % WARP or not expected):
+        expected = m.width if count is None else int(m.active(count, own)[0])
+        if expected % WARP or not expected:
             raise Fault(f"a barrier counts whole warps, not {expected} threads", int(own[0]))
-        expected = None if expected == m.width else expected
-        barrier = m.barriers.setdefault(key, NamedBarrier(expected, m.ordering.clocks.blank()))
-        barrier.arrive(own, expected, m.ordering.release(own))
+        if key in m.last_uses:
+            message = f"nothing orders this arrival after the last use of barrier {key % _BARRIERS}, so they could mix"
+            m.ordering.clocks.require_after(own, m.last_uses[key], message)
+        barrier = m.barriers.setdefault(key, NamedBarrier(expected, reduces, m.ordering.clocks.blank()))
+        barrier.arrive(own, expected, reduces, m.ordering.release(own))
+        barrier.counted |= count is not None
         if votes is not None:
             barrier.waiters.append(own)
             barrier.votes += int(np.count_nonzero(m.active(votes, own)))
@@ -47,8 +50,10 @@ def arrive(m: Machine, name: Array, count: Array | None, votes: Array | None = N
 
 
 def _needed(m: Machine, key: int) -> int:
+    if m.barriers[key].counted:
+        return m.barriers[key].expected
     alive = m.alive.reshape(-1, m.width // WARP, WARP)[key // _BARRIERS]
-    return m.barriers[key].expected or WARP * int(np.count_nonzero(alive.any(axis=1)))
+    return WARP * int(np.count_nonzero(alive.any(axis=1)))
 
 
 def _complete(m: Machine, key: int) -> None:
@@ -56,9 +61,10 @@ def _complete(m: Machine, key: int) -> None:
         return
     barrier = m.barriers.pop(key)
     block = m.all_lanes.reshape(-1, m.width)[key // _BARRIERS]
-    if barrier.expected is None and len(exited := block[~m.alive[block]]):
+    if not barrier.counted and len(exited := block[~m.alive[block]]):
         m.ordering.tick()
         barrier.clock = np.maximum(barrier.clock, m.ordering.release(exited))
+    m.last_uses[key] = barrier.clock
     for lanes in barrier.waiters:
         m.ordering.acquire(lanes, barrier.clock)
         m.tally[lanes] = barrier.votes

@@ -65,7 +65,7 @@ def _barrier(op: Opcode) -> Builder:
             return ~flag(m) if reduction == "and" else flag(m)
 
         def gate(m: Machine) -> Iterator[Stall]:
-            named.arrive(m, name(m), count[0](m) if count else None, votes(m))
+            named.arrive(m, name(m), count[0](m) if count else None, votes(m), reduces)
             return named.stalls(m, name(m))
 
         def step(m: Machine) -> None:
@@ -88,12 +88,13 @@ def _barrier(op: Opcode) -> Builder:
 
 @instruction("fence", "membar")
 def _fence(op: Opcode) -> Builder:
-    op.ignore("sc", "acq_rel", "acquire", "release", "mbarrier_init")
     if op.take("proxy"):
         op.need("async")
         op.ignore("shared::cta", "shared::cluster")
         return lambda ins: lambda m: m.ordering.proxy_fence(m.lanes())
-    if op.need("gl", *SCOPES) in ("cta", "cluster"):
+    op.ignore("sc", "acq_rel", "release", "mbarrier_init")
+    scope = op.need("gl", *SCOPES)
+    if op.take("acquire") or scope in ("cta", "cluster"):
         return lambda ins: lambda m: None
     return lambda ins: lambda m: m.ordering.fence(m.mask)
 

@@ -11,6 +11,7 @@ from math import prod
 import numpy as np
 
 from qgen.sim.arrays import grouped
+from qgen.sim.clocks import OVER
 from qgen.sim.isa.matrix import ELEMENT_BYTES, fragment_matrix, values
 from qgen.sim.isa.opcode import Builder, Opcode, instruction
 from qgen.sim.isa.operands import elements, reader, readers
@@ -78,6 +79,8 @@ def _multiply(op: Opcode) -> Builder:
     if len(types) != 3 or types[0] != "f32" or not set(types[1:]) <= {"f16", "bf16", "e4m3", "e5m2"}:
         raise Unsupported("the simulator's wgmma takes f16, bf16, e4m3 or e5m2, and sums in f32")
     _, a_type, b_type = types
+    if a_type != b_type and not {a_type, b_type} <= {"e4m3", "e5m2"}:
+        raise Unsupported("its operands must both be f16, both bf16, or both of 8 bits")
     depth = _DEPTH_BYTES // ELEMENT_BYTES[a_type]
     shape = op.take(*(f"m64n{columns}k{depth}" for columns in range(8, 257, 8)))
     if not shape:
@@ -92,6 +95,8 @@ def _multiply(op: Opcode) -> Builder:
         fragments = [part for part in elements(a) if isinstance(part, Register) and in_registers]
         if len(accumulators) != columns // 2 or len(flags) != (2 - in_registers if depth == 16 else 0):
             raise ValueError
+        if not ({a_scale, b_scale} <= {1, -1} and set(flags) <= {0, 1}):
+            raise Unsupported("its scales must be 1 or -1, and its transposes 0 or 1")
         a_transposed, b_transposed = map(bool, [0, 0, *flags][-2:])
         read_a = readers(elements(a), *["b32"] * 4) if in_registers else [reader(a, "b64")]
         read_b, read_keep = reader(b, "b64"), reader(keep, "pred")
@@ -145,6 +150,8 @@ def _commit(m: Machine) -> None:
 
 def _build_wait(ins: Instruction) -> Step:
     allowed = int(str(ins.operands[0]), 0)
+    if allowed < 0:
+        raise Unsupported("its count of groups cannot be negative")
 
     def step(m: Machine) -> None:
         groups, times = _warpgroups(m), m.products.wait(m.active_mask(), allowed)
@@ -178,6 +185,17 @@ def _registers_at_launch(m: Machine) -> int:
     return min(_REGISTER_FILE // (prod(threads) * limits["minnctapersm"][0]) // 8 * 8, 256)
 
 
+def _resize(m: Machine, warpgroup: Array, change: int) -> None:
+    first, clocks = int(warpgroup[0]), m.ordering.clocks
+    if first in m.resized:
+        clocks.require_after(warpgroup, m.resized[first], "a warpgroup must synchronise between two setmaxnreg")
+    m.ordering.tick()
+    m.resized[first] = clocks.blank()
+    m.resized[first][OVER, warpgroup % m.width] = m.ordering.now
+    m.extra_registers[warpgroup] += change
+    m.progress += 1
+
+
 @instruction("setmaxnreg")
 def _set_registers(op: Opcode) -> Builder:
     """An increase waits until the block's pool has the registers. Those of a warp that exits do not count."""
@@ -202,9 +220,8 @@ def _set_registers(op: Opcode) -> Builder:
                 if excess > 0:
                     pool = start * m.width
                     yield Stall(lanes, f"registers beyond the pool: the block would hold {pool + excess} of {pool}")
-                else:
-                    m.extra_registers[lanes] += change
-                    m.progress += 1
+                elif change:
+                    _resize(m, lanes, change)
 
         return Gated(lambda m: None, gate)
 
