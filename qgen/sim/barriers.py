@@ -68,17 +68,17 @@ class NamedBarrier:
     votes: int = 0
     counted: bool = False  # Unless an arrival gives a count, the barrier does not wait for warps that have exited.
 
-    def arrive(self, lanes: Array, expected: int, reduces: bool, clock: Array) -> None:
+    def arrive(self, lanes: Array, counts: Array, reduces: bool, clock: Array) -> None:
         lane, warps = int(lanes[0]), set((lanes // WARP).tolist())
-        if expected != self.expected:
+        if (counts != self.expected).any():
             raise Fault("divergent barrier: its threads give different counts", lane)
         if reduces != self.reduces:
             raise Fault("divergent barrier: only some of its threads reduce", lane)
         if warps & self.warps:
             raise Fault("the warp arrives at a barrier again before it has completed", min(warps & self.warps) * WARP)
         self.warps |= warps
-        if self.arrived > expected:
-            raise Fault(f"divergent barrier: {self.arrived} threads arrive, and it counts {expected}", lane)
+        if self.arrived > self.expected:
+            raise Fault(f"divergent barrier: {self.arrived} threads arrive, and it counts {self.expected}", lane)
         self.clock = np.maximum(self.clock, clock)
 
     @property

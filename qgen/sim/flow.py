@@ -18,7 +18,8 @@ _JUMPS = ("bra", "brx", "ret", "exit")
 _NO_RESULT = ("st", "red", "cp", "bar", "barrier", "brx", "stmatrix", "prefetch", "prefetchu", "nanosleep")
 _BARRIERS = ("bar.", "barrier.")
 _SPECIALISING = ("mbarrier.", "cp.async.mbarrier.", "wgmma.", "setmaxnreg.")
-_WAITING = ("mbarrier.try_wait", "mbarrier.test_wait", "wgmma.fence", "wgmma.wait_group", "setmaxnreg.")
+_POLLING = ("mbarrier.try_wait", "mbarrier.test_wait")
+_WAITING = (*_POLLING, "wgmma.fence", "wgmma.wait_group", "setmaxnreg.")
 _FLUSHING = ("add", "sub", "mul", "fma", "mad", "div", "min", "max", "ex2", "rcp")
 
 
@@ -158,6 +159,13 @@ def reads_and_writes(instruction: Instruction) -> tuple[list[Register], list[Reg
     results = int(has_result and bool(operands) and not isinstance(operands[0], Address))
     sources = operands if opcode.startswith("wgmma.") else operands[results:]
     return _registers([instruction.guard, *sources]), _registers(operands[:results])
+
+
+def ignored_wait(code: list[Instruction]) -> Instruction | None:
+    """A wait for an mbarrier whose result nothing reads. Parking would hide that it does not block on a GPU."""
+    waits = [each for each in code if each.opcode.startswith(_POLLING)]
+    read = {register for each in code if waits for register in reads_and_writes(each)[0]}
+    return next((each for each in waits if read.isdisjoint(reads_and_writes(each)[1])), None)
 
 
 def wgmma_registers(code: list[Instruction]) -> set[Register]:

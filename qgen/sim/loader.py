@@ -18,6 +18,8 @@ from qgen.sim.syntax import DTYPES, Instruction, Register, Unsupported
 def load(ptx: str, name: str) -> Program:
     try:
         entry = parser.parse(ptx, name)
+        if wait := flow.ignored_wait(entry.instructions):
+            raise Unsupported(f"{wait} may give false, and nothing reads its result")
         blocks = flow.basic_blocks(entry.instructions)
         lasting, slots = flow.assign_slots(blocks)
         specialised, watched = flow.is_specialised(entry.instructions), flow.wgmma_registers(entry.instructions)

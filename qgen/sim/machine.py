@@ -121,6 +121,7 @@ class Machine:
         self.tracked = np.zeros((2, self.size), np.int64)  # The group and time of the last copies left to an mbarrier
         self.products = Products(self.size)
         self.extra_registers = np.zeros(self.size, np.int64)  # What setmaxnreg has added
+        self.raised = np.zeros((2, self.size), np.int64)  # The time of its last increase, and the sum after it
         self.resized: dict[int, Array] = {}  # A warpgroup's first lane: the clock of its last setmaxnreg
         self.mbarriers: dict[tuple[int, int], MBarrier] = {}  # By block and address
         self.barriers: dict[int, NamedBarrier] = {}

@@ -70,9 +70,11 @@ class Products:
     def move(self, lanes: int, target: Register, source: Register | None) -> None:
         """ptxas gives both sides of a copy one register, and sets constants early. So a mov only passes on a state."""
         for product in self.in_flight:
-            if product.lanes & lanes and source in product.accumulators:
+            if not product.lanes & lanes:
+                continue
+            if source in product.accumulators and target not in product.operands:
                 product.accumulators |= {target}
-            elif product.lanes & lanes:
+            else:
                 self._check(product, lanes, frozenset(), frozenset([target]))
         inherited = self.written.get(source, 0) & lanes if source else 0
         self.written[target] = self.written.get(target, 0) & ~lanes | inherited

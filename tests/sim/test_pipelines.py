@@ -29,6 +29,7 @@ def arrive(barrier):
 
 
 FULL, EMPTY = "bar + 512", "bar + 528"
+INIT, INVAL = f"@p mbarrier.init.shared.b64 [{FULL}], 128;", f"@p mbarrier.inval.shared.b64 [{FULL}];"
 PARTS = {
     "bounds": ".maxntid 384 .minnctapersm 1",
     "full_count": 128,
@@ -95,6 +96,7 @@ RIGHT = {
     "an_operand_is_read_in_flight": {"multiply": FENCE + WGMMA + COMMIT + "add.u32 x, a0, 1;"},
     "an_accumulator_is_copied_in_flight": {"multiply": FENCE + WGMMA + COMMIT + "mov.b32 u, d0;"},
     "registers_set_twice": {"shrink": "setmaxnreg.dec.sync.aligned.u32 128; bar.sync 1, 128;" + PARTS["shrink"]},
+    "an_mbarrier_is_made_anew": {"full_count": 1, "publish": f"{INVAL} {INIT} bar.sync 0;"},
     "a_later_group_stays_in_flight": {"release": COMMIT + WAIT.replace("0", "1") + arrive(EMPTY)},
 }
 REUSED = "stage reused too early"
@@ -126,6 +128,10 @@ WRONG = {
     ),
     "accumulator_written_early": ({"release": "mov.f32 d0, 0.0;" + PARTS["release"]}, "write to an accumulator"),
     "operand_written_early": ({"release": "add.u32 a2, t, 1;" + PARTS["release"]}, "write to an operand register"),
+    "operand_overwritten_by_an_accumulator": (
+        {"release": "mov.b32 a2, d0;" + PARTS["release"]},
+        "write to an operand register",
+    ),
     "accumulator_replaced_within_a_chain": (
         {"multiply": FENCE + WGMMA + "mov.b32 u, 0;" + WGMMA.replace("d0", "u") + COMMIT},
         "write to an accumulator",
@@ -157,6 +163,10 @@ WRONG = {
     "parity_is_a_count": ({"take": wait(FULL, "2")}, "must be 0 or 1"),
     "unpublished_mbarrier": ({"publish": ""}, "race.*read after the write"),
     "no_mbarrier": ({"take": wait("bar")}, "no initialised mbarrier at 0x0"),
+    "no_arrivals": ({"release": WAIT + f"mbarrier.arrive.shared.b64 _, [{EMPTY}], 0;"}, "between 1 and"),
+    "expects_no_arrivals": ({"full_count": 0}, "between 1 and"),
+    "initialised_twice": ({"publish": f"{INIT} bar.sync 0;"}, "initialised again without mbarrier.inval"),
+    "invalidated_mbarrier": ({"publish": f"{INVAL} bar.sync 0;"}, "no initialised mbarrier at 0x200"),
     "overwritten_mbarrier": (
         {"publish": f"@p st.shared.u64 [{FULL}], 0; bar.sync 0;"},
         "no initialised mbarrier at 0x200",
@@ -210,6 +220,25 @@ def test_a_parked_warp_counts_its_wait_once():
     assert [line.executed for line in counters.lines if "try_wait" in line.opcode] == [2 * 4 * TILES, 2 * 8 * TILES]
 
 
+def test_a_wait_whose_result_is_ignored_is_refused():
+    with pytest.raises(SimulationError, match=r"try_wait.*may give false, and nothing reads its result"):
+        pipeline(True, take=f"{{.reg .pred done; mbarrier.try_wait.parity.shared.b64 done, [{FULL}], phase;}}")
+
+
+@pytest.mark.parametrize("is_ordered", [True, False])
+def test_registers_go_back_only_after_the_others_have_had_them(is_ordered):
+    """If the lender were first to take its registers back, the borrower would wait for them for ever."""
+    lower, lift = (f"bar.sync {{}}, 128; setmaxnreg.{way}.sync.aligned.u32 {{}};".format for way in ("dec", "inc"))
+    late = "bar.sync 3, 256;" if is_ordered else "mbarrier.test_wait.parity.shared.b64 q, [0], 0; @q trap;"
+    lender = lower(1, 104) + late + lift(1, 168)
+    borrower = lift(2, 232) + "bar.arrive 3, 256;" * is_ordered + lower(2, 168)
+    body = f"""{REGISTERS} setp.eq.u32 p, t, 0; @p mbarrier.init.shared.b64 [0], 1; bar.sync 0;
+        {in_turns(lender, borrower)}"""
+    text = ptx(body, directives=".maxnreg 168", arch="sm_90a", before=SHARED)
+    with nullcontext() if is_ordered else pytest.raises(SimulationError, match="after that of warpgroup 1"):
+        launch(text, "k", 2, 256, [np.zeros(1)], 8)
+
+
 def run_block(code):
     out = np.zeros((2, 384), np.uint32)
     launch(ptx(f"{REGISTERS} {code} st.global.u32 [o], x;", before=SHARED), "k", 2, 384, [out], 2048)
@@ -247,6 +276,8 @@ def test_warps_meet_from_different_branches(first, second):
         ("bar.arrive 3, 384; bar.arrive 3, 384;", "bar.sync 3, 384;", "arrives at a barrier again"),
         ("bar.arrive 3, 256;", "bar.sync 3, 384;", "different counts"),
         ("", "bar.sync 3, 128;", "256 threads arrive, and it counts 128"),
+        ("", "and.b32 x, t, 128; add.u32 x, x, 256; xor.b32 x, x, 128; bar.sync 3, x;", "different counts"),
+        ("and.b32 x, t, 1; bar.sync x, 128;", "", "threads of a warp name different barriers"),
         ("bar.sync 3, 100;", "", "counts whole warps"),
         ("bar.sync 2, 384;", "bar.sync 3, 384;", "deadlock: barrier 2 has only 128 of its 384.*barrier 3 has only 256"),
         ("bar.sync 3, 256;", "ret;", "deadlock: barrier 3 has only 128 of its 256"),

@@ -9,7 +9,7 @@ from qgen.sim.barriers import MBarrier
 from qgen.sim.isa.opcode import Builder, Opcode, instruction
 from qgen.sim.isa.operands import address_reader, reader, writer
 from qgen.sim.isa.transfer import count_shared, shared_offsets
-from qgen.sim.machine import Gated, Machine, Stall, Step
+from qgen.sim.machine import Gated, Machine, Reader, Stall, Step
 from qgen.sim.memory import require
 from qgen.sim.syntax import Array, Fault, Instruction, Operand, Unsupported
 
@@ -23,6 +23,13 @@ def mbarrier_space(op: Opcode) -> str:
     if op.type != "b64":
         raise Unsupported("an mbarrier is a .b64")
     return "shared" if op.take("shared", "shared::cta") else "generic"
+
+
+def _counts(m: Machine, count: Reader, lanes: Array) -> Array:
+    counts = m.active(count(m), lanes)
+    if (wrong := (counts < 1) | (counts > _MAX_COUNT)).any():
+        raise Fault(f"a count at an mbarrier must lie between 1 and {_MAX_COUNT}", int(lanes[wrong.argmax()]))
+    return counts
 
 
 class MBarrierOperand:
@@ -42,6 +49,10 @@ class MBarrierOperand:
                 raise Fault(_NOT_LIVE.format(address=hex(address)), int(own[0]))
             yield m.mbarriers[block, address], own
 
+    def mark(self, m: Machine, value: np.uint64) -> None:
+        lanes = m.lanes()
+        m.shared.store(self.addresses(m, lanes), lanes, _BYTES, np.full(len(lanes), value).view(np.uint8))
+
     def touch(self, m: Machine) -> None:
         """Each use reads what mbarrier.init wrote, and so must be ordered after it."""
         lanes = m.lanes()
@@ -50,18 +61,33 @@ class MBarrierOperand:
         count_shared(m, self.ins, addresses, lanes, 4)
 
 
-def _initialise(space: str, live: bool) -> Builder:
+def _initialise(space: str) -> Builder:
     def build(ins: Instruction) -> Step:
-        target, count = MBarrierOperand(ins, ins.operands[0], space), reader(ins.operands[1] if live else "1", "u32")
+        target, count = MBarrierOperand(ins, ins.operands[0], space), reader(ins.operands[1], "u32")
 
         def step(m: Machine) -> None:
             lanes = m.lanes()
-            addresses, counts = target.addresses(m, lanes), m.active(count(m), lanes)
-            message = f"the count of the mbarrier at {{address}} must lie between 1 and {_MAX_COUNT}"
-            require((counts > 0) & (counts <= _MAX_COUNT), addresses, lanes, message)
-            m.shared.store(addresses, lanes, _BYTES, np.full(len(lanes), _LIVE if live else ~_LIVE).view(np.uint8))
-            for lane, address, expected in zip(lanes.tolist(), addresses.tolist(), counts.tolist(), strict=True):
-                m.mbarriers[lane // m.width, address] = MBarrier(expected, m.ordering)
+            addresses, counts = target.addresses(m, lanes), _counts(m, count, lanes)
+            keys = list(zip((lanes // m.width).tolist(), addresses.tolist(), strict=True))
+            fresh = np.array([key not in m.mbarriers for key in keys])
+            require(fresh, addresses, lanes, "the mbarrier at {address} is initialised again without mbarrier.inval")
+            target.mark(m, _LIVE)
+            for key, expected in zip(keys, counts.tolist(), strict=True):
+                m.mbarriers[key] = MBarrier(expected, m.ordering)
+
+        return step
+
+    return build
+
+
+def _invalidate(space: str) -> Builder:
+    def build(ins: Instruction) -> Step:
+        target = MBarrierOperand(ins, ins.operands[0], space)
+
+        def step(m: Machine) -> None:
+            ended = [barrier for barrier, _ in target.find(m)]
+            target.mark(m, ~_LIVE)
+            m.mbarriers = {key: barrier for key, barrier in m.mbarriers.items() if barrier not in ended}
 
         return step
 
@@ -76,10 +102,10 @@ def _arrive(space: str) -> Builder:
         def step(m: Machine) -> None:
             target.touch(m)
             m.ordering.tick()
-            phases, counts = np.zeros(m.size, np.uint64), read_count(m)
+            phases = np.zeros(m.size, np.uint64)
             for barrier, lanes in target.find(m):
                 phases[lanes] = barrier.phase
-                barrier.arrive(lanes, int(m.active(counts, lanes).sum()), m.ordering.release(lanes))
+                barrier.arrive(lanes, int(_counts(m, read_count, lanes).sum()), m.ordering.release(lanes))
             m.progress += 1
             write(m, phases)
 
@@ -126,6 +152,6 @@ def _wait(space: str, by_parity: bool) -> Builder:
 def _mbarrier(op: Opcode) -> Builder:
     action, space = op.need("init", "inval", "arrive", "try_wait", "test_wait"), mbarrier_space(op)
     if action in ("init", "inval"):
-        return _initialise(space, live=action == "init")
+        return _initialise(space) if action == "init" else _invalidate(space)
     op.ignore("cta", "release" if action == "arrive" else "acquire")
     return _arrive(space) if action == "arrive" else _wait(space, bool(op.take("parity")))

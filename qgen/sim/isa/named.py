@@ -32,15 +32,19 @@ def arrive(m: Machine, name: Array, count: Array | None, votes: Array | None = N
         return
     m.ordering.tick()
     m.progress += 1
-    for key, own in grouped(barrier_keys(m, name, lanes), lanes):
-        expected = m.width if count is None else int(m.active(count, own)[0])
+    keys = barrier_keys(m, name, lanes)
+    if (split := (np.diff(lanes // WARP) == 0) & (np.diff(keys) != 0)).any():
+        raise Fault("divergent barrier: the threads of a warp name different barriers", int(lanes[split.argmax() + 1]))
+    for key, own in grouped(keys, lanes):
+        counts = np.full(len(own), m.width) if count is None else m.active(count, own)
+        expected = int(counts[0])
         if expected % WARP or not expected:
             raise Fault(f"a barrier counts whole warps, not {expected} threads", int(own[0]))
         if key in m.last_uses:
             message = f"nothing orders this arrival after the last use of barrier {key % _BARRIERS}, so they could mix"
             m.ordering.clocks.require_after(own, m.last_uses[key], message)
         barrier = m.barriers.setdefault(key, NamedBarrier(expected, reduces, m.ordering.clocks.blank()))
-        barrier.arrive(own, expected, reduces, m.ordering.release(own))
+        barrier.arrive(own, counts, reduces, m.ordering.release(own))
         barrier.counted |= count is not None
         if votes is not None:
             barrier.waiters.append(own)

@@ -185,6 +185,18 @@ def _registers_at_launch(m: Machine) -> int:
     return min(_REGISTER_FILE // (prod(threads) * limits["minnctapersm"][0]) // 8 * 8, 256)
 
 
+def _check_rivals(m: Machine, warpgroup: Array, change: int) -> None:
+    """An increase may overtake one that is not ordered before it. Unless both fit, the other may then wait for ever."""
+    first = int(warpgroup[0])
+    block = m.all_lanes.reshape(-1, m.width)[first // m.width]
+    known = m.ordering.clocks.known_to_all(warpgroup)[OVER, : m.width].reshape(-1, WARP).max(axis=1).repeat(WARP)
+    times, peaks = m.raised[:, block]
+    rivals = (times >= known) & (peaks > m.extra_registers[block]) & (times > 0) & ~np.isin(block, warpgroup)
+    if np.where(rivals, peaks, m.extra_registers[block]).sum() + change * WARPGROUP > 0:
+        message = f"nothing orders this increase after that of warpgroup {rivals.argmax() // WARPGROUP}"
+        raise Fault(f"registers beyond the pool: {message}, and they do not both fit", first)
+
+
 def _resize(m: Machine, warpgroup: Array, change: int) -> None:
     first, clocks = int(warpgroup[0]), m.ordering.clocks
     if first in m.resized:
@@ -192,6 +204,9 @@ def _resize(m: Machine, warpgroup: Array, change: int) -> None:
     m.ordering.tick()
     m.resized[first] = clocks.blank()
     m.resized[first][OVER, warpgroup % m.width] = m.ordering.now
+    if change > 0:
+        _check_rivals(m, warpgroup, change)
+        m.raised[0, warpgroup], m.raised[1, warpgroup] = m.ordering.now, m.extra_registers[first] + change
     m.extra_registers[warpgroup] += change
     m.progress += 1
 
