@@ -116,4 +116,4 @@ def print_search(search: Search) -> None:
         card = CARDS[backend.target.arch].name
         print(f"\nRanked by the static report's estimate for the {card}: nothing was timed, and nothing is stored.")
     else:
-        print(f"\nThe winner is stored in {search.stored_in}" if search.stored_in else "\nNothing is stored.")
+        print(f"\nThe winner is stored in {search.stored_in}" if search.stored_in else "\nNothing new is stored.")

@@ -1,7 +1,9 @@
 """What code generation hands to a back end."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from qgen.codegen.signature import Signature, Value
 
@@ -15,6 +17,10 @@ class Module:
     signature: Signature
     exact: bool = False  # on the CPU, forbids fusing a multiply and an add
     has_wgmma: bool = False  # It is written for sm_90a, and must be compiled for that.
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.source.encode()).hexdigest()
 
 
 @dataclass(frozen=True)

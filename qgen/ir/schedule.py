@@ -37,6 +37,20 @@ class Schedule:
     def is_wgmma(self) -> bool:
         return self.kernel.startswith("wgmma")
 
+    def checked_as(self, digest: str) -> "CheckedSchedule":
+        return CheckedSchedule(**vars(self), digest=digest)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckedSchedule(Schedule):
+    """A schedule with the digest of the one module that the tuner ran under it. It equals no plain Schedule."""
+
+    digest: str
+
+    @property
+    def plain(self) -> Schedule:
+        return Schedule(**{name: value for name, value in vars(self).items() if name != "digest"})
+
 
 def pick(legal: Sequence[Schedule], preferred: Sequence[Schedule]) -> Schedule:
     """The first preferred schedule that is legal, or else the first legal one, which is the default."""

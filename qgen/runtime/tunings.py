@@ -14,7 +14,7 @@ from qgen.arrays.shapes import forget_shapes
 from qgen.codegen.variant import Variant, variant_of
 from qgen.errors import ArgumentError, FileError, QgenError
 from qgen.ir import spec_json, validate
-from qgen.ir.schedule import Schedule
+from qgen.ir.schedule import CheckedSchedule, Schedule
 from qgen.ir.spec import FLAGS, AttentionSpec
 from qgen.runtime.backend import Backend
 
@@ -49,7 +49,7 @@ def _parse(content: bytes, device: str) -> list[Tuning]:
         return [
             Tuning(
                 variant_of(AttentionSpec.from_json(json.dumps(entry["spec"]))).spec,
-                Schedule(**entry["schedule"]),
+                (CheckedSchedule if "digest" in entry["schedule"] else Schedule)(**entry["schedule"]),
                 validate.real("seconds", entry["seconds"]),
             )
             for entry in data["tunings"]
@@ -79,8 +79,13 @@ def save(device: str, tuning: Tuning, rivals: Sequence[Schedule]) -> Path:
 
 
 def remove(device: str, spec: AttentionSpec, schedules: Sequence[Schedule]) -> None:
-    if path_for(device).exists():
+    if any(each in schedules for each in stored_for(device, spec)):
         _replace(device, spec, schedules, [])
+
+
+def stored_for(device: str, spec: AttentionSpec) -> list[Schedule]:
+    """What the file holds now for the variant, with any options."""
+    return [each.schedule for each in load(device) or () if variant_of(each.spec) is _core(variant_of(spec))]
 
 
 def _replace(device: str, spec: AttentionSpec, rivals: Sequence[Schedule], new: Sequence[Tuning]) -> Path:
@@ -114,8 +119,18 @@ def _by_variant(backend: Backend) -> dict[AttentionSpec, list[Schedule]]:
     schedules: dict[AttentionSpec, list[Schedule]] = {}
     for device in backend.tuned_as:
         for tuning in load(device) or ():
-            if backend.heeds(tuning.schedule):
-                schedules.setdefault(tuning.spec, []).insert(0, tuning.schedule)
+            tuned = tuning.schedule
+            if tuned.is_wgmma and not isinstance(tuned, CheckedSchedule) and not backend.target.has_wgmma:
+                warnings.warn(
+                    f"a tuning in {path_for(device)} does not say which wgmma kernel was checked, so {backend.name!r} "
+                    "passes over it; run `qgen tune` again, or delete the file",
+                    RuntimeWarning,
+                    2,
+                )
+            elif backend.heeds(tuned):
+                # The plain schedule serves any options, but is legal only where wgmma kernels were asked for.
+                both = [tuned, tuned.plain] if isinstance(tuned, CheckedSchedule) else [tuned]
+                schedules.setdefault(tuning.spec, [])[:0] = both
     return schedules
 
 

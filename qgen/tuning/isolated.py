@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 from qgen.errors import TrialError
-from qgen.ir.schedule import Schedule
+from qgen.ir.schedule import CheckedSchedule
 from qgen.reference.accuracy import BOUNDS
 from qgen.runtime.cuda import WGMMA_BACKEND, cuda_backend
 from qgen.tuning.workload import Workload
@@ -16,7 +16,7 @@ PYTHON: tuple[str, ...] = (sys.executable,)
 LIMIT_SECONDS = 60
 
 
-def error_and_seconds(workload: Workload, schedule: Schedule) -> tuple[float, float | None]:
+def error_and_seconds(workload: Workload, schedule: CheckedSchedule) -> tuple[float, float | None]:
     """On the workload's GPU, with wgmma. A schedule that is beyond the error bound is not timed."""
     sizes = workload.queries, workload.tokens, workload.batch, workload.kv_heads
     options = {name: value for name, value in workload.options.items() if name not in ("page_table", "seq_lens")}
@@ -38,11 +38,13 @@ def error_and_seconds(workload: Workload, schedule: Schedule) -> tuple[float, fl
 
 
 def _main() -> None:
-    spec, device, sizes, options, schedule = pickle.load(sys.stdin.buffer)
+    spec, device, sizes, options, checked = pickle.load(sys.stdin.buffer)
     queries, tokens, batch, kv_heads = sizes
     backend = cuda_backend(device, WGMMA_BACKEND)
     with backend.on_stream(None):
         workload = Workload(spec, backend, queries, tokens, batch, kv_heads, options)
+        if workload.module(schedule := checked.plain).digest != checked.digest:
+            sys.exit("the workload's call takes another kernel than its spec describes")
         error = workload.error(schedule)
         print(json.dumps([error, workload.seconds(schedule) if error <= BOUNDS[spec.dtype] else None]))
 

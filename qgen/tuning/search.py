@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qgen.errors import CompileError, TrialError
-from qgen.ir.schedule import Schedule
+from qgen.ir.schedule import CheckedSchedule, Schedule
 from qgen.reference.accuracy import BOUNDS
 from qgen.runtime import tunings
 from qgen.runtime.cuda import WGMMA_BACKEND, CudaBackend, cuda_backend
@@ -54,18 +54,36 @@ class Search:
         return next((trial for trial in self.ranking if not trial.dropped), None)
 
     def run(self, budget_s: float, advance: Callable[[], None] = lambda: None) -> None:
-        """The default is always tried. Each new leader is stored at once, so an interruption loses nothing."""
+        """The default and earlier winners are always tried, and first.
+
+        From then on the leaders are stored after each trial, so an interruption loses neither them nor a better one.
+        """
         deadline = time.monotonic() + budget_s
-        for schedule in _nearest_first(self.legal):
-            if self.trials and time.monotonic() > deadline:
+        first = dict.fromkeys((self.legal[0], *self._earlier_winners()))
+        for schedule in dict.fromkeys((*first, *_nearest_first(self.legal))):
+            if schedule not in first and time.monotonic() > deadline:
                 break
             self.trials.append(trial := self._try(schedule))
-            if trial is self.winner:
+            if trial.dropped and schedule.is_wgmma:
+                self._withdraw([trial])
+            if len(self.trials) >= len(first):
                 self._store()
             advance()
         if not self.is_estimate:
             self._retime([trial for trial in self.trials if trial in (self.trials[0], *self.ranking[:_FINALISTS])])
             self._store()
+
+    def _earlier_winners(self) -> list[Schedule]:
+        devices = () if self.is_estimate else self.workload.backend.tuned_as
+        stored = [each for device in devices for each in tunings.stored_for(device, self.workload.spec)]
+        return [each for each in self.legal if any(name in stored for name in self._stored_as(each))]
+
+    def _checked(self, schedule: Schedule) -> CheckedSchedule:
+        return schedule.checked_as(static.launch_of(self._with_wgmma, schedule).module.digest)
+
+    def _stored_as(self, schedule: Schedule) -> tuple[Schedule, ...]:
+        """Another digest is another kernel, of which this search says nothing. Older files have no digests."""
+        return (self._checked(schedule), schedule) if schedule.is_wgmma else (schedule,)
 
     def _try(self, schedule: Schedule) -> Trial:
         workload = self._with_wgmma if schedule.is_wgmma else self.workload
@@ -84,7 +102,7 @@ class Search:
             return Trial(schedule, max(limits) + (sum(limits) - max(limits)) / 10)
         if schedule.is_wgmma:
             try:
-                error, seconds = isolated.error_and_seconds(workload, schedule)
+                error, seconds = isolated.error_and_seconds(workload, self._checked(schedule))
             except TrialError as fault:
                 return Trial(schedule, dropped=str(fault), failed=True)
         else:
@@ -107,19 +125,27 @@ class Search:
         """The best portable schedule is stored even if a wgmma one wins, for the calls that cannot take that."""
         if self.is_estimate or not (winner := self.winner):
             return
-        device, *wgmma_devices = self.workload.backend.tuned_as
+        devices = self.workload.backend.tuned_as
         if best := next((each for each in self.ranking if not each.dropped and not each.schedule.is_wgmma), None):
-            self._save(device, best)
-        for device in wgmma_devices:
-            if winner.schedule.is_wgmma:
-                self._save(device, winner)
-            else:
-                tunings.remove(device, self.workload.spec, self.legal)
+            self._save(devices[0], best)
+        if winner.schedule.is_wgmma:
+            self._save(devices[1], winner)
+        else:
+            self._withdraw(self.trials)
+
+    def _rivals(self, trials: Sequence[Trial]) -> list[Schedule]:
+        """What is stored gives way only to a search that has tried it."""
+        return [each for trial in trials for each in self._stored_as(trial.schedule)]
 
     def _save(self, device: str, trial: Trial) -> None:
         assert trial.seconds is not None
-        tuning = tunings.Tuning(self.workload.spec, trial.schedule, trial.seconds)
-        self.stored_in = tunings.save(device, tuning, self.legal)
+        tuning = tunings.Tuning(self.workload.spec, self._stored_as(trial.schedule)[0], trial.seconds)
+        self.stored_in = tunings.save(device, tuning, self._rivals(self.trials))
+
+    def _withdraw(self, trials: Sequence[Trial]) -> None:
+        """Takes their wgmma kernels away from "cuda"."""
+        for device in self.workload.backend.tuned_as[1:]:
+            tunings.remove(device, self.workload.spec, self._rivals(trials))
 
 
 def _nearest_first(legal: Sequence[Schedule]) -> list[Schedule]:

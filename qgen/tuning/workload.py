@@ -14,6 +14,7 @@ from qgen.arrays.attention_arguments import split_attention
 from qgen.arrays.attention_shape import check_attention
 from qgen.arrays.qtensor import QTensor
 from qgen.codegen.attention import PHASES
+from qgen.codegen.plan import Module
 from qgen.codegen.variant import Problem, variant_of
 from qgen.errors import ArgumentError
 from qgen.formats.catalogue import get
@@ -21,6 +22,7 @@ from qgen.ir import validate
 from qgen.ir.dtypes import ITEMSIZE, NUMPY
 from qgen.ir.schedule import Schedule
 from qgen.ir.spec import AttentionSpec
+from qgen.ops.attention import bind_attention
 from qgen.ops.prepared import PreparedCall
 from qgen.ops.quantize import quantize
 from qgen.reference.accuracy import relative_error
@@ -83,6 +85,8 @@ class Workload:
         queries, usual = PHASES[phase]
         if phase == "prefill":
             spec, options = replace(spec, causal=True), {**options, "causal": True}
+        if spec.out_dtype != spec.dtype:
+            options = {**options, "out_dtype": spec.out_dtype}
         return cls(spec, backend, min(queries, tokens or usual), tokens or usual, options=options)
 
     @property
@@ -135,6 +139,12 @@ class Workload:
         q, k, v = self.arrays[0], *(cache or self.arrays[1:])
         arguments = split_attention(q, k, v, self.options, self.spec.v_in_k)
         return PreparedCall(arguments, check_attention(arguments), self.backend, None, (schedule,) if schedule else ())
+
+    def module(self, schedule: Schedule) -> Module:
+        """What `call` would launch, on these very arrays."""
+        arguments = split_attention(*self.arrays, self.options, self.spec.v_in_k)
+        executable, _ = bind_attention(arguments, check_attention(arguments), self.backend, None, (schedule,))
+        return executable.program.plan.main.module
 
     @cached_property
     def _expected(self) -> list[tuple[Any, Any]]:

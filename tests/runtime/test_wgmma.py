@@ -9,7 +9,10 @@ import pytest
 import qgen
 from qgen.cli import main
 from qgen.cli.tune import has_succeeded
-from qgen.errors import BackendUnavailableError, CompileError
+from qgen.codegen.attention import plan_attention
+from qgen.codegen.variant import variant_of
+from qgen.errors import BackendUnavailableError, CompileError, TrialError
+from qgen.ir.spec import FLAGS
 from qgen.ir.target import WGMMA
 from qgen.reference.accuracy import BOUNDS, relative_error
 from qgen.runtime import cuda, nvrtc, select, tunings
@@ -127,6 +130,112 @@ def test_cuda_takes_a_wgmma_kernel_for_as_long_as_it_is_the_tuners_choice(search
     monkeypatch.setattr(isolated, "error_and_seconds", lambda workload, schedule: (0, 2.0))
     Search(search.workload).run(60)
     assert not wgmma_in("cuda") and wgmma_in(HOPPER)
+
+
+def tune(monkeypatch, workload, seconds=0.5):
+    """A search in which wgmma kernels are right and take `seconds`."""
+    monkeypatch.setattr(isolated, "error_and_seconds", lambda workload, schedule: (0, seconds))
+    Search(workload).run(60)
+
+
+def has_wgmma(workload, **changes):
+    """Whether "cuda" plans a wgmma kernel for the workload, with these changes to its problem."""
+    variant, backend = variant_of(workload.spec), workload.backend
+    problem = replace(workload.problem, **changes)
+    plan = plan_attention(variant, problem, backend.target, tunings.preferred(variant, backend))
+    return any(launch.module.has_wgmma for launch in plan.launches)
+
+
+def with_spec(workload, **changes):
+    return replace(workload, spec=replace(workload.spec, **changes))
+
+
+def test_a_winner_serves_only_the_kernel_that_was_checked(search, monkeypatch):
+    tune(monkeypatch, tuned := search.workload)
+    assert has_wgmma(tuned) and has_wgmma(tuned, batch=3, kv_heads=2, q_len=999, kv_len=5000)
+    others = [{flag: not getattr(SPEC, flag)} for flag in FLAGS if flag != "key_blocks"]
+    others += [{"out_dtype": "float32"}, {"score_mod": lambda score, b, h, q, k: score * 2}]
+    assert [each for each in others if has_wgmma(with_spec(tuned, **each))] == []
+    assert not has_wgmma(tuned, alignment={"k_codes": 2}) and not has_wgmma(tuned, alignment={"out": 2})
+    assert not wgmma_in("cuda", window=16) and wgmma_in(HOPPER, window=16)
+
+
+def test_each_form_is_tuned_on_its_own(search, monkeypatch):
+    plain, paged = search.workload, with_spec(search.workload, paged=True)
+    tune(monkeypatch, paged)
+    assert has_wgmma(paged) and not has_wgmma(plain)
+    tune(monkeypatch, plain)
+    assert has_wgmma(paged) and has_wgmma(plain)
+    tune(monkeypatch, paged, seconds=2.0)
+    assert not has_wgmma(paged) and has_wgmma(plain)
+
+
+def test_mlas_phases_share_a_spec_and_a_schedule_but_not_a_winner(search, monkeypatch):
+    spec = qgen.AttentionSpec(head_dim=576, v_head_dim=512, gqa=16, v_in_k=True, causal=True)
+    decode = replace(search.workload, spec=spec, queries=1)
+    prefill = replace(decode, queries=64)
+    tune(monkeypatch, decode)
+    assert has_wgmma(decode) and not has_wgmma(prefill)
+    tune(monkeypatch, prefill, seconds=2.0)
+    assert has_wgmma(decode) and not has_wgmma(prefill)
+
+
+def test_a_winner_of_other_templates_is_not_taken(search, monkeypatch):
+    tune(monkeypatch, search.workload)
+    digest = static.launch_of(replace(search.workload, backend=backend_named(HOPPER)), search.legal[1]).module.digest
+    file = tunings.path_for("sm_90a")
+    file.write_text(file.read_text().replace(digest, digest[::-1]))
+    tunings.forget()
+    assert not has_wgmma(search.workload)
+
+
+def test_a_winner_with_no_digest_serves_only_those_who_ask_until_it_is_tuned_again(search, monkeypatch):
+    hopper, schedule = backend_named(HOPPER), replace(search.legal[1], keys=64)
+    tunings.save(hopper.device_name, tunings.Tuning(SPEC, schedule, 0.5), ())
+    assert list(tunings.preferred(variant_of(SPEC), hopper)) == [schedule]
+    with pytest.warns(RuntimeWarning, match="run `qgen tune` again"):
+        assert not has_wgmma(search.workload)
+    search.legal += (schedule,)
+    monkeypatch.setattr(isolated, "error_and_seconds", lambda workload, schedule: (0, 0.5))
+    search.run(0)
+    assert [each.schedule.plain for each in tunings.load(hopper.device_name)] == [schedule]
+    assert has_wgmma(search.workload)
+
+
+@pytest.mark.parametrize("trials", [1, 2])
+def test_an_interrupted_search_keeps_a_stored_winner(search, monkeypatch, trials):
+    def interrupt():
+        if len(search.trials) == trials:
+            raise KeyboardInterrupt
+
+    tune(monkeypatch, search.workload)
+    with pytest.raises(KeyboardInterrupt):
+        search.run(60, interrupt)
+    assert has_wgmma(search.workload)
+
+
+def test_a_short_budget_keeps_a_stored_winner(search, monkeypatch):
+    tune(monkeypatch, search.workload)
+    search.run(0)
+    assert has_wgmma(search.workload)
+
+
+def test_a_stored_winner_that_hangs_is_withdrawn_even_if_nothing_wins(search, monkeypatch):
+    def hang(workload, schedule):
+        raise TrialError("did not end")
+
+    tune(monkeypatch, search.workload)
+    monkeypatch.setattr(isolated, "error_and_seconds", hang)
+    monkeypatch.setattr(Workload, "error", lambda self, schedule: 1.0)
+    search.run(60)
+    assert search.winner is None and not has_wgmma(search.workload)
+
+
+@pytest.mark.slow
+def test_a_trial_cannot_vouch_for_a_kernel_that_it_did_not_run(search, monkeypatch):
+    monkeypatch.setattr(isolated, "LIMIT_SECONDS", 600)
+    (search := Search(replace(search.workload, options={}))).run(60)
+    assert "takes another kernel" in search.trials[1].dropped and not has_wgmma(search.workload)
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,32 @@ def test_an_interrupted_search_keeps_what_it_found(search):
     assert is_used(search.legal[1])
 
 
+@pytest.mark.parametrize("trials", [1, 2, 3])
+def test_an_interrupted_search_keeps_an_earlier_winner(search, trials):
+    def interrupt():
+        if len(again.trials) == trials:
+            raise KeyboardInterrupt
+
+    search.run(budget_s=60)
+    again = Search(search.workload)
+    with pytest.raises(KeyboardInterrupt):
+        again.run(60, interrupt)
+    assert is_used(search.legal[2])
+
+
+def test_an_interrupted_write_leaves_the_file_whole(search, file, monkeypatch):
+    def write_half(path, content):
+        path.write_text(content[: len(content) // 2].decode())
+        raise KeyboardInterrupt
+
+    search.run(budget_s=60)
+    before = file.read_bytes()
+    monkeypatch.setattr(Path, "write_bytes", write_half)
+    with pytest.raises(KeyboardInterrupt):
+        Search(search.workload).run(budget_s=60)
+    assert file.read_bytes() == before and list(file.parent.iterdir()) == [file]
+
+
 def test_the_budget_ends_a_search(search):
     search.run(budget_s=0)
     assert [trial.schedule for trial in search.trials] == [search.legal[0]]

@@ -8,7 +8,7 @@ from qgen.codegen.cuda.scheduler import Kernel, Scheduler, Work, list_queries, s
 from qgen.codegen.plan import Plan
 from qgen.codegen.variant import Problem, Variant
 from qgen.ir import schedule as schedules
-from qgen.ir.schedule import Schedule
+from qgen.ir.schedule import CheckedSchedule, Schedule
 from qgen.ir.target import WGMMA, Target
 
 _FEW_QUERIES = 16  # as in a draft; up to here, and for all that the decode kernel takes, the device balances the keys
@@ -31,11 +31,12 @@ def candidates(variant: Variant, problem: Problem, target: Target) -> tuple[Sche
 def plan(variant: Variant, problem: Problem, target: Target, preferred: Sequence[Schedule]) -> Plan:
     parts = []
     for work in _divide(variant, problem) if problem.q_len else ():
-        own = WGMMA if _is_tuned_to_wgmma(variant, problem, target, work, preferred) else target
-        generators = _choose(variant, problem, own, work)
-        legal = tuple(generators)
-        schedule = legal[0] if variant.spec.batch_invariant else schedules.pick(legal, preferred)
-        kernel = generators[schedule].kernel(variant, problem, own, schedule, work.scheduler)
+        kernel = _checked_kernel(variant, problem, target, work, preferred)
+        if kernel is None:
+            generators = _choose(variant, problem, target, work)
+            legal = tuple(generators)
+            schedule = legal[0] if variant.spec.batch_invariant else schedules.pick(legal, preferred)
+            kernel = generators[schedule].kernel(variant, problem, target, schedule, work.scheduler)
         parts.append(scheduler.plan(variant, problem, work, kernel))
     if problem.weights:
         parts.append(weights.plan(variant, problem, target))
@@ -43,16 +44,20 @@ def plan(variant: Variant, problem: Problem, target: Target, preferred: Sequence
     return Plan(launches, max((part.workspace_bytes for part in parts), default=0))
 
 
-def _is_tuned_to_wgmma(
+def _checked_kernel(
     variant: Variant, problem: Problem, target: Target, work: Work, preferred: Sequence[Schedule]
-) -> bool:
-    """On sm_90 a launch takes a wgmma kernel only under the very schedule that the tuner has chosen."""
-    spec = variant.spec
-    # The tuner has run none of these, each of which changes the producer or how the registers are divided.
-    if variant.cache or spec.key_blocks or spec.mask or spec.bias or spec.alibi or spec.score_mod or spec.mask_mod:
-        return False
-    chosen = [each for each in preferred if each.is_wgmma and target.capability == WGMMA.capability]
-    return any(each in _choose(variant, problem, WGMMA, work) for each in chosen)
+) -> Kernel | None:
+    """Only thus does sm_90 get a wgmma kernel. Sources are compared, so that no option can be overlooked."""
+    if target.capability != WGMMA.capability:
+        return None
+    for checked in preferred:
+        if isinstance(checked, CheckedSchedule) and (
+            generator := _choose(variant, problem, WGMMA, work).get(checked.plain)
+        ):
+            kernel = generator.kernel(variant, problem, WGMMA, checked.plain, work.scheduler)
+            if kernel.module.digest == checked.digest:
+                return kernel
+    return None
 
 
 def _divide(variant: Variant, problem: Problem) -> tuple[Work, ...]:
