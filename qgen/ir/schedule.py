@@ -1,8 +1,10 @@
 """How a kernel is tiled. A schedule changes the speed of a result and its rounding, never its meaning."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from qgen.errors import ArgumentError
 from qgen.ir import validate
 
 KERNELS = ("decode", "prefill", "general", "wgmma_prefill", "wgmma_mla")
@@ -46,6 +48,11 @@ class CheckedSchedule(Schedule):
     """A schedule with the digest of the one module that the tuner ran under it. It equals no plain Schedule."""
 
     digest: str
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.digest, str) or not re.fullmatch("[0-9a-f]{64}", self.digest):
+            raise ArgumentError(f"digest is {self.digest!r:.80}; it must be a SHA-256, as 64 hexadecimal digits")
 
     @property
     def plain(self) -> Schedule:

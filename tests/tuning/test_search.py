@@ -108,6 +108,7 @@ def test_a_wrong_schedule_cannot_win(search, monkeypatch):
         (lambda text: text.replace('"device": "', '"device": "another '), "is for 'another"),
         (lambda text: text.replace('"version": 1', '"version": 2', 1), "version 1"),
         (lambda text: text.replace('"keys"', '"kees"'), "kees"),
+        (lambda text: text.replace('"keys"', '"digest": null, "keys"'), "SHA-256"),
     ],
 )
 def test_a_damaged_or_foreign_file_is_passed_over_and_kept(search, file, damage, message):
