@@ -103,6 +103,10 @@ def test_pages_splits_and_requests_without_keys(monkeypatch):
         ("float16", "rot4", "rot4", (128, 128)),
         ("bfloat16", "rot4", "rot3", (192, 128)),
         ("float16", "rot2", "rot2", (256, 256)),
+        ("bfloat16", "rot4", "rot4", (256, 256)),
+        ("bfloat16", "rot5", "rot4", (128, 192)),
+        ("float16", "rot6", "rot4", (64, 64)),
+        ("float16", "rot3", "rot4_m64", (128, 128)),
     ],
 )
 def test_every_way_of_decoding(dtype, k, v, dims):
@@ -195,12 +199,25 @@ def test_any_mix_of_traits(dtype, format):
 
 @SLOW
 @pytest.mark.usefixtures("launches")
-def test_rotated_values_may_pass_the_range_of_float16():
+@pytest.mark.parametrize("format", ["rot4", "rot4_m64"])  # Only the first's scales say beforehand that they will.
+def test_rotated_values_may_pass_the_range_of_float16(format):
     q, k, _ = make_qkv("float16", "rot4", lengths=(35, 420), dims=(128, 128))
     v = normal(2, (1, 1, 420, 128))
     v[:, :, 140:300:7] = 30000 * np.sign(v[:, :, 140:300:7])
     v[:, :, 150] = 30000 * (-1.0) ** np.array([(c & c >> 1).bit_count() for c in range(128)])  # It turns into a spike.
-    check(q, k, reference.quantize(v.astype("f2"), "rot4"), causal=True)
+    check(q, k, reference.quantize(v.astype("f2"), format), causal=True)
+
+
+@SLOW
+@pytest.mark.usefixtures("launches")
+@pytest.mark.parametrize(("dtype", "format", "width"), [("bfloat16", "rot4", 256), ("float16", "rot6", 64)])
+def test_sums_of_the_most_extreme_codes_fit_their_bytes(dtype, format, width):
+    q, k, v = make_qkv(dtype, format, "rot4", lengths=(35, 420), dims=(width, width))
+    vectors = np.arange(width // 8)
+    for key in range(2 * len(vectors)):  # Each is a row of the Hadamard matrix between vectors, or its negative.
+        is_full = [((key // 2 & vector).bit_count() + key) % 2 for vector in vectors.tolist()]
+        k.codes.view("u1")[0, 0, key] = np.repeat(is_full, k.codes.view("u1").shape[-1] // len(vectors)) * 255
+    check(q, k, v, causal=True, scale=0.01)
 
 
 # ---- Costs
@@ -221,7 +238,7 @@ def built(variant):
         ("affine4_g64", 1700, 60),
         pytest.param("float16", 1700, 60, marks=SLOW),
         pytest.param("fp8_e4m3", 1700, 60, marks=SLOW),
-        pytest.param("rot4", 2800, 52, marks=SLOW),  # Its K returns to the original basis.
+        pytest.param("rot4", 1700, 52, marks=SLOW),
     ],
 )
 def test_a_tile_keeps_to_its_budget(format, issue_clocks, overlapped):
@@ -229,8 +246,9 @@ def test_a_tile_keeps_to_its_budget(format, issue_clocks, overlapped):
     assert " 0 bytes spill stores" in report
 
     code = sass.disassemble(nvrtc.compile_cubin(module.source, TARGET, module.name))[module.name]
-    consumer = sass.main_loop(code, "HGMMA").steady
-    producer = sass.main_loop(code, "LDGSTS" if format == "float16" else "STS").steady
+    loops = sass.consumer_loop(code), sass.producer_loop(code)
+    assert not any(loop.has_inner_loops for loop in loops)  # So `explain` gives this same count.
+    consumer, producer = (loop.steady for loop in loops)
     assert sass.count_mnemonics(consumer)["HGMMA"] == 16
     assert 2 * len(consumer) + len(producer) <= issue_clocks  # Each of an SM's four schedulers has three warps.
     scores_done, values_done = (at for at, each in enumerate(consumer) if each.opcode.startswith("WARPGROUP.DEPBAR"))

@@ -78,18 +78,29 @@ def run_registers(layout: RowLayout, aligned: bool) -> int:
     return count * vectors.registers(layout, aligned) - (count - 1) * shared * (layout.channel_block % _RUN == 0)
 
 
+def _rotation_registers(layout: RowLayout) -> int:
+    """For a lane's half of a row that is turned back: as bytes in cuda/hopper/code_hadamard.h, or else as floats."""
+    format, width = layout.format, layout.width
+    if not format.rotate:
+        return 0
+    is_bare = layout.channel_block >= width and not format.bias and not format.center and format.element.is_integer
+    return width // 8 if is_bare and width.bit_count() == 1 and width // 16 * (2**layout.bits - 1) < 256 else width // 2
+
+
 def _loads(variant: Variant, schedule: Schedule, aligned: bool) -> list[list[Load]]:
     room = _registers(variant, schedule, aligned).producer - _PRODUCER_OVERHEAD
 
     def load(layout: RowLayout, is_key: bool, is_aligned: bool, its_room: int) -> Load:
-        runs = schedule.keys // _PASS_KEYS * layout.width // _PANEL
+        rotates_back = is_key and layout.format.rotate
+        # Given two rows to turn back at once, ptxas interleaves them and spills.
+        runs = (1 if rotates_back else schedule.keys // _PASS_KEYS) * layout.width // _PANEL
         ahead = min(max(its_room // run_registers(layout, is_aligned), 1), runs)
         is_wide = is_aligned and has_wide_runs(layout)
-        return Load(is_copied(variant, layout, is_aligned), ahead, is_wide, is_key and layout.format.rotate)
+        return Load(is_copied(variant, layout, is_aligned), ahead, is_wide, rotates_back)
 
     loads = []
     for (k, v), is_aligned in vectors.sources(variant, aligned):
-        each = (room - k.width // 2 * k.format.rotate) // 2  # A row that is turned back takes registers too.
+        each = (room - _rotation_registers(k)) // 2
         loads.append([load(k, True, is_aligned, each), load(v, False, is_aligned, each)])
     return loads
 

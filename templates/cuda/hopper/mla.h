@@ -7,7 +7,7 @@
 //% include "cuda/hopper/wgmma.h"
 //% include "cuda/hopper/pipeline.h"
 //% include "cuda/hopper/tile_load.h"
-//% include "cuda/hopper/prefill_stages.h"
+//% include "cuda/hopper/keys_note.h"
 //% include "cuda/hopper/mla_consumer.h"
 // ---- Latent attention, by specialised warpgroups (cuda/hopper/mla.h)
 //
@@ -17,12 +17,10 @@
 // Only the producer goes through the keys, and it ends each split with a stage that holds none. All three warpgroups
 // take every turn, and count turns on from split to split. So each wait has its arrivals, whatever the tables say.
 
-constexpr int EVEN_REGISTERS = 168;  // Each thread has these at the launch, and between splits.
-
 template <class C>
 INLINE bool produce(const Args& args, const RowTile& tile, MlaTurn<C>& turn) {
   const typename C::KReader reader = {C::k(args, tile), tile.kv_head};
-  const bool is_noting = warp_index() == C::WARPS - 1, is_leader = threadIdx.x == C::THREADS - 1;
+  const bool is_noting = warp_index() == C::WARPS - 1, is_leader = is_noting && lane_index() == 0;
   bool has_bad_page = false;
 
   for_pieces<C>(args, tile, [&](const RowTile& piece) {
@@ -37,12 +35,7 @@ INLINE bool produce(const Args& args, const RowTile& tile, MlaTurn<C>& turn) {
       if (next) places = Places<C>(next, has_bad_page);
 
       turn.acquire();
-      if (is_noting) {
-        auto& note = turn.note().keys;
-        const bool needs_mask = keys.needs_mask();
-        if (is_leader) note.has_keys = true, note.needs_mask = needs_mask;
-        if (needs_mask) note.describe(keys);
-      }
+      if (is_noting) turn.note().keys.write(keys);
       load.finish(turn.stage(), reader);
       turn.template commit<load.IS_COPIED>();
     }

@@ -1,4 +1,4 @@
-/*# Needs cuda/hopper/prefill_stages.h and cuda/warp_rows.h. #*/
+/*# Needs cuda/hopper/pipeline.h and cuda/hopper/keys_note.h. #*/
 // ---- The warpgroups that multiply latent rows (cuda/hopper/mla_consumer.h)
 //
 // Threads of the same number in the two warpgroups have the same rows. So the scorer hands its weights to the follower
@@ -48,11 +48,7 @@ struct MlaConsumer {
   uint32 weights[Rows::KEY_STEPS][4];
 
   INLINE MlaConsumer(const Args& args, const Split& split, MlaTurn<C>& turn) : args(args), split(split), turn(turn) {
-    if (split.tile.keys.begin < split.tile.keys.end) load_q<Consumers>(q(), args, split.tile);
-    cp_async_commit();
-    cp_async_wait<0>();
-    proxy_fence();
-    NamedBarrier<1, Consumers::THREADS>::sync();
+    stage_q<Consumers>(q(), args, split.tile);
   }
 
   INLINE void lead() {

@@ -16,6 +16,9 @@ struct Routed : F {
   // It brings the largest element near 2, so that a scale fits float16 whenever its values do.
   static constexpr float DIVISOR =
       ROUTE == Route::CONVERTED && Spec::Q_TYPE == Type::FLOAT16 ? 1 << clamp(F::BITS - 2, 0, 6) : 1;
+  // Pair n is then channels n and n + 4, which lie half a word apart. The output is put in order before it is turned.
+  static constexpr bool IS_INTERLEAVED = ROUTE == Route::CONVERTED && F::IS_ROTATED && F::BITS == 4 && F::HALF > 0 &&
+                                         F::ELEMENT == Element::UNSIGNED && !HAS_SPLIT_NIBBLES<F>;
 };
 
 // Pair n is channels 2n and 2n + 1, of the vector that is number v among 32 channels.
@@ -26,9 +29,6 @@ struct PairReader {
   static constexpr int CODES = 1 << min(F::BITS, 8);
   // No integer element is larger.
   static constexpr int REACH = F::ELEMENT == Element::SIGNED ? CODES / 2 : max(F::ZERO, CODES - 1 - F::ZERO);
-  // Then float16 holds every sum of a row's elements, and a rotation is one Hadamard matrix.
-  static constexpr bool HAS_EXACT_SUMS = F::IS_INTEGER && F::IS_PRODUCT && F::SCALES_PER_ROW == 1 &&
-                                         REACH * F::WIDTH <= 2048 && (F::WIDTH & F::WIDTH - 1) == 0;
 
   // The codes begin the two halves of a word. One shift serves all the codes that begin at the same bit of a byte.
   static INLINE uint32 codes(const Vector& vector, int v, int n) {
@@ -50,7 +50,7 @@ struct PairReader {
       return TYPE == Type::FLOAT16 ? pair : half_pair_to_bfloat16(pair);
     } else if constexpr (F::ROUTE == Route::CONVERTED) {
       const float scale = step(vector, inner) * F::DIVISOR;
-      return pair_multiply<TYPE>(element_pair<Unrotated, TYPE>(codes(vector, v, n), 0), pack<TYPE>(scale, scale));
+      return pair_multiply<TYPE>(elements(vector, v, n), pack<TYPE>(scale, scale));
     } else {
       const uint32 powers = TYPE == Type::FLOAT16 ? pack<TYPE>(inner, inner) : ONES<TYPE>;
       uint32 biases = F::HAS_BIAS ? stored(vector.biases, n) : 0;
@@ -65,6 +65,22 @@ struct PairReader {
     static constexpr bool IS_ROTATED = false;
   };
 
+  // A pair of elements, over the DIVISOR.
+  static INLINE uint32 elements(const Vector& vector, int v, int n) {
+    if constexpr (F::IS_INTERLEAVED) {
+      // This is integer_pair one bit higher in the mantissa, which leaves the offset a bit for the half.
+      constexpr int MANTISSA = mantissa_bits(TYPE);
+      constexpr uint32 POWERS = powers_of<TYPE>(1 / F::DIVISOR);
+      const int position = 1 + n % (MANTISSA / 4) * 4;
+      const uint32 power = bits_of<TYPE>(1) + ((MANTISSA - position) << MANTISSA), word = vector.codes.from(0, 32);
+      const uint32 moved = 4 * n < position ? word << (position - 4 * n) : word >> (4 * n - position);
+      const uint32 offset = twice(0x8000 | power | (2 * F::ZERO + 1) << (position - 1)) - (ONES<TYPE> - POWERS);
+      return pair_fma<TYPE>(and_xor(moved, twice(15 << position), twice(power)), POWERS, offset);
+    } else {
+      return element_pair<Unrotated, TYPE>(codes(vector, v, n), 0);
+    }
+  }
+
   template <class Scales>
   static INLINE uint32 stored(const Scales& scales, int n) {
     return Reader::IS_ALONG_TOKENS ? scales.from(32 * n, 32) : prmt(scales.parts[0], 0, 0x1010);
@@ -78,21 +94,16 @@ struct PairReader {
   }
 };
 
-// The unscaled Hadamard transform of a row that two neighbouring lanes hold in float16 pairs. Each bit of a channel's
-// number has a level: the one within a pair, those within a lane, and the lane's own.
-template <int COUNT>
-INLINE void hadamard_of_pairs(uint32 (&pairs)[COUNT]) {
-  constexpr Type TYPE = Type::FLOAT16;
-  constexpr uint32 PLUS = ONES<TYPE>, MINUS = PLUS | twice(0x8000), PLUS_MINUS = PLUS | 0x80000000;
-  UNROLL for (uint32& pair : pairs)
-    asm("{.reg .b16 low, high; .reg .b32 lows, highs; mov.b32 {low, high}, %0; mov.b32 lows, {low, low};"
-        " mov.b32 highs, {high, high}; fma.rn.f16x2 %0, highs, %1, lows;}" : "+r"(pair) : "r"(PLUS_MINUS));
-  UNROLL for (int level = 0; 1 << level < COUNT; ++level)
-    UNROLL for (int i = 0; i < COUNT; ++i) {
-      if (i >> level & 1) continue;
-      const uint32 a = pairs[i], b = pairs[i + (1 << level)];
-      pairs[i] = pair_add<TYPE>(a, b), pairs[i + (1 << level)] = pair_fma<TYPE>(b, MINUS, a);
+// Puts in order the channels of sums of a V that IS_INTERLEAVED. A lane has pair lane % 4 of every vector.
+template <class Sums>
+INLINE void deinterleave(Sums& sums) {
+  const int own = lane_index() % 4, first = lane_index() - own + own % 2 * 2;
+  UNROLL for (int row = 0; row < Sums::ROWS; ++row)
+    UNROLL for (int i = 0; i < Sums::VALUES; i += 2) {
+      const float low = sums.value(row, i), high = sums.value(row, i + 1);
+      UNROLL for (int c = 0; c < 2; ++c) {
+        const float lower = __shfl_sync(ALL_LANES, low, first + c), higher = __shfl_sync(ALL_LANES, high, first + c);
+        sums.value(row, i + c) = own < 2 ? lower : higher;
+      }
     }
-  const uint32 own = lane_index() % 2 ? MINUS : PLUS;
-  UNROLL for (uint32& pair : pairs) pair = pair_fma<TYPE>(pair, own, __shfl_xor_sync(ALL_LANES, pair, 1));
 }

@@ -31,7 +31,8 @@ struct Unquantized<Config> : RowSource<Config> {
 ${readers(widths[1])}${loaders(loads[1])}};
 //% endif
 static_assert(1024 + sizeof(HopperShared<Config>) == ${shared_bytes}, "Python sizes the launch");
-static_assert(Config::PRODUCER_REGISTERS + 2 * Config::CONSUMER_REGISTERS <= 3 * 168, "A warpgroup would wait forever");
+static_assert(Config::PRODUCER_REGISTERS + 2 * Config::CONSUMER_REGISTERS <= 3 * EVEN_REGISTERS,
+              "A warpgroup would wait forever");
 
 KERNEL(Config::THREADS + WARPGROUP_SIZE, 1) wgmma_prefill(const Args args) {
   for_splits<Config>(args, [&](const Split& split) { attend_wgmma_prefill<Config>(args, split); });

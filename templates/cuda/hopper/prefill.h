@@ -7,6 +7,8 @@
 //% include "cuda/hopper/wgmma.h"
 //% include "cuda/hopper/pipeline.h"
 //% include "cuda/hopper/tile_load.h"
+//% include "cuda/hopper/row_finder.h"
+//% include "cuda/hopper/keys_note.h"
 //% include "cuda/hopper/prefill_stages.h"
 //% include "cuda/hopper/prefill_producer.h"
 //% include "cuda/hopper/prefill_consumer.h"
@@ -37,14 +39,11 @@ template <class C>
 INLINE void consume(const Args& args, const Split& split, HopperShared<C>& shared, int warpgroup) {
   raise_registers<C::CONSUMER_REGISTERS>();
   const RowTile& tile = split.tile;
-  if (tile.keys.begin < tile.keys.end) load_q<C>(shared.q, args, tile);
-  cp_async_commit();
-  cp_async_wait<0>();
-  proxy_fence();
-  NamedBarrier<1, C::THREADS>::sync();
+  stage_q<C>(shared.q, args, tile);
 
-  Consumer<C> consumer(args, tile, shared, warpgroup);
+  Consumer<C> consumer(args, tile, uniform<C::THREADS>(shared), warpgroup);
   consumer.template attend<C>();
+  if constexpr (Routed<typename C::V, true>::IS_INTERLEAVED) deinterleave(consumer.rows);
   if constexpr (C::V::IS_ROTATED) Basis<typename C::V, 2, 4>::rotate_rows_back(consumer.rows);
   float factor = output_factor<C>(args, tile);
   if constexpr (IS_CACHE<C>) {

@@ -36,11 +36,11 @@ struct Consumer {
     wgmma_wait<0>(rows.scores);
     take_softmax(scaled);
     turns.v.template wait<VLoad::IS_COPIED>();
-    rescale_output();
+    rescale_output(false);
     round_weights();
 
     NO_UNROLL while (wait_for_keys<KLoad>()) {
-      shrink_output<S>();
+      const bool is_shrunk = shrink_output<S>();
       start_scores();
       start_values();
       wgmma_wait<1>(rows.scores);
@@ -48,15 +48,16 @@ struct Consumer {
       // This wait is a loop, which also keeps ptxas from lifting the next one above the exponentials.
       ++turns.v;
       turns.v.template wait<VLoad::IS_COPIED>();
-      finish_values<S>(turns.v.previous());
-      rescale_output();
+      finish_values(turns.v.previous());
+      rescale_output(is_shrunk);
       round_weights();
       carry.take(rows, ++tiles);
     }
 
-    shrink_output<S>();
+    const bool is_shrunk = shrink_output<S>();
     start_values();
-    finish_values<S>(turns.v);
+    finish_values(turns.v);
+    if (is_shrunk) rows.scale_output(1 / ValuesNote::SHRINK);
     ++turns.v;
     carry.give_back(rows, tiles);
   }
@@ -75,7 +76,7 @@ struct Consumer {
   INLINE void release_keys() { turns.k.release(), ++turns.k; }
 
   INLINE void start_scores() {
-    const Descriptor queries = q.channels(0, first_row).uniform(), keys = turns.k.stage().channels(0).uniform();
+    const Descriptor queries = q.channels(0, first_row), keys = turns.k.stage().channels(0);
     wgmma_fence(rows.scores);
     UNROLL for (int step = 0; step < Spec::HEAD_DIM / 16; ++step)
       wgmma(rows.scores[0], queries + q.step_bytes(step), keys + turns.k.stage().step_bytes(step), step > 0);
@@ -83,7 +84,7 @@ struct Consumer {
   }
 
   INLINE void start_values() {
-    const Descriptor values = turns.v.stage().rows(0).uniform();
+    const Descriptor values = turns.v.stage().rows(0);
     wgmma_fence(rows.out, weights);
     UNROLL for (int step = 0; step < Rows::KEY_STEPS; ++step)
       wgmma<true>(rows.out[0], weights[step], values + step * turns.v.stage().ROW_STEP_BYTES);
@@ -92,14 +93,15 @@ struct Consumer {
 
   // A shrunk tile is added to an output that is shrunk as much.
   template <class S>
-  INLINE void shrink_output() {
-    if (MAY_SHRINK<S> && __any_sync(ALL_LANES, turns.v.note().is_shrunk)) rows.scale_output(ValuesNote::SHRINK);
+  INLINE bool shrink_output() {
+    const bool is_shrunk = MAY_SHRINK<S> && __any_sync(ALL_LANES, turns.v.note().is_shrunk);
+    if (is_shrunk) rows.scale_output(ValuesNote::SHRINK);
+    return is_shrunk;
   }
 
-  template <class S, class Turn>
+  template <class Turn>
   INLINE void finish_values(Turn turn) {
     wgmma_wait<0>(rows.out, weights);
-    if (MAY_SHRINK<S> && __any_sync(ALL_LANES, turn.note().is_shrunk)) rows.scale_output(1 / ValuesNote::SHRINK);
     turn.release();
   }
 
@@ -138,10 +140,12 @@ struct Consumer {
     for_scores([&](int i, float& score) { softmax[i].sum += score = ex2(fmaf(score, factor * LOG2_E, offsets[i])); });
   }
 
-  INLINE void rescale_output() {
-    if (!is_behind) return;
-    UNROLL for (int i = 0; i < 2; ++i)
-      UNROLL for (int n = 0; n < Rows::VALUES; ++n) rows.value(i, n) *= rescales[i];
+  INLINE void rescale_output(bool is_shrunk) {
+    if (!is_behind && !is_shrunk) return;
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const float factor = (is_behind ? rescales[i] : 1) * (is_shrunk ? 1 / ValuesNote::SHRINK : 1);
+      UNROLL for (int n = 0; n < Rows::VALUES; ++n) rows.value(i, n) *= factor;
+    }
   }
 
   INLINE void round_weights() {

@@ -1,4 +1,4 @@
-/*# Needs cuda/hopper/prefill_stages.h and cuda/hopper/tile_load.h. #*/
+/*# Needs cuda/hopper/prefill_stages.h and cuda/hopper/row_finder.h. #*/
 // ---- The warpgroup that decodes K and V (cuda/hopper/prefill_producer.h)
 //
 // V is on its way from memory while K is decoded, and the next K while V is.
@@ -28,22 +28,24 @@ struct Producer {
   INLINE void supply_piece(const RowTile tile) {
     const typename S::KReader k_reader = {S::k(args, tile), tile.kv_head};
     const typename S::VReader v_reader = {S::v(args, tile), tile.kv_head};
+    const RowFinder<S, typename S::KReader> k_rows(k_reader, tile);
+    const RowFinder<S, typename S::VReader> v_rows(v_reader, tile);
     typename S::template KLoad<S> k;
     typename S::template VLoad<S> v;
 
     auto keys = SeenKeys<S>::first(args, tile);
     if (!keys) return;
     Places<S> places(keys, has_bad_page);
-    k.start(k_reader, places);
+    k.start(k_rows, places);
     NO_UNROLL for (bool has_next = true; has_next; ++turns.k, ++turns.v) {
-      v.start(v_reader, places);
+      v.start(v_rows, places);
       turns.k.acquire();
-      write_note(keys);
+      if (warp_index() == C::WARPS) turns.k.note().write(keys);
       k.finish(turns.k.stage(), k_reader);
       turns.k.template commit<k.IS_COPIED>();
 
       ++keys;
-      if ((has_next = bool(keys))) k.start(k_reader, places = Places<S>(keys, has_bad_page));
+      if ((has_next = bool(keys))) k.start(k_rows, places = Places<S>(keys, has_bad_page));
       turns.v.acquire();
       if constexpr (MAY_SHRINK<S>) finish_within_range(v, v_reader);
       else v.finish(turns.v.stage(), v_reader);
@@ -51,25 +53,21 @@ struct Producer {
     }
   }
 
-  template <class Keys>
-  INLINE void write_note(const Keys& keys) const {
-    if (warp_index() != C::WARPS) return;
-    auto& note = turns.k.note();
-    const bool needs_mask = keys.needs_mask();
-    if (is_leader()) note.has_keys = true, note.needs_mask = needs_mask;
-    if (needs_mask) note.describe(keys);
-  }
-
   template <class Load, class Reader>
   INLINE void finish_within_range(Load& v, const Reader& reader) const {
     float shrink = 1;
-    bool overflows;
-    NO_UNROLL do {
-      pin(shrink);  // Otherwise the compiler copies the body for the second try.
-      if (shrink != 1) v.restart();
-      overflows = Barrier::any(v.finish(turns.v.stage(), reader, shrink) > 65504 && shrink == 1);
-      if (overflows) shrink = ValuesNote::SHRINK;
-    } while (overflows);
+    if constexpr (Load::KNOWS_BOUND) {
+      if (Barrier::any(v.bound(reader) > 65504)) shrink = ValuesNote::SHRINK;
+      v.finish(turns.v.stage(), reader, shrink);
+    } else {
+      bool overflows;
+      NO_UNROLL do {
+        pin(shrink);  // Otherwise the compiler copies the body for the second try.
+        if (shrink != 1) v.restart();
+        overflows = Barrier::any(v.finish(turns.v.stage(), reader, shrink) > 65504 && shrink == 1);
+        if (overflows) shrink = ValuesNote::SHRINK;
+      } while (overflows);
+    }
     if (is_leader()) turns.v.note().is_shrunk = shrink != 1;
   }
 };

@@ -1,5 +1,6 @@
 /*# Needs cuda/hopper/wgmma.h, cuda/vectors.h, cuda/unpack.h and cuda/routes.h. #*/
 //% include "cuda/hopper/pairs.h"
+//% include "cuda/hopper/code_hadamard.h"
 // ---- A producer's way from packed rows to a swizzled tile (cuda/hopper/tile_load.h)
 //
 // Two lanes share a key, and each takes a run of 32 channels from every panel. Eight lanes then store to all the banks.
@@ -30,8 +31,9 @@ struct TileCopy {
 
   static INLINE float outer(const Reader& reader) { return reader.tensor.scale; }
 
-  INLINE void start(const Reader& reader, const Places<S>& places) {
-    UNROLL for (int i = 0; i < places.COUNT; ++i) rows[i] = reader.row(places.own[i]).codes;
+  template <class Finder>
+  INLINE void start(const Finder& finder, const Places<S>& places) {
+    UNROLL for (int i = 0; i < places.COUNT; ++i) rows[i] = finder.row(places.own[i]).codes;
   }
 
   INLINE void finish(To& to, const Reader&) const {
@@ -56,13 +58,15 @@ struct TileDecode {
   static constexpr bool IS_COPIED = false;
   static constexpr int RUNS = Places<S>::COUNT * To::PANELS;
   static constexpr float HEADROOM = ROTATES_BACK ? 4 : 1;  // A row's errors can gather in one channel.
+  static constexpr bool KNOWS_BOUND = F::ROUTE == Route::CONVERTED && AHEAD == RUNS;  // It has all its scales early.
   PackedRow rows[Places<S>::COUNT];
   Vector runs[AHEAD][RUN_VECTORS];
 
   static INLINE float outer(const Reader& reader) { return Factors<F>(reader.tensor.scale).outer * HEADROOM; }
 
-  INLINE void start(const Reader& reader, const Places<S>& places) {
-    UNROLL for (int i = 0; i < places.COUNT; ++i) rows[i] = reader.row(places.own[i]);
+  template <class Finder>
+  INLINE void start(const Finder& finder, const Places<S>& places) {
+    UNROLL for (int i = 0; i < places.COUNT; ++i) rows[i] = finder.row(places.own[i]);
     restart();
   }
 
@@ -70,12 +74,22 @@ struct TileDecode {
     UNROLL for (int run = 0; run < AHEAD; ++run) fetch(run);
   }
 
+  // No value that this thread will store is larger.
+  INLINE float bound(const Reader& reader) const {
+    static_assert(KNOWS_BOUND);
+    const float inner = Factors<F>(reader.tensor.scale).inner;
+    float step = 0;
+    UNROLL for (int run = 0; run < RUNS; run += F::SCALES_PER_ROW == 1 ? To::PANELS : 1)
+      UNROLL for (int v = 0; v < RUN_VECTORS; v += ALIKE) step = fmaxf(step, fabsf(Pairs::step(runs[run][v], inner)));
+    return step * Pairs::REACH;
+  }
+
   // The values are multiplied by `shrink`. If they stay rotated, this returns a bound on those that the thread stored.
   INLINE float finish(To& to, const Reader& reader, float shrink = 1) {
     const float inner = Factors<F>(reader.tensor.scale).inner * (shrink / HEADROOM);
     float largest = 0;
     UNROLL for (int i = 0; i < Places<S>::COUNT; ++i) {
-      if constexpr (ROTATES_BACK && Pairs::HAS_EXACT_SUMS) rotate_codes(to, i, inner * Row::FACTOR);
+      if constexpr (ROTATES_BACK && ROTATES_CODES) rotate_codes(to, i, inner * Row::FACTOR);
       else if constexpr (ROTATES_BACK) rotate_values(to, i, inner * Row::FACTOR);
       else largest = fmaxf(largest, decode(to, i, inner));
     }
@@ -87,6 +101,10 @@ struct TileDecode {
   using Row = Basis<F, RUN_VECTORS * VECTOR, KEY_LANES>;
   static constexpr Type TYPE = Spec::Q_TYPE;
   static constexpr int LANE_CHANNELS = F::WIDTH / KEY_LANES;
+  static constexpr int ALIKE =  // So many vectors have the same scale.
+      F::CHANNEL_BLOCK % (RUN_VECTORS * VECTOR) == 0 ? RUN_VECTORS : F::CHANNEL_BLOCK == 16 ? 2 : 1;
+  static constexpr bool ROTATES_CODES =
+      F::IS_INTEGER && F::IS_PRODUCT && F::SCALES_PER_ROW == 1 && !HAS_SPLIT_NIBBLES<F> && CodeHadamard<F>::FITS;
   // Where a key's two lanes need the same scale and bias, each can load one and trade.
   // That costs a shuffle, so only MLA does it, to ask for each byte once.
   static constexpr bool TRADES =
@@ -136,34 +154,43 @@ struct TileDecode {
       place(to, i, n / RUN_VECTORS, n % RUN_VECTORS) = packed(x[n]);
   }
 
-  // The bare elements turn back, two at a time and exactly. Then the row's one scale goes on.
+  // The bare codes turn back exactly. Then the row's one scale goes on.
   INLINE void rotate_codes(To& to, int i, float inner) {
-    constexpr Type EXACT = Type::FLOAT16;
-    uint32 pairs[LANE_CHANNELS / 2];
+    CodeHadamard<F> row;
     float step;
     for_vectors(i, [&](const Vector& vector, int panel, int v) {
       if (panel == 0 && v == 0) step = Pairs::step(vector, inner);
-      UNROLL for (int n = 0; n < VECTOR / 2; ++n)
-        pairs[(panel * RUN_VECTORS + v) * VECTOR / 2 + n] = integer_pair<F, EXACT>(Pairs::codes(vector, v, n), 0);
+      row.set(panel * RUN_VECTORS + v, vector.codes);
     });
-    hadamard_of_pairs(pairs);
-    UNROLL for (int n = 0; n < LANE_CHANNELS / VECTOR; ++n) {
-      float x[VECTOR];
-      UNROLL for (int c = 0; c < VECTOR; ++c) {
-        const int own = n * VECTOR + c;
-        x[c] = c % 2 ? high_of<EXACT>(pairs[own / 2]) : low_of<EXACT>(pairs[own / 2]);
-        if (own == 0 && Row::channel(0) == 0) x[c] -= F::HALF * F::WIDTH;  // A constant row turns into one channel.
-        x[c] *= step * Row::sign(own);
+    row.combine_vectors();
+    // Without its last two bits, the step times RAISED is exact.
+    step = float_from_bits(__float_as_uint(step) & ~3u);
+    const float lane_step = float_from_bits(__float_as_uint(step) ^ threadIdx.x << 31);  // Odd lanes negate it.
+    UNROLL for (int first = 0; first < row.VECTORS; first += 2) {
+      float x[2][VECTOR];
+      row.finish(first, x);
+      UNROLL for (int n = first; n < first + 2; ++n) {
+        UNROLL for (int c = 0; c < VECTOR; ++c) {
+          const int channel = (n / RUN_VECTORS * KEY_LANES * RUN_VECTORS + n % RUN_VECTORS) * VECTOR + c;
+          const bool lanes_differ = is_negated(channel) != is_negated(channel + RUN_VECTORS * VECTOR);
+          const float own = lanes_differ ? lane_step : step, offset = own * row.RAISED, sum = x[n % 2][c];
+          // With bfloat16's range, the offset could overflow.
+          if constexpr (TYPE == Type::BFLOAT16) x[n % 2][c] = (sum - row.RAISED) * (is_negated(channel) ? -own : own);
+          else x[n % 2][c] = is_negated(channel) ? fmaf(sum, -own, offset) : fmaf(sum, own, -offset);
+        }
+        place(to, i, n / RUN_VECTORS, n % RUN_VECTORS) = packed(x[n % 2]);
       }
-      place(to, i, n / RUN_VECTORS, n % RUN_VECTORS) = packed(x);
     }
   }
 
   static INLINE uint32 first_vector(int panel) { return (panel * KEY_LANES + threadIdx.x % KEY_LANES) * RUN_VECTORS; }
 
-  // Passes and panels leave the swizzle as it is, so a thread has only four addresses to compute.
+  // Passes and panels leave the swizzle as it is, and a run's vectors differ in two bits. So one address is kept,
+  // except over a latent, where that makes ptxas spill.
   static INLINE uint4& place(To& to, int i, int panel, int v) {
-    return (&to.at(Places<S>::key(0), first_vector(0) + v))[(panel * S::KEYS + i * PASS_KEYS) * 8];
+    const uint32 key = Places<S>::key(0), offset = (panel * S::KEYS + i * PASS_KEYS) * 8;
+    if constexpr (Spec::V_IN_K) return (&to.at(key, first_vector(0) + v))[offset];
+    else return static_cast<uint4*>(__cvta_shared_to_generic(to.address(key, first_vector(0)) ^ v * 16))[offset];
   }
 
   static INLINE uint4 packed(const float* x) {
@@ -175,7 +202,6 @@ struct TileDecode {
     PackedRow row = rows[run / To::PANELS];
     if (TRADES && threadIdx.x % KEY_LANES) row.scales = row.biases;
     const uint32 first = first_vector(run % To::PANELS);
-    constexpr int ALIKE = F::CHANNEL_BLOCK % (RUN_VECTORS * VECTOR) == 0 ? RUN_VECTORS : F::CHANNEL_BLOCK == 16 ? 2 : 1;
     Vector(&vectors)[RUN_VECTORS] = runs[run % AHEAD];
     UNROLL for (int v = 0; v < RUN_VECTORS; ++v) {
       vectors[v] = Reader::fetch(row, first + v);

@@ -1,4 +1,4 @@
-/*# Needs cuda/attention.h, and `wgmma_widths`: the numbers of columns that the kernel's products have. #*/
+/*# Needs cuda/warp_rows.h, and `wgmma_widths`: the numbers of columns that the kernel's products have. #*/
 //% macro accumulators(width)
 //% for row in range(width // 2) | batch(16)
       "/*% for i in row %*/${"{" if i == 0 else ""}%${i}${"}" if i == width // 2 - 1 else ""}, /*% endfor %*/"
@@ -18,6 +18,9 @@ constexpr int WARPGROUP_SIZE = 128, WARPGROUP_ROWS = 64;
 
 // The shuffle shows ptxas that a warp agrees on it. It serialises any wgmma under a branch that might diverge.
 INLINE int warpgroup_index() { return __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP_SIZE, 0); }
+
+// Each thread of three warpgroups has these at the launch: an SM's registers, in whole eights.
+constexpr int EVEN_REGISTERS = 65536 / (3 * WARPGROUP_SIZE) / 8 * 8;
 
 // A warpgroup gives registers to the block's pool, or waits until it can take them.
 template <int COUNT> INLINE void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
@@ -39,15 +42,22 @@ struct NamedBarrier {
 // wgmma reads shared memory through the async proxy, so this must come between a store and the wgmma that needs it.
 INLINE void proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// The consumers bring q to where wgmma takes it, and wait for each other.
+template <class Consumers, class Tile>
+INLINE void stage_q(Tile& q, const Args& args, const RowTile& tile) {
+  if (tile.keys.begin < tile.keys.end) load_q<Consumers>(q, args, tile);
+  cp_async_commit();
+  cp_async_wait<0>();
+  proxy_fence();
+  NamedBarrier<1, Consumers::THREADS>::sync();
+}
+
 // Where an operand lies in shared memory, in units of 16 bytes.
 struct Descriptor {
-  uint32 start_and_leading;
+  uint32 start_and_leading, stride_and_swizzle;
 
-  INLINE Descriptor operator+(int bytes) const { return {start_and_leading + bytes / 16}; }
-  // The shuffle lets ptxas compute the descriptors that follow from this one in uniform registers.
-  INLINE Descriptor uniform() const { return {__shfl_sync(ALL_LANES, start_and_leading, 0)}; }
-  // Groups of eight rows are 1,024 bytes apart, and have the 128-byte swizzle.
-  INLINE uint64 bits() const { return uint64(1024 / 16 | 1 << 30) << 32 | start_and_leading; }
+  INLINE Descriptor operator+(int bytes) const { return {start_and_leading + bytes / 16, stride_and_swizzle}; }
+  INLINE uint64 bits() const { return uint64(stride_and_swizzle) << 32 | start_and_leading; }
 };
 
 // 16-bit rows, cut into panels of 64 channels. A row's eight vectors in a panel are permuted by the row's number, so
@@ -74,7 +84,12 @@ struct alignas(1024) SwizzledTile {
   static constexpr int ROW_STEP_BYTES = 16 * 128;
 
  private:
-  INLINE Descriptor corner(uint32 leading) const { return {shared_address(this) / 16 % 0x4000 | leading / 16 << 16}; }
+  // Groups of eight rows are 1,024 bytes apart, and have the 128-byte swizzle. An address's top bit adds nothing to
+  // that, but ptxas would load a constant anew for each product. A latent's many would not fit the registers.
+  INLINE Descriptor corner(uint32 leading) const {
+    const uint32 address = shared_address(this);
+    return {address / 16 % 0x4000 | leading / 16 << 16, (1024 / 16 | 1 << 30) + (Spec::V_IN_K ? 0 : address >> 31)};
+  }
 };
 
 // The shared memory after the scheduler's, from byte 1,024 on, where a swizzle may begin.
@@ -83,6 +98,14 @@ INLINE T& swizzled_shared_memory() {
   extern __shared__ __align__(1024) char aligned_shared[];
   static_assert(SCHEDULER_BYTES <= 1024);
   return *reinterpret_cast<T*>(aligned_shared + 1024);
+}
+
+// The same object, for the block's first THREADS. Once divergent code has used an address, ptxas keeps it and all the
+// descriptors that follow from it out of the uniform registers. It cannot tell that this is that address.
+template <int THREADS, class T>
+INLINE T& uniform(T& shared) {
+  const uint32 address = __shfl_sync(ALL_LANES, shared_address(&shared) + threadIdx.x / THREADS, 0);
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
 // The compiler does not know that a product is still under way. This keeps it from moving any use of these registers
