@@ -1754,6 +1754,9 @@ constexpr int WARPGROUP_SIZE = 128, WARPGROUP_ROWS = 64;
 // The shuffle shows ptxas that a warp agrees on it. It serialises any wgmma under a branch that might diverge.
 INLINE int warpgroup_index() { return __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP_SIZE, 0); }
 
+// Each thread of three warpgroups has these at the launch: an SM's registers, in whole eights.
+constexpr int EVEN_REGISTERS = 65536 / (3 * WARPGROUP_SIZE) / 8 * 8;
+
 // A warpgroup gives registers to the block's pool, or waits until it can take them.
 template <int COUNT> INLINE void lower_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> INLINE void raise_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
@@ -1774,15 +1777,22 @@ struct NamedBarrier {
 // wgmma reads shared memory through the async proxy, so this must come between a store and the wgmma that needs it.
 INLINE void proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// The consumers bring q to where wgmma takes it, and wait for each other.
+template <class Consumers, class Tile>
+INLINE void stage_q(Tile& q, const Args& args, const RowTile& tile) {
+  if (tile.keys.begin < tile.keys.end) load_q<Consumers>(q, args, tile);
+  cp_async_commit();
+  cp_async_wait<0>();
+  proxy_fence();
+  NamedBarrier<1, Consumers::THREADS>::sync();
+}
+
 // Where an operand lies in shared memory, in units of 16 bytes.
 struct Descriptor {
-  uint32 start_and_leading;
+  uint32 start_and_leading, stride_and_swizzle;
 
-  INLINE Descriptor operator+(int bytes) const { return {start_and_leading + bytes / 16}; }
-  // The shuffle lets ptxas compute the descriptors that follow from this one in uniform registers.
-  INLINE Descriptor uniform() const { return {__shfl_sync(ALL_LANES, start_and_leading, 0)}; }
-  // Groups of eight rows are 1,024 bytes apart, and have the 128-byte swizzle.
-  INLINE uint64 bits() const { return uint64(1024 / 16 | 1 << 30) << 32 | start_and_leading; }
+  INLINE Descriptor operator+(int bytes) const { return {start_and_leading + bytes / 16, stride_and_swizzle}; }
+  INLINE uint64 bits() const { return uint64(stride_and_swizzle) << 32 | start_and_leading; }
 };
 
 // 16-bit rows, cut into panels of 64 channels. A row's eight vectors in a panel are permuted by the row's number, so
@@ -1809,7 +1819,12 @@ struct alignas(1024) SwizzledTile {
   static constexpr int ROW_STEP_BYTES = 16 * 128;
 
  private:
-  INLINE Descriptor corner(uint32 leading) const { return {shared_address(this) / 16 % 0x4000 | leading / 16 << 16}; }
+  // Groups of eight rows are 1,024 bytes apart, and have the 128-byte swizzle. An address's top bit adds nothing to
+  // that, but ptxas would load a constant anew for each product. A latent's many would not fit the registers.
+  INLINE Descriptor corner(uint32 leading) const {
+    const uint32 address = shared_address(this);
+    return {address / 16 % 0x4000 | leading / 16 << 16, (1024 / 16 | 1 << 30) + (Spec::V_IN_K ? 0 : address >> 31)};
+  }
 };
 
 // The shared memory after the scheduler's, from byte 1,024 on, where a swizzle may begin.
@@ -1818,6 +1833,14 @@ INLINE T& swizzled_shared_memory() {
   extern __shared__ __align__(1024) char aligned_shared[];
   static_assert(SCHEDULER_BYTES <= 1024);
   return *reinterpret_cast<T*>(aligned_shared + 1024);
+}
+
+// The same object, for the block's first THREADS. Once divergent code has used an address, ptxas keeps it and all the
+// descriptors that follow from it out of the uniform registers. It cannot tell that this is that address.
+template <int THREADS, class T>
+INLINE T& uniform(T& shared) {
+  const uint32 address = __shfl_sync(ALL_LANES, shared_address(&shared) + threadIdx.x / THREADS, 0);
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
 // The compiler does not know that a product is still under way. This keeps it from moving any use of these registers
@@ -1967,6 +1990,9 @@ struct Routed : F {
   // It brings the largest element near 2, so that a scale fits float16 whenever its values do.
   static constexpr float DIVISOR =
       ROUTE == Route::CONVERTED && Spec::Q_TYPE == Type::FLOAT16 ? 1 << clamp(F::BITS - 2, 0, 6) : 1;
+  // Pair n is then channels n and n + 4, which lie half a word apart. The output is put in order before it is turned.
+  static constexpr bool IS_INTERLEAVED = ROUTE == Route::CONVERTED && F::IS_ROTATED && F::BITS == 4 && F::HALF > 0 &&
+                                         F::ELEMENT == Element::UNSIGNED && !HAS_SPLIT_NIBBLES<F>;
 };
 
 // Pair n is channels 2n and 2n + 1, of the vector that is number v among 32 channels.
@@ -1977,9 +2003,6 @@ struct PairReader {
   static constexpr int CODES = 1 << min(F::BITS, 8);
   // No integer element is larger.
   static constexpr int REACH = F::ELEMENT == Element::SIGNED ? CODES / 2 : max(F::ZERO, CODES - 1 - F::ZERO);
-  // Then float16 holds every sum of a row's elements, and a rotation is one Hadamard matrix.
-  static constexpr bool HAS_EXACT_SUMS = F::IS_INTEGER && F::IS_PRODUCT && F::SCALES_PER_ROW == 1 &&
-                                         REACH * F::WIDTH <= 2048 && (F::WIDTH & F::WIDTH - 1) == 0;
 
   // The codes begin the two halves of a word. One shift serves all the codes that begin at the same bit of a byte.
   static INLINE uint32 codes(const Vector& vector, int v, int n) {
@@ -2001,7 +2024,7 @@ struct PairReader {
       return TYPE == Type::FLOAT16 ? pair : half_pair_to_bfloat16(pair);
     } else if constexpr (F::ROUTE == Route::CONVERTED) {
       const float scale = step(vector, inner) * F::DIVISOR;
-      return pair_multiply<TYPE>(element_pair<Unrotated, TYPE>(codes(vector, v, n), 0), pack<TYPE>(scale, scale));
+      return pair_multiply<TYPE>(elements(vector, v, n), pack<TYPE>(scale, scale));
     } else {
       const uint32 powers = TYPE == Type::FLOAT16 ? pack<TYPE>(inner, inner) : ONES<TYPE>;
       uint32 biases = F::HAS_BIAS ? stored(vector.biases, n) : 0;
@@ -2016,6 +2039,22 @@ struct PairReader {
     static constexpr bool IS_ROTATED = false;
   };
 
+  // A pair of elements, over the DIVISOR.
+  static INLINE uint32 elements(const Vector& vector, int v, int n) {
+    if constexpr (F::IS_INTERLEAVED) {
+      // This is integer_pair one bit higher in the mantissa, which leaves the offset a bit for the half.
+      constexpr int MANTISSA = mantissa_bits(TYPE);
+      constexpr uint32 POWERS = powers_of<TYPE>(1 / F::DIVISOR);
+      const int position = 1 + n % (MANTISSA / 4) * 4;
+      const uint32 power = bits_of<TYPE>(1) + ((MANTISSA - position) << MANTISSA), word = vector.codes.from(0, 32);
+      const uint32 moved = 4 * n < position ? word << (position - 4 * n) : word >> (4 * n - position);
+      const uint32 offset = twice(0x8000 | power | (2 * F::ZERO + 1) << (position - 1)) - (ONES<TYPE> - POWERS);
+      return pair_fma<TYPE>(and_xor(moved, twice(15 << position), twice(power)), POWERS, offset);
+    } else {
+      return element_pair<Unrotated, TYPE>(codes(vector, v, n), 0);
+    }
+  }
+
   template <class Scales>
   static INLINE uint32 stored(const Scales& scales, int n) {
     return Reader::IS_ALONG_TOKENS ? scales.from(32 * n, 32) : prmt(scales.parts[0], 0, 0x1010);
@@ -2029,24 +2068,111 @@ struct PairReader {
   }
 };
 
-// The unscaled Hadamard transform of a row that two neighbouring lanes hold in float16 pairs. Each bit of a channel's
-// number has a level: the one within a pair, those within a lane, and the lane's own.
-template <int COUNT>
-INLINE void hadamard_of_pairs(uint32 (&pairs)[COUNT]) {
-  constexpr Type TYPE = Type::FLOAT16;
-  constexpr uint32 PLUS = ONES<TYPE>, MINUS = PLUS | twice(0x8000), PLUS_MINUS = PLUS | 0x80000000;
-  UNROLL for (uint32& pair : pairs)
-    asm("{.reg .b16 low, high; .reg .b32 lows, highs; mov.b32 {low, high}, %0; mov.b32 lows, {low, low};"
-        " mov.b32 highs, {high, high}; fma.rn.f16x2 %0, highs, %1, lows;}" : "+r"(pair) : "r"(PLUS_MINUS));
-  UNROLL for (int level = 0; 1 << level < COUNT; ++level)
-    UNROLL for (int i = 0; i < COUNT; ++i) {
-      if (i >> level & 1) continue;
-      const uint32 a = pairs[i], b = pairs[i + (1 << level)];
-      pairs[i] = pair_add<TYPE>(a, b), pairs[i + (1 << level)] = pair_fma<TYPE>(b, MINUS, a);
+// Puts in order the channels of sums of a V that IS_INTERLEAVED. A lane has pair lane % 4 of every vector.
+template <class Sums>
+INLINE void deinterleave(Sums& sums) {
+  const int own = lane_index() % 4, first = lane_index() - own + own % 2 * 2;
+  UNROLL for (int row = 0; row < Sums::ROWS; ++row)
+    UNROLL for (int i = 0; i < Sums::VALUES; i += 2) {
+      const float low = sums.value(row, i), high = sums.value(row, i + 1);
+      UNROLL for (int c = 0; c < 2; ++c) {
+        const float lower = __shfl_sync(ALL_LANES, low, first + c), higher = __shfl_sync(ALL_LANES, high, first + c);
+        sums.value(row, i + c) = own < 2 ? lower : higher;
+      }
     }
-  const uint32 own = lane_index() % 2 ? MINUS : PLUS;
-  UNROLL for (uint32& pair : pairs) pair = pair_fma<TYPE>(pair, own, __shfl_xor_sync(ALL_LANES, pair, 1));
 }
+
+// ---- The Hadamard transform of a row's bare codes, in integers (cuda/hopper/code_hadamard.h)
+//
+// Two neighbouring lanes hold a row, with a byte for each code. A lane first combines its own vectors, four bytes at a
+// time. The tensor cores then do the levels within a vector, and the one between the lanes. Nothing is rounded.
+
+template <class F>
+struct CodeHadamard {
+  static constexpr int VECTORS = F::WIDTH / VECTOR / 2;  // These are a lane's.
+  static constexpr int LARGEST_SUM = VECTORS * ((1 << min(F::BITS, 8)) - 1);
+  static constexpr bool FITS = LARGEST_SUM < 256 && (VECTORS & VECTORS - 1) == 0;
+  // Conversions are slow. A sum that starts from this float's bits is worth itself, plus this.
+  static constexpr float RAISED = 0x1.8p23f;
+  uint32 words[2][VECTORS];
+
+  template <class Codes>
+  INLINE void set(int v, const Codes& codes) {
+    constexpr uint32 ONES = (1 << F::BITS) - 1, FLIP = IS_SIGNED ? 0x01010101u << (F::BITS - 1) : 0;
+    UNROLL for (int w = 0; w < 2; ++w) {
+      uint32 word = codes.from(channel(w, 0) * F::BITS, F::BITS == 4 ? 32 - 4 * w : 4 * F::BITS);
+      if constexpr (F::BITS != 4) {
+        word = prmt(word, word >> 2 * F::BITS, 0x5410);
+        word = blend(twice(0xff), word, word << (8 - F::BITS));
+      }
+      words[w][v] = and_xor(word, 0x01010101 * ONES, FLIP | (v == 0 ? 0x01010101u * MIDDLE : 0));
+    }
+  }
+
+  // Bytes may borrow from each other on the way, since each ends between 0 and 255.
+  INLINE void combine_vectors() {
+    UNROLL for (auto& x : words) {
+      UNROLL for (int i = 0; i < VECTORS; i += 4) combine_four(x[i], x[i + 1], x[i + 2], x[i + 3]);
+      UNROLL for (int apart = 4; apart < VECTORS; apart *= 2)
+        UNROLL for (int i = 0; i < VECTORS; ++i)
+          if (!(i & apart)) combine_two(x[i], x[i + apart]);
+      x[0] -= 0x01010101u * MIDDLE;  // The plain sum needs the whole byte.
+    }
+  }
+
+  // Vectors v and v + 1 of the result, each item plus RAISED. The whole warp must call this.
+  INLINE void finish(int v, float (&x)[2][VECTOR]) const {
+    UNROLL for (int n = 0; n < VECTOR / 2; ++n)
+      asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
+          " {%10, %10, %10, %10};"
+          : "=r"(bits(x[0][2 * n])), "=r"(bits(x[0][2 * n + 1])), "=r"(bits(x[1][2 * n])), "=r"(bits(x[1][2 * n + 1]))
+          : "r"(words[0][v]), "r"(words[0][v + 1]), "r"(words[1][v]), "r"(words[1][v + 1]), "r"(signs(0, n)),
+            "r"(signs(1, n)), "r"(__float_as_uint(RAISED)));
+    // A constant in all the bytes turns into the first lane's first item.
+    const float is_first = lane_index() % 2 == 0;
+    UNROLL for (int i = 0; i < 2; ++i) x[i][0] = fmaf(is_first, -excess(v + i), x[i][0]);
+  }
+
+ private:
+  static constexpr bool IS_SIGNED = F::ELEMENT == Element::SIGNED;
+  static constexpr int MIDDLE = 128;  // From vector 0 this reaches every result, and keeps differences positive.
+
+  // A mask picks every other nibble.
+  static CONSTEXPR int channel(int word, int byte) { return F::BITS == 4 ? 2 * byte + word : 4 * word + byte; }
+
+  // What the 16 bytes of two lanes' vector v hold beyond their elements' sums.
+  static CONSTEXPR int excess(int v) {
+    constexpr float ZERO = F::ZERO + F::HALF + (IS_SIGNED ? 1 << (F::BITS - 1) : 0);
+    return v == 0 ? int(ZERO * F::WIDTH) : MIDDLE * 2 * VECTOR;
+  }
+
+  // A row of mma's A has two keys, so B is two Hadamard matrices on a diagonal. Column c of product n goes to lane
+  // c / 2 of the four, as its channel 2n + c % 2.
+  static INLINE uint32 signs(int word, int n) {
+    const int from = lane_index() % 4, column = lane_index() / 4, to = column / 2;
+    uint32 even = 0, odd = 0;
+    UNROLL for (int byte = 0; byte < 4; ++byte) {
+      even |= (__popc(channel(word, byte) & 2 * n) % 2 ? 0xffu : 1) << 8 * byte;
+      odd |= (__popc(channel(word, byte) & (2 * n + 1)) % 2 ? 0xffu : 1) << 8 * byte;
+    }
+    return from / 2 != to / 2 ? 0 : (column % 2 ? odd : even) ^ (from & to & 1 ? 0xfefefefe : 0);
+  }
+
+  static INLINE uint32& bits(float& x) { return reinterpret_cast<uint32&>(x); }
+
+  static INLINE void combine_two(uint32& a, uint32& b) {
+    const uint32 sum = a + b;
+    b = a - b, a = sum;
+  }
+
+  // An addition takes three terms, so two levels need only six. The compiler would regroup them into eight.
+  static INLINE void combine_four(uint32& a, uint32& b, uint32& c, uint32& d) {
+    asm("{.reg .b32 p, q, c, d; add.u32 p, %0, %1; sub.u32 q, %0, %1; mov.b32 c, %2; mov.b32 d, %3;"
+        " add.u32 %0, p, c; add.u32 %0, %0, d; add.u32 %1, q, c; sub.u32 %1, %1, d;"
+        " sub.u32 %2, p, c; sub.u32 %2, %2, d; sub.u32 %3, q, c; add.u32 %3, %3, d;}"
+        : "+r"(a), "+r"(b), "+r"(c), "+r"(d));
+  }
+};
 
 // ---- A producer's way from packed rows to a swizzled tile (cuda/hopper/tile_load.h)
 //
@@ -2078,8 +2204,9 @@ struct TileCopy {
 
   static INLINE float outer(const Reader& reader) { return reader.tensor.scale; }
 
-  INLINE void start(const Reader& reader, const Places<S>& places) {
-    UNROLL for (int i = 0; i < places.COUNT; ++i) rows[i] = reader.row(places.own[i]).codes;
+  template <class Finder>
+  INLINE void start(const Finder& finder, const Places<S>& places) {
+    UNROLL for (int i = 0; i < places.COUNT; ++i) rows[i] = finder.row(places.own[i]).codes;
   }
 
   INLINE void finish(To& to, const Reader&) const {
@@ -2104,13 +2231,15 @@ struct TileDecode {
   static constexpr bool IS_COPIED = false;
   static constexpr int RUNS = Places<S>::COUNT * To::PANELS;
   static constexpr float HEADROOM = ROTATES_BACK ? 4 : 1;  // A row's errors can gather in one channel.
+  static constexpr bool KNOWS_BOUND = F::ROUTE == Route::CONVERTED && AHEAD == RUNS;  // It has all its scales early.
   PackedRow rows[Places<S>::COUNT];
   Vector runs[AHEAD][RUN_VECTORS];
 
   static INLINE float outer(const Reader& reader) { return Factors<F>(reader.tensor.scale).outer * HEADROOM; }
 
-  INLINE void start(const Reader& reader, const Places<S>& places) {
-    UNROLL for (int i = 0; i < places.COUNT; ++i) rows[i] = reader.row(places.own[i]);
+  template <class Finder>
+  INLINE void start(const Finder& finder, const Places<S>& places) {
+    UNROLL for (int i = 0; i < places.COUNT; ++i) rows[i] = finder.row(places.own[i]);
     restart();
   }
 
@@ -2118,12 +2247,22 @@ struct TileDecode {
     UNROLL for (int run = 0; run < AHEAD; ++run) fetch(run);
   }
 
+  // No value that this thread will store is larger.
+  INLINE float bound(const Reader& reader) const {
+    static_assert(KNOWS_BOUND);
+    const float inner = Factors<F>(reader.tensor.scale).inner;
+    float step = 0;
+    UNROLL for (int run = 0; run < RUNS; run += F::SCALES_PER_ROW == 1 ? To::PANELS : 1)
+      UNROLL for (int v = 0; v < RUN_VECTORS; v += ALIKE) step = fmaxf(step, fabsf(Pairs::step(runs[run][v], inner)));
+    return step * Pairs::REACH;
+  }
+
   // The values are multiplied by `shrink`. If they stay rotated, this returns a bound on those that the thread stored.
   INLINE float finish(To& to, const Reader& reader, float shrink = 1) {
     const float inner = Factors<F>(reader.tensor.scale).inner * (shrink / HEADROOM);
     float largest = 0;
     UNROLL for (int i = 0; i < Places<S>::COUNT; ++i) {
-      if constexpr (ROTATES_BACK && Pairs::HAS_EXACT_SUMS) rotate_codes(to, i, inner * Row::FACTOR);
+      if constexpr (ROTATES_BACK && ROTATES_CODES) rotate_codes(to, i, inner * Row::FACTOR);
       else if constexpr (ROTATES_BACK) rotate_values(to, i, inner * Row::FACTOR);
       else largest = fmaxf(largest, decode(to, i, inner));
     }
@@ -2135,6 +2274,10 @@ struct TileDecode {
   using Row = Basis<F, RUN_VECTORS * VECTOR, KEY_LANES>;
   static constexpr Type TYPE = Spec::Q_TYPE;
   static constexpr int LANE_CHANNELS = F::WIDTH / KEY_LANES;
+  static constexpr int ALIKE =  // So many vectors have the same scale.
+      F::CHANNEL_BLOCK % (RUN_VECTORS * VECTOR) == 0 ? RUN_VECTORS : F::CHANNEL_BLOCK == 16 ? 2 : 1;
+  static constexpr bool ROTATES_CODES =
+      F::IS_INTEGER && F::IS_PRODUCT && F::SCALES_PER_ROW == 1 && !HAS_SPLIT_NIBBLES<F> && CodeHadamard<F>::FITS;
   // Where a key's two lanes need the same scale and bias, each can load one and trade.
   // That costs a shuffle, so only MLA does it, to ask for each byte once.
   static constexpr bool TRADES =
@@ -2184,34 +2327,43 @@ struct TileDecode {
       place(to, i, n / RUN_VECTORS, n % RUN_VECTORS) = packed(x[n]);
   }
 
-  // The bare elements turn back, two at a time and exactly. Then the row's one scale goes on.
+  // The bare codes turn back exactly. Then the row's one scale goes on.
   INLINE void rotate_codes(To& to, int i, float inner) {
-    constexpr Type EXACT = Type::FLOAT16;
-    uint32 pairs[LANE_CHANNELS / 2];
+    CodeHadamard<F> row;
     float step;
     for_vectors(i, [&](const Vector& vector, int panel, int v) {
       if (panel == 0 && v == 0) step = Pairs::step(vector, inner);
-      UNROLL for (int n = 0; n < VECTOR / 2; ++n)
-        pairs[(panel * RUN_VECTORS + v) * VECTOR / 2 + n] = integer_pair<F, EXACT>(Pairs::codes(vector, v, n), 0);
+      row.set(panel * RUN_VECTORS + v, vector.codes);
     });
-    hadamard_of_pairs(pairs);
-    UNROLL for (int n = 0; n < LANE_CHANNELS / VECTOR; ++n) {
-      float x[VECTOR];
-      UNROLL for (int c = 0; c < VECTOR; ++c) {
-        const int own = n * VECTOR + c;
-        x[c] = c % 2 ? high_of<EXACT>(pairs[own / 2]) : low_of<EXACT>(pairs[own / 2]);
-        if (own == 0 && Row::channel(0) == 0) x[c] -= F::HALF * F::WIDTH;  // A constant row turns into one channel.
-        x[c] *= step * Row::sign(own);
+    row.combine_vectors();
+    // Without its last two bits, the step times RAISED is exact.
+    step = float_from_bits(__float_as_uint(step) & ~3u);
+    const float lane_step = float_from_bits(__float_as_uint(step) ^ threadIdx.x << 31);  // Odd lanes negate it.
+    UNROLL for (int first = 0; first < row.VECTORS; first += 2) {
+      float x[2][VECTOR];
+      row.finish(first, x);
+      UNROLL for (int n = first; n < first + 2; ++n) {
+        UNROLL for (int c = 0; c < VECTOR; ++c) {
+          const int channel = (n / RUN_VECTORS * KEY_LANES * RUN_VECTORS + n % RUN_VECTORS) * VECTOR + c;
+          const bool lanes_differ = is_negated(channel) != is_negated(channel + RUN_VECTORS * VECTOR);
+          const float own = lanes_differ ? lane_step : step, offset = own * row.RAISED, sum = x[n % 2][c];
+          // With bfloat16's range, the offset could overflow.
+          if constexpr (TYPE == Type::BFLOAT16) x[n % 2][c] = (sum - row.RAISED) * (is_negated(channel) ? -own : own);
+          else x[n % 2][c] = is_negated(channel) ? fmaf(sum, -own, offset) : fmaf(sum, own, -offset);
+        }
+        place(to, i, n / RUN_VECTORS, n % RUN_VECTORS) = packed(x[n % 2]);
       }
-      place(to, i, n / RUN_VECTORS, n % RUN_VECTORS) = packed(x);
     }
   }
 
   static INLINE uint32 first_vector(int panel) { return (panel * KEY_LANES + threadIdx.x % KEY_LANES) * RUN_VECTORS; }
 
-  // Passes and panels leave the swizzle as it is, so a thread has only four addresses to compute.
+  // Passes and panels leave the swizzle as it is, and a run's vectors differ in two bits. So one address is kept,
+  // except over a latent, where that makes ptxas spill.
   static INLINE uint4& place(To& to, int i, int panel, int v) {
-    return (&to.at(Places<S>::key(0), first_vector(0) + v))[(panel * S::KEYS + i * PASS_KEYS) * 8];
+    const uint32 key = Places<S>::key(0), offset = (panel * S::KEYS + i * PASS_KEYS) * 8;
+    if constexpr (Spec::V_IN_K) return (&to.at(key, first_vector(0) + v))[offset];
+    else return static_cast<uint4*>(__cvta_shared_to_generic(to.address(key, first_vector(0)) ^ v * 16))[offset];
   }
 
   static INLINE uint4 packed(const float* x) {
@@ -2223,7 +2375,6 @@ struct TileDecode {
     PackedRow row = rows[run / To::PANELS];
     if (TRADES && threadIdx.x % KEY_LANES) row.scales = row.biases;
     const uint32 first = first_vector(run % To::PANELS);
-    constexpr int ALIKE = F::CHANNEL_BLOCK % (RUN_VECTORS * VECTOR) == 0 ? RUN_VECTORS : F::CHANNEL_BLOCK == 16 ? 2 : 1;
     Vector(&vectors)[RUN_VECTORS] = runs[run % AHEAD];
     UNROLL for (int v = 0; v < RUN_VECTORS; ++v) {
       vectors[v] = Reader::fetch(row, first + v);
@@ -2239,7 +2390,51 @@ struct TileDecode {
   }
 };
 
-// ---- What prefill's producer hands to its consumers (cuda/hopper/prefill_stages.h)
+// ---- Where one head's packed rows lie (cuda/hopper/row_finder.h)
+//
+// What their addresses have in common is added up once. It goes through a shuffle, or else ptxas would save registers
+// by adding it up again for every tile.
+
+template <class S, class Reader>
+struct RowFinder {
+  using F = typename Reader::F;
+  const Reader& reader;
+  PackedRow head = {};
+
+  // The whole warp must call this.
+  INLINE RowFinder(const Reader& reader, const RowTile& tile) : reader(reader) {
+    if constexpr (S::STORAGE == Storage::ARRAYS) {
+      const auto start = [&](const Array<3>& array, uint32 lane_bytes, int lane) {
+        const uint64 first = uint64(array.at(S::PAGED ? 0 : tile.request.index, reader.kv_head, 0));
+        const uint64 own = __shfl_sync(ALL_LANES, first + threadIdx.x % KEY_LANES * lane_bytes, lane);
+        return static_cast<const char*>(__cvta_global_to_generic(own));
+      };
+      const Tensor& arrays = reader.tensor;
+      head = {start(arrays.codes, RUN_BYTES, lane_index() % KEY_LANES), start(arrays.scales, 1, 0),
+              start(arrays.biases, 1, 0)};
+    }
+  }
+
+  template <class Where>
+  INLINE PackedRow row(Where place) const {
+    if constexpr (S::STORAGE == Storage::ARRAYS) {
+      const auto offset = [&](const Array<3>& array, uint32 tokens) {
+        return (S::PAGED ? uint32(place.page) * array.stride[0] : 0) + uint32(place.slot) / tokens * array.stride[2];
+      };
+      const Tensor& arrays = reader.tensor;
+      // A lane keeps the address of its own run. TileDecode adds what is taken off here, so neither costs anything.
+      return {head.codes + offset(arrays.codes, 1) - threadIdx.x % KEY_LANES * RUN_BYTES,
+              head.scales + offset(arrays.scales, F::TOKEN_BLOCK), head.biases + offset(arrays.biases, F::TOKEN_UNIT)};
+    } else {
+      return reader.row(place);
+    }
+  }
+
+ private:
+  static constexpr uint32 RUN_BYTES = RUN_VECTORS * Reader::CODE_BYTES;
+};
+
+// ---- Which keys a stage holds (cuda/hopper/keys_note.h)
 //
 // Only the producer goes through the keys. It says in a note which ones a stage holds, and ends each source with a
 // stage of K that holds none. So the two sides cannot disagree on the number of turns, whatever the tables say.
@@ -2248,11 +2443,19 @@ template <int COUNT>
 struct KeysNote {
   bool has_keys, needs_mask;
   bool has_bad_page;  // This is set only at the end of a source.
+
+  // One whole warp must call this.
+  template <class Keys>
+  INLINE void write(const Keys& from) {
+    const bool is_masked = from.needs_mask();
+    if (lane_index() == 0) has_keys = true, needs_mask = is_masked;
+    if (is_masked) describe(from);
+  }
+
   int first_key;
   Span present;
   Verdict verdicts[COUNT / WARP_SIZE];
 
-  // The whole warp must call this.
   template <class Keys>
   INLINE void describe(const Keys& from) {
     const Span span = from.present();
@@ -2280,6 +2483,8 @@ INLINE void mask_noted(Rows& rows, const Args& args, RowTile tile, const KeysNot
   tile.keys = note.present;
   rows.mask(NotedKeys<COUNT>{{args, tile, note.first_key}, note});
 }
+
+// ---- What prefill's producer hands to its consumers (cuda/hopper/prefill_stages.h)
 
 // Rows that stay rotated may be 16 times the originals. A tile of them that would pass float16's range is shrunk.
 struct ValuesNote {
@@ -2336,22 +2541,24 @@ struct Producer {
   INLINE void supply_piece(const RowTile tile) {
     const typename S::KReader k_reader = {S::k(args, tile), tile.kv_head};
     const typename S::VReader v_reader = {S::v(args, tile), tile.kv_head};
+    const RowFinder<S, typename S::KReader> k_rows(k_reader, tile);
+    const RowFinder<S, typename S::VReader> v_rows(v_reader, tile);
     typename S::template KLoad<S> k;
     typename S::template VLoad<S> v;
 
     auto keys = SeenKeys<S>::first(args, tile);
     if (!keys) return;
     Places<S> places(keys, has_bad_page);
-    k.start(k_reader, places);
+    k.start(k_rows, places);
     NO_UNROLL for (bool has_next = true; has_next; ++turns.k, ++turns.v) {
-      v.start(v_reader, places);
+      v.start(v_rows, places);
       turns.k.acquire();
-      write_note(keys);
+      if (warp_index() == C::WARPS) turns.k.note().write(keys);
       k.finish(turns.k.stage(), k_reader);
       turns.k.template commit<k.IS_COPIED>();
 
       ++keys;
-      if ((has_next = bool(keys))) k.start(k_reader, places = Places<S>(keys, has_bad_page));
+      if ((has_next = bool(keys))) k.start(k_rows, places = Places<S>(keys, has_bad_page));
       turns.v.acquire();
       if constexpr (MAY_SHRINK<S>) finish_within_range(v, v_reader);
       else v.finish(turns.v.stage(), v_reader);
@@ -2359,25 +2566,21 @@ struct Producer {
     }
   }
 
-  template <class Keys>
-  INLINE void write_note(const Keys& keys) const {
-    if (warp_index() != C::WARPS) return;
-    auto& note = turns.k.note();
-    const bool needs_mask = keys.needs_mask();
-    if (is_leader()) note.has_keys = true, note.needs_mask = needs_mask;
-    if (needs_mask) note.describe(keys);
-  }
-
   template <class Load, class Reader>
   INLINE void finish_within_range(Load& v, const Reader& reader) const {
     float shrink = 1;
-    bool overflows;
-    NO_UNROLL do {
-      pin(shrink);  // Otherwise the compiler copies the body for the second try.
-      if (shrink != 1) v.restart();
-      overflows = Barrier::any(v.finish(turns.v.stage(), reader, shrink) > 65504 && shrink == 1);
-      if (overflows) shrink = ValuesNote::SHRINK;
-    } while (overflows);
+    if constexpr (Load::KNOWS_BOUND) {
+      if (Barrier::any(v.bound(reader) > 65504)) shrink = ValuesNote::SHRINK;
+      v.finish(turns.v.stage(), reader, shrink);
+    } else {
+      bool overflows;
+      NO_UNROLL do {
+        pin(shrink);  // Otherwise the compiler copies the body for the second try.
+        if (shrink != 1) v.restart();
+        overflows = Barrier::any(v.finish(turns.v.stage(), reader, shrink) > 65504 && shrink == 1);
+        if (overflows) shrink = ValuesNote::SHRINK;
+      } while (overflows);
+    }
     if (is_leader()) turns.v.note().is_shrunk = shrink != 1;
   }
 };
@@ -2419,11 +2622,11 @@ struct Consumer {
     wgmma_wait<0>(rows.scores);
     take_softmax(scaled);
     turns.v.template wait<VLoad::IS_COPIED>();
-    rescale_output();
+    rescale_output(false);
     round_weights();
 
     NO_UNROLL while (wait_for_keys<KLoad>()) {
-      shrink_output<S>();
+      const bool is_shrunk = shrink_output<S>();
       start_scores();
       start_values();
       wgmma_wait<1>(rows.scores);
@@ -2431,15 +2634,16 @@ struct Consumer {
       // This wait is a loop, which also keeps ptxas from lifting the next one above the exponentials.
       ++turns.v;
       turns.v.template wait<VLoad::IS_COPIED>();
-      finish_values<S>(turns.v.previous());
-      rescale_output();
+      finish_values(turns.v.previous());
+      rescale_output(is_shrunk);
       round_weights();
       carry.take(rows, ++tiles);
     }
 
-    shrink_output<S>();
+    const bool is_shrunk = shrink_output<S>();
     start_values();
-    finish_values<S>(turns.v);
+    finish_values(turns.v);
+    if (is_shrunk) rows.scale_output(1 / ValuesNote::SHRINK);
     ++turns.v;
     carry.give_back(rows, tiles);
   }
@@ -2458,7 +2662,7 @@ struct Consumer {
   INLINE void release_keys() { turns.k.release(), ++turns.k; }
 
   INLINE void start_scores() {
-    const Descriptor queries = q.channels(0, first_row).uniform(), keys = turns.k.stage().channels(0).uniform();
+    const Descriptor queries = q.channels(0, first_row), keys = turns.k.stage().channels(0);
     wgmma_fence(rows.scores);
     UNROLL for (int step = 0; step < Spec::HEAD_DIM / 16; ++step)
       wgmma(rows.scores[0], queries + q.step_bytes(step), keys + turns.k.stage().step_bytes(step), step > 0);
@@ -2466,7 +2670,7 @@ struct Consumer {
   }
 
   INLINE void start_values() {
-    const Descriptor values = turns.v.stage().rows(0).uniform();
+    const Descriptor values = turns.v.stage().rows(0);
     wgmma_fence(rows.out, weights);
     UNROLL for (int step = 0; step < Rows::KEY_STEPS; ++step)
       wgmma<true>(rows.out[0], weights[step], values + step * turns.v.stage().ROW_STEP_BYTES);
@@ -2475,14 +2679,15 @@ struct Consumer {
 
   // A shrunk tile is added to an output that is shrunk as much.
   template <class S>
-  INLINE void shrink_output() {
-    if (MAY_SHRINK<S> && __any_sync(ALL_LANES, turns.v.note().is_shrunk)) rows.scale_output(ValuesNote::SHRINK);
+  INLINE bool shrink_output() {
+    const bool is_shrunk = MAY_SHRINK<S> && __any_sync(ALL_LANES, turns.v.note().is_shrunk);
+    if (is_shrunk) rows.scale_output(ValuesNote::SHRINK);
+    return is_shrunk;
   }
 
-  template <class S, class Turn>
+  template <class Turn>
   INLINE void finish_values(Turn turn) {
     wgmma_wait<0>(rows.out, weights);
-    if (MAY_SHRINK<S> && __any_sync(ALL_LANES, turn.note().is_shrunk)) rows.scale_output(1 / ValuesNote::SHRINK);
     turn.release();
   }
 
@@ -2521,10 +2726,12 @@ struct Consumer {
     for_scores([&](int i, float& score) { softmax[i].sum += score = ex2(fmaf(score, factor * LOG2_E, offsets[i])); });
   }
 
-  INLINE void rescale_output() {
-    if (!is_behind) return;
-    UNROLL for (int i = 0; i < 2; ++i)
-      UNROLL for (int n = 0; n < Rows::VALUES; ++n) rows.value(i, n) *= rescales[i];
+  INLINE void rescale_output(bool is_shrunk) {
+    if (!is_behind && !is_shrunk) return;
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const float factor = (is_behind ? rescales[i] : 1) * (is_shrunk ? 1 / ValuesNote::SHRINK : 1);
+      UNROLL for (int n = 0; n < Rows::VALUES; ++n) rows.value(i, n) *= factor;
+    }
   }
 
   INLINE void round_weights() {
@@ -2563,14 +2770,11 @@ template <class C>
 INLINE void consume(const Args& args, const Split& split, HopperShared<C>& shared, int warpgroup) {
   raise_registers<C::CONSUMER_REGISTERS>();
   const RowTile& tile = split.tile;
-  if (tile.keys.begin < tile.keys.end) load_q<C>(shared.q, args, tile);
-  cp_async_commit();
-  cp_async_wait<0>();
-  proxy_fence();
-  NamedBarrier<1, C::THREADS>::sync();
+  stage_q<C>(shared.q, args, tile);
 
-  Consumer<C> consumer(args, tile, shared, warpgroup);
+  Consumer<C> consumer(args, tile, uniform<C::THREADS>(shared), warpgroup);
   consumer.template attend<C>();
+  if constexpr (Routed<typename C::V, true>::IS_INTERLEAVED) deinterleave(consumer.rows);
   if constexpr (C::V::IS_ROTATED) Basis<typename C::V, 2, 4>::rotate_rows_back(consumer.rows);
   float factor = output_factor<C>(args, tile);
   if constexpr (IS_CACHE<C>) {
@@ -2660,7 +2864,8 @@ struct Config : Source {
   template <class S> using VLoad = TileDecode<S, VReader, 4, true, false, true>;
 };
 static_assert(1024 + sizeof(HopperShared<Config>) == 166912, "Python sizes the launch");
-static_assert(Config::PRODUCER_REGISTERS + 2 * Config::CONSUMER_REGISTERS <= 3 * 168, "A warpgroup would wait forever");
+static_assert(Config::PRODUCER_REGISTERS + 2 * Config::CONSUMER_REGISTERS <= 3 * EVEN_REGISTERS,
+              "A warpgroup would wait forever");
 
 KERNEL(Config::THREADS + WARPGROUP_SIZE, 1) wgmma_prefill(const Args args) {
   for_splits<Config>(args, [&](const Split& split) { attend_wgmma_prefill<Config>(args, split); });
