@@ -17,8 +17,7 @@ struct Routed : F {
   static constexpr float DIVISOR =
       ROUTE == Route::CONVERTED && Spec::Q_TYPE == Type::FLOAT16 ? 1 << clamp(F::BITS - 2, 0, 6) : 1;
   // Pair n is then channels n and n + 4, which lie half a word apart. The output is put in order before it is turned.
-  static constexpr bool IS_INTERLEAVED = ROUTE == Route::CONVERTED && F::IS_ROTATED && F::BITS == 4 && F::HALF > 0 &&
-                                         F::ELEMENT == Element::UNSIGNED && !HAS_SPLIT_NIBBLES<F>;
+  static constexpr bool IS_INTERLEAVED = ROUTE == Route::CONVERTED && F::IS_ROTATED && F::BITS == 4 && F::HALF > 0;
 };
 
 // Pair n is channels 2n and 2n + 1, of the vector that is number v among 32 channels.

@@ -104,7 +104,7 @@ struct TileDecode {
   static constexpr int ALIKE =  // So many vectors have the same scale.
       F::CHANNEL_BLOCK % (RUN_VECTORS * VECTOR) == 0 ? RUN_VECTORS : F::CHANNEL_BLOCK == 16 ? 2 : 1;
   static constexpr bool ROTATES_CODES =
-      F::IS_INTEGER && F::IS_PRODUCT && F::SCALES_PER_ROW == 1 && !HAS_SPLIT_NIBBLES<F> && CodeHadamard<F>::FITS;
+      F::IS_INTEGER && F::IS_PRODUCT && F::SCALES_PER_ROW == 1 && CodeHadamard<F>::FITS;
   // Where a key's two lanes need the same scale and bias, each can load one and trade.
   // That costs a shuffle, so only MLA does it, to ask for each byte once.
   static constexpr bool TRADES =
