@@ -1991,8 +1991,7 @@ struct Routed : F {
   static constexpr float DIVISOR =
       ROUTE == Route::CONVERTED && Spec::Q_TYPE == Type::FLOAT16 ? 1 << clamp(F::BITS - 2, 0, 6) : 1;
   // Pair n is then channels n and n + 4, which lie half a word apart. The output is put in order before it is turned.
-  static constexpr bool IS_INTERLEAVED = ROUTE == Route::CONVERTED && F::IS_ROTATED && F::BITS == 4 && F::HALF > 0 &&
-                                         F::ELEMENT == Element::UNSIGNED && !HAS_SPLIT_NIBBLES<F>;
+  static constexpr bool IS_INTERLEAVED = ROUTE == Route::CONVERTED && F::IS_ROTATED && F::BITS == 4 && F::HALF > 0;
 };
 
 // Pair n is channels 2n and 2n + 1, of the vector that is number v among 32 channels.
@@ -2122,12 +2121,15 @@ struct CodeHadamard {
 
   // Vectors v and v + 1 of the result, each item plus RAISED. The whole warp must call this.
   INLINE void finish(int v, float (&x)[2][VECTOR]) const {
-    UNROLL for (int n = 0; n < VECTOR / 2; ++n)
+    UNROLL for (int n = 0; n < VECTOR / 2; ++n) {
+      uint32 sums[4];
       asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
           " {%10, %10, %10, %10};"
-          : "=r"(bits(x[0][2 * n])), "=r"(bits(x[0][2 * n + 1])), "=r"(bits(x[1][2 * n])), "=r"(bits(x[1][2 * n + 1]))
+          : "=r"(sums[0]), "=r"(sums[1]), "=r"(sums[2]), "=r"(sums[3])
           : "r"(words[0][v]), "r"(words[0][v + 1]), "r"(words[1][v]), "r"(words[1][v + 1]), "r"(signs(0, n)),
             "r"(signs(1, n)), "r"(__float_as_uint(RAISED)));
+      UNROLL for (int i = 0; i < 4; ++i) x[i / 2][2 * n + i % 2] = __uint_as_float(sums[i]);
+    }
     // A constant in all the bytes turns into the first lane's first item.
     const float is_first = lane_index() % 2 == 0;
     UNROLL for (int i = 0; i < 2; ++i) x[i][0] = fmaf(is_first, -excess(v + i), x[i][0]);
@@ -2157,8 +2159,6 @@ struct CodeHadamard {
     }
     return from / 2 != to / 2 ? 0 : (column % 2 ? odd : even) ^ (from & to & 1 ? 0xfefefefe : 0);
   }
-
-  static INLINE uint32& bits(float& x) { return reinterpret_cast<uint32&>(x); }
 
   static INLINE void combine_two(uint32& a, uint32& b) {
     const uint32 sum = a + b;
@@ -2277,7 +2277,7 @@ struct TileDecode {
   static constexpr int ALIKE =  // So many vectors have the same scale.
       F::CHANNEL_BLOCK % (RUN_VECTORS * VECTOR) == 0 ? RUN_VECTORS : F::CHANNEL_BLOCK == 16 ? 2 : 1;
   static constexpr bool ROTATES_CODES =
-      F::IS_INTEGER && F::IS_PRODUCT && F::SCALES_PER_ROW == 1 && !HAS_SPLIT_NIBBLES<F> && CodeHadamard<F>::FITS;
+      F::IS_INTEGER && F::IS_PRODUCT && F::SCALES_PER_ROW == 1 && CodeHadamard<F>::FITS;
   // Where a key's two lanes need the same scale and bias, each can load one and trade.
   // That costs a shuffle, so only MLA does it, to ask for each byte once.
   static constexpr bool TRADES =
@@ -2409,6 +2409,7 @@ struct RowFinder {
         const uint64 own = __shfl_sync(ALL_LANES, first + threadIdx.x % KEY_LANES * lane_bytes, lane);
         return static_cast<const char*>(__cvta_global_to_generic(own));
       };
+      // Lanes share scales and biases. Those addresses vary by lane only so that the compiler must keep the shuffle.
       const Tensor& arrays = reader.tensor;
       head = {start(arrays.codes, RUN_BYTES, lane_index() % KEY_LANES), start(arrays.scales, 1, 0),
               start(arrays.biases, 1, 0)};

@@ -39,12 +39,15 @@ struct CodeHadamard {
 
   // Vectors v and v + 1 of the result, each item plus RAISED. The whole warp must call this.
   INLINE void finish(int v, float (&x)[2][VECTOR]) const {
-    UNROLL for (int n = 0; n < VECTOR / 2; ++n)
+    UNROLL for (int n = 0; n < VECTOR / 2; ++n) {
+      uint32 sums[4];
       asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
           " {%10, %10, %10, %10};"
-          : "=r"(bits(x[0][2 * n])), "=r"(bits(x[0][2 * n + 1])), "=r"(bits(x[1][2 * n])), "=r"(bits(x[1][2 * n + 1]))
+          : "=r"(sums[0]), "=r"(sums[1]), "=r"(sums[2]), "=r"(sums[3])
           : "r"(words[0][v]), "r"(words[0][v + 1]), "r"(words[1][v]), "r"(words[1][v + 1]), "r"(signs(0, n)),
             "r"(signs(1, n)), "r"(__float_as_uint(RAISED)));
+      UNROLL for (int i = 0; i < 4; ++i) x[i / 2][2 * n + i % 2] = __uint_as_float(sums[i]);
+    }
     // A constant in all the bytes turns into the first lane's first item.
     const float is_first = lane_index() % 2 == 0;
     UNROLL for (int i = 0; i < 2; ++i) x[i][0] = fmaf(is_first, -excess(v + i), x[i][0]);
@@ -74,8 +77,6 @@ struct CodeHadamard {
     }
     return from / 2 != to / 2 ? 0 : (column % 2 ? odd : even) ^ (from & to & 1 ? 0xfefefefe : 0);
   }
-
-  static INLINE uint32& bits(float& x) { return reinterpret_cast<uint32&>(x); }
 
   static INLINE void combine_two(uint32& a, uint32& b) {
     const uint32 sum = a + b;

@@ -18,6 +18,7 @@ struct RowFinder {
         const uint64 own = __shfl_sync(ALL_LANES, first + threadIdx.x % KEY_LANES * lane_bytes, lane);
         return static_cast<const char*>(__cvta_global_to_generic(own));
       };
+      // Lanes share scales and biases. Those addresses vary by lane only so that the compiler must keep the shuffle.
       const Tensor& arrays = reader.tensor;
       head = {start(arrays.codes, RUN_BYTES, lane_index() % KEY_LANES), start(arrays.scales, 1, 0),
               start(arrays.biases, 1, 0)};
