@@ -4,13 +4,15 @@
 // A Dot says what a lane of an operand holds: DEPTH values, which one instruction multiplies and adds together.
 
 struct Float32Dot {
+  using Sums = Floats;
   static constexpr int DEPTH = 1;
+  static INLINE Floats broadcast(const float* x) { return splat(*x); }
   static INLINE Floats pack(const Floats* x) { return *x; }
   static INLINE void add(Floats& sum, Floats a, Floats b) { add_product(sum, a, b); }
 };
 //% if "bf16" in target.features
 
-struct BFloat16Dot {
+struct BFloat16Dot : Float32Dot {
   static constexpr int DEPTH = 2;
 
   static INLINE Floats pack(const Floats* x) {
@@ -23,21 +25,26 @@ struct BFloat16Dot {
 };
 //% endif
 
-// A fragment is the part of a product that is in registers: up to this many vectors of rows, by this many columns.
-constexpr int FRAGMENT_VECTORS = 3, FRAGMENT_COLUMNS = min(REGISTERS / 4, LANES);
+// A fragment is the part of a product that is in registers: a few vectors of rows, by this many columns.
+constexpr int COLUMNS = min(REGISTERS / 4, LANES);
 
-// sums[n][i] += a[n][step] * b[i * ACROSS + step * ALONG], for each step from `begin` up to `end`.
+// sums[n][i] += a[n][step] * b[i * ACROSS + step * ALONG], for each step from `begin` up to `end`. They go in twos.
 template <class Dot, int ACROSS, int ALONG, int VECTORS, int LENGTH>
-INLINE void gemm(Floats (&sums)[VECTORS][FRAGMENT_COLUMNS], const Floats (*a)[LENGTH], const float* b, int begin,
+INLINE void gemm(typename Dot::Sums (&sums)[VECTORS][COLUMNS], const Floats (*a)[LENGTH], const float* b, int begin,
                  int end) {
-  _Pragma("GCC unroll 2") for (int64 step = begin; step < end; step++) {
-    Floats x[VECTORS];
-    UNROLL for (int n = 0; n < VECTORS; n++) x[n] = a[n][step];
-    UNROLL for (int i = 0; i < FRAGMENT_COLUMNS; i++) {
-      const Floats y = splat(b[i * ACROSS + step * ALONG]);
-      UNROLL for (int n = 0; n < VECTORS; n++) Dot::add(sums[n][i], x[n], y);
+  const Floats *rows = *a + begin, *const last = *a + end;
+  b += begin * ALONG;
+  NO_UNROLL do {
+    UNROLL for (int step = 0; step < 2; step++) {
+      Floats x[VECTORS];
+      UNROLL for (int n = 0; n < VECTORS; n++) x[n] = rows[n * LENGTH + step];
+      UNROLL for (int i = 0; i < COLUMNS; i++) {
+        const Floats y = Dot::broadcast(b + i * ACROSS + step * ALONG);
+        UNROLL for (int n = 0; n < VECTORS; n++) Dot::add(sums[n][i], x[n], y);
+      }
     }
-  }
+    b += 2 * ALONG;
+  } while ((rows += 2) != last);
 }
 
 // Calls visit(Constant<count>), for a count from 1 to MOST.

@@ -43,6 +43,11 @@ INLINE Uints pick_bytes(Uints bytes, Uints picks) {
   return picked;
 }
 
+INLINE Floats square_root(Floats x) {
+  asm("vsqrtps %0, %0" : "+" VREG(x));
+  return x;
+}
+
 // Rounding to words may cause this relative error, by an estimate that runs high. It is half of the output's bound.
 constexpr float WORD_TOLERANCE = Spec::Q_TYPE == Type::FLOAT16 ? 1e-3f : 5e-3f;
 

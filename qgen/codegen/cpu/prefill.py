@@ -7,18 +7,27 @@ from qgen.codegen.variant import SERVED_QUERIES, Variant
 from qgen.ir.schedule import Schedule
 from qgen.ir.target import Target
 
-_TILE_BYTES = 256 << 10  # A row tile's q and sums then stay in the second-level cache.
+_TILE_BYTES = 1 << 20  # of a row tile's q and sums, which each key tile goes through once
+_LEAST_WORD_CHANNELS = 128  # With fewer in K and V together, rounding costs more than the products save.
+
+
+def methods(variant: Variant, target: Target) -> tuple[str, ...]:
+    """The best comes first. Sixteen bits are too few for float32 queries."""
+    if variant.spec.dtype == "float32" or target.arch == "neon":
+        return ("float32",)
+    dot = ("bfloat16",) if variant.spec.dtype == "bfloat16" and "bf16" in target.features else ()
+    is_wide = variant.k.width + variant.v.width >= _LEAST_WORD_CHANNELS
+    return (*dot, "words", "float32") if is_wide else (*dot, "float32", "words")
 
 
 @lru_cache(maxsize=1024)
 def schedules(variant: Variant, target: Target) -> tuple[Schedule, ...]:
-    has_dot = variant.spec.dtype == "bfloat16" and "bf16" in target.features
     row_bytes = 4 * (variant.k.width + variant.v.width)
     # Each is a whole number of fragments on every target.
     heights = sorted((240, 96, 48, 480), key=lambda rows: rows * row_bytes > _TILE_BYTES and rows)
     return tuple(
         Schedule(kernel="prefill", rows=rows, keys=keys, stages=1, method=method)
-        for method in (("bfloat16", "float32") if has_dot else ("float32",))
+        for method in methods(variant, target)
         for rows in heights
         for keys in ((128, 64, 32, 256) if row_bytes <= 2048 else (64, 32, 128))
     )
@@ -26,4 +35,12 @@ def schedules(variant: Variant, target: Target) -> tuple[Schedule, ...]:
 
 @lru_cache(maxsize=1024)
 def module(variant: Variant, target: Target, schedule: Schedule) -> Module:
-    return variant.module("prefill", "cpu/prefill.cpp", target, *SERVED_QUERIES, schedule=schedule)
+    in_words = schedule.method == "words"
+    # A user's function could magnify the rounding of a score.
+    products = {"QK": in_words and not variant.spec.score_mod, "PV": in_words}
+    return variant.module(
+        "prefill", "cpu/prefill.cpp", target, *SERVED_QUERIES, schedule=schedule,
+        products={role: "Word" if is_rounded else "Float" for role, is_rounded in products.items()},
+        # A product of words passes through a register of its own.
+        fragment_vectors=2 if in_words and target.vector_registers == 16 else 3,
+    )  # fmt: skip
