@@ -42,7 +42,7 @@ struct Both : KIND<Config> {
     ("kernel", "kind", "products", "queries"),
     [
         (decode, "Decode", "using QK = FloatQK<Swapped>; using PV = FloatPV<Swapped>;", 1),
-        (prefill, "Prefill", "", 9),
+        (prefill, "Prefill", "using QK = FloatTileQK<Swapped>; using PV = FloatTilePV<Swapped>;", 9),
     ],
     ids=["decode", "prefill"],
 )
@@ -86,7 +86,7 @@ def test_prefill_keeps_the_stores_of_rows_that_are_one_vector_wide():
     ],
 )
 def test_each_request_has_one_launch(gqa, facts, entries):
-    variant = variant_of(qgen.AttentionSpec(head_dim=64, gqa=gqa, key_blocks="lists" in facts))
+    variant = variant_of(qgen.AttentionSpec(head_dim=64, gqa=gqa, k_format="int8", v_format="int8", key_blocks="lists" in facts))
     problem = Problem(batch=8, kv_heads=2, kv_len=512, processors=2, **facts)
     launches = plan_attention(variant, problem, Target("avx2")).launches
     assert [launch.entry for launch in launches] == entries

@@ -69,9 +69,10 @@ def test_uniform_data_sharp_scores_and_outliers(dtype, queries, backend):
 
 
 @pytest.mark.parametrize("loud", ["q's channel", "k's channel", "key"])
-def test_a_loud_channel_or_key_on_the_cpu(loud):
+@pytest.mark.parametrize("queries", [1, 8])
+def test_a_loud_channel_or_key_on_the_cpu(queries, loud):
     for seed in range(3):
-        q, k, v = RealisticCase((), seed=seed).arrays()
+        q, k, v = RealisticCase((), queries=queries, seed=seed).arrays()
         if loud == "q's channel":
             q[..., 3], k[..., 3] = 1000, 0
         elif loud == "k's channel":  # It moves the scores no more than any other.
@@ -84,29 +85,63 @@ def test_a_loud_channel_or_key_on_the_cpu(loud):
 
 
 @pytest.mark.parametrize("signs", [1, np.resize([1, -1], 128)], ids=["alike", "alternating"])
-def test_channels_of_q_that_round_the_same_way_on_the_cpu(signs):
+@pytest.mark.parametrize("queries", [1, 8])
+def test_channels_of_q_that_round_the_same_way_on_the_cpu(queries, signs):
     _, k, v = unit_normal()
     k = k / 4 + normal(3, (600, 1))
     k[..., 3] = 0
     for loudest in range(20, 60, 7):
-        check(signs * np.where(np.arange(128) == 3, loudest, np.full((1, 4, 1, 1), 0.1)), signs * k, v, "q8_0")
+        q = np.where(np.arange(128) == 3, loudest, np.full((1, 4, queries, 1), 0.1))
+        check(signs * q, signs * k, v, "q8_0")
 
 
 @pytest.mark.parametrize("gap", [9.5, 11])
-def test_two_kinds_of_weights_that_round_opposite_ways_on_the_cpu(gap):
-    q, k, v = np.zeros((1, 4, 1, 128)), np.zeros((1, 1, 64, 128)), np.resize([-100.0, 100], (1, 1, 128, 64)).mT
+@pytest.mark.parametrize("queries", [1, 8])
+def test_two_kinds_of_weights_that_round_opposite_ways_on_the_cpu(queries, gap):
+    q, k = np.zeros((1, 4, queries, 128)), np.zeros((1, 1, 64, 128))
+    v = np.resize([-100.0, 100], (1, 1, 128, 64)).mT
     q[..., 0], k[:, :, 1::2, 0], k[:, :, 0, 0] = 128**0.5, 1, gap
     v[:, :, 0] = 100 * (np.arange(128) % 32 == 5)
     check(q, k, v, "q8_0")
 
 
 @pytest.mark.parametrize("gap", [10, 11, 12])
-def test_light_weights_beside_a_key_whose_value_is_one_channel_on_the_cpu(gap):
-    q, k, v = unit_normal()
+@pytest.mark.parametrize("queries", [1, 8])
+def test_light_weights_beside_a_key_whose_value_is_one_channel_on_the_cpu(queries, gap):
+    q, k, v = unit_normal(queries)
     k, v = k / 100, v / 10 + 100
     q[..., 3], k[:, :, 0, 3] = 4, gap * 128**0.5 / 4
     v[:, :, 0] = 100 * (np.arange(128) == 5)
     check(q, k, v, "q8_0")
+
+
+def test_values_that_cancel_in_a_draft_on_the_cpu():
+    q, k, v = unit_normal(8, 64)
+    v[:, :, 32:] = -v[:, :, 31::-1] / 3
+    v[:, :, :32] = v[:, :, :32] * 0.01 - v[:, :, :31:-1]
+    check(q * 0, k, v, "float16")
+
+
+def test_quiet_channels_outlast_a_loud_one_that_cancels_on_the_cpu():
+    """Each token's quiet channels are less than half of its step."""
+    q, k, v = unit_normal(8, 1000)
+    v[...], v[..., 0] = 0.01, np.resize([1000, -1000], 1000) + 8
+    check(q * 0, k, v, "float16")
+
+
+@pytest.mark.parametrize("channels", [1, 128])
+def test_the_largest_products_of_words_do_not_overflow_on_the_cpu(channels):
+    alike = np.ones((1, 1, 64, 1)) * (np.arange(128) < channels) / channels**0.5
+    signs = np.resize([1, -1, 1], (64, 1))
+    for q_sign in (1, -1, 0):
+        check(alike[:, :, :8].repeat(4, 1) * q_sign, alike * signs, alike * (signs + 2), "float16", scale=2)
+
+
+def test_a_score_function_does_not_magnify_a_drafts_rounding_on_the_cpu():
+    q, k, v = (x.astype("f2") for x in unit_normal(8))
+    options = {"score_mod": lambda score, b, h, i, j: np.sin(score * 100) * 3}
+    out = qgen.attention(q, k, v, backend="cpu", **options)
+    assert relative_error(out, reference.attention(q, k, v, **options)) <= BOUNDS["float16"]
 
 
 @pytest.mark.parametrize("queries", [1, 40])

@@ -9,15 +9,17 @@ from qgen.ir import schedule
 from qgen.ir.schedule import Schedule
 from qgen.ir.target import Target
 
+_MOST_FLOAT_ROWS = 8
+
 
 def candidates(variant: Variant, problem: Problem, target: Target) -> tuple[Schedule, ...]:
     """The legal schedules of the main launch, the default first."""
-    if not _has_decode(variant, problem):
+    if not _has_decode(variant, problem, target):
         return prefill.schedules(variant, target)
     # A packed batch with no more queries than requests most likely has one in each.
     is_single = _queries_together(problem) <= 1 or (problem.ragged and problem.q_len <= problem.batch)
     # So do the short requests of a cache's step that also has a prompt.
-    is_single |= variant.cache is not None and _queries_together(problem) > _most_decode_queries(variant)
+    is_single |= variant.cache is not None and _queries_together(problem) > _most_decode_queries(variant, target)
     return decode.schedules(variant, target, is_single or variant.spec.batch_invariant)
 
 
@@ -28,10 +30,10 @@ def plan(variant: Variant, problem: Problem, target: Target, preferred: Sequence
         return legal[0] if variant.spec.batch_invariant else schedule.pick(legal, preferred)
 
     launches: list[Launch] = []
-    short = _most_decode_queries(variant)
+    short = _most_decode_queries(variant, target)
     if _queries_together(problem) <= short:  # Then even long requests have short tiles.
         short = max(short, problem.most_queries)
-    if _has_decode(variant, problem):
+    if _has_decode(variant, problem, target):
         module = decode.module(variant, target, pick(candidates(variant, problem, target)))
         launches.append(Launch(module, "decode", scalars={"min_queries": 0, "max_queries": short}))
     if problem.most_queries > short or not launches:
@@ -43,8 +45,11 @@ def plan(variant: Variant, problem: Problem, target: Target, preferred: Sequence
     return Plan(tuple(launches))
 
 
-def _most_decode_queries(variant: Variant) -> int:
-    return decode.TILE_ROWS // variant.spec.gqa
+def _most_decode_queries(variant: Variant, target: Target) -> int:
+    """Where only prefill multiplies in 16 bits, it overtakes decode sooner. But it never splits an invariant request."""
+    is_overtaken = prefill.methods(variant, target)[0] != "float32" and not all(decode._in_words(variant, target))
+    rows = _MOST_FLOAT_ROWS if is_overtaken and not variant.spec.batch_invariant else decode.TILE_ROWS
+    return rows // variant.spec.gqa
 
 
 def _queries_together(problem: Problem) -> int:
@@ -52,9 +57,9 @@ def _queries_together(problem: Problem) -> int:
     return min(problem.most_queries, problem.lists.block_queries) if problem.lists else problem.most_queries
 
 
-def _has_decode(variant: Variant, problem: Problem) -> bool:
+def _has_decode(variant: Variant, problem: Problem, target: Target) -> bool:
     """Whether some request may be short enough for the decode kernel."""
-    short = _most_decode_queries(variant)
+    short = _most_decode_queries(variant, target)
     return short > 0 and (problem.ragged or problem.padded or _queries_together(problem) <= short)
 
 

@@ -8,7 +8,7 @@ from qgen.ir.schedule import Schedule
 from qgen.ir.target import Target
 
 _TILE_BYTES = 1 << 20  # of a row tile's q and sums, which each key tile goes through once
-_LEAST_WORD_CHANNELS = 128  # With fewer in K and V together, rounding costs more than the products save.
+_LEAST_WORD_CHANNELS = 64  # With fewer in K and V together, rounding costs more than the products save.
 
 
 def methods(variant: Variant, target: Target) -> tuple[str, ...]:
@@ -20,6 +20,12 @@ def methods(variant: Variant, target: Target) -> tuple[str, ...]:
     return (*dot, "words", "float32") if is_wide else (*dot, "float32", "words")
 
 
+def _tile_lengths(variant: Variant, method: str, row_bytes: int) -> tuple[int, ...]:
+    if method == "words" and variant.spec.dtype == "float16":
+        return (64, 32)  # A tile's weights share 16 bits, so more of them would be too coarse.
+    return (128, 64, 32, 256) if row_bytes <= 2048 else (64, 32, 128)
+
+
 @lru_cache(maxsize=1024)
 def schedules(variant: Variant, target: Target) -> tuple[Schedule, ...]:
     row_bytes = 4 * (variant.k.width + variant.v.width)
@@ -29,7 +35,7 @@ def schedules(variant: Variant, target: Target) -> tuple[Schedule, ...]:
         Schedule(kernel="prefill", rows=rows, keys=keys, stages=1, method=method)
         for method in methods(variant, target)
         for rows in heights
-        for keys in ((128, 64, 32, 256) if row_bytes <= 2048 else (64, 32, 128))
+        for keys in _tile_lengths(variant, method, row_bytes)
     )
 
 

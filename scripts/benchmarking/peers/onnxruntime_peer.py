@@ -45,8 +45,9 @@ def attention(race, work):
 
     def make(bits, sessions):
         step = np.float32({32: 1, 8: 4 / 127, 4: 0.34}[bits])
-        inputs = {name: by_token(getattr(work, name)) for name in "qkv"}
-        inputs |= {"past_k": stored(work.k, bits, step), "past_v": stored(work.v, bits, step)}
+        v = work.k if work.latent_dim else work.v  # It needs a V as wide as K.
+        inputs = {"q": by_token(work.q), "k": by_token(work.k), "v": by_token(v)}
+        inputs |= {"past_k": stored(work.k, bits, step), "past_v": stored(v, bits, step)}
         inputs |= {"last": np.int32([work.tokens - 1]), "total": np.int32([work.tokens])}
         inputs |= dict.fromkeys(("k_scale", "v_scale") if bits < 32 else (), step[None])
         sessions += [] if sessions else [session_of(work, inputs, bits)]
@@ -62,4 +63,4 @@ def attention(race, work):
 
     for bits, tolerance in [(32, 1e-2), *([] if work.causal else [(8, 0.05), (4, 0.3)])]:
         name = f"ONNX Runtime {'float32' if bits == 32 else f'int{bits}'}"
-        work.enter_peer(race, name, partial(make, bits, []), bits, tolerance, by_head)
+        work.enter_peer(race, name, partial(make, bits, []), bits, tolerance, by_head, always_masks=True)

@@ -23,10 +23,12 @@ def attention(race, work):
         forms = {"matmul": partial(materialised, q, scale=work.scale, hidden=hidden if work.causal else None)}
         if work.causal:
             forms["SDPA"] = partial(sdpa, q, is_causal=True, enable_gqa=True)
+        elif work.latent_dim:  # Its flash kernel needs a V as wide as K.
+            forms["SDPA, folded"] = lambda k, v, folded=folded: sdpa(folded, k, k)
         else:
             forms["SDPA, folded"] = partial(sdpa, folded)
         for form, call in forms.items():
-            make = partial(lambda call, k, v: partial(call, k.clone(), v.clone()), call, k, v)
+            make = partial(lambda call, k, v: partial(call, *work.copy_of(k, v, torch.clone)), call, k, v)
             work.enter_peer(race, f"PyTorch {name} {form}", make, 8 * dtype.itemsize)
 
 
