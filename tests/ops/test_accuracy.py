@@ -125,7 +125,7 @@ def test_values_that_cancel_in_a_draft_on_the_cpu():
 def test_quiet_channels_outlast_a_loud_one_that_cancels_on_the_cpu():
     """Each token's quiet channels are less than half of its step."""
     q, k, v = unit_normal(8, 1000)
-    v[...], v[..., 0] = 0.01, np.resize([1000, -1000], 1000) + 8
+    v[...], v[..., 0] = 0.01, np.resize([1000, -1000], 1000) + 20
     check(q * 0, k, v, "float16")
 
 
