@@ -45,6 +45,19 @@ struct Keys {
 };
 
 //% if spec.key_blocks
+// An entry of a query's list in key_blocks.
+INLINE int64 listed_block(const Args& args, const Request& request, int kv_head, int query, int entry) {
+  const int list = uint32(query) / uint32(args.block_queries);
+  return load_integer(args.key_blocks.at(request.index, kv_head, list, entry), args.key_blocks.type);
+}
+
+// The part of `within` that lies in a block. A negative block has no keys.
+INLINE Span keys_of_block(const Args& args, int64 block, Span within) {
+  const int64 first = clamp<int64>(block, -1, 1ll << 31) * args.block_keys;
+  return {int(clamp<int64>(first, within.begin, within.end)),
+          int(clamp<int64>(first + args.block_keys, within.begin, within.end))};
+}
+
 // Packs the listed keys into full tiles, in the order of the list.
 template <class C>
 struct KeyWalk {

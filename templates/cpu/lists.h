@@ -1,4 +1,4 @@
-/*# Needs cpu/pool.h and common/tiles.h. #*/
+/*# Needs cpu/pool.h and cpu/key_walk.h. #*/
 // ---- The lists of key_blocks (cpu/lists.h)
 
 // Whether a list has a block twice. `table` has 2^bits places, which is at least four for each entry.
