@@ -3,10 +3,12 @@
 //% include "common/spans.h"
 //% include "cuda/ptx.h"
 //% include "cuda/convert.h"
+//% include "cuda/elements.h"
 //% include "cuda/exact.h"
 //% include "common/exact.h"
 //% include "common/decoder.h"
 //% include "cuda/fragments.h"
+//% include "cuda/bytes.h"
 //% include "common/tensor.h"
 //% if conversion.rotates
 //% include "cuda/exact_rotation.h"

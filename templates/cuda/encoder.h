@@ -6,6 +6,7 @@
 //% include "common/exact.h"
 //% include "common/encoder.h"
 //% include "cuda/fragments.h"
+//% include "cuda/bytes.h"
 
 // ---- Encoding spans, wherever they lie (cuda/encoder.h)
 

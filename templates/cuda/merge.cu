@@ -1,6 +1,4 @@
 //% include "common/prelude.h"
-//% from "common/layout.h" import elements
-${elements()}
 //% include "cuda/ptx.h"
 //% include "cuda/convert.h"
 //% include "common/merge.h"

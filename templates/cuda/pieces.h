@@ -11,11 +11,6 @@
 template <class C> constexpr bool IS_CACHE = C::STORAGE != Storage::ARRAYS;
 template <class C> struct Unquantized;
 
-// What is_kept does to some keys of a tile. If both are set, each pair must be tested.
-struct Verdict {
-  bool some_kept, some_hidden;
-};
-
 // Calls visit(piece) for each piece that has keys. A scheduler numbered those of `tile`; a piece goes by position.
 template <class C, class Visit>
 INLINE void for_pieces(const Args& args, const RowTile& tile, Visit visit) {
