@@ -118,7 +118,8 @@ INLINE void advance(const Args& args, int request) {
 ${configure(name ~ "Span", conversion)}
 struct ${name} {
   using F = ${name}Span;
-  static constexpr int WIDTH = ${layout.width}, SPANS = ceil_div(WIDTH, F::WIDTH), PLAIN_BYTES = WIDTH * F::VALUE_BYTES;
+  static constexpr int WIDTH = ${layout.width}, SPANS = ceil_div(WIDTH, F::WIDTH);
+  static constexpr int RESIDUAL_BYTES = WIDTH * F::VALUE_BYTES;  // An unquantized row has this many.
   static constexpr int ROW_BYTES = ${layout.row_bytes}, SCALE_ROW_BYTES = ${layout.scales_per_row} * F::SCALE_BYTES;
   static constexpr int CODES = ${name}_OFFSETS.codes, SCALES = ${name}_OFFSETS.scales, BIASES = ${name}_OFFSETS.biases;
   static constexpr int BIAS_ROW_BYTES = ${layout.bias_row_bytes};

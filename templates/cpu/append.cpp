@@ -33,11 +33,11 @@ void quantize_tokens(const Task& task) {
   }
 }
 
-static void keep_tokens(const Task& task, Positions kept) {
+static void copy_to_residual(const Task& task, Positions kept) {
   for (int head = task.first_head; head < task.first_head + task.heads; head++) {
     for (int position = kept.begin; position < kept.end; position++) {
-      __builtin_memcpy(task.residual_row<K>(head, position), task.new_row<K>(head, position), K::PLAIN_BYTES);
-      __builtin_memcpy(task.residual_row<V>(head, position), task.new_row<V>(head, position), V::PLAIN_BYTES);
+      __builtin_memcpy(task.residual_row<K>(head, position), task.new_row<K>(head, position), K::RESIDUAL_BYTES);
+      __builtin_memcpy(task.residual_row<V>(head, position), task.new_row<V>(head, position), V::RESIDUAL_BYTES);
     }
   }
 }
@@ -57,8 +57,8 @@ KERNEL int append(const Args& args, const Pool& pool, int threads) {
     quantize_tokens<K>(task);
     quantize_tokens<V>(task);
     if (!task.owns_residual) return;
-    keep_tokens(task, task.first_tokens());
-    keep_tokens(task, task.recent_tokens());
+    copy_to_residual(task, task.first_tokens());
+    copy_to_residual(task, task.recent_tokens());
   });
   for (int request = 0; status == DONE && request < args.batch; request++) advance(args, request);
   return status;

@@ -78,8 +78,8 @@ template <class C>
 INLINE Run run_from(In<Storage::CACHE_ROWS>, const Args& args, const RowTile& tile, int key, int count) {
   const int length = stored_request(args, tile).length;
   if (key >= length) return {{IN_CALL, tile.request.first_query + key - length}, count};
-  const int slot = slot_of(args, key), turn = slot - args.keep_first;
-  return {{IN_RESIDUAL, slot}, min(min(count, length - key), turn < 0 ? -turn : ring_slots(args) - turn)};
+  const int slot = slot_of(args, key), in_ring = slot - args.keep_first;
+  return {{IN_RESIDUAL, slot}, min(min(count, length - key), in_ring < 0 ? -in_ring : ring_slots(args) - in_ring)};
 }
 
 template <class F>

@@ -13,11 +13,11 @@ struct Source {
   static INLINE PageTensor v(const Args&, const RowTile&) { return {V_OFFSETS}; }
 };
 
-${describe("PlainKFormat", cache.plain_k)}
-${describe("PlainVFormat", cache.plain_v)}
+${describe("ResidualKFormat", cache.plain_k)}
+${describe("ResidualVFormat", cache.plain_v)}
 struct RowsSource {
-  using K = PlainKFormat;
-  using V = PlainVFormat;
+  using K = ResidualKFormat;
+  using V = ResidualVFormat;
   static constexpr Storage STORAGE = Storage::CACHE_ROWS;
   static constexpr bool PAGED = false;
   static INLINE RowsTensor k(const Args& args, const RowTile&) { return {0, args.k_new}; }

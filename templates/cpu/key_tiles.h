@@ -22,13 +22,13 @@ struct KeyTiles {
   using Tile = ${"MaskedKeys" if is_sparse else "Keys"}<C>;
 
   Tile tiles[2];
-  int turn;
+  int newest;
 //% if is_sparse
   Masks<C, ALONG> masks;
 //% endif
 
   INLINE KeyWalk<C> start(const Args& args, const RowTile& tile) {
-    turn = 0;
+    newest = 0;
 //% if is_sparse
     masks.start(args, tile);
 //% endif
@@ -36,7 +36,7 @@ struct KeyTiles {
   }
 
   NOINLINE const Tile* next(KeyWalk<C>& walk) {
-    Tile& keys = tiles[turn ^= 1];
+    Tile& keys = tiles[newest ^= 1];
 //% if is_sparse
     do walk.fill(keys);
     while (keys && !masks.test(walk.args, walk.tile, keys));

@@ -11,17 +11,17 @@ INLINE Floats load_any(const char* address, Type type) {
 }
 
 INLINE void merge_row(const Args& args, int64 row) {
-  const Shares shares(args, row);
-  store<float>(args.lse.at(row), shares.lse);
+  const MergedRow merged(args, row);
+  store<float>(args.lse.at(row), merged.lse);
   int64 index = row * args.width;
   for (; index + LANES <= (row + 1) * args.width; index += LANES) {
     Floats sum = {};
     for (int i = 0; i < args.parts; i++)
-      if (shares.of[i] != 0) sum += shares.of[i] * load_any(shares.outs[i]->at(index), shares.outs[i]->type);
+      if (merged.weights[i] != 0) sum += merged.weights[i] * load_any(merged.outs[i]->at(index), merged.outs[i]->type);
     store_floats<OUT_TYPE>(args.out.at(index), sum);
   }
   for (; index < (row + 1) * args.width; index++)
-    store_floats<OUT_TYPE, 1>(args.out.at(index), splat(shares.value(index)));
+    store_floats<OUT_TYPE, 1>(args.out.at(index), splat(merged.value(index)));
 }
 
 KERNEL int merge(const Args& args, const Pool& pool, int threads) {

@@ -121,13 +121,13 @@ INLINE Reals absolute(Reals x) { return {magnitude(floats_of(x))}; }
 INLINE Reals copysign(Reals x, Reals y) { return {absolute(x).low | (y.low ^ absolute(y).low)}; }
 
 // Adding this rounds a float to an integer, and leaves that in the low bits.
-constexpr float WHOLE = 0x1.8p23f;
+constexpr float MAGIC = 0x1.8p23f;
 
-// e^x * 2^(rounded - WHOLE), for |x| <= log(2) / 2. The power goes in two steps, since it may not be a float itself.
+// e^x * 2^(rounded - MAGIC), for |x| <= log(2) / 2. The power goes in two steps, since it may not be a float itself.
 INLINE Reals scaled_exp(Floats x, Floats rounded) {
   const Floats tail = 1.0f / 24 + x * (1.0f / 120 + x * (1.0f / 720 + x * (1.0f / 5040)));
   const Floats y = 1 + x * (1 + x * (0.5f + x * (1.0f / 6 + x * tail)));
-  const Ints power = Ints(rounded) - Ints(splat(WHOLE)), half = power >> 1;
+  const Ints power = Ints(rounded) - Ints(splat(MAGIC)), half = power >> 1;
   return lanes_of(unfused(y * Floats(Uints(half + 127) << 23) * Floats(Uints(power - half + 127) << 23)));
 }
 
@@ -137,13 +137,13 @@ INLINE Floats within(Reals x, float size) {
 }
 
 INLINE Reals exp2(Reals exponent) {
-  const Floats x = within(exponent, 160), rounded = x + WHOLE;
-  return scaled_exp((x - (rounded - WHOLE)) * LN_2, rounded);
+  const Floats x = within(exponent, 160), rounded = x + MAGIC;
+  return scaled_exp((x - (rounded - MAGIC)) * LN_2, rounded);
 }
 
 INLINE Reals exp(Reals exponent) {
   constexpr float LN_2_HIGH = 0x1.62ep-1f, LN_2_LOW = 3.19461849e-5f;  // The first has exact products.
-  const Floats x = within(exponent, 110), rounded = x * LOG2_E + WHOLE, power = rounded - WHOLE;
+  const Floats x = within(exponent, 110), rounded = x * LOG2_E + MAGIC, power = rounded - MAGIC;
   return scaled_exp(x - power * LN_2_HIGH - power * LN_2_LOW, rounded);
 }
 

@@ -37,12 +37,12 @@ INLINE void centre_tokens(const Task& task) {
 ${""}
 template <class C>
 INLINE void copy_vector(const Task& task, int head, int position, int byte) {
-  const int count = min(C::PLAIN_BYTES - byte, 16);
+  const int count = min(C::RESIDUAL_BYTES - byte, 16);
   const Bytes<16> bytes = read_alone<16, C::F::VALUE_BYTES>(task.new_row<C>(head, position) + byte, count);
   bytes.write<16>(task.residual_row<C>(head, position) + byte);  // A slot's rows are padded to whole vectors.
 }
 
-INLINE void keep_tokens(const Task& task) {
+INLINE void copy_to_residual(const Task& task) {
   constexpr int SLOT_VECTORS = SLOT_BYTES / 16;
   const Positions first = task.first_tokens(), recent = task.recent_tokens();
   const uint32 tokens = first.count() + recent.count();
@@ -86,7 +86,7 @@ KERNEL(THREADS) append(const Args args) {
     ${"centre" if v.centres else "quantize"}_tokens<V>(task);
     if (!task.owns_residual) continue;
     __syncthreads();  // New tokens may take the slots of those that were just read.
-    keep_tokens(task);
+    copy_to_residual(task);
   }
 
   CacheHeader& cache = cache_of(args);

@@ -51,7 +51,7 @@ INLINE RowTile numbered_tile(const Args& args, uint32 number, int kv_head) {
 
 //% endif
 // A block's run of the line, and the request in which it begins.
-struct Run {
+struct BlockRun {
   int64 length, begin, end;  // The last runs are cut short, or empty.
   int request;
   int64 request_begin;
@@ -60,13 +60,13 @@ struct Run {
 // Each thread sums the costs of some requests, and a prefix sum shows in whose the run begins. If that thread had more
 // than one, the block divides those among its threads in turn.
 template <class C>
-INLINE Run find_run(const Args& args, int requests) {
+INLINE BlockRun find_run(const Args& args, int requests) {
   struct Scan {
     int64 warp_costs[C::WARPS], begin;
     Span requests;
   };
   Scan& scan = shared_memory<Scan>();
-  Run run = {};
+  BlockRun run = {};
   Span range = {0, requests};
   do {
     const int each = ceil_div<uint32>(range.end - range.begin, C::THREADS), first = range.begin + threadIdx.x * each;
@@ -112,13 +112,13 @@ INLINE void for_splits(const Args& args, Attend attend) {
 
   // The kernels need all their registers, so this waits in shared memory while they run.
   struct State {
-    Run run;
+    BlockRun run;
     Split split;
   };
   static_assert(sizeof(State) <= SCHEDULER_BYTES);
   State& state = shared_memory<State, 0>();
 
-  Run run = find_run<C>(args, requests);
+  BlockRun run = find_run<C>(args, requests);
   while (run.begin < run.end) {
     const RequestWork<C> work(args, run.request);
     const int number = uint64(run.begin - run.request_begin) / uint32(work.tile_cost);

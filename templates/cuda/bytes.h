@@ -73,7 +73,7 @@ INLINE void write_alone(char* address, int count, const Bytes<SIZE>& bytes) {
 // Where a warp's vectors lie end to end, they pass through shared memory. Whatever their size, global memory then sees
 // only consecutive 16-byte accesses.
 template <int SIZE>
-struct Relay {
+struct Coalescer {
   static constexpr int QUADS = WARP_SIZE * SIZE / 16;
   const int lane = threadIdx.x % WARP_SIZE;
 
@@ -97,19 +97,19 @@ struct Relay {
   }
 };
 
-template <class F, int SIZE> constexpr bool RELAY_HELPS = F::VECTORS == 1 && SIZE != 16;
+template <class F, int SIZE> constexpr bool IS_WORTH_COALESCING = F::VECTORS == 1 && SIZE != 16;
 
 // These two are called by whole warps.
 template <class F, int SIZE, int WIDTH>
 INLINE Bytes<SIZE> read_together(const char* address, int count) {
-  if constexpr (RELAY_HELPS<F, SIZE>) {
-    const Relay<SIZE> relay;
-    if (const uint4* run = relay.run(address, count)) {
+  if constexpr (IS_WORTH_COALESCING<F, SIZE>) {
+    const Coalescer<SIZE> coalescer;
+    if (const uint4* run = coalescer.run(address, count)) {
       __syncwarp();  // The warp's last span may have used the buffer.
-      relay.copy(relay.buffer(), run);
+      coalescer.copy(coalescer.buffer(), run);
       __syncwarp();
       Bytes<SIZE> bytes;
-      bytes.template read<Bytes<SIZE>::WIDEST>(relay.vector());
+      bytes.template read<Bytes<SIZE>::WIDEST>(coalescer.vector());
       return bytes;
     }
   }
@@ -118,13 +118,13 @@ INLINE Bytes<SIZE> read_together(const char* address, int count) {
 
 template <class F, int WIDTH, int SIZE>
 INLINE void write_together(char* address, int count, const Bytes<SIZE>& bytes) {
-  if constexpr (RELAY_HELPS<F, SIZE>) {
-    const Relay<SIZE> relay;
-    if (uint4* run = relay.run(address, count)) {
+  if constexpr (IS_WORTH_COALESCING<F, SIZE>) {
+    const Coalescer<SIZE> coalescer;
+    if (uint4* run = coalescer.run(address, count)) {
       __syncwarp();  // Values and codes of one size share a buffer.
-      bytes.template write<Bytes<SIZE>::WIDEST>(relay.vector());
+      bytes.template write<Bytes<SIZE>::WIDEST>(coalescer.vector());
       __syncwarp();
-      return relay.copy(run, relay.buffer());
+      return coalescer.copy(run, coalescer.buffer());
     }
   }
   write_alone<WIDTH>(address, count, bytes);

@@ -111,7 +111,7 @@ struct DecodeWarp {
         needs_rescale |= softmax[n][i].needs_rescale(lane_max[n][i]);
       }
     if (!__any_sync(ALL_LANES, needs_rescale)) return;
-    if constexpr (V::IS_ROTATED) rotated_values.settle(out);
+    if constexpr (V::IS_ROTATED) rotated_values.remove_gains(out);
     UNROLL for (int n = 0; n < ROW_TILES; ++n)
       UNROLL for (int i = 0; i < 2; ++i) {
         const float rescale = softmax[n][i].update_max(lane_max[n][i]);
@@ -119,7 +119,7 @@ struct DecodeWarp {
         if constexpr (V::IS_ROTATED) rotated_values.rescale(n, i, rescale);
       }
     carry.take(*this, tiles);
-    if constexpr (V::IS_ROTATED) rotated_values.resume(out);
+    if constexpr (V::IS_ROTATED) rotated_values.apply_gains(out);
   }
 
   INLINE void multiply_values(const char* stage, float inner, float shift) {
@@ -180,7 +180,7 @@ struct DecodeWarp {
     NO_UNROLL for (int stage = 0; stage < C::STAGES - 1; ++stage) loader.start(stages[stage]).finish();
     if constexpr (K::IS_ROTATED) rotated_keys.load_q(shared, args, tile, scaled);
     else load_q(shared, args, tile);
-    if constexpr (V::IS_ROTATED) rotated_values.resume(out);
+    if constexpr (V::IS_ROTATED) rotated_values.apply_gains(out);
 
     Carry<DecodeWarp, C::WARP_KEYS> carry;
     uint32 tiles = 0;
@@ -199,7 +199,7 @@ struct DecodeWarp {
       copy.finish();
       spare = stage, stage = stage + 1 < C::STAGES ? stage + 1 : 0;
     }
-    if constexpr (V::IS_ROTATED) rotated_values.settle(out);
+    if constexpr (V::IS_ROTATED) rotated_values.remove_gains(out);
     carry.give_back(*this, tiles);
     cp_async_wait<0>();
     return __syncthreads_or(loader.has_bad_page);

@@ -47,12 +47,12 @@ struct RotatedKeys<C, true> {
     constexpr int COUNT = ceil_div(CHANNELS, WARP_SIZE);
     for (int row = warp_index(); row < C::ROWS; row += C::WARPS) {
       const char* q = tile.q_row(args, row);
-      float x[COUNT], largest = 0x1p-100f, sum = 0;
+      float x[COUNT], amax = 0x1p-100f, sum = 0;
       UNROLL for (int i = 0; i < COUNT; ++i)
         x[i] = Row::channel(i) < K::WIDTH ? load_float(q + 2 * Row::channel(i), Spec::Q_TYPE) : 0;
       Row::rotate(x);
-      UNROLL for (const float each : x) largest = fmaxf(largest, fabsf(each));
-      const float power = power_below(fminf(warp_max(largest), 0x1p110f));
+      UNROLL for (const float each : x) amax = fmaxf(amax, fabsf(each));
+      const float power = power_below(fminf(warp_max(amax), 0x1p110f));
       UNROLL for (int i = 0; i < COUNT; ++i)
         if (Row::channel(i) < CHANNELS) sum += shared.rotated_q[row].values[Row::channel(i)] = x[i] * reciprocal(power);
       sum = warp_sum(sum);
@@ -144,8 +144,8 @@ struct RotatedValues<C, true> {
     UNROLL for (auto& pair : gains) pair[0] = pair[1] = HAS_GAIN ? MAX_GAIN : 1;
   }
 
-  // Makes `out` the plain sums, until `resume`.
-  INLINE void settle(Sums& out) {
+  // Makes `out` the plain sums, until `apply_gains`.
+  INLINE void remove_gains(Sums& out) {
     UNROLL for (int n = 0; n < ROW_TILES; ++n)
       UNROLL for (int i = 0; i < 4; ++i) {
         UNROLL for (auto& sums : out[n]) {
@@ -161,7 +161,7 @@ struct RotatedValues<C, true> {
     if constexpr (HAS_GAIN) gains[n][i] = fminf(power_below(gains[n][i] * reciprocal(factor)), MAX_GAIN);
   }
 
-  INLINE void resume(Sums& out) const {
+  INLINE void apply_gains(Sums& out) const {
     if constexpr (HAS_GAIN)
       UNROLL for (int n = 0; n < ROW_TILES; ++n)
         UNROLL for (auto& sums : out[n])
@@ -171,7 +171,7 @@ struct RotatedValues<C, true> {
   template <class Warp>
   INLINE void multiply(Warp& warp, const char* stage, float shift) {
     const RotatedTile<V> tile = {stage};
-    float p[ROW_TILES][2][2 * KEY_TILES], of_mean[ROW_TILES][2], peaks[ROW_TILES][2];
+    float p[ROW_TILES][2][2 * KEY_TILES], of_mean[ROW_TILES][2], max_terms[ROW_TILES][2];
     bool would_overflow = false;
     UNROLL for (int n = 0; n < ROW_TILES; ++n)
       UNROLL for (int i = 0; i < 2; ++i) {
@@ -179,20 +179,20 @@ struct RotatedValues<C, true> {
         UNROLL for (int j = 0; j < 2 * KEY_TILES; ++j) {
           const float weight = warp.softmax[n][i].add(warp.score(n, i, j), shift);
           total += weight, p[n][i][j] = weight * tile.scale(j);
-          peaks[n][i] = j ? fmaxf(fabsf(peaks[n][i]), fabsf(p[n][i][j])) : p[n][i][j];
+          max_terms[n][i] = j ? fmaxf(fabsf(max_terms[n][i]), fabsf(p[n][i][j])) : p[n][i][j];
         }
         if constexpr (V::MEAN_BLOCK > 0) {
           of_mean[n][i] = warp_sum<4>(total) * tile.mean_step();
-          peaks[n][i] = fmaxf(peaks[n][i], fabsf(of_mean[n][i]));
+          max_terms[n][i] = fmaxf(max_terms[n][i], fabsf(of_mean[n][i]));
         }
-        would_overflow |= peaks[n][i] * gains[n][i] > 0x1p15f;
+        would_overflow |= max_terms[n][i] * gains[n][i] > 0x1p15f;
       }
     if (HAS_GAIN && __any_sync(ALL_LANES, would_overflow)) {
-      settle(warp.out);
+      remove_gains(warp.out);
       UNROLL for (int n = 0; n < ROW_TILES; ++n)
         UNROLL for (int i = 0; i < 2; ++i)
-          gains[n][i] = fminf(gains[n][i], power_below(0x1p9f * reciprocal(warp_max<4>(peaks[n][i]))));
-      resume(warp.out);
+          gains[n][i] = fminf(gains[n][i], power_below(0x1p9f * reciprocal(warp_max<4>(max_terms[n][i]))));
+      apply_gains(warp.out);
     }
 
     UNROLL for (int m = 0; m < KEY_TILES; ++m) {

@@ -11,10 +11,10 @@ KERNEL(WARPS * WARP_SIZE) merge(const Args args) {
   const int64 row = int64(blockIdx.x) * WARPS + threadIdx.x / WARP_SIZE;
   const int lane = threadIdx.x % WARP_SIZE;
   if (row >= args.rows) return;
-  const Shares shares(args, row);
-  if (lane == 0) store<float>(args.lse.at(row), shares.lse);
+  const MergedRow merged(args, row);
+  if (lane == 0) store<float>(args.lse.at(row), merged.lse);
   for (int64 index = row * args.width + lane; index < (row + 1) * args.width; index += WARP_SIZE)
-    store_float<OUT_TYPE>(args.out.at(index), shares.value(index));
+    store_float<OUT_TYPE>(args.out.at(index), merged.value(index));
 }
 
 }  // namespace qgen

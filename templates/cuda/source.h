@@ -4,8 +4,8 @@
 //% from "common/layout.h" import describe
 // ---- A KVCache's two sources (cuda/source.h)
 
-${describe("PlainKFormat", cache.plain_k)}
-${describe("PlainVFormat", cache.plain_v)}
+${describe("ResidualKFormat", cache.plain_k)}
+${describe("ResidualVFormat", cache.plain_v)}
 struct PageSource : Source {
   using K = InPages<KFormat, false>;
   using V = InPages<VFormat, true>;
@@ -15,8 +15,8 @@ struct PageSource : Source {
 // It keeps C's schedule.
 template <class C>
 struct RowSource : C {
-  using K = InRows<PlainKFormat, false>;
-  using V = InRows<PlainVFormat, true>;
+  using K = InRows<ResidualKFormat, false>;
+  using V = InRows<ResidualVFormat, true>;
   static constexpr Storage STORAGE = Storage::CACHE_ROWS;
 //% for name in "kv"
   static INLINE Tensor ${name}(const Args& args, const RowTile&) {

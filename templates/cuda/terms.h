@@ -16,7 +16,7 @@ struct ${name}Terms {
 // What mask_mod computes of a row alone, or of a key alone, is a term. One lane can compute it for all.
 
 // This many neighbouring rows get the same answers.
-constexpr int LIKE_ROWS = ${"1" if spec.mask or mod_reads_head else "Spec::GQA"};
+constexpr int SAME_MASK_ROWS = ${"1" if spec.mask or mod_reads_head else "Spec::GQA"};
 
 ${terms("Row", mask_stages.row)}
 // They are the same for all heads of a group.

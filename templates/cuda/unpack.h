@@ -50,11 +50,11 @@ INLINE uint32 integer_pair(uint32 word, int field, uint32 powers = ONES<TYPE>) {
     constexpr int REACH = MANTISSA / F::BITS * F::BITS;  // one shift serves this many bits
     const int position = field * F::BITS % REACH;
     const uint32 power = (bits_of<TYPE>(1) + ((MANTISSA - position) << MANTISSA));
-    const uint32 raised = and_xor(word >> (field * F::BITS - position), twice(((1 << F::BITS) - 1) << position),
-                                  twice(power | FLIP << position));
+    const uint32 with_magic = and_xor(word >> (field * F::BITS - position), twice(((1 << F::BITS) - 1) << position),
+                                      twice(power | FLIP << position));
     const uint32 offset = twice(0x8000 | power | ZERO << position);
     const uint32 pair =
-        pair_fma<TYPE>(raised, powers, TYPE == Type::FLOAT16 ? pair_multiply<TYPE>(offset, powers) : offset);
+        pair_fma<TYPE>(with_magic, powers, TYPE == Type::FLOAT16 ? pair_multiply<TYPE>(offset, powers) : offset);
     // The offset has no bit left for a half. A rotated format's comes off the sums.
     constexpr uint32 HALVES = twice(bits_of<TYPE>(-1) - (1 << MANTISSA));
     return F::HALF > 0 && !F::IS_ROTATED ? pair_fma<TYPE>(powers, HALVES, pair) : pair;

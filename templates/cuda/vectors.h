@@ -119,9 +119,9 @@ struct Reader {
       const int low = bit % 16;
       const uint32 field = vector.codes.from(bit - low, low + CODE_STRIDE) >> nibble;
       const uint32 exponent = (127 + 23 - low) << 23, sign = IS_SIGNED ? OFFSET << low : 0;
-      const float raised = float_from_bits(and_xor(field, ONES << low, exponent | sign));
+      const float with_magic = float_from_bits(and_xor(field, ONES << low, exponent | sign));
       const float offset = (1 << (23 - low)) + OFFSET;
-      return F::HALF > 0 && low == 0 ? raised - offset - F::HALF : raised - (offset + F::HALF);
+      return F::HALF > 0 && low == 0 ? with_magic - offset - F::HALF : with_magic - (offset + F::HALF);
     } else {
       return element_of<F>(vector.codes.from(bit, CODE_STRIDE) >> nibble & ONES);
     }

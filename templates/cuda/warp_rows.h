@@ -65,17 +65,18 @@ struct WarpRows {
   template <class Keys>
   static INLINE void test(const Keys& keys, int first_key, uint32 (&kept)[ROW_TILES][2]) {
     constexpr int WARP_ROWS = 16 * ROW_TILES;
-    constexpr int TESTS = ceil_div(WARP_ROWS % LIKE_ROWS ? WARP_ROWS + LIKE_ROWS - 1 : WARP_ROWS, LIKE_ROWS);
+    constexpr int TESTS =
+        ceil_div(WARP_ROWS % SAME_MASK_ROWS ? WARP_ROWS + SAME_MASK_ROWS - 1 : WARP_ROWS, SAME_MASK_ROWS);
     const Args& args = keys.args;
     const RowTile& tile = keys.tile;
     const int key = existing_key(tile, key_at(keys, first_key + lane_index()));
-    const int first = first_row() - uint32(tile.first_row + first_row()) % LIKE_ROWS;
+    const int first = first_row() - uint32(tile.first_row + first_row()) % SAME_MASK_ROWS;
     const KeyTerms of_key = KeyTerms::of(args, tile.request, tile.head(0), key);
     RowTerms own = {};
-    if (const int row = first + lane_index() * LIKE_ROWS; lane_index() < TESTS)
+    if (const int row = first + lane_index() * SAME_MASK_ROWS; lane_index() < TESTS)
       own = RowTerms::of(args, tile.request, tile.head(row), tile.query(row));
     UNROLL for (int n = 0; n < TESTS; ++n) {
-      const int row = first + n * LIKE_ROWS;
+      const int row = first + n * SAME_MASK_ROWS;
       const bool holds = is_kept(args, tile.request, tile.head(row), tile.query(row), key, from_lane(own, n), of_key);
       const uint32 bits = __ballot_sync(ALL_LANES, holds);
       UNROLL for (int m = 0; m < ROW_TILES; ++m)

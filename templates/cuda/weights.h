@@ -4,26 +4,26 @@
 //
 // They come from scores and a softmax of their own, so they sum to 1 whatever the main kernel has rounded.
 
-struct Totals {
+struct RowStats {
   float row_max, sum;
 };
-static_assert(sizeof(Totals) == 8, "Python sizes the workspace");
+static_assert(sizeof(RowStats) == 8, "Python sizes the workspace");
 
 // A padded request has fewer queries than q has rows, and so its last ones begin earlier.
-INLINE int first_wanted(const Args& args, const Request& request) {
+INLINE int first_weighted_query(const Args& args, const Request& request) {
   return max(request.queries - (args.q_len - args.first_query), 0);
 }
 
-// A row has totals for each split.
-INLINE Totals* totals_of(const Args& args, const RowTile& tile, int row) {
-  const int wanted = tile.query(row) - first_wanted(args, tile.request);
+// A row has stats for each split.
+INLINE RowStats* stats_of(const Args& args, const RowTile& tile, int row) {
+  const int wanted = tile.query(row) - first_weighted_query(args, tile.request);
   const int64 query = int64(tile.request.index) * (args.q_len - args.first_query) + wanted;
   const int64 number = query * args.kv_heads * Spec::GQA + tile.head(row);
-  return reinterpret_cast<Totals*>(args.workspace.data) + number * args.splits;
+  return reinterpret_cast<RowStats*>(args.workspace.data) + number * args.splits;
 }
 
 // A whole warp reads the splits together. Empty ones change no bit.
-INLINE Denominator denominator_of(const Args& args, int head, const Totals* splits) {
+INLINE Denominator denominator_of(const Args& args, int head, const RowStats* splits) {
   float row_max = -INF, sum = 0;
   for (int i = lane_index(); i < args.splits; i += WARP_SIZE) row_max = fmaxf(row_max, splits[i].row_max);
   row_max = warp_max(row_max);
@@ -34,29 +34,29 @@ INLINE Denominator denominator_of(const Args& args, int head, const Totals* spli
 
 // They are either all of a request's rows, or those of its last query, which lie in one block of queries.
 template <class C>
-INLINE RowTile wanted_tile(const Args& args, int index, int kv_head, int number) {
+INLINE RowTile weights_tile(const Args& args, int index, int kv_head, int number) {
   const Request request = checked_request<C>(args, index);
   const bool is_all = args.first_query == 0 && request.queries > 0;
   const int offset = is_all ? first_row_of<C>(args, request, number) : number * C::ROWS;
-  return row_tile<C>(args, request, kv_head, first_wanted(args, request) * Spec::GQA + offset);
+  return row_tile<C>(args, request, kv_head, first_weighted_query(args, request) * Spec::GQA + offset);
 }
 
 template <class C>
 INLINE RowTile numbered_tile(const Args& args, uint32 number, int kv_head) {
-  return wanted_tile<C>(args, number / args.row_tiles, kv_head, number % args.row_tiles);
+  return weights_tile<C>(args, number / args.row_tiles, kv_head, number % args.row_tiles);
 }
 
 // blockIdx.x names a request, a KV head, and one of that head's `blocks`.
 template <class C>
-INLINE RowTile wanted_rows(const Args& args, int blocks, int number) {
+INLINE RowTile block_tile(const Args& args, int blocks, int number) {
   const int head = blockIdx.x / blocks;
-  return wanted_tile<C>(args, head / args.kv_heads, head % args.kv_heads, number);
+  return weights_tile<C>(args, head / args.kv_heads, head % args.kv_heads, number);
 }
 
 // There is a block for each tile of rows and split of keys.
 template <class C>
 INLINE void sum_split(const Args& args) {
-  const RowTile whole = trimmed(args, wanted_rows<C>(args, args.row_tiles, blockIdx.x % args.row_tiles));
+  const RowTile whole = trimmed(args, block_tile<C>(args, args.row_tiles, blockIdx.x % args.row_tiles));
   if (whole.rows == 0) return;
   const int fixed = fixed_split_keys<C>(whole.extent()), split = blockIdx.y;
   const bool is_fixed = Spec::BATCH_INVARIANT && args.splits > 1;
@@ -76,8 +76,8 @@ INLINE void sum_split(const Args& args) {
   carry.give_back(rows, tiles);
   const bool is_invalid = __syncthreads_or(has_bad_page) || !tile.request.valid;
   UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
-    const Totals totals = {rows.softmax[r].row_max, is_invalid ? NOT_A_NUMBER : warp_sum(rows.softmax[r].sum)};
-    if (row_of_warp<C>(r) < tile.rows && lane_index() == 0) totals_of(args, tile, row_of_warp<C>(r))[split] = totals;
+    const RowStats stats = {rows.softmax[r].row_max, is_invalid ? NOT_A_NUMBER : warp_sum(rows.softmax[r].sum)};
+    if (row_of_warp<C>(r) < tile.rows && lane_index() == 0) stats_of(args, tile, row_of_warp<C>(r))[split] = stats;
   }
 }
 
@@ -98,12 +98,12 @@ INLINE float& weight_of(const Args& args, const RowTile& tile, int head, int que
 template <class C, class Keys, class Column>
 INLINE void compute_weights(const Keys& keys, Column column_of) {
   const RowTile& tile = keys.tile;
-  bool has_bad_page = false;  // The totals already show it.
+  bool has_bad_page = false;  // The stats already show it.
   float scores[C::WARP_ROWS][C::LANE_KEYS];
   compute_scores(keys, FloatLoader(keys, has_bad_page), scores);
   UNROLL for (int r = 0; r < C::WARP_ROWS; ++r) {
     const int row = row_of_warp<C>(r);
-    const Denominator all = denominator_of(keys.args, tile.head(row), totals_of(keys.args, tile, row));
+    const Denominator all = denominator_of(keys.args, tile.head(row), stats_of(keys.args, tile, row));
     UNROLL for (int j = 0; j < C::LANE_KEYS; ++j)
       if (scores[r][j] != -INF)
         shared_memory<FloatShared<C>>().p[row][column_of(key_of_lane(j))] =
@@ -134,7 +134,7 @@ INLINE void fill_own_weights(float value) {
 template <class C>
 INLINE void clear_key_tile(const Args& args) {
   const int first_key = blockIdx.x % args.key_tiles * C::KEYS, count = min(C::KEYS, args.kv_len - first_key);
-  const RowTile tile = wanted_rows<C>(args, args.key_tiles, 0);
+  const RowTile tile = block_tile<C>(args, args.key_tiles, 0);
   for (int query = 0; query < (args.weights.stride[2] == 0 ? 1 : args.q_len); ++query) {
     const float value = tile.request.valid || query >= tile.request.queries ? 0.0f : NOT_A_NUMBER;
     for (int i = threadIdx.x; i < Spec::GQA * count; i += C::THREADS)
@@ -149,7 +149,7 @@ INLINE void write_listed_keys(const Args& args) {
   const int part = blockIdx.y, part_keys = ceil_div<uint32>(args.kv_len, gridDim.y);
   const bool is_sum = args.weights.stride[2] == 0 && args.first_query == 0;
   for (int number = 0; number < args.row_tiles; ++number) {
-    const RowTile whole = wanted_rows<C>(args, 1, number);
+    const RowTile whole = block_tile<C>(args, 1, number);
     if (whole.rows == 0) break;
     const RowTile tile = is_sum && whole.request.queries > args.block_queries
                              ? within(whole, {part * part_keys, (part + 1) * part_keys})
@@ -173,7 +173,7 @@ template <class C>
 INLINE void write_key_tile(const Args& args) {
   const int first_key = blockIdx.x % args.key_tiles * C::KEYS, count = min(C::KEYS, args.kv_len - first_key);
   if (count <= 0) return;
-  const RowTile first = wanted_rows<C>(args, args.key_tiles, 0);
+  const RowTile first = block_tile<C>(args, args.key_tiles, 0);
   // One thread owns each head's weight of a key.
   const auto for_owned = [&](auto visit) {
     for (int i = threadIdx.x; i < Spec::GQA * count; i += C::THREADS) visit(i / count, i % count);
@@ -185,7 +185,7 @@ INLINE void write_key_tile(const Args& args) {
       for_owned([&](int head, int key) { weight_of(args, first, head, query, first_key + key) = 0; });
 
   for (int number = 0; number < args.row_tiles; ++number) {
-    const RowTile whole = wanted_rows<C>(args, args.key_tiles, number);
+    const RowTile whole = block_tile<C>(args, args.key_tiles, number);
     if (whole.rows == 0) break;
     const RowTile tile = within(whole, {first_key, first_key + count});
     if (tile.keys.begin < tile.keys.end) load_float_q<C>(args, tile);

@@ -10,7 +10,7 @@ struct CodeHadamard {
   static constexpr int LARGEST_SUM = VECTORS * ((1 << min(F::BITS, 8)) - 1);
   static constexpr bool FITS = LARGEST_SUM < 256 && (VECTORS & VECTORS - 1) == 0;
   // Conversions are slow. A sum that starts from this float's bits is worth itself, plus this.
-  static constexpr float RAISED = 0x1.8p23f;
+  static constexpr float MAGIC = 0x1.8p23f;
   uint32 words[2][VECTORS];
 
   template <class Codes>
@@ -37,7 +37,7 @@ struct CodeHadamard {
     }
   }
 
-  // Vectors v and v + 1 of the result, each item plus RAISED. The whole warp must call this.
+  // Vectors v and v + 1 of the result, each item plus MAGIC. The whole warp must call this.
   INLINE void finish(int v, float (&x)[2][VECTOR]) const {
     UNROLL for (int n = 0; n < VECTOR / 2; ++n) {
       uint32 sums[4];
@@ -45,7 +45,7 @@ struct CodeHadamard {
           " {%10, %10, %10, %10};"
           : "=r"(sums[0]), "=r"(sums[1]), "=r"(sums[2]), "=r"(sums[3])
           : "r"(words[0][v]), "r"(words[0][v + 1]), "r"(words[1][v]), "r"(words[1][v + 1]), "r"(signs(0, n)),
-            "r"(signs(1, n)), "r"(__float_as_uint(RAISED)));
+            "r"(signs(1, n)), "r"(__float_as_uint(MAGIC)));
       UNROLL for (int i = 0; i < 4; ++i) x[i / 2][2 * n + i % 2] = __uint_as_float(sums[i]);
     }
     // A constant in all the bytes turns into the first lane's first item.

@@ -62,13 +62,13 @@ INLINE void attend_mla(const Args& args, const Split& split, MlaTurn<C>& turn) {
   } else if (warpgroup == 0) {
     raise_registers<C::SCORER_REGISTERS>();
     MlaConsumer<C> scorer(args, split, turn);
-    scorer.lead();
+    scorer.run_scorer();
     scorer.finish(End::any(false));
     lower_registers<EVEN_REGISTERS>();
   } else {
     raise_registers<C::FOLLOWER_REGISTERS>();
     MlaConsumer<C> follower(args, split, turn);
-    follower.follow();
+    follower.run_follower();
     follower.finish(End::any(false));
     lower_registers<EVEN_REGISTERS>();
   }

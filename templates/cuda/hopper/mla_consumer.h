@@ -7,8 +7,8 @@
 template <class C>
 struct MlaNote {
   KeysNote<C::KEYS> keys;
-  Mbarrier weighed;               // The scorer arrives here when it has left the weights, and these:
-  float4 totals[WARPGROUP_SIZE];  // the row_max and the sum of each of a thread's two rows.
+  Mbarrier weights_ready;        // The scorer arrives here once it has stored the weights and `stats`.
+  float4 stats[WARPGROUP_SIZE];  // These are the row_max and the sum of each of a thread's two rows.
 };
 
 template <class C>
@@ -25,7 +25,7 @@ struct MlaShared {
   INLINE typename Stages::Turn first_turn() {
     if (threadIdx.x == 0) {
       k.init(WARPGROUP_SIZE, 2 * WARPGROUP_SIZE);
-      UNROLL for (auto& note : k.notes) note.weighed.init(WARPGROUP_SIZE);
+      UNROLL for (auto& note : k.notes) note.weights_ready.init(WARPGROUP_SIZE);
     }
     return {&k};
   }
@@ -51,7 +51,7 @@ struct MlaConsumer {
     stage_q<Consumers>(q(), args, split.tile);
   }
 
-  INLINE void lead() {
+  INLINE void run_scorer() {
     const Scaler scaled(args, outer());
     const float shift = shift_of(split.tile);
     Carry<Rows, C::KEYS> carry;
@@ -61,25 +61,25 @@ struct MlaConsumer {
       take_softmax(scaled, shift);
       NamedBarrier<2, WARPGROUP_SIZE>::sync();  // Every warp has read the last panel.
       UNROLL for (int step = 0; step < Rows::KEY_STEPS; ++step)
-        handed(step) = {weights[step][0], weights[step][1], weights[step][2], weights[step][3]};
-      hand_over();
+        staged_weights(step) = {weights[step][0], weights[step][1], weights[step][2], weights[step][3]};
+      send_stats();
       multiply_values(0);
       end_turn();
       carry.take(rows, ++tiles);
     }
     carry.give_back(rows, tiles);
-    hand_over();
+    send_stats();
     end_turn();
   }
 
-  INLINE void follow() {
+  INLINE void run_follower() {
     Carry<Rows, C::KEYS> carry;
     uint32 tiles = 0;
     NO_UNROLL while (wait_for_keys()) {
-      const float4 totals = take_over();
-      follow_row_max(totals.x, totals.z);
+      const float4 stats = receive_stats();
+      follow_row_max(stats.x, stats.z);
       UNROLL for (int step = 0; step < Rows::KEY_STEPS; ++step) {
-        const uint4 words = handed(step);
+        const uint4 words = staged_weights(step);
         weights[step][0] = words.x, weights[step][1] = words.y, weights[step][2] = words.z, weights[step][3] = words.w;
       }
       multiply_values(PART_PANELS);
@@ -87,8 +87,8 @@ struct MlaConsumer {
       carry.take(rows, ++tiles);
     }
     carry.give_back(rows, tiles);
-    const float4 totals = take_over();
-    rows.softmax_of(0).sum = totals.y, rows.softmax_of(1).sum = totals.w;
+    const float4 stats = receive_stats();
+    rows.softmax_of(0).sum = stats.y, rows.softmax_of(1).sum = stats.w;
     end_turn();
   }
 
@@ -109,20 +109,20 @@ struct MlaConsumer {
 
   INLINE void end_turn() { turn.release(), ++turn; }
 
-  INLINE uint4& handed(int step) const {
+  INLINE uint4& staged_weights(int step) const {
     const int index = step * WARPGROUP_SIZE + thread();
     return turn.stage().panels[MlaShared<C>::Tile::PANELS - 1][index / 8][index % 8];
   }
 
-  INLINE void hand_over() {
+  INLINE void send_stats() {
     const auto &upper = rows.softmax_of(0), &lower = rows.softmax_of(1);
-    turn.note().totals[thread()] = {upper.row_max, upper.sum, lower.row_max, lower.sum};
-    turn.note().weighed.arrive();
+    turn.note().stats[thread()] = {upper.row_max, upper.sum, lower.row_max, lower.sum};
+    turn.note().weights_ready.arrive();
   }
 
-  INLINE float4 take_over() const {
-    turn.note().weighed.wait(turn.number / C::STAGES % 2);
-    return turn.note().totals[thread()];
+  INLINE float4 receive_stats() const {
+    turn.note().weights_ready.wait(turn.number / C::STAGES % 2);
+    return turn.note().stats[thread()];
   }
 
   INLINE void multiply_keys() {

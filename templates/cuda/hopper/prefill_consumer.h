@@ -15,8 +15,8 @@ struct Consumer {
 
   Rows rows;
   uint32 weights[Rows::KEY_STEPS][4];
-  float rescales[2];  // The output still lacks these, if it is_behind the row_max.
-  bool is_behind, has_bad_page;
+  float rescales[2];  // With has_new_max, the output must still be multiplied by these.
+  bool has_new_max, has_bad_page;
 
   INLINE Consumer(const Args& args, const RowTile& tile, HopperShared<C>& shared, int warpgroup)
       : args(args), tile(tile), q(shared.q), turns(shared), first_row(warpgroup * WARPGROUP_ROWS),
@@ -127,8 +127,8 @@ struct Consumer {
     float lane_max[2] = {rows.score(0, 0, 0), rows.score(0, 1, 0)};
     for_scores([&](int i, float score) { lane_max[i] = fmaxf(lane_max[i], score); });
     UNROLL for (float& each : lane_max) each = __fmul_rn(each, factor);
-    is_behind = __any_sync(ALL_LANES, softmax[0].needs_rescale(lane_max[0]) || softmax[1].needs_rescale(lane_max[1]));
-    if (is_behind)
+    has_new_max = __any_sync(ALL_LANES, softmax[0].needs_rescale(lane_max[0]) || softmax[1].needs_rescale(lane_max[1]));
+    if (has_new_max)
       UNROLL for (int i = 0; i < 2; ++i) rescales[i] = softmax[i].update_max(lane_max[i]);
 
     // That fma errs by 2^-23 of the row_max, so a large one is subtracted first.
@@ -141,9 +141,9 @@ struct Consumer {
   }
 
   INLINE void rescale_output(bool is_shrunk) {
-    if (!is_behind && !is_shrunk) return;
+    if (!has_new_max && !is_shrunk) return;
     UNROLL for (int i = 0; i < 2; ++i) {
-      const float factor = (is_behind ? rescales[i] : 1) * (is_shrunk ? 1 / ValuesNote::SHRINK : 1);
+      const float factor = (has_new_max ? rescales[i] : 1) * (is_shrunk ? 1 / ValuesNote::SHRINK : 1);
       UNROLL for (int n = 0; n < Rows::VALUES; ++n) rows.value(i, n) *= factor;
     }
   }

@@ -80,7 +80,8 @@ struct TileDecode {
     const float inner = Factors<F>(reader.tensor.scale).inner;
     float step = 0;
     UNROLL for (int run = 0; run < RUNS; run += F::SCALES_PER_ROW == 1 ? To::PANELS : 1)
-      UNROLL for (int v = 0; v < RUN_VECTORS; v += ALIKE) step = fmaxf(step, fabsf(Pairs::step(runs[run][v], inner)));
+      UNROLL for (int v = 0; v < RUN_VECTORS; v += SAME_SCALE)
+        step = fmaxf(step, fabsf(Pairs::step(runs[run][v], inner)));
     return step * Pairs::REACH;
   }
 
@@ -101,16 +102,16 @@ struct TileDecode {
   using Row = Basis<F, RUN_VECTORS * VECTOR, KEY_LANES>;
   static constexpr Type TYPE = Spec::Q_TYPE;
   static constexpr int LANE_CHANNELS = F::WIDTH / KEY_LANES;
-  static constexpr int ALIKE =  // So many vectors have the same scale.
+  static constexpr int SAME_SCALE =  // So many vectors have the same scale.
       F::CHANNEL_BLOCK % (RUN_VECTORS * VECTOR) == 0 ? RUN_VECTORS : F::CHANNEL_BLOCK == 16 ? 2 : 1;
   static constexpr bool ROTATES_CODES =
       F::IS_INTEGER && F::IS_PRODUCT && F::SCALES_PER_ROW == 1 && CodeHadamard<F>::FITS;
-  // Where a key's two lanes need the same scale and bias, each can load one and trade.
+  // Where a key's two lanes need the same scale and bias, each can load one, and they swap.
   // That costs a shuffle, so only MLA does it, to ask for each byte once.
-  static constexpr bool TRADES =
+  static constexpr bool SWAPS_SCALES =
       Spec::V_IN_K && F::HAS_BIAS && F::CHANNEL_BLOCK % (KEY_LANES * RUN_VECTORS * VECTOR) == 0;
 
-  static INLINE void trade(Vector (&vectors)[RUN_VECTORS]) {
+  static INLINE void swap_scales(Vector (&vectors)[RUN_VECTORS]) {
     const auto own = vectors[0].scales, other = from_lane(own, lane_index() ^ 1);
     const bool has_bias = threadIdx.x % KEY_LANES;
     UNROLL for (Vector& each : vectors) each.scales = has_bias ? other : own, each.biases = has_bias ? own : other;
@@ -121,7 +122,7 @@ struct TileDecode {
   INLINE void for_vectors(int i, Visit visit) {
     UNROLL for (int panel = 0; panel < To::PANELS; ++panel) {
       const int run = i * To::PANELS + panel;
-      if constexpr (TRADES) trade(runs[run % AHEAD]);
+      if constexpr (SWAPS_SCALES) swap_scales(runs[run % AHEAD]);
       UNROLL for (int v = 0; v < RUN_VECTORS; ++v) visit(runs[run % AHEAD][v], panel, v);
       if (run + AHEAD < RUNS) fetch(run + AHEAD);
     }
@@ -163,7 +164,7 @@ struct TileDecode {
       row.set(panel * RUN_VECTORS + v, vector.codes);
     });
     row.combine_vectors();
-    // Without its last two bits, the step times RAISED is exact.
+    // Without its last two bits, the step times MAGIC is exact.
     step = float_from_bits(__float_as_uint(step) & ~3u);
     const float lane_step = float_from_bits(__float_as_uint(step) ^ threadIdx.x << 31);  // Odd lanes negate it.
     UNROLL for (int first = 0; first < row.VECTORS; first += 2) {
@@ -173,9 +174,9 @@ struct TileDecode {
         UNROLL for (int c = 0; c < VECTOR; ++c) {
           const int channel = (n / RUN_VECTORS * KEY_LANES * RUN_VECTORS + n % RUN_VECTORS) * VECTOR + c;
           const bool lanes_differ = is_negated(channel) != is_negated(channel + RUN_VECTORS * VECTOR);
-          const float own = lanes_differ ? lane_step : step, offset = own * row.RAISED, sum = x[n % 2][c];
+          const float own = lanes_differ ? lane_step : step, offset = own * row.MAGIC, sum = x[n % 2][c];
           // With bfloat16's range, the offset could overflow.
-          if constexpr (TYPE == Type::BFLOAT16) x[n % 2][c] = (sum - row.RAISED) * (is_negated(channel) ? -own : own);
+          if constexpr (TYPE == Type::BFLOAT16) x[n % 2][c] = (sum - row.MAGIC) * (is_negated(channel) ? -own : own);
           else x[n % 2][c] = is_negated(channel) ? fmaf(sum, -own, offset) : fmaf(sum, own, -offset);
         }
         place(to, i, n / RUN_VECTORS, n % RUN_VECTORS) = packed(x[n % 2]);
@@ -200,12 +201,12 @@ struct TileDecode {
   // The compiler drops those of the Reader's loads that are replaced here.
   INLINE void fetch(int run) {
     PackedRow row = rows[run / To::PANELS];
-    if (TRADES && threadIdx.x % KEY_LANES) row.scales = row.biases;
+    if (SWAPS_SCALES && threadIdx.x % KEY_LANES) row.scales = row.biases;
     const uint32 first = first_vector(run % To::PANELS);
     Vector(&vectors)[RUN_VECTORS] = runs[run % AHEAD];
     UNROLL for (int v = 0; v < RUN_VECTORS; ++v) {
       vectors[v] = Reader::fetch(row, first + v);
-      vectors[v].scales = vectors[v - v % ALIKE].scales, vectors[v].biases = vectors[v - v % ALIKE].biases;
+      vectors[v].scales = vectors[v - v % SAME_SCALE].scales, vectors[v].biases = vectors[v - v % SAME_SCALE].biases;
       if constexpr (HAS_SPLIT_NIBBLES<F>) vectors[v].codes = vectors[v % 2].codes;
     }
     if constexpr (IS_WIDE) {
