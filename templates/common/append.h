@@ -31,7 +31,7 @@ struct Positions {
   INLINE int count() const { return max(end - begin, 0); }
 };
 
-// Every request's step must fit. `C` is the config of K or of V.
+// Call this only if every request's step fits. `C` is the config of K or of V.
 struct Task {
   const Args& args;
   int request, first_head, heads;
@@ -90,7 +90,7 @@ struct Task {
     return position < step.stored.length ? residual_row<C>(head, position) : new_row<C>(head, position);
   }
 
-  // From a token's row to its place in a page. Pages are whole from here on, so one search serves the task.
+  // The span that reads a token's row and writes to its page. The task's pages are all whole, so none is searched for.
   template <class C>
   INLINE Span<typename C::F> first_span(int head, int position) const {
     const uint32 offset = position - pages->first, slot = offset % PAGE_TOKENS;
@@ -104,7 +104,7 @@ struct Task {
   }
 };
 
-// No task may be running.
+// Moves a request's lengths past its new tokens. No task may be running.
 INLINE void advance(const Args& args, int request) {
   const Step step = load_step(args, request);
   CachedRequest& stored = cache_of(args).requests[request];

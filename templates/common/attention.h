@@ -58,11 +58,11 @@ struct Span {
 struct Request {
   int index;
   int first_query, queries;   // Query i lies at first_query + i in q, out and lse.
-  Span keys;                  // These are in use.
+  Span keys;                  // These are the keys in use.
   int64 q_origin, kv_origin;  // These are the positions of query 0 and key 0.
   bool valid;                 // Lengths come unchecked. If they are wrong, `keys` is empty.
 //% if cache
-  Span hidden;  // These keys are gone, though some before them are in use.
+  Span hidden;  // `keep_last` has dropped these from the middle of `keys`.
 //% endif
 };
 
@@ -112,7 +112,7 @@ INLINE Span keys_seen(const Args& args, const Request& request, int query) {
   return seen;
 }
 
-// Schedulers divide keys by these numbers, which leave out a cache's hidden ones.
+// A key's number for the schedulers, which do not count a cache's hidden keys.
 INLINE int scheduled_number(const Request& request, int position) {
 //% if cache
   return position - (clamp(position, request.hidden.begin, request.hidden.end) - request.hidden.begin);
@@ -126,7 +126,7 @@ INLINE Span keys_scheduled(const Args& args, const Request& request, int query) 
   return {scheduled_number(request, seen.begin), scheduled_number(request, seen.end)};
 }
 
-// What follows the scale and the softcap. Here and in is_kept, the query and the key must exist.
+// Applies bias, ALiBi and score_mod to a capped score. Here and in is_kept, the query and the key must exist.
 INLINE float adjust_score(const Args& args, const Request& request, int head, int query, int key, float score) {
   [[maybe_unused]] const int64 q_pos = request.q_origin + query, kv_pos = request.kv_origin + key;
   if constexpr (Spec::BIAS) score += load_float(args.bias.at(request.index, head, query, key), args.bias.type);
@@ -150,7 +150,7 @@ INLINE bool is_kept(const Args& args, const Request& request, int head, int quer
   return kept;
 }
 
-// The logit that joins a row's denominator, once.
+// The attention sink: a logit that joins a row's denominator once, and has no value.
 INLINE float sink_of(const Args& args, int head) {
   return args.sinks.data ? load_float(args.sinks.at(head), args.sinks.type) : -INF;
 }

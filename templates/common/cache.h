@@ -51,12 +51,12 @@ struct alignas(16) CachedRequest {
     return low;
   }
 
-  // K's row, which V's follows at SLOT_V_OFFSET.
+  // A slot of the residual has K's row, and V's at SLOT_V_OFFSET.
   INLINE char* slot(int kv_head, int index) const { return residual + (int64(kv_head) * slots + index) * SLOT_BYTES; }
 };
 static_assert(sizeof(CachedRequest) == 48, "Python packs this struct");
 
-// It never moves, so a captured step finds the requests wherever they are now.
+// The header never moves, so a captured step finds the requests wherever they are now.
 struct CacheHeader {
   CachedRequest* requests;
   int batch;
@@ -74,7 +74,7 @@ INLINE int slot_of(const Args& args, int position) {
   return args.keep_first + uint32(position - args.keep_first) % uint32(ring_slots(args));
 }
 
-// One request's part in a call. If it does not fit, all else is 0.
+// One request's part in a call. If its tokens do not fit in the cache, every field is 0.
 struct Step {
   CachedRequest stored;
   int first_row, count;  // These are its rows of k_new and v_new.

@@ -10,7 +10,7 @@ struct ${name} : ${name}Layout {
   static constexpr Type VALUE = ${("float32" if conversion.is_staged else conversion.dtype) | type};
   static constexpr int VALUE_BYTES = size_of(VALUE);
   static constexpr bool RAGGED = ${conversion.is_ragged};  // A row's last span may be short.
-  static constexpr int ROW_TOKENS = ${conversion.row_tokens};  // These are handled together.
+  static constexpr int ROW_TOKENS = ${conversion.row_tokens};  // A span covers this many tokens.
 //% if threads
   static constexpr int LANES = ${threads.lanes}, VECTORS = ${threads.vectors}, VECTOR = ${threads.vector};
 //% endif

@@ -1,7 +1,7 @@
 /*# Needs common/spans.h and common/exact.h. #*/
 // ---- From elements to values (common/decoder.h)
 
-// A stored scale or bias, under the tensor's scale.
+// A stored scale or bias, times the tensor's scale.
 INLINE Real scaled(Real x, float tensor_scale) { return exact::saturate<Type::FLOAT32>(x * real(tensor_scale)); }
 
 // Saturates, so that only an infinite element gives an infinite value.

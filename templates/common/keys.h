@@ -5,13 +5,13 @@
 // its STORAGE, PAGED, and k(args, tile) and v(args, tile), which give their arrays. The schedule has at least ROWS,
 // KEYS and ALIGN.
 
-// Each back end has a KeyTile of its own for the two that a KVCache has.
+// Where a source's keys lie. Each back end specialises KeyTile for a KVCache's pages and unquantized rows.
 enum class Storage { ARRAYS, CACHE_PAGES, CACHE_ROWS };
 
 // The arrays of K or of V, each indexed [page, KV head, slot]. Without pages, that is [request, KV head, key].
 struct Tensor {
   const Array<3>&codes, &scales, &biases;
-  float scale;  // This is the tile's KV head's.
+  float scale;  // This is the tensor scale of the tile's KV head.
 };
 
 struct Place {
@@ -31,7 +31,7 @@ struct KeyTile {
   const RowTile& tile;
   int first_key;
 
-  // Where several workers take turns at a step of C::KEYS keys, each says which it is.
+  // Several warps may divide each step of C::KEYS keys. Then `turn` is the warp's number.
   static INLINE KeyTile first(const Args& args, const RowTile& tile, int turn = 0) {
     return {args, tile, tile.origin + turn * COUNT};
   }

@@ -8,7 +8,7 @@ INLINE const CachedRequest& stored_request(const Args& args, const RowTile& tile
 }
 
 // The part of a scheduler's tile that lies within `positions`, and before the hidden tokens or after them.
-INLINE RowTile piece_of(const RowTile& tile, Span positions, bool is_after) {
+INLINE RowTile piece_of(const RowTile& tile, Span positions, int is_after) {
   const Span hidden = tile.request.hidden;
   const int shift = is_after ? hidden.end - hidden.begin : 0;
   const int begin = max(max(tile.keys.begin + shift, positions.begin), is_after ? hidden.end : 0);

@@ -1,7 +1,7 @@
 // ---- Rotated formats (common/rotation.h)
 //
 // A rotated row holds H (signs * x), where H is the orthonormal Hadamard matrix on each run of hadamard_size channels.
-// Where there are several runs, H also takes twice their mean from each: a reflection, which spreads a loud run.
+// Where there are several runs, H also takes twice their mean from each: a reflection, which spreads a large run.
 // H is its own inverse. So attention rotates q as it would a key, and turns its output back by H and then the signs.
 
 // These are the Rudin-Shapiro signs, which spread even a constant row over all channels.

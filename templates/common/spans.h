@@ -27,7 +27,7 @@ INLINE int span_channels(int64 width, int64 at) {
   return F::RAGGED ? int(min<int64>(F::WIDTH, width - at * F::WIDTH)) : F::WIDTH;
 }
 
-// Takes the last digit, in base `size`, off `index`. Most arrays fold into few axes, and then need no division.
+// Returns index % size, and leaves index / size. Most arrays fold into few axes, and then need no division.
 INLINE int64 peel(int64& index, int64 size) {
   const int64 whole = index;
   index = whole < size ? 0 : size == 1 ? whole : uint64(whole) / uint64(size);

@@ -14,7 +14,7 @@ struct RowTile {
   Span slots;           // Schedulers divide these instead. Slot s is key s % block_keys of entry s / block_keys.
 //% endif
 
-  // Rows past the last stand for the last, so that padding needs no guards until it is stored.
+  // Rows past the last read as the last, so that padding needs no guards until it is stored.
   INLINE int query(int row) const { return uint32(first_row + min(row, rows - 1)) / Spec::GQA; }
   INLINE int head(int row) const { return kv_head * Spec::GQA + uint32(first_row + min(row, rows - 1)) % Spec::GQA; }
   INLINE const char* q_row(const Args& args, int row) const {
@@ -60,7 +60,7 @@ INLINE int count_row_tiles(const Args& args, const Request& request) {
   return Spec::KEY_BLOCKS ? each * ceil_div<uint32>(request.queries, args.block_queries) : each;
 }
 
-// It may lie past the last row, in the last block of queries. Such a tile has no rows.
+// The first row of a request's tile. In the last block of queries it may lie past the end, and that tile has no rows.
 template <class C>
 INLINE int first_row_of(const Args& args, const Request& request, int number) {
   if constexpr (!Spec::KEY_BLOCKS) return number * C::ROWS;

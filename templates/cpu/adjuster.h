@@ -1,5 +1,5 @@
 /*# Needs cpu/key_tiles.h. #*/
-// ---- What follows the scale and the softcap (cpu/adjuster.h)
+// ---- Bias, ALiBi and score_mod (cpu/adjuster.h)
 //
 // This is adjust_score of common/attention.h over vectors. It also adjusts hidden scores, which are then replaced.
 

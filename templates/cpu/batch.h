@@ -1,5 +1,5 @@
 /*# Needs common/keys.h and cpu/pool.h. #*/
-// ---- The batch as a whole (cpu/batch.h)
+// ---- Checking the batch, and clearing its padding (cpu/batch.h)
 //
 // The host does not read lengths or page tables, so every launch checks all requests before it writes anything.
 

@@ -72,7 +72,7 @@ void decode_spans(const Args& args, int64 first, int64 end, Output output) {
   });
 }
 //% else
-// The scales or the biases of a span, under the tensor's scale.
+// The scales or the biases of a span, times the tensor's scale.
 template <class F, bool IS_BIAS>
 struct SpanScales {
   static constexpr bool PRESENT = IS_BIAS ? F::HAS_BIAS : F::HAS_SCALE;

@@ -8,7 +8,7 @@
 
 template <int HALVES, int OFFSETS, int COUNT>
 struct Terms {
-  // The spare vector spreads a column over the cache's sets.
+  // A vector of padding spreads each column over the sets of the L1 cache.
   alignas(VECTOR_BYTES) int32 halves[max(HALVES, 1)][COUNT + LANES];
   int64 offsets[max(OFFSETS, 1)][COUNT];
 

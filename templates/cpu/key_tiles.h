@@ -16,7 +16,7 @@ template <class C> constexpr int PADDED_ROWS = round_up(C::ROWS, LANES);
 //% include "cpu/masks.h"
 //% endif
 
-// Gives each tile that some row sees. A tile lasts until the second after it is asked for, so a kernel can look ahead.
+// Gives each tile that some row sees. The last two stay valid, so that a kernel can look one tile ahead.
 template <class C, Along ALONG>
 struct KeyTiles {
   using Tile = ${"MaskedKeys" if is_sparse else "Keys"}<C>;

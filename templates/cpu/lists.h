@@ -34,7 +34,7 @@ inline Status check_lists(const Args& args, const Pool& pool, int threads) {
   return is_bad ? BAD_INDICES : status;
 }
 
-// Leaves out the padding at the end of a list, so that it takes no share of the splits and moves none.
+// Leaves out the padding at the end of a list, so that it has no effect on where the splits fall.
 INLINE void trim_list(const Args& args, RowTile& tile) {
   int entries = tile.rows > 0 ? tile.slots.end / args.block_keys : 0;
   while (entries > 0 && listed_block(args, tile.request, tile.kv_head, tile.query(0), entries - 1) < 0) entries--;

@@ -114,7 +114,7 @@ inline Status run_weights(const Args& args, const Pool& pool, int threads) {
   return parallel_for(pool, threads, tasks, sizeof(Kernel), true, [&](int64 task, void* scratch) {
     Request request = load_request(args, int(task / per_head / args.kv_heads));
     const int kv_head = task / per_head % args.kv_heads;
-    const int padding = args.q_len - request.queries;  // A request's last query comes before these.
+    const int padding = args.q_len - request.queries;  // This many rows of q follow the request's last query.
     const int first = max(args.first_query - padding, 0) + task % per_head * args.task_queries;
     const int end = min(first + args.task_queries, args.q_len);
     for (int head = kv_head * GQA; head < (kv_head + 1) * GQA; head++)

@@ -55,7 +55,7 @@ INLINE void copy_to_residual(const Task& task) {
   }
 }
 
-// Every block finds this out for itself, and there are only a few blocks for each SM.
+// Each block checks all requests by itself. That is cheap, since there are only a few blocks for each SM.
 INLINE bool all_steps_fit(const Args& args) {
   bool fit = true;
   for (int request = threadIdx.x; request < args.batch; request += THREADS) fit &= load_step(args, request).fits;

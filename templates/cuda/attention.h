@@ -40,7 +40,7 @@ INLINE Request checked_request(const Args& args, int index) {
 
 constexpr int FIXED_SPLIT_KEYS = ${limits.FIXED_SPLIT_KEYS}, MAX_SPLITS = ${limits.MAX_SPLITS};
 
-// With batch_invariant, the keys in each split of a tile that spans `keys`. Nothing else may have a say in it.
+// With batch_invariant, the keys in each split of a tile that spans `keys`. It must depend on nothing else.
 template <class C>
 INLINE int fixed_split_keys(int keys) {
   return max<int>(FIXED_SPLIT_KEYS, ceil_div<uint32>(keys, MAX_SPLITS * C::KEYS) * C::KEYS);

@@ -41,7 +41,7 @@ struct RequestWork {
 };
 
 //% if has_maps
-// It has no rows if its request has fewer, or is another launch's.
+// The tile of a map's number. It has no rows if its request is too short to have it, or is served by another launch.
 template <class C>
 INLINE RowTile numbered_tile(const Args& args, uint32 number, int kv_head) {
   const Request request = checked_request<C>(args, number / args.request_maps);
@@ -57,8 +57,8 @@ struct BlockRun {
   int64 request_begin;
 };
 
-// Each thread sums the costs of some requests, and a prefix sum shows in whose the run begins. If that thread had more
-// than one, the block divides those among its threads in turn.
+// Each thread sums the costs of some requests, and a prefix sum finds the thread in whose requests the run begins. If
+// that thread has several, the search repeats over just those.
 template <class C>
 INLINE BlockRun find_run(const Args& args, int requests) {
   struct Scan {
@@ -110,7 +110,7 @@ INLINE void for_splits(const Args& args, Attend attend) {
     fill_padding<C>(args);
   }
 
-  // The kernels need all their registers, so this waits in shared memory while they run.
+  // The kernels need all their registers, so the scheduler keeps its state in shared memory.
   struct State {
     BlockRun run;
     Split split;

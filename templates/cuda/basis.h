@@ -2,7 +2,7 @@
 //% include "common/rotation.h"
 // ---- To and from a rotated format's basis, in float32 (cuda/basis.h)
 //
-// LANES neighbouring lanes hold a row, and take turns at RUN consecutive channels. All the warp's lanes must come here.
+// LANES neighbouring lanes hold a row, in alternating runs of RUN channels. The whole warp must call these.
 
 template <class F, int RUN, int LANES>
 struct Basis {
@@ -22,14 +22,14 @@ struct Basis {
     rotate_scaled_back(x);
   }
 
-  // For a row that already has its FACTOR.
+  // This is rotate_back for a row that has already been multiplied by FACTOR.
   template <int COUNT>
   static INLINE void rotate_scaled_back(float (&x)[COUNT]) {
     transform(x);
     UNROLL for (int i = 0; i < COUNT; ++i) x[i] *= sign(i);
   }
 
-  // For a thread's Sums, as cuda/carry.h describes them.
+  // This is rotate_back for each row of a thread's Sums, as cuda/carry.h describes them.
   template <class Sums>
   static INLINE void rotate_rows_back(Sums& sums) {
     UNROLL for (int row = 0; row < Sums::ROWS; ++row) {

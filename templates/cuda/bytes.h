@@ -53,7 +53,7 @@ struct Bytes {
   }
 };
 
-// A thread's own accesses: the widest, or ones of WIDTH bytes for a vector that is short or lies askew.
+// These access global memory directly: as widely as possible, or WIDTH bytes at a time if short or misaligned.
 template <int SIZE, int WIDTH>
 INLINE Bytes<SIZE> read_alone(const char* address, int count) {
   constexpr int WIDEST = Bytes<SIZE>::WIDEST;

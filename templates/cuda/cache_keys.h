@@ -2,7 +2,7 @@
 //% include "common/pieces.h"
 // ---- Tiles of keys in a KVCache (cuda/cache_keys.h)
 //
-// Both iterators go through one piece of a row tile, which must have keys. They mean what common/keys.h says.
+// Both iterators go through one piece of a row tile, which must have keys. Their methods are those of common/keys.h.
 
 struct PagePlace {
   const char* head;  // This is the KV head's share of the page.
@@ -18,7 +18,7 @@ INLINE RowPlace new_token(const Args& args, const RowTile& tile, int token) {
   return {args.k_new.at(index, tile.kv_head, row), args.v_new.at(index, tile.kv_head, row)};
 }
 
-// A format, as K or V has it in pages.
+// Adds to a format the addresses of its rows in a page.
 template <class F, bool IS_V>
 struct InPages : F {
   static INLINE PackedRow row(PagePlace place) {
@@ -47,7 +47,7 @@ INLINE int find_entry(const CachePage* table, int pages, int position) {
   return low;
 }
 
-// It counts slots through the whole table, so a tile lies in one page and is in step with the blocks of tokens.
+// This iterator counts slots through the whole table, so a tile lies in one page and lines up with blocks of tokens.
 template <class C, int COUNT>
 struct KeyTile<C, COUNT, Storage::CACHE_PAGES> {
   static_assert(PAGE_TOKENS % COUNT == 0);

@@ -16,7 +16,7 @@ ${""}
     static constexpr Route ROUTE = Route::${staged.route | upper};
     static constexpr int FIELDS = ${staged.fields}, MATRICES = ${staged.matrices}, STEPS = ${staged.steps};
     static constexpr bool IN_RUNS = ${staged.in_runs}, HAS_REMAINDERS = ${staged.level_bytes | length > 2};
-    static constexpr float DIVISOR = ${staged.divisor | literal};  // Elements are unpacked over this.
+    static constexpr float DIVISOR = ${staged.divisor | literal};  // Unpacked elements are divided by this.
 //% for role in ("codes", "scales", "biases")
 //% set array = staged.arrays.get(role)
     using ${role | title} = ${"StagedArray<%s>" % (array | join(", ")) if array else "Absent"};

@@ -8,7 +8,7 @@
 // The products are transposed, S' = K q' and O' = V' P', so tokens fill an mma's 16 rows and the few queries its 8
 // columns. A lane has two rows of each tile of eight. Warps take turns at tiles of keys, and meet only at the end.
 
-// The values are over `power`, which brings the largest near 1.
+// A row of q, rotated. The values are divided by `power`, which brings the largest near 1.
 template <int CHANNELS>
 struct alignas(16) RotatedQuery {
   float values[CHANNELS], power, sum;
@@ -39,7 +39,7 @@ struct DecodeWarp {
   using K = typename C::StagedK;
   using V = typename C::StagedV;
   static constexpr int ROW_TILES = C::ROWS / 8, KEY_TILES = C::WARP_KEYS / 16;
-  static constexpr int ROWS = 2 * ROW_TILES, VALUES = 2 * V::STEPS;  // These are a lane's.
+  static constexpr int ROWS = 2 * ROW_TILES, VALUES = 2 * V::STEPS;  // A lane holds this many.
 
   uint32 q[ROW_TILES][K::STEPS][2];
   float out[ROW_TILES][V::STEPS][4] = {};
@@ -54,7 +54,7 @@ struct DecodeWarp {
   INLINE auto& softmax_of(int row) { return softmax[row / 2][row % 2]; }
   INLINE float& value(int row, int field) { return out[row / 2][field / 2][field % 2 * 2 + row % 2]; }
 
-  // It goes by way of shared memory, so that the block reads q once.
+  // q passes through shared memory, so that the block reads q once.
   INLINE void load_q(Shared& shared, const Args& args, const RowTile& tile) {
     for (int row = warp_index(); row < tile.rows; row += C::WARPS)
       for (int channel = lane_index(); channel < 16 * K::STEPS; channel += WARP_SIZE)
@@ -147,7 +147,7 @@ struct DecodeWarp {
     if constexpr (V::IS_ROTATED) rotated_values.rotate_back(shared);
   }
 
-  // Goes on from what this warp stored for another source, whose values still lack `factor`.
+  // Resumes from the results that this warp stored for another source, and multiplies their values by `factor`.
   INLINE void load_results(const Shared& shared, float shift, float factor) {
     UNROLL for (int n = 0; n < ROW_TILES; ++n)
       UNROLL for (int i = 0; i < 2; ++i) {
@@ -158,7 +158,7 @@ struct DecodeWarp {
       }
   }
 
-  // What the output still lacks after a pass over this source.
+  // The output must still be multiplied by this after a pass over this source.
   static INLINE float output_factor(const Args& args, const RowTile& tile) {
     return Factors<V>(C::v(args, tile).scale).outer;
   }
@@ -241,7 +241,7 @@ INLINE void attend_decode(const Args& args, const Split& split) {
   __syncthreads();
   float factor = warp.output_factor(args, tile);
 
-  // Unquantized rows put the channels in another order, so the output changes hands in shared memory.
+  // Unquantized rows put the channels in another order, so the output passes through shared memory.
   if constexpr (IS_CACHE<C>)
     for_pieces<Unquantized<C>>(args, tile, [&](const RowTile& piece) {
       DecodeWarp<Unquantized<C>, DecodeShared<C>> rest;

@@ -12,9 +12,11 @@ struct RotatedTile {
   INLINE const BlockMean<F::WIDTH>& mean() const {
     return *reinterpret_cast<const BlockMean<F::WIDTH>*>(stage + F::Biases::row(0));
   }
-  INLINE float mean_step() const { return mean().step * (1 / (F::GAIN * F::DIVISOR)); }  // Factors has put these in.
 
-  // That of key 8 j + lane / 4.
+  // Factors multiplies the whole result by GAIN and DIVISOR, which do not apply to the mean.
+  INLINE float mean_step() const { return mean().step * (1 / (F::GAIN * F::DIVISOR)); }
+
+  // The scale of key 8 j + lane / 4.
   INLINE float scale(int j) const {
     const float stored = load_scale<F::SCALE>(stage + F::Scales::row(lane_index() / 4) + F::Scales::pitch(8 * j));
     if constexpr (F::MEAN_BLOCK > 0) return stored * mean().scale_unit;
@@ -133,12 +135,12 @@ struct RotatedValues<C, true> {
   static constexpr int ROW_TILES = C::ROWS / 8, KEY_TILES = C::WARP_KEYS / 16;
   static constexpr bool HAS_GAIN = TYPE == Type::FLOAT16;
   static constexpr float MAX_GAIN = 0x1p100f;
-  // A quiet value's elements cancel its block's mean, but only if their weight is as exact: a high and a low part.
+  // A small value's elements cancel its block's mean, so their weights need a high and a low part to be as exact.
   static constexpr int PARTS = V::MEAN_BLOCK > 0 ? 2 : 1;
   using Sums = float[ROW_TILES][V::STEPS][4];
 
   float gains[ROW_TILES][2];
-  float halves[ROW_TILES][4] = {};  // Every channel of a row still lacks this, for V::HALF.
+  float halves[ROW_TILES][4] = {};  // This is V::HALF's term, yet to be added to every channel of a row.
 
   INLINE RotatedValues() {
     UNROLL for (auto& pair : gains) pair[0] = pair[1] = HAS_GAIN ? MAX_GAIN : 1;
@@ -225,7 +227,7 @@ struct RotatedValues<C, true> {
       }
   }
 
-  // Turns what this warp has just stored.
+  // Returns the results that this warp has just stored to the original basis.
   static INLINE void rotate_back(DecodeShared<C>& shared) {
     using Row = Basis<V, 1, WARP_SIZE>;
     constexpr int COUNT = ceil_div(V::WIDTH, WARP_SIZE);

@@ -23,7 +23,7 @@ struct NoArrays {
 };
 template <class C> using CopiedV = ${"NoArrays" if spec.v_in_k else "typename C::StagedV"};
 
-// One KV head's rows of an array in the cache. What the loop does not change is added up once.
+// One KV head's rows of an array in the cache. Their base address is computed once, outside the loop.
 template <class C, class A>
 struct HeadRows {
   const Array<3>& array;

@@ -23,7 +23,7 @@ struct Vector {
   }
 };
 
-// A thread works on one block at a time, so what the block shares is the thread's own.
+// This is the `own` of common/encoder.h. A thread works on one block at a time, so it is the identity.
 struct Own {
   template <class T> INLINE T operator()(T shared) const { return shared; }
 };

@@ -11,7 +11,7 @@ struct Fragment {
   Span<F> span;
   int lane, channels;  // The span has no channels for a thread with nothing to do.
 
-  // It is of span number `at` in a row of `width` channels.
+  // This thread's fragment of span number `at`, in a row of `width` channels.
   INLINE Fragment(const Span<F>& row, int64 width, int64 at)
       : span(row + at), lane(threadIdx.x % F::LANES), channels(row.tokens == 0 ? 0 : span_channels<F>(width, at)) {}
 

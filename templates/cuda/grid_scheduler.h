@@ -27,7 +27,7 @@ INLINE int find_request(const Args& args, uint32 number) {
   return low;
 }
 
-// It has no rows if the number is spare, or its request is another launch's.
+// The tile of that number. It has no rows if the number is spare, or if another launch serves its request.
 template <class C>
 INLINE RowTile numbered_tile(const Args& args, uint32 number, int kv_head) {
   const int index = find_request<C>(args, number);
@@ -38,7 +38,7 @@ INLINE RowTile numbered_tile(const Args& args, uint32 number, int kv_head) {
   return row_tile<C>(args, request, kv_head, first_row_of<C>(args, request, own));
 }
 
-// Of the requests before `end`, this launch serves this many. The whole warp must call this.
+// Counts the requests before `end` that this launch serves. The whole warp must call this.
 INLINE int count_served(const Args& args, int end) {
   int count = 0;
   for (int first = 0; first < end; first += WARP_SIZE) {

@@ -45,7 +45,7 @@ struct KeyFinder {
 };
 //% if cache
 ${""}
-// It serves the whole cache in one piece, since a list may name keys anywhere.
+// A cache's finders serve all of it as one piece, since a list may name keys anywhere.
 struct CacheFinder {
   const Args& args;
   const RowTile& tile;

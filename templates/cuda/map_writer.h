@@ -15,7 +15,7 @@ INLINE void for_distinct_rows(const Args& args, const RowTile& tile, int first, 
   while (row < tile.rows && visit(tile.head(row), tile.query(row))) row += stride * step;
 }
 
-// It stops once it has met both kinds of pair. A run of keys is tested together, so that its loads overlap.
+// Tests pairs until it has met a kept and a hidden one. RUN keys are tested together, so that their loads overlap.
 template <int RUN>
 INLINE Verdict test_pairs(const Args& args, const RowTile& tile, Span keys) {
   Verdict found = {};

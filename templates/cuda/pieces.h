@@ -28,7 +28,7 @@ INLINE void for_pieces(const Args& args, const RowTile& tile, Visit visit) {
 //% endif
 }
 
-// A tile whose keys begin at `begin` has its steps begin here. In a cache, that suits pages that no crop has moved.
+// Rounds `begin` down to where a tile's steps start. In a cache they then line up with pages, unless a crop cut one.
 template <class C>
 INLINE int origin_of(const Args& args, const Request& request, int begin) {
 //% if cache

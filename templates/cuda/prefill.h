@@ -9,8 +9,8 @@
 // the next is loaded into the other meanwhile.
 //
 // A rotated K returns to the original basis as it is decoded. That costs about what a second mma for the low part of a
-// rotated q would, and leaves only the rounding that plain attention has. V stays rotated until the output is turned,
-// unless several warps hold a row.
+// rotated q would, and leaves only the rounding that plain attention has. V stays rotated, and the output is rotated
+// back, unless several warps hold a row.
 
 template <class C>
 struct PrefillShared {
@@ -99,7 +99,7 @@ struct PrefillWarp : WarpRows<C> {
   }
 };
 
-// What the output still lacks after a pass over source S.
+// The output must still be multiplied by this after a pass over source S.
 template <class S>
 INLINE float output_factor(const Args& args, const RowTile& tile) {
   return PrefillShared<S>::VLoad::outer({S::v(args, tile), tile.kv_head});

@@ -23,10 +23,10 @@ struct TileLoad {
   static constexpr int KEY_VECTORS = ceil_div(To::VECTORS, KEY_THREADS);
   typename Reader::Vector vectors[THREAD_KEYS][KEY_VECTORS];
   PackedRow rows[THREAD_KEYS];
-  bool is_idle;  // An iterator that skips has no key to offer after its last tile.
+  bool is_idle;  // Past its last tile, an iterator that skips has no row that is safe to read.
 
   // Decoded operands are half the values, since a value at the end of float16's range could round past it. A row
-  // that is turned back needs more room, as its errors can gather in one channel.
+  // that is rotated back needs more room, as its errors can gather in one channel.
   static constexpr float HEADROOM = ROTATES_BACK ? 8 : 2;
   static INLINE float outer(const Reader& reader) { return IS_COPIED ? reader.tensor.scale : HEADROOM; }
 

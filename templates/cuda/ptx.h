@@ -32,7 +32,7 @@ INLINE uint32 prmt(uint32 low, uint32 high, uint32 selector) {
   return result;
 }
 
-// Conversions are slow. A byte at the end of 2^23's mantissa is worth itself, and flipping its sign makes it unsigned.
+// Conversions are slow. A byte at the end of 2^23's mantissa adds its value. Flipping its sign makes it unsigned.
 INLINE float signed_byte(uint32 word, int index) {
   return float_from_bits(prmt(word ^ 0x80808080, 0x4b000000, 0x7440 + index)) - (0x1p23f + 128);
 }

@@ -3,9 +3,9 @@
 
 // How elements become values of q's type. The softmax magnifies an error in K, so no route rounds K twice.
 enum class Route {
-  UNSCALED,   // They are already.
+  UNSCALED,   // They need no scale.
   FACTORED,   // They stay as they are, and each block's scale goes on its part of the score. This is only for K.
-  ROTATED,    // They stay bare, and K's are always float16. cuda/decode_rotated.h does the rest.
+  ROTATED,    // They stay unscaled, and K's are always float16. cuda/decode_rotated.h does the rest.
   STORED,     // One 16-bit fma scales each pair, with scales as they are stored.
   CONVERTED,  // The same, but the scales are first rounded to q's type.
   WIDENED,    // A float32 fma scales each element.

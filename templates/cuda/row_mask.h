@@ -1,7 +1,7 @@
 /*# Needs cuda/seen_keys.h. #*/
 // ---- Biasing and masking one row's scores (cuda/row_mask.h)
 
-// The key, or for one that the tile lacks, some key that masks and biases have.
+// A key that is safe to look up in masks and biases: this one, or another if it is only padding.
 INLINE int existing_key(const RowTile& tile, int key) {
   return Spec::KEY_BLOCKS ? max(key, tile.request.keys.begin) : clamp(key, tile.keys.begin, tile.keys.end - 1);
 }

@@ -1,7 +1,7 @@
 /*# Needs common/tiles.h, cuda/ptx.h and cuda/convert.h. #*/
 // ---- Finishing a row (cuda/rows.h)
 
-// What some of a row's keys gave. The values are already divided by `sum`, so that merging them cannot overflow.
+// One split's result for a row. The values are already divided by `sum`, so that merging them cannot overflow.
 struct alignas(16) Partial {
   float row_max, sum;  // The sum is of exp(score - row_max). With no key seen, they are -inf and 0.
   uint64 arrivals;     // A group of splits counts its arrivals here, in row 0 of its second split.
@@ -23,10 +23,10 @@ INLINE Denominator denominator_of(const Args& args, int head, float keys_max, fl
   return {row_max, total == 0 ? 0.0f : reciprocal(total), fmaf(__log2f(total), LN_2, row_max)};
 }
 
-// Takes sum(exp(score - row_max) * value) for each channel of a row.
+// Normalises and stores a row. Its `write` takes each channel's sum(exp(score - row_max) * value).
 struct RowWriter {
   char* row;
-  float factor;  // A kernel may multiply in any factor that its sums still lack.
+  float factor;  // A kernel may fold in any factor that its sums still need.
   bool is_partial;
 
   INLINE void write(int channel, float x) const {

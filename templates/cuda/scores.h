@@ -20,7 +20,7 @@ struct alignas(16) FloatShared {
 template <class C> INLINE int row_of_warp(int r) { return warp_index() * C::WARP_ROWS + r; }
 INLINE int key_of_lane(int j) { return lane_index() + j * WARP_SIZE; }
 
-// It is in the basis of source C's keys.
+// Loads q into shared memory, rotated if source C's keys are.
 template <class C>
 INLINE void load_float_q(const Args& args, const RowTile& tile) {
   auto& shared = shared_memory<FloatShared<C>>();

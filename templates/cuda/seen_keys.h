@@ -13,12 +13,12 @@ struct Verdict {
 //% endif
 // ---- The iterator that this variant takes (cuda/seen_keys.h)
 
-// Kernels go through keys with this iterator. One that SKIPS may find no tile in a piece that has keys.
+// Kernels go through keys with this iterator. If it SKIPS hidden tiles, it may find none in a piece that has keys.
 template <class C, int COUNT = C::KEYS>
 using SeenKeys = ${"ListedTile" if spec.key_blocks else "MappedTile" if has_maps else "KeyTile"}<C, COUNT>;
 constexpr bool SKIPS = Spec::KEY_BLOCKS || Spec::MASKS_KEYS;
 
-// The tile's key number i. The whole warp must call this, since a listed tile's overload shuffles.
+// The position of the tile's key number i. The whole warp must call this, since a listed tile's overload shuffles.
 template <class C, int COUNT> INLINE int key_at(const KeyTile<C, COUNT>& keys, int i) { return keys.first_key + i; }
 
 // Calls visit(keys) for each tile of keys of one source. The whole block must call this.

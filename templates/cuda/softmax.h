@@ -6,8 +6,8 @@
 
 constexpr float SLACK = 8 / LOG2_E;
 
-// Weights in float16 should be large, to keep their bits. In bfloat16 they must sum to less than 1, since values may be
-// nearly as large as a float32.
+// The weights' shift. In float16 they should be large, to keep their bits. In bfloat16 they must sum to less than 1,
+// since values may be nearly as large as a float32.
 INLINE float shift_of(const RowTile& tile) {
   return Spec::Q_TYPE == Type::FLOAT16 ? 6 : __clz((tile.keys.end - tile.keys.begin) | 1) - 40;
 }
@@ -23,7 +23,7 @@ struct Scaler {
   }
 };
 
-// One row, which the lanes that differ in bits FIRST_BIT up to END_BIT have in common.
+// The softmax of one row. The lanes that share it differ only in the bits from FIRST_BIT up to END_BIT.
 template <int FIRST_BIT, int END_BIT>
 struct OnlineSoftmax {
   float row_max = -0x1.fffffep127f, sum = 0;  // The sum is of this lane's weights.

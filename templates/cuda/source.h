@@ -12,7 +12,7 @@ struct PageSource : Source {
   static constexpr Storage STORAGE = Storage::CACHE_PAGES;
 };
 
-// It keeps C's schedule.
+// The unquantized tokens, under C's schedule.
 template <class C>
 struct RowSource : C {
   using K = InRows<ResidualKFormat, false>;

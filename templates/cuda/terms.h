@@ -19,7 +19,7 @@ struct ${name}Terms {
 constexpr int SAME_MASK_ROWS = ${"1" if spec.mask or mod_reads_head else "Spec::GQA"};
 
 ${terms("Row", mask_stages.row)}
-// They are the same for all heads of a group.
+// A key's terms are the same for all heads of a group.
 ${terms("Key", mask_stages.key)}
 INLINE bool is_kept(const Args& args, const Request& request, int head, int query, int key, RowTerms of_row,
                     KeyTerms of_key) {

@@ -4,13 +4,13 @@
 // A launch before the attending one divides each request's keys into at most 1,024 granules, and writes two bits for
 // each granule and tile of rows. So a warp holds a tile's whole map in two registers, and its loop loads none of it.
 
-// Each has a bit for 32 granules. Only pairs that keys_seen allows count.
+// Each field has a bit for each of 32 granules. Only pairs that keys_seen allows count.
 struct alignas(8) MapWord {
   uint32 some_kept, some_hidden;
 };
 static_assert(WARP_SIZE * sizeof(MapWord) == ${limits.MAP_BYTES}, "Python sizes the workspace");
 
-// They follow from the request alone, as batch_invariant needs, and are in step with its usual tiles of keys.
+// Granules depend on the request alone, as batch_invariant needs, and line up with its usual tiles of keys.
 template <class C>
 struct Granules {
   static constexpr int LEAST_KEYS = ${limits.GRANULE_KEYS};
@@ -63,7 +63,7 @@ struct MappedTile : KeyTile<C, COUNT> {
     return keys;
   }
 
-  // It is for the `count` keys from first_key + i on.
+  // The verdict on the `count` keys from first_key + i on.
   INLINE Verdict verdict(int i = 0, int count = COUNT) const {
     const int last = this->first_key + min(i + count, this->present().end) - 1;
     const uint32 bits = bits_from(granules.of(this->first_key + i)) & ~bits_from(granules.of(last) + 1);

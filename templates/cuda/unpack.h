@@ -35,7 +35,7 @@ template <Type TYPE> constexpr uint32 ONES = twice(bits_of<TYPE>(1));
 template <Type TYPE> INLINE uint32 pair_add(uint32 a, uint32 b) { return pair_fma<TYPE>(a, ONES<TYPE>, b); }
 template <Type TYPE> INLINE uint32 pair_multiply(uint32 a, uint32 b) { return pair_fma<TYPE>(a, b, twice(0x8000)); }
 
-// For float16 pairs whose mantissas are short enough.
+// This truncates, so the float16 mantissas must be short enough for bfloat16.
 INLINE uint32 half_pair_to_bfloat16(uint32 pair) {
   return prmt(__float_as_uint(low_of<Type::FLOAT16>(pair)), __float_as_uint(high_of<Type::FLOAT16>(pair)), 0x7632);
 }
@@ -55,7 +55,7 @@ INLINE uint32 integer_pair(uint32 word, int field, uint32 powers = ONES<TYPE>) {
     const uint32 offset = twice(0x8000 | power | ZERO << position);
     const uint32 pair =
         pair_fma<TYPE>(with_magic, powers, TYPE == Type::FLOAT16 ? pair_multiply<TYPE>(offset, powers) : offset);
-    // The offset has no bit left for a half. A rotated format's comes off the sums.
+    // The offset has no bit left for F::HALF, so that takes an fma. Rotated formats subtract it from the sums instead.
     constexpr uint32 HALVES = twice(bits_of<TYPE>(-1) - (1 << MANTISSA));
     return F::HALF > 0 && !F::IS_ROTATED ? pair_fma<TYPE>(powers, HALVES, pair) : pair;
   } else {
@@ -136,7 +136,7 @@ INLINE uint32 table_pair(uint32 word, int field) {
   return prmt(look_up<F>(0, codes), look_up<F>(1, codes), field % 2 ? 0x7351 : 0x6240);
 }
 
-// A pair of a power of two.
+// A power of two, in both halves of a register.
 template <Type TYPE>
 CONSTEXPR uint32 powers_of(float power) {
   uint32 bits = bits_of<TYPE>(1);

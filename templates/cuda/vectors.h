@@ -52,7 +52,7 @@ struct Reader {
   static constexpr int CODE_BYTES = VECTOR * CODE_STRIDE / 8;
   static constexpr int SCALE_BYTES = max(1, F::SCALE_BYTES * (IS_ALONG_TOKENS ? VECTOR : 1));
 
-  // It stays as it was loaded. Nothing touches it before `decode`, so a kernel can compute meanwhile.
+  // A vector's packed bytes. Nothing touches them before `decode`, so a kernel can compute meanwhile.
   struct Vector {
     Bytes<CODE_BYTES, CODE_WIDTH> codes;
     Bytes<SCALE_BYTES, IS_ALONG_TOKENS ? SCALE_WIDTH : SCALE_BYTES> scales, biases;
@@ -113,7 +113,7 @@ struct Reader {
     constexpr bool IS_SIGNED = F::ELEMENT == Element::SIGNED;
     const int bit = i * CODE_STRIDE, nibble = HAS_SPLIT_NIBBLES<F> ? code_bit<F>(index * VECTOR) % 8 : 0;
     if constexpr (IS_SIGNED || F::ELEMENT == Element::UNSIGNED) {
-      // Conversions are slow. A code at bit `low` of the mantissa, under an exponent of 23 - low, is worth itself.
+      // Conversions are slow. A code at bit `low` of the mantissa, under an exponent of 23 - low, adds its own value.
       // Flipping a sign bit makes a code unsigned.
       constexpr int OFFSET = IS_SIGNED ? 1 << (F::BITS - 1) : F::ZERO;
       const int low = bit % 16;

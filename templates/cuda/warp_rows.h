@@ -25,7 +25,7 @@ template <class C, bool BY_WARPGROUP = false>
 struct WarpRows {
   static constexpr int ROW_TILES = C::ROWS * C::V_PARTS / C::WARPS / 16, KEY_STEPS = C::KEYS / 16;
   static constexpr int V_STEPS = ceil_div(Spec::V_HEAD_DIM, 16 * C::V_PARTS), LANE_KEYS = C::KEYS / 4;
-  static constexpr int ROWS = 2 * ROW_TILES, VALUES = 4 * V_STEPS;  // These are a lane's.
+  static constexpr int ROWS = 2 * ROW_TILES, VALUES = 4 * V_STEPS;  // A lane holds this many.
 
   float out[ROW_TILES][2 * V_STEPS][4] = {};
   OnlineSoftmax<1, 4> softmax[ROW_TILES][2];

@@ -32,7 +32,7 @@ INLINE Denominator denominator_of(const Args& args, int head, const RowStats* sp
   return denominator_of(args, head, row_max, warp_sum(sum));
 }
 
-// They are either all of a request's rows, or those of its last query, which lie in one block of queries.
+// A tile of the rows whose weights are asked for: all of a request's, or its last query's, which share one list.
 template <class C>
 INLINE RowTile weights_tile(const Args& args, int index, int kv_head, int number) {
   const Request request = checked_request<C>(args, index);

@@ -6,10 +6,10 @@
 
 template <class F>
 struct CodeHadamard {
-  static constexpr int VECTORS = F::WIDTH / VECTOR / 2;  // These are a lane's.
+  static constexpr int VECTORS = F::WIDTH / VECTOR / 2;  // A lane holds this many.
   static constexpr int LARGEST_SUM = VECTORS * ((1 << min(F::BITS, 8)) - 1);
   static constexpr bool FITS = LARGEST_SUM < 256 && (VECTORS & VECTORS - 1) == 0;
-  // Conversions are slow. A sum that starts from this float's bits is worth itself, plus this.
+  // Conversions are slow. An integer sum that starts from this float's bits reads as the float MAGIC + sum.
   static constexpr float MAGIC = 0x1.8p23f;
   uint32 words[2][VECTORS];
 

@@ -52,7 +52,7 @@ INLINE bool produce(const Args& args, const RowTile& tile, MlaTurn<C>& turn) {
 
 template <class C>
 INLINE void attend_mla(const Args& args, const Split& split, MlaTurn<C>& turn) {
-  // Registers go back only after this. A producer that took its own back before the others had them would strand them.
+  // Registers are evened out only after this barrier. Otherwise the producer could take back those a consumer awaits.
   using End = NamedBarrier<3, C::THREADS>;
   const int warpgroup = warpgroup_index();
   if (warpgroup == 2) {

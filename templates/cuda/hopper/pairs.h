@@ -13,10 +13,10 @@ struct Routed : F {
                                  : IS_DIRECT && IS_INTEGER && F::SCALE == Spec::Q_TYPE ? Route::STORED
                                  : IS_VALUE && IS_INTEGER && IS_PRODUCT                ? Route::CONVERTED
                                                                                        : Route::WIDENED;
-  // It brings the largest element near 2, so that a scale fits float16 whenever its values do.
+  // Dividing by this brings the largest element near 2, so that a scale fits float16 whenever its values do.
   static constexpr float DIVISOR =
       ROUTE == Route::CONVERTED && Spec::Q_TYPE == Type::FLOAT16 ? 1 << clamp(F::BITS - 2, 0, 6) : 1;
-  // Pair n is then channels n and n + 4, which lie half a word apart. The output is put in order before it is turned.
+  // Pair n is then channels n and n + 4, which lie half a word apart. The output is put in order before rotating.
   static constexpr bool IS_INTERLEAVED = ROUTE == Route::CONVERTED && F::IS_ROTATED && F::BITS == 4 && F::HALF > 0;
 };
 
@@ -64,7 +64,7 @@ struct PairReader {
     static constexpr bool IS_ROTATED = false;
   };
 
-  // A pair of elements, over the DIVISOR.
+  // A pair of elements, divided by DIVISOR.
   static INLINE uint32 elements(const Vector& vector, int v, int n) {
     if constexpr (F::IS_INTERLEAVED) {
       // This is integer_pair one bit higher in the mantissa, which leaves the offset a bit for the half.

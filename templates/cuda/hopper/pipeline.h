@@ -25,7 +25,7 @@ struct Mbarrier {
   }
 };
 
-// It lies in shared memory. Stage is what the tensor cores read, and Note whatever else goes with it.
+// A ring of stages in shared memory. Stage is what the tensor cores read, and Note is its metadata.
 template <class Stage, class Note, int STAGES>
 struct Pipeline {
   Stage stages[STAGES];
@@ -37,7 +37,7 @@ struct Pipeline {
     UNROLL for (int i = 0; i < STAGES; ++i) full[i].init(producers), empty[i].init(consumers);
   }
 
-  // A thread's place in the pipeline. Every producer and every consumer takes every turn, in order.
+  // A thread's pipeline state, from which follow its stage and phase. Every thread takes every turn, in order.
   struct Turn {
     Pipeline* pipeline;
     uint32 number = 0;

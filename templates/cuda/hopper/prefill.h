@@ -17,7 +17,7 @@
 // The block's first C::THREADS are the consumers, and its last warpgroup is the producer. The producer exits when it
 // has supplied all the keys, so the block's barriers in the merge wait only for the consumers.
 //
-// A rotated K returns to the original basis as it is decoded. V stays rotated until the output is turned.
+// A rotated K returns to the original basis as it is decoded. V stays rotated, and the output is rotated back.
 
 template <class C>
 INLINE void produce(const Args& args, const RowTile& tile, HopperShared<C>& shared) {
@@ -29,7 +29,7 @@ INLINE void produce(const Args& args, const RowTile& tile, HopperShared<C>& shar
   cp_async_wait<0>();
 }
 
-// What the output still lacks after a pass over source S.
+// The output must still be multiplied by this after a pass over source S.
 template <class S>
 INLINE float output_factor(const Args& args, const RowTile& tile) {
   return S::template VLoad<S>::outer({S::v(args, tile), tile.kv_head});

@@ -102,7 +102,7 @@ struct TileDecode {
   using Row = Basis<F, RUN_VECTORS * VECTOR, KEY_LANES>;
   static constexpr Type TYPE = Spec::Q_TYPE;
   static constexpr int LANE_CHANNELS = F::WIDTH / KEY_LANES;
-  static constexpr int SAME_SCALE =  // So many vectors have the same scale.
+  static constexpr int SAME_SCALE =  // This many vectors have the same scale.
       F::CHANNEL_BLOCK % (RUN_VECTORS * VECTOR) == 0 ? RUN_VECTORS : F::CHANNEL_BLOCK == 16 ? 2 : 1;
   static constexpr bool ROTATES_CODES =
       F::IS_INTEGER && F::IS_PRODUCT && F::SCALES_PER_ROW == 1 && CodeHadamard<F>::FITS;
@@ -155,7 +155,7 @@ struct TileDecode {
       place(to, i, n / RUN_VECTORS, n % RUN_VECTORS) = packed(x[n]);
   }
 
-  // The bare codes turn back exactly. Then the row's one scale goes on.
+  // The unscaled codes are rotated back exactly, and then multiplied by the row's one scale.
   INLINE void rotate_codes(To& to, int i, float inner) {
     CodeHadamard<F> row;
     float step;

@@ -16,10 +16,10 @@
 
 constexpr int WARPGROUP_SIZE = 128, WARPGROUP_ROWS = 64;
 
-// The shuffle shows ptxas that a warp agrees on it. It serialises any wgmma under a branch that might diverge.
+// The shuffle shows ptxas that this is uniform in a warp. ptxas serialises any wgmma under a branch that may diverge.
 INLINE int warpgroup_index() { return __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP_SIZE, 0); }
 
-// Each thread of three warpgroups has these at the launch: an SM's registers, in whole eights.
+// Each thread starts with this many registers: an SM's, divided among three warpgroups, in multiples of eight.
 constexpr int EVEN_REGISTERS = 65536 / (3 * WARPGROUP_SIZE) / 8 * 8;
 
 // A warpgroup gives registers to the block's pool, or waits until it can take them.
@@ -100,8 +100,8 @@ INLINE T& swizzled_shared_memory() {
   return *reinterpret_cast<T*>(aligned_shared + 1024);
 }
 
-// The same object, for the block's first THREADS. Once divergent code has used an address, ptxas keeps it and all the
-// descriptors that follow from it out of the uniform registers. It cannot tell that this is that address.
+// Gives the block's first THREADS the same object, by an address that ptxas cannot trace. Once divergent code has used
+// an address, ptxas keeps it out of the uniform registers, with all the descriptors that follow from it.
 template <int THREADS, class T>
 INLINE T& uniform(T& shared) {
   const uint32 address = __shfl_sync(ALL_LANES, shared_address(&shared) + threadIdx.x / THREADS, 0);
