@@ -64,7 +64,7 @@ def test_four_bits_take_a_third_of_sixteen(step):
 
 
 @pytest.mark.parametrize("window", [256, 6])
-def test_a_sliding_cache_stops_growing(window):
+def test_a_sliding_window_frees_the_older_tokens(window):
     cache, sizes = KVCache("4bit", 1, 1, 64), []
     cache.append(tokens(0, 5000, 1, 1, 64), tokens(1, 5000, 1, 1, 64))
     whole = cache.nbytes
