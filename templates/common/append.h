@@ -31,7 +31,7 @@ struct Positions {
   INLINE int count() const { return max(end - begin, 0); }
 };
 
-// Every request's step must fit. `C` is the config of K or of V.
+// Call this only if every request's step fits. `C` is the config of K or of V.
 struct Task {
   const Args& args;
   int request, first_head, heads;
@@ -90,7 +90,7 @@ struct Task {
     return position < step.stored.length ? residual_row<C>(head, position) : new_row<C>(head, position);
   }
 
-  // From a token's row to its place in a page. Pages are whole from here on, so one search serves the task.
+  // The span that reads a token's row and writes to its page. The task's pages are all whole, so none is searched for.
   template <class C>
   INLINE Span<typename C::F> first_span(int head, int position) const {
     const uint32 offset = position - pages->first, slot = offset % PAGE_TOKENS;
@@ -104,7 +104,7 @@ struct Task {
   }
 };
 
-// No task may be running.
+// Moves a request's lengths past its new tokens. No task may be running.
 INLINE void advance(const Args& args, int request) {
   const Step step = load_step(args, request);
   CachedRequest& stored = cache_of(args).requests[request];
@@ -118,7 +118,8 @@ INLINE void advance(const Args& args, int request) {
 ${configure(name ~ "Span", conversion)}
 struct ${name} {
   using F = ${name}Span;
-  static constexpr int WIDTH = ${layout.width}, SPANS = ceil_div(WIDTH, F::WIDTH), PLAIN_BYTES = WIDTH * F::VALUE_BYTES;
+  static constexpr int WIDTH = ${layout.width}, SPANS = ceil_div(WIDTH, F::WIDTH);
+  static constexpr int RESIDUAL_BYTES = WIDTH * F::VALUE_BYTES;  // An unquantized row has this many.
   static constexpr int ROW_BYTES = ${layout.row_bytes}, SCALE_ROW_BYTES = ${layout.scales_per_row} * F::SCALE_BYTES;
   static constexpr int CODES = ${name}_OFFSETS.codes, SCALES = ${name}_OFFSETS.scales, BIASES = ${name}_OFFSETS.biases;
   static constexpr int BIAS_ROW_BYTES = ${layout.bias_row_bytes};

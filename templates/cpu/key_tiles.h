@@ -16,19 +16,19 @@ template <class C> constexpr int PADDED_ROWS = round_up(C::ROWS, LANES);
 //% include "cpu/masks.h"
 //% endif
 
-// Gives each tile that some row sees. A tile lasts until the second after it is asked for, so a kernel can look ahead.
+// Gives each tile that some row sees. The last two stay valid, so that a kernel can look one tile ahead.
 template <class C, Along ALONG>
 struct KeyTiles {
   using Tile = ${"MaskedKeys" if is_sparse else "Keys"}<C>;
 
   Tile tiles[2];
-  int turn;
+  int newest;
 //% if is_sparse
   Masks<C, ALONG> masks;
 //% endif
 
   INLINE KeyWalk<C> start(const Args& args, const RowTile& tile) {
-    turn = 0;
+    newest = 0;
 //% if is_sparse
     masks.start(args, tile);
 //% endif
@@ -36,7 +36,7 @@ struct KeyTiles {
   }
 
   NOINLINE const Tile* next(KeyWalk<C>& walk) {
-    Tile& keys = tiles[turn ^= 1];
+    Tile& keys = tiles[newest ^= 1];
 //% if is_sparse
     do walk.fill(keys);
     while (keys && !masks.test(walk.args, walk.tile, keys));

@@ -1,4 +1,4 @@
-/*# Needs cpu/pool.h and common/tiles.h. #*/
+/*# Needs cpu/pool.h and cpu/key_walk.h. #*/
 // ---- The lists of key_blocks (cpu/lists.h)
 
 // Whether a list has a block twice. `table` has 2^bits places, which is at least four for each entry.
@@ -34,7 +34,7 @@ inline Status check_lists(const Args& args, const Pool& pool, int threads) {
   return is_bad ? BAD_INDICES : status;
 }
 
-// Leaves out the padding at the end of a list, so that it takes no share of the splits and moves none.
+// Leaves out the padding at the end of a list, so that it has no effect on where the splits fall.
 INLINE void trim_list(const Args& args, RowTile& tile) {
   int entries = tile.rows > 0 ? tile.slots.end / args.block_keys : 0;
   while (entries > 0 && listed_block(args, tile.request, tile.kv_head, tile.query(0), entries - 1) < 0) entries--;

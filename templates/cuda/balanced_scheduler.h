@@ -41,7 +41,7 @@ struct RequestWork {
 };
 
 //% if has_maps
-// It has no rows if its request has fewer, or is another launch's.
+// The tile of a map's number. It has no rows if its request is too short to have it, or is served by another launch.
 template <class C>
 INLINE RowTile numbered_tile(const Args& args, uint32 number, int kv_head) {
   const Request request = checked_request<C>(args, number / args.request_maps);
@@ -51,22 +51,22 @@ INLINE RowTile numbered_tile(const Args& args, uint32 number, int kv_head) {
 
 //% endif
 // A block's run of the line, and the request in which it begins.
-struct Run {
+struct BlockRun {
   int64 length, begin, end;  // The last runs are cut short, or empty.
   int request;
   int64 request_begin;
 };
 
-// Each thread sums the costs of some requests, and a prefix sum shows in whose the run begins. If that thread had more
-// than one, the block divides those among its threads in turn.
+// Each thread sums the costs of some requests, and a prefix sum finds the thread in whose requests the run begins. If
+// that thread has several, the search repeats over just those.
 template <class C>
-INLINE Run find_run(const Args& args, int requests) {
+INLINE BlockRun find_run(const Args& args, int requests) {
   struct Scan {
     int64 warp_costs[C::WARPS], begin;
     Span requests;
   };
   Scan& scan = shared_memory<Scan>();
-  Run run = {};
+  BlockRun run = {};
   Span range = {0, requests};
   do {
     const int each = ceil_div<uint32>(range.end - range.begin, C::THREADS), first = range.begin + threadIdx.x * each;
@@ -110,15 +110,15 @@ INLINE void for_splits(const Args& args, Attend attend) {
     fill_padding<C>(args);
   }
 
-  // The kernels need all their registers, so this waits in shared memory while they run.
+  // The kernels need all their registers, so the scheduler keeps its state in shared memory.
   struct State {
-    Run run;
+    BlockRun run;
     Split split;
   };
   static_assert(sizeof(State) <= SCHEDULER_BYTES);
   State& state = shared_memory<State, 0>();
 
-  Run run = find_run<C>(args, requests);
+  BlockRun run = find_run<C>(args, requests);
   while (run.begin < run.end) {
     const RequestWork<C> work(args, run.request);
     const int number = uint64(run.begin - run.request_begin) / uint32(work.tile_cost);
