@@ -165,7 +165,8 @@ struct WordTilePV : FloatTilePV<C> {
     Exact::dequantizer.load(v);
     for (int first = tokens.begin / LANES * LANES; first < tokens.end; first += LANES) {
       Floats rows[LANES][V_VECTORS];
-      const Floats inverses[1] = {1 / (value_steps[first / LANES] = load_rows<C, V>(rows, Exact::dequantizer, v, first))};
+      const Floats steps = value_steps[first / LANES] = load_rows<C, V>(rows, Exact::dequantizer, v, first);
+      const Floats inverses[1] = {1 / steps};
       NO_UNROLL for (int i = 0; i < LANES; i += 2) {
         const Floats inverse[2] = {splat(floats_of(inverses)[i]), splat(floats_of(inverses)[i + 1])};
         const Floats dither[2] = {DITHER.at(first + i), DITHER.at(first + i + 1)};
@@ -182,7 +183,8 @@ struct WordTilePV : FloatTilePV<C> {
   NOINLINE void multiply(RowScores<C>* weights, const Floats* rescale, int first, Span tokens,
                          const Tokens<C, V>* ahead) {
     Floats steps[COUNT];
-    NO_UNROLL for (int n = 0; n < COUNT; n++) steps[n] = round_weights(weights[n], tokens, errors[first + n] *= rescale[n]);
+    NO_UNROLL for (int n = 0; n < COUNT; n++)
+      steps[n] = round_weights(weights[n], tokens, errors[first + n] *= rescale[n]);
     NO_UNROLL for (int step = 0; step < STEPS; step++) {
       if (ahead) ahead->template prefetch<STEPS>(step);
       Ints dots[COUNT][COLUMNS] = {};
