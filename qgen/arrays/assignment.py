@@ -1,12 +1,11 @@
 """`tensor[index] = other`: moves packed rows. Every check and every temporary comes before the first write."""
 
-import sys
 from typing import Any
 
 import numpy as np
 
-from qgen.arrays.indexing import Index, as_integers, selected_device
-from qgen.arrays.libraries import TORCH_LIBRARY
+from qgen.arrays.indexing import Index
+from qgen.arrays.libraries import as_integers, module_of, selected_device
 from qgen.arrays.outputs import check_writable
 from qgen.arrays.packed import Packed
 from qgen.arrays.tensor_scale import factors_on_host
@@ -36,7 +35,9 @@ def assign(index: Index, source: Packed) -> None:
             if last_rows:
                 tail = values.shape[-2:] if target.layout.token_unit > 1 else values.shape[-1:]
                 whole = (*leading[: len(leading) + 1 - len(tail)], *tail)
-                values = _module(part).broadcast_to(values, whole)[_beside(part, last_rows)]
+                values = (np if part.device is None else module_of(part)).broadcast_to(values, whole)[
+                    _beside(part, last_rows)
+                ]
             moves.append((_words(part)[first], _beside(part, index.key(name, second)), values))
         for words, key, values in moves:
             words[key] = values
@@ -83,7 +84,7 @@ def _check_memory(target: Packed, source: Packed) -> None:
             raise ArgumentTypeError("on a GPU, the arrays of the value and of the QTensor must be of one library")
         if not (part.is_aligned() and source.parts[name].is_aligned()):
             raise ArgumentError(f"{name} is misaligned: on a GPU, each element must lie at a multiple of its size")
-    if len({part.address for part in target.views}) < len(target.views) and 0 not in target.shape:
+    if target.has_aliased_parts:
         raise ArgumentError("the QTensor's codes, scales and biases share memory")
 
 
@@ -104,10 +105,6 @@ def _without_repeats(rows: list[Any]) -> tuple[list[Any], tuple[Any, ...]]:
     before = at[0] if at[-1] - at[0] < len(at) else 0  # Index arrays that lie apart put their axes first.
     picked = (*[slice(None)] * before, *np.unravel_index(last, arrays[0].shape))
     return [distinct.get(position, index) for position, index in enumerate(rows)], picked
-
-
-def _module(part: View) -> Any:
-    return np if part.device is None else sys.modules["torch" if part.library is TORCH_LIBRARY else "cupy"]
 
 
 def _words(part: View) -> Any:

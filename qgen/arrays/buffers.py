@@ -4,8 +4,7 @@ import math
 from typing import Any
 
 from qgen.arrays import gpu
-from qgen.arrays.indexing import as_integers
-from qgen.arrays.libraries import CUPY_LIBRARY, NUMPY_LIBRARY, TORCH_LIBRARY
+from qgen.arrays.libraries import CUPY_LIBRARY, NUMPY_LIBRARY, TORCH_LIBRARY, as_integers
 from qgen.arrays.view import View, dense_strides
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.ir.dtypes import ITEMSIZE, NUMPY

@@ -1,14 +1,12 @@
 """What an index into a tensor's values selects in its codes, its scales and biases, and its heads' scales."""
 
-import contextlib
 import math
 import operator
 from typing import Any
 
 import numpy as np
 
-from qgen.arrays import gpu
-from qgen.arrays.libraries import CUPY_LIBRARY, TORCH_LIBRARY, host_copy, view_of, view_of_values
+from qgen.arrays.libraries import TORCH_LIBRARY, as_integers, host_copy, selected_device, view_of, view_of_values
 from qgen.arrays.packed import Packed
 from qgen.arrays.view import View
 from qgen.errors import ArgumentError, ArgumentTypeError
@@ -182,16 +180,6 @@ class Index:
             f"the index into the {axis} axis is {index!r}; for {self.packed.layout.format.name} it must be a slice of "
             f"step 1 that {ends} at a multiple of {unit}"
         )
-
-
-def as_integers(view: View) -> Any:
-    """The same bits as signed integers. CuPy cannot move float8, nor PyTorch uint32."""
-    return view.array.view(view.library.dtype(f"int{8 * ITEMSIZE[view.dtype]}"))
-
-
-def selected_device(view: View) -> contextlib.AbstractContextManager[None]:
-    """CuPy works on the current GPU, where PyTorch follows its tensors."""
-    return gpu.on_device(view.device or 0) if view.library is CUPY_LIBRARY else contextlib.nullcontext()
 
 
 def _is_basic(index: Any) -> bool:

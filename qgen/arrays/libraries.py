@@ -1,5 +1,6 @@
 """NumPy, CuPy and PyTorch behind one interface. The last two are never imported here unless the caller already has."""
 
+import contextlib
 import sys
 from collections.abc import Hashable
 from functools import cache
@@ -163,6 +164,21 @@ def view_of_values(argument: str, values: Any, like: View | None = None) -> View
     except ValueError as error:
         raise ArgumentError(f"{argument} is not a rectangular array: {error}") from None
     return Snapshot.of(NUMPY_LIBRARY.view(argument, array if array.size else array.astype(np.int64)))
+
+
+def module_of(view: View) -> Any:
+    """`numpy`, `cupy` or `torch`."""
+    return sys.modules[{TORCH_LIBRARY: "torch", CUPY_LIBRARY: "cupy"}.get(view.library, "numpy")]
+
+
+def selected_device(view: View) -> contextlib.AbstractContextManager[None]:
+    """CuPy computes on the current GPU, wherever its operands lie. PyTorch follows its tensors."""
+    return gpu.on_device(view.device or 0) if view.library is CUPY_LIBRARY else contextlib.nullcontext()
+
+
+def as_integers(view: View) -> Any:
+    """The same bits as signed integers. CuPy cannot move float8, nor PyTorch uint32."""
+    return view.array.view(view.library.dtype(f"int{8 * ITEMSIZE[view.dtype]}"))
 
 
 def host_copy(view: View) -> np.ndarray[Any, Any]:

@@ -45,6 +45,17 @@ class Packed:
         factors = self.head_scales and self.head_scales.whole_form()
         return self.layout.format._text, factors, self.dtype, *map(View.whole_form, self.views)
 
+    @property
+    def operands(self) -> tuple[View, ...]:
+        """Its parts, then any scales of its heads."""
+        return self.views if self.head_scales is None else (*self.views, self.head_scales)
+
+    @property
+    def has_aliased_parts(self) -> bool:
+        """Whether two parts begin at one address, so that writing one would spoil the other."""
+        views = self.views
+        return len(views) > 1 and len({part.address for part in views}) < len(views) and 0 not in self.shape
+
     def begins_with(self, other: "Packed") -> bool:
         """Whether `other` is a view of this tensor's first channels, so that it holds their values at all times."""
         if not self.layout.begins_with(other.layout) or not all(map(View.begins_with, self.views, other.views)):

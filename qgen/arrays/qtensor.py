@@ -9,6 +9,7 @@ from qgen.arrays.assignment import assign
 from qgen.arrays.buffers import carved_parts, zeroed_parts
 from qgen.arrays.indexing import Index
 from qgen.arrays.libraries import TORCH_LIBRARY, view_of
+from qgen.arrays.outputs import check_writable
 from qgen.arrays.packed import Packed, Plain, check_parts
 from qgen.arrays.tensor_scale import check_tensor_scale
 from qgen.arrays.view import View
@@ -90,8 +91,7 @@ class QTensor:
     def _hold(self, packed: Packed) -> None:
         self._packed, parts = packed, packed.parts
         self._arrays = {name: part.array for name, part in parts.items()}
-        views = packed.views if packed.head_scales is None else (*packed.views, packed.head_scales)
-        self._stamps = [(view.library.stamp, view.array, view.library.stamp(view.array)) for view in views]
+        self._stamps = [(view.library.stamp, view.array, view.library.stamp(view.array)) for view in packed.operands]
 
     def packed(self, argument: str) -> Packed:
         """The arrays as they are now: a tensor can be resized or given new storage after it was wrapped.
@@ -231,6 +231,19 @@ def _picklable(part: View | None) -> Any:
     if part and part.library is TORCH_LIBRARY and (part.dtype == "uint32" or part.dtype.startswith("float8")):
         return part.array.view(part.library.dtype("int32" if part.dtype == "uint32" else "uint8"))
     return part and part.array
+
+
+def check_destination(argument: str, tensor: QTensor, packed: Packed) -> None:
+    """Raises unless what a kernel writes to `packed`, the tensor's parts, reaches the caller."""
+    if tensor._is_copy:
+        raise ArgumentError(
+            f"{argument} is a copy, as a list or an array was its index, so the write would not reach the original; "
+            "use `pool[index] = qgen.quantize(...)`"
+        )
+    for name, part in packed.parts.items():
+        check_writable(f"{argument}.{name}", part)
+    if packed.has_aliased_parts:
+        raise ArgumentError(f"{argument}'s codes, scales and biases share memory")
 
 
 def packed_of(argument: str, tensor: Any, like: View | None = None) -> Packed:

@@ -4,9 +4,9 @@ from collections.abc import Collection
 from typing import Any
 
 from qgen.arrays.libraries import view_of
-from qgen.arrays.outputs import check_out, check_writable
+from qgen.arrays.outputs import check_out
 from qgen.arrays.packed import Packed
-from qgen.arrays.qtensor import QTensor
+from qgen.arrays.qtensor import QTensor, check_destination
 from qgen.arrays.shapes import by_shape
 from qgen.arrays.tensor_scale import factors_on_host, head_scales_for
 from qgen.arrays.view import View, dense_strides
@@ -59,7 +59,7 @@ def quantize(
                 "you want"
             )
         check_destination("out", out, given)
-    program.bind([values, *operands_of(given)], (given.factor,), values).run()
+    program.bind([values, *given.operands], (given.factor,), values).run()
     return out
 
 
@@ -74,7 +74,7 @@ def dequantize(tensor: QTensor, dtype: Any = None, out: Any = None, backend: str
     overlaps, processors = None if out is None else values.overlaps(packed.views), machine.processors
     shape = packed.whole_form, values.whole_form(), overlaps, machine, processors
     program = _decoder(shape, packed, values, overlaps, machine, processors)
-    program.bind([values, *operands_of(packed)], (packed.factor,), like).run()
+    program.bind([values, *packed.operands], (packed.factor,), like).run()
     return values.array
 
 
@@ -170,25 +170,3 @@ def _has_tensor_scale(packed: Packed, factor: float | None, head_scales: View | 
     if own and head_scales and (own.address, own.strides) == (head_scales.address, head_scales.strides):
         return True  # A GPU's values are not read back for this.
     return bool((factors_on_host(factor, head_scales) == factors_on_host(packed.tensor_scale, own)).all())
-
-
-def operands_of(packed: Packed) -> tuple[View, ...]:
-    """Its parts, then any scales of its heads."""
-    return packed.views if packed.head_scales is None else (*packed.views, packed.head_scales)
-
-
-def check_destination(argument: str, tensor: QTensor, packed: Packed) -> None:
-    """Raises unless what a kernel writes to `packed`, the tensor's parts, reaches the caller."""
-    if tensor._is_copy:
-        raise ArgumentError(
-            f"{argument} is a copy, as a list or an array was its index, so the write would not reach the original; "
-            "use `pool[index] = qgen.quantize(...)`"
-        )
-    for name, part in packed.parts.items():
-        check_writable(f"{argument}.{name}", part)
-    if (
-        len(packed.views) > 1
-        and len({part.address for part in packed.views}) < len(packed.views)
-        and 0 not in packed.shape
-    ):
-        raise ArgumentError(f"{argument}'s codes, scales and biases share memory")

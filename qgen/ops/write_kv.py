@@ -8,7 +8,7 @@ import numpy as np
 from qgen.arrays.libraries import view_of, view_of_values
 from qgen.arrays.outputs import check_writable, share_bytes
 from qgen.arrays.packed import Packed
-from qgen.arrays.qtensor import QTensor, packed_of
+from qgen.arrays.qtensor import QTensor, check_destination, packed_of
 from qgen.arrays.shapes import by_shape
 from qgen.arrays.view import View
 from qgen.codegen.plan import Plan
@@ -16,7 +16,6 @@ from qgen.codegen.signature import Axis
 from qgen.codegen.write_kv import plan_write_kv
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.ir.dtypes import FLOATS
-from qgen.ops.quantize import check_destination, operands_of
 from qgen.runtime.backend import Backend
 from qgen.runtime.executable import Program
 from qgen.runtime.operands import Operands
@@ -45,7 +44,7 @@ def write_kv(k: Any, v: Any, k_pool: Any, v_pool: Any, slots: Any, backend: str 
     _check_writable("v_pool", v_pool, v_packed)
     if any(part.overlaps(v_packed.views) and share_bytes(part, v_packed.views) for part in k_packed.views):
         raise ArgumentError("k_pool and v_pool share memory")
-    views = [keys, *operands_of(k_packed), values, *operands_of(v_packed), indices]
+    views = [keys, *k_packed.operands, values, *v_packed.operands, indices]
     program.bind(views, (k_packed.factor, v_packed.factor), keys).run()
 
 

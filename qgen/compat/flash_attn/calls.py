@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from qgen.arrays.libraries import view_of
+from qgen.arrays.libraries import selected_device, view_of
 from qgen.arrays.view import View
 from qgen.compat.axes import shaped
 from qgen.compat.flash_attn.cache import Requests
@@ -46,7 +46,7 @@ def flash_attn_func(
     query, wants_lse = shaped("q", q, *_BATCHED), _check_flags(dropout_p, deterministic, return_attn_probs)
     k, v = keys_and_values("", k, v, query, *_BATCHED)
     arrays, window, (batch, queries, _, _) = Arrays(query), window_of(window_size, causal), query.shape
-    with arrays.on_device():
+    with selected_device(query):
         options = score_options(
             arrays, batch, lambda: k.shape[2] - queries, window, softmax_scale, softcap, alibi_slopes
         )
@@ -81,7 +81,7 @@ def flash_attn_varlen_func(
     axes = _PACKED if block_table is None else _PAGED
     k, v = keys_and_values("", k, v, query, *axes)
     arrays, window, (pages, _, page_size, _) = Arrays(query), window_of(window_size, causal), k.shape
-    with arrays.on_device():
+    with selected_device(query):
         cu_q = arrays.indices("cu_seqlens_q", cu_seqlens_q, "batch + 1")
         if (batch := len(cu_q.array) - 1) < 0:
             raise ArgumentError("cu_seqlens_q is empty; it must be [batch + 1]")
@@ -153,7 +153,7 @@ def flash_attn_with_kvcache(
     q, new = query.array, tokens[0].shape[1] if tokens else 0
     q_positions = queries if max(window) >= 0 else 1  # With no mask, all queries stand at the first new position.
 
-    with arrays.on_device():
+    with selected_device(query):
         rotary = None
         if rotary_cos is not None or rotary_sin is not None:
             if not tokens:

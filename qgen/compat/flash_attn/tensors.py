@@ -1,13 +1,10 @@
 """flash-attn's tensors as qgen's, and the little arithmetic that is left to q's own library."""
 
-import contextlib
-import sys
 from typing import Any
 
 import numpy as np
 
-from qgen.arrays import gpu
-from qgen.arrays.libraries import CUPY_LIBRARY, TORCH_LIBRARY, view_of, view_of_values
+from qgen.arrays.libraries import TORCH_LIBRARY, module_of, view_of, view_of_values
 from qgen.arrays.qtensor import QTensor, packed_of
 from qgen.arrays.view import View
 from qgen.errors import ArgumentError, ArgumentTypeError
@@ -46,11 +43,7 @@ class Arrays:
 
     def __init__(self, like: View) -> None:
         self.like = like
-        self.xp: Any = sys.modules[{TORCH_LIBRARY: "torch", CUPY_LIBRARY: "cupy"}.get(like.library, "numpy")]
-
-    def on_device(self) -> contextlib.AbstractContextManager[None]:
-        """CuPy computes on the current GPU, wherever its operands lie."""
-        return gpu.on_device(self.like.device or 0) if self.like.library is CUPY_LIBRARY else contextlib.nullcontext()
+        self.xp = module_of(like)
 
     def arange(self, count: int) -> Any:
         if self.like.library is TORCH_LIBRARY:
