@@ -34,11 +34,16 @@ def plan_attention(variant: Variant, problem: Problem, target: Target, preferred
     return plan
 
 
+def typical_page_size(variant: Variant) -> int:
+    """A page holds whole blocks of tokens. Without pages, it is 0."""
+    return max(16, variant.k.token_unit, variant.v.token_unit) if variant.spec.paged else 0
+
+
 def typical_problem(variant: Variant, phase: str, processors: int = 132) -> Problem:
     """A problem that stands for `phase` where there are no arrays, as when a source is printed."""
     validate.one_of("phase", phase, PHASES)
     q_len, kv_len = PHASES[phase]
-    page_size = max(16, variant.k.token_unit, variant.v.token_unit) * variant.spec.paged
+    page_size = typical_page_size(variant)
     lists = BlockLists(min(q_len, 128), 128, kv_len // 1024) if variant.spec.key_blocks else None
     return Problem(1, 8, q_len, kv_len, processors, page_size=page_size, window=1024 * variant.spec.window, lists=lists)
 
@@ -55,9 +60,9 @@ def every_module(variant: Variant, target: Target, preferred: Sequence[Schedule]
 
 def _every_kind_of_problem(variant: Variant) -> Iterator[Problem]:
     """A plan's sources follow from its longest request, from whether most have one query, and from its weights."""
-    typical, many = typical_problem(variant, "decode"), _QUERY_COUNTS[-1]
+    decoding, many = typical_problem(variant, "decode"), _QUERY_COUNTS[-1]
     for queries in _QUERY_COUNTS:
-        typical.lists = typical.lists and typical.lists._replace(block_queries=queries)
+        typical = replace(decoding, lists=decoding.lists and decoding.lists._replace(block_queries=queries))
         yield replace(typical, q_len=queries, weights="all")
         yield replace(typical, q_len=many)
         for batch in (1, many):

@@ -13,7 +13,7 @@ from qgen import reference
 from qgen.arrays.attention_arguments import split_attention
 from qgen.arrays.attention_shape import check_attention
 from qgen.arrays.qtensor import QTensor
-from qgen.codegen.attention import PHASES
+from qgen.codegen.attention import PHASES, typical_page_size
 from qgen.codegen.plan import Module
 from qgen.codegen.variant import Problem, variant_of
 from qgen.errors import ArgumentError
@@ -32,7 +32,6 @@ from qgen.runtime.simulated import SimulatedBackend
 from qgen.runtime.stopwatch import seconds_per_call
 
 _CHECKED_QUERIES = 16
-_PAGE_SIZE = 16
 # A cache is timed over enough copies to outgrow the processor's own caches, unless it is tiny.
 _ROTATED_BYTES, _MAX_COPIES = 128 << 20, 16
 
@@ -91,9 +90,7 @@ class Workload:
 
     @property
     def page_size(self) -> int:
-        """A page holds whole blocks of tokens. Without pages, it is 0."""
-        variant = variant_of(self.spec)
-        return math.lcm(_PAGE_SIZE, variant.k.token_unit, variant.v.token_unit) if self.spec.paged else 0
+        return typical_page_size(variant_of(self.spec))
 
     @property
     def problem(self) -> Problem:
