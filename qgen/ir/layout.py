@@ -100,17 +100,21 @@ class RowLayout:
         return codes, self.scale_bytes, 4 if self.mean_block else self.scale_bytes
 
     @cached_property
+    def scale_row_bytes(self) -> int:
+        """The length of a row of the scales array; 0 if there is none."""
+        return self.scales_per_row * self.scale_bytes if self.scale_dtype else 0
+
+    @cached_property
     def bias_row_bytes(self) -> int:
         """The length of a row of the biases array. A block's mean is an int8 for each channel, and two float32."""
         if self.mean_block:
             return self.width + 8
-        return self.scales_per_row * self.scale_bytes if self.scale_dtype and self.format.bias else 0
+        return self.scale_row_bytes if self.format.bias else 0
 
     @cached_property
     def bytes_per_token(self) -> float:
         """Codes, scales and biases together."""
-        scales = self.scales_per_row * self.scale_bytes if self.scale_dtype else 0
-        return self.row_bytes + scales / self.token_block + self.bias_row_bytes / self.token_unit
+        return self.row_bytes + self.scale_row_bytes / self.token_block + self.bias_row_bytes / self.token_unit
 
     def begins_with(self, other: "RowLayout") -> bool:
         """Whether the first bytes of a row's parts, read in the `other` layout, give the row's first values."""
@@ -126,7 +130,7 @@ class RowLayout:
         """The bytes of a row of each array, and its dtype."""
         rows = {"codes": (self.row_bytes, self.code_dtype)}
         if self.scale_dtype:
-            rows["scales"] = self.scales_per_row * self.scale_bytes, self.scale_dtype
+            rows["scales"] = self.scale_row_bytes, self.scale_dtype
             if self.format.bias or self.mean_block:
                 rows["biases"] = self.bias_row_bytes, "int32" if self.mean_block else self.scale_dtype
         return rows

@@ -34,8 +34,7 @@ def plan(variant: Variant, problem: Problem, target: Target, preferred: Sequence
         kernel = _checked_kernel(variant, problem, target, work, preferred)
         if kernel is None:
             generators = _choose(variant, problem, target, work)
-            legal = tuple(generators)
-            schedule = legal[0] if variant.spec.batch_invariant else schedules.pick(legal, preferred)
+            schedule = schedules.pick(tuple(generators), preferred)
             kernel = generators[schedule].kernel(variant, problem, target, schedule, work.scheduler)
         parts.append(scheduler.plan(variant, problem, work, kernel))
     if problem.weights:

@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from qgen.codegen.cuda import terms, tile_map, vectors
 from qgen.codegen.cuda.hopper_prefill import Load, has_wide_runs, run_registers
-from qgen.codegen.cuda.prefill import is_copied, writes_pairs
+from qgen.codegen.cuda.prefill import adjusts_scores, is_copied, writes_pairs
 from qgen.codegen.cuda.scheduler import Kernel, Scheduler, fields
 from qgen.codegen.variant import Problem, Variant
 from qgen.ir.schedule import Schedule
@@ -25,8 +25,7 @@ def schedules(variant: Variant, problem: Problem, target: Target, rows: int) -> 
 
 def _producer_registers(variant: Variant) -> int:
     """The scorer needs more of them to test and adjust scores."""
-    spec = variant.spec
-    return 104 if spec.bias or spec.alibi or spec.score_program or spec.mask or spec.mask_program else 120
+    return 104 if adjusts_scores(variant.spec) else 120
 
 
 def _load(variant: Variant, aligned: bool) -> Load:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from qgen.codegen.cuda import terms, tile_map, vectors
 from qgen.codegen.cuda.limits import ceil_div
-from qgen.codegen.cuda.prefill import is_copied, writes_pairs
+from qgen.codegen.cuda.prefill import adjusts_scores, is_copied, writes_pairs
 from qgen.codegen.cuda.scheduler import Kernel, Scheduler, divides_pages, fields
 from qgen.codegen.variant import Problem, Variant
 from qgen.ir.layout import RowLayout
@@ -63,7 +63,7 @@ def _registers(variant: Variant, schedule: Schedule, aligned: bool) -> Registers
     copies = all(is_copied(variant, each, wide) for pair, wide in vectors.sources(variant, aligned) for each in pair)
     if copies and not spec.key_blocks:
         return Registers(72, 216)
-    spare = 40 if spec.bias or spec.alibi or spec.score_program or spec.mask or spec.mask_program else 32
+    spare = 40 if adjusts_scores(spec) else 32
     consumer = max(_held_registers(variant, schedule.keys) + spare, 176) // 8 * 8
     return Registers(_REGISTERS - 2 * consumer, consumer)
 

@@ -2,6 +2,7 @@
 
 WARP_SIZE = 32
 SCHEDULER_BYTES = 160  # of each block's shared memory
+WORKSPACE_HEADER_BYTES = 16  # This is sizeof(Workspace), which one launch may leave for the next.
 
 MAX_SPLITS = 256  # of a tile, where the host or batch_invariant decides them
 FIXED_SPLIT_KEYS = 1024  # the least in a split with batch_invariant; a multiple of every tile of keys

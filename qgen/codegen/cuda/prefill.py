@@ -9,6 +9,7 @@ from qgen.codegen.variant import Problem, Variant
 from qgen.ir.dtypes import ITEMSIZE
 from qgen.ir.layout import RowLayout
 from qgen.ir.schedule import Schedule
+from qgen.ir.spec import AttentionSpec
 from qgen.ir.target import Target
 
 _WARP_CHANNELS = 256  # of V, for 16 rows
@@ -36,6 +37,11 @@ def is_copied(variant: Variant, layout: RowLayout, aligned: bool) -> bool:
     return aligned and layout.code_dtype == variant.spec.dtype and layout.width % vectors.VECTOR == 0
 
 
+def adjusts_scores(spec: AttentionSpec) -> bool:
+    """Whether the main loop adds to its scores, or tests them against a mask of the caller's."""
+    return bool(spec.bias or spec.alibi or spec.score_program or spec.mask or spec.mask_program)
+
+
 def writes_pairs(variant: Variant, problem: Problem) -> bool:
     return variant.v.width % 2 == 0 and problem.alignment.get("out", 16) > ITEMSIZE[variant.spec.out_dtype]
 
@@ -56,9 +62,8 @@ def _held_registers(variant: Variant, schedule: Schedule) -> int:
 def _is_lean(variant: Variant) -> bool:
     """Whether the main loop does nothing but copy, multiply and take exponentials."""
     spec = variant.spec
-    has_extras = spec.bias or spec.mask or spec.alibi or spec.paged or spec.score_program or spec.mask_program
     copies = is_copied(variant, variant.k, True) and is_copied(variant, variant.v, True)
-    return copies and not has_extras and not spec.key_blocks and not variant.cache
+    return copies and not (adjusts_scores(spec) or spec.paged or spec.key_blocks or variant.cache)
 
 
 def schedules(variant: Variant, problem: Problem, target: Target, rows: int) -> tuple[Schedule, ...]:

@@ -26,7 +26,6 @@ _FIELDS: dict[Scheduler, tuple[Field, ...]] = {
     ),
 }
 
-_HEADER_BYTES = 16  # sizeof(Workspace)
 _SHORT_ROWS = 16
 
 
@@ -78,7 +77,7 @@ def plan(variant: Variant, problem: Problem, work: Work, kernel: Kernel) -> Plan
     grid, scalars, partials = (_balanced if work.scheduler == "balanced" else _grid)(variant, problem, work, kernel)
     module, block = kernel.module, kernel.schedule.warps * WARP_SIZE
     partial_bytes = 16 + 16 * ceil_div(variant.v.width, 4)  # sizeof(Partial)
-    workspace_bytes = _HEADER_BYTES + partials * partial_bytes if partials or problem.ragged else 0
+    workspace_bytes = limits.WORKSPACE_HEADER_BYTES + partials * partial_bytes if partials or problem.ragged else 0
     attending = Plan((Launch(module, module.name, grid, block, kernel.shared_bytes, scalars),), workspace_bytes)
     if work.scheduler == "grid":
         maps, request_maps = grid[0] // problem.kv_heads, 0 if problem.ragged else scalars["row_tiles"]

@@ -50,8 +50,7 @@ class Staging:
 
 
 def _row_bytes(layout: RowLayout) -> list[int]:
-    scales = layout.scales_per_row * layout.scale_bytes if layout.scale_dtype else 0
-    return [size for size in (layout.row_bytes, scales, layout.bias_row_bytes) if size]
+    return [size for size in (layout.row_bytes, layout.scale_row_bytes, layout.bias_row_bytes) if size]
 
 
 def vector_bytes(variant: Variant, problem: Problem) -> VectorBytes:

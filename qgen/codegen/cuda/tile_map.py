@@ -18,7 +18,6 @@ _FIELDS = (
     scalar("map_run", "int", "A block writes this many maps."),
 )
 _MIN_RUNS, _MAX_RUN = 8, 16
-_HEADER_BYTES = 16  # One launch leaves a Workspace there for the next.
 
 
 def has_maps(spec: AttentionSpec) -> bool:
@@ -45,7 +44,7 @@ def with_maps(variant: Variant, problem: Problem, plan: Plan, maps: int, request
         return plan
     by_head = problem.mask_has_heads or mod_reads_head(variant.spec)
     heads, run = problem.kv_heads if by_head else 1, min(max(maps // _MIN_RUNS, 1), _MAX_RUN)
-    offset = max(plan.workspace_bytes + -plan.workspace_bytes % 16, _HEADER_BYTES)
+    offset = max(plan.workspace_bytes + -plan.workspace_bytes % 16, limits.WORKSPACE_HEADER_BYTES)
     scalars = {"map_offset": offset, "maps": maps, "request_maps": request_maps, "maps_by_head": by_head}
     launches = [replace(each, scalars={**each.scalars, **scalars, "map_run": run}) for each in plan.launches]
     # The first granule may begin a little before the first key.
