@@ -6,9 +6,8 @@ from typing import Annotated
 
 import typer
 
-from qgen.cli.output import AsJson, print_json, print_table, show_bytes, show_seconds
-from qgen.cli.tune import describe
-from qgen.cli.variant import Phase, VariantFlags
+from qgen.cli.output import AsJson, print_json, print_table, show_bytes, show_schedule, show_seconds
+from qgen.cli.variant import MAX_REQUESTS, MAX_TOKENS, Phase, VariantFlags
 from qgen.errors import ArgumentError
 from qgen.ir.cards import CARDS
 from qgen.ir.target import CUDA_ARCHS
@@ -17,7 +16,7 @@ from qgen.tuning import static
 from qgen.tuning.estimate import estimate
 from qgen.tuning.workload import Workload
 
-_MAX_KEYS, _MAX_REQUESTS, _MAX_KV_HEADS = 2**30, 65536, 256
+_MAX_KV_HEADS = 256
 
 
 def explain(
@@ -72,7 +71,7 @@ def explain(
         "bank conflicts": f"{counted.bank_conflict_share:.1%} of shared memory's passes",
     }
     requests = f" in {len(batch):,} requests" if len(batch) > 1 else ""
-    print(f"{describe(schedule)}, for {target}")
+    print(f"{show_schedule(schedule)}, for {target}")
     print(f"{workload.queries * len(batch):,} queries over {sum(batch):,} tokens{requests}\n")
     print_table(("", ""), [(name, text) for name, text in facts.items() if text], text_columns=2)
     limits = ", ".join(f"{limit} {show_seconds(seconds)}" for limit, seconds in found.seconds.items())
@@ -92,9 +91,9 @@ def parse_lengths(text: str) -> list[int]:
                 f"--lengths has {item!r}; each item must be KEYS or KEYSxREQUESTS, as in 131072,1024x63"
             )
         keys, requests = int(found[1]), int(found[2] or 1)
-        if keys > _MAX_KEYS or not 1 <= requests <= _MAX_REQUESTS - len(lengths):
+        if keys > MAX_TOKENS or not 1 <= requests <= MAX_REQUESTS - len(lengths):
             raise ArgumentError(
-                f"--lengths has {item!r}; there may be 1 to {_MAX_REQUESTS:,} requests, of at most 2**30 keys each"
+                f"--lengths has {item!r}; there may be 1 to {MAX_REQUESTS:,} requests, of at most 2**30 keys each"
             )
         lengths += [keys] * requests
     if not any(lengths):

@@ -12,6 +12,8 @@ from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
+from qgen.ir.schedule import Schedule
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -44,6 +46,10 @@ def progress() -> Progress:
     """A progress bar that leaves no trace, and shows only on a terminal."""
     console = Console(stderr=True)
     return Progress(console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False)
+
+
+def show_schedule(schedule: Schedule) -> str:
+    return " ".join(value if name == "kernel" else f"{name}={value}" for name, value in vars(schedule).items() if value)
 
 
 def show_seconds(seconds: float) -> str:

@@ -5,11 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from qgen.cli.output import AsJson, print_json, print_table, progress, show_seconds
+from qgen.cli.output import AsJson, print_json, print_table, progress, show_schedule, show_seconds
 from qgen.cli.variant import MAX_TOKENS, Phase, VariantFlags
 from qgen.errors import ArgumentError
 from qgen.ir.cards import CARDS
-from qgen.ir.schedule import Schedule
 from qgen.runtime.select import backend_named
 from qgen.tuning.search import Search, Trial
 from qgen.tuning.workload import Workload
@@ -78,7 +77,7 @@ def run_search(search: Search, budget_s: float) -> bool:
 
 def _logged(trial: Trial, is_estimate: bool) -> str:
     figure = "an estimated " * is_estimate + show_seconds(trial.seconds or 0)
-    return f"{describe(trial.schedule)}: {trial.dropped or figure}"
+    return f"{show_schedule(trial.schedule)}: {trial.dropped or figure}"
 
 
 def summary(search: Search) -> dict[str, Any]:
@@ -93,15 +92,11 @@ def summary(search: Search) -> dict[str, Any]:
     }
 
 
-def describe(schedule: Schedule) -> str:
-    return " ".join(value if name == "kernel" else f"{name}={value}" for name, value in vars(schedule).items() if value)
-
-
 def print_search(search: Search) -> None:
     best = search.winner and search.winner.seconds
     rows = [
         (
-            describe(trial.schedule),
+            show_schedule(trial.schedule),
             trial.dropped or ("default" if trial.schedule == search.legal[0] else ""),
             "" if trial.error is None else f"{trial.error:.1e}",
             show_seconds(trial.seconds) if trial.seconds else "",

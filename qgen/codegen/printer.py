@@ -18,7 +18,6 @@ class Dialect:
 
     namespace: str
     operators: Mapping[str, str]
-    declare: str = "const auto"
 
 
 _COMPARE = {"less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">=", "equal": "==", "not_equal": "!="}
@@ -101,7 +100,7 @@ def print_program(
             continue
         expression = _operation(node, [text[arg] for arg in node.args], dialect, input_dtype)
         if uses[position] > 1 or (len(expression) > _LONGEST_INLINED and position not in outputs):
-            declarations.append(f"{dialect.declare} t{position} = {_unwrapped(expression)};")
+            declarations.append(f"const auto t{position} = {_unwrapped(expression)};")
             expression = f"t{position}"
         text[position] = expression
     return declarations, [_unwrapped(text[position]) for position in outputs]

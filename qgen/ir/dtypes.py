@@ -19,11 +19,8 @@ ITEMSIZE = {name: dtype.itemsize for name, dtype in NUMPY.items()}
 
 # The types that a scale can be stored in, with their largest finite values.
 LARGEST = {
-    "float16": 65504.0,
-    "bfloat16": (2 - 2**-7) * 2.0**127,
-    "float32": (2 - 2**-23) * 2.0**127,
-    "e4m3": 448.0,
-    "e8m0": 2.0**127,
+    name: float(ml_dtypes.finfo(NUMPY[FLOAT8.get(name, name)]).max)  # type: ignore[no-untyped-call]
+    for name in (*FLOATS, "e4m3", "e8m0")
 }
 
 

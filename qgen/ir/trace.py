@@ -12,8 +12,8 @@ from qgen.ir.dtypes import INTEGERS, NAMES, NUMPY
 from qgen.ir.expr import COMPARISONS, ELEMENTWISE_OPS, MAX_NODES, Node, Program
 from qgen.ir.ranges import LIMITS, Range, ranges_of
 
-# What NumPy's operators mean when every operand is a bool.
-_ON_BOOLS = {
+# What NumPy's and PyTorch's operators mean when every operand is a bool.
+ON_BOOLS = {
     "bitwise_and": "logical_and", "multiply": "logical_and", "minimum": "logical_and", "bitwise_xor": "logical_xor",
     "bitwise_or": "logical_or", "add": "logical_or", "maximum": "logical_or", "invert": "logical_not",
 }  # fmt: skip
@@ -262,7 +262,7 @@ class Traced(_StandIn):
         elif (operands[0] != "float32" and op in ("floor", "ceil", "trunc")) or (result, op) == ("bool", "absolute"):
             return self
         elif result == "bool":
-            op = _ON_BOOLS.get(op, op)
+            op = ON_BOOLS.get(op, op)
         if op in ("isnan", "isinf", "isfinite"):
             operands = ["float32"]
         return self.graph.add(op, result, [self.graph.lift(x, t) for x, t in zip(inputs, operands, strict=True)])

@@ -11,15 +11,11 @@ import torch
 from qgen.errors import TraceError
 from qgen.ir.dtypes import INTEGERS
 from qgen.ir.ranges import LIMITS
-from qgen.ir.trace import Graph, Traced
+from qgen.ir.trace import ON_BOOLS, Graph, Traced
 
 TORCH_DTYPES = {name: getattr(torch, name) for name in ("bool", *INTEGERS, "float32")}
 _NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 _DEFAULTS = {bool: "bool", int: "int64", float: "float32"}
-_ON_BOOLS = {
-    "bitwise_and": "logical_and", "multiply": "logical_and", "minimum": "logical_and", "bitwise_xor": "logical_xor",
-    "bitwise_or": "logical_or", "add": "logical_or", "maximum": "logical_or", "invert": "logical_not",
-}  # fmt: skip
 _ON_BITS = frozenset({"bitwise_and", "bitwise_or", "bitwise_xor", "invert", "left_shift", "right_shift"})
 
 
@@ -72,9 +68,9 @@ def _record(op: str, dtype: str, operands: tuple[Any, ...]) -> Traced:
 
 def _promoting(op: str, *operands: Any) -> Traced:
     dtype = _common_dtype(*operands)
-    if (dtype == "bool" and op not in _ON_BOOLS) or (dtype == "float32" and op in _ON_BITS):
+    if (dtype == "bool" and op not in ON_BOOLS) or (dtype == "float32" and op in _ON_BITS):
         raise TraceError(f"PyTorch has no {op} of {dtype}")
-    return _record(_ON_BOOLS[op] if dtype == "bool" else op, dtype, operands)
+    return _record(ON_BOOLS[op] if dtype == "bool" else op, dtype, operands)
 
 
 def _in_type(dtype: str, op: str, *operands: Any) -> Traced:

@@ -38,7 +38,7 @@ class Packing:
             )
         k, v = pair.split("/")
         for format in map(qgen.formats.get, (k, v)):
-            if format.axis == "token" or format.center:
+            if format.spans_tokens:
                 raise qgen.QgenError(
                     f"{format.name} has blocks that span tokens, and vLLM writes a token at a time; choose a format "
                     "such as rot4 or affine4_g64"

@@ -9,16 +9,12 @@ from qgen.sim.isa.floating import half_values
 from qgen.sim.isa.opcode import Builder, Opcode, instruction
 from qgen.sim.isa.operands import readers, writer
 from qgen.sim.isa.transfer import HINTS, MemoryOperand, spread, take_space
+from qgen.sim.isa.warp import REDUCTIONS
 from qgen.sim.machine import Machine, Step
 from qgen.sim.syntax import DTYPES, Array, Instruction
 
 _ATOMICS: dict[str, Callable[..., Array]] = {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
+    **REDUCTIONS,
     "exch": lambda old, new: new,
     "cas": lambda old, expected, new: old ^ (old ^ new) * (old == expected),
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),

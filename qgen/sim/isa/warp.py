@@ -146,7 +146,7 @@ def _match(op: Opcode) -> Builder:
     return _collective(match, ("b32", "pred"), op.type)
 
 
-_REDUCTIONS: dict[str, np.ufunc] = {
+REDUCTIONS: dict[str, np.ufunc] = {
     "add": np.add,
     "min": np.minimum,
     "max": np.maximum,
@@ -159,8 +159,8 @@ _REDUCTIONS: dict[str, np.ufunc] = {
 @instruction("redux", on="integer")
 def _reduce(op: Opcode) -> Builder:
     op.need("sync")
-    name, dtype = op.need(*_REDUCTIONS), DTYPES[op.type]
-    function, info = _REDUCTIONS[name], np.iinfo(dtype)
+    name, dtype = op.need(*REDUCTIONS), DTYPES[op.type]
+    function, info = REDUCTIONS[name], np.iinfo(dtype)
     neutral = dtype.type({"min": info.max, "max": info.min, "and": info.max}.get(name, 0))
 
     def reduce(taking_part: Array, values: Array) -> tuple[Array]:
