@@ -17,8 +17,8 @@ from qgen.ir.spec import MAX_HEAD_DIM
 from qgen.kvcache import contents, io
 from qgen.kvcache.allocator import Allocator
 from qgen.kvcache.dense import dequantized
-from qgen.kvcache.geometry import geometry_of
-from qgen.kvcache.keeper import MAX_TOKENS, Keeper
+from qgen.kvcache.geometry import MAX_TOKENS, geometry_of
+from qgen.kvcache.keeper import Keeper
 from qgen.kvcache.place import Place
 from qgen.kvcache.policy import KVPolicy, policy_for
 from qgen.kvcache.prepared import PreparedStep

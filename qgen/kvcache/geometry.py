@@ -5,7 +5,10 @@ from functools import cached_property, lru_cache
 
 from qgen.formats.catalogue import row_layout
 from qgen.ir.cache_layout import CacheLayout
+from qgen.ir.options import MAX_LENGTH
 from qgen.kvcache.policy import KVPolicy
+
+MAX_TOKENS = MAX_LENGTH // 2  # Kernels may then look a page ahead in 32 bits.
 
 
 @dataclass(frozen=True, eq=False)

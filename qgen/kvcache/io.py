@@ -1,8 +1,9 @@
 """A saved cache: one safetensors file, which docs/models.md specifies. A pickle holds the same settings and tensors."""
 
+import contextlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,7 @@ from qgen.ir.dtypes import ITEMSIZE
 from qgen.ir.format import Format
 from qgen.kvcache import policy_json
 from qgen.kvcache.contents import Array, Contents, contents_of
-from qgen.kvcache.geometry import Geometry
-from qgen.kvcache.keeper import MAX_TOKENS
+from qgen.kvcache.geometry import MAX_TOKENS, Geometry
 from qgen.kvcache.place import Place
 from qgen.kvcache.policy import KVPolicy
 from qgen.kvcache.state import State
@@ -34,11 +34,15 @@ def metadata_of(settings: Mapping[str, Any]) -> dict[str, str]:
     return {"format": FORMAT, "version": VERSION, "settings": json.dumps(data, default=Format._to_data)}
 
 
+def check_version(metadata: Mapping[str, str], readable: str) -> None:
+    if metadata.get("version") != readable:
+        raise ArgumentError(f"it has version {metadata.get('version')}; this qgen reads {readable}, so upgrade qgen")
+
+
 def settings_of(metadata: Mapping[str, str]) -> dict[str, Any]:
     if metadata.get("format") != FORMAT:
         raise ArgumentError("its metadata does not say that it is a qgen.KVCache")
-    if metadata.get("version") != VERSION:
-        raise ArgumentError(f"it has version {metadata.get('version')}; this qgen reads {VERSION}, so upgrade qgen")
+    check_version(metadata, VERSION)
     try:
         data = spec_json.parse(metadata["settings"], "its settings")
         return {name: data[name] for name in _SIZES} | {"policy": KVPolicy(**policy_json.arguments_of(data["policy"]))}
@@ -68,9 +72,16 @@ def _clear_unused(contents: Contents, geometry: Geometry) -> None:
 
 
 def write(path: Any, metadata: dict[str, str], tensors: dict[str, Array]) -> None:
+    with saving(path) as temporary:
+        safetensors.numpy.save_file(tensors, temporary, metadata)
+
+
+@contextlib.contextmanager
+def saving(path: Any) -> Iterator[Path]:
+    """A temporary file, which becomes `path` once it is whole."""
     try:
         with store.replacing(checked_path(path)) as temporary:
-            safetensors.numpy.save_file(tensors, temporary, metadata)
+            yield temporary
     except (OSError, safetensors.SafetensorError) as error:
         raise FileError(f"the cache cannot be saved as {path}: {error}") from None
 

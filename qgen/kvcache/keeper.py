@@ -5,16 +5,14 @@ from collections.abc import Callable, Mapping, Sequence
 
 from qgen.arrays.view import Library, View
 from qgen.errors import ArgumentError, CacheFullError
-from qgen.ir.options import MAX_LENGTH
 from qgen.kvcache import contents
 from qgen.kvcache.allocator import Allocator
+from qgen.kvcache.geometry import MAX_TOKENS
 from qgen.kvcache.place import Place
 from qgen.kvcache.request import Request
 from qgen.kvcache.state import Lengths, State
 from qgen.kvcache.step import Step
 from qgen.runtime.backend import CAPTURED, Outcome
-
-MAX_TOKENS = MAX_LENGTH // 2  # Kernels may then look a page ahead in 32 bits.
 
 
 class Keeper:

@@ -18,6 +18,7 @@ from qgen.integrations.transformers.layers import (
     HybridLayer,
     IndexedLayer,
     Layer,
+    Stateless,
     states_of,
 )
 from qgen.kvcache.policy import LayerPolicy, ModelPolicy, layer_policies
@@ -66,7 +67,7 @@ class ModelCache(Cache):  # type: ignore[misc]
             elif type(theirs) is Compressed and issubclass(attending, DequantizingLayer):
                 layer = IndexedLayer(policy, backend, is_dry)
                 layer.is_latent = attending.is_latent
-            elif type(theirs) in (LinearAttentionLayer, io.Stateless):
+            elif type(theirs) in (LinearAttentionLayer, Stateless):
                 layer = theirs
             else:
                 raise UnsupportedModelError(f"its layer {index} needs a {type(theirs).__name__} in its cache")

@@ -9,20 +9,24 @@ import torch
 from transformers import cache_utils
 from transformers.cache_utils import LinearAttentionLayer
 
-from qgen import store
 from qgen.errors import ArgumentError, ArgumentTypeError, FileError
 from qgen.integrations.transformers.identity import Identity
-from qgen.integrations.transformers.layers import DequantizingLayer, HybridLayer, IndexedLayer, Layer, states_of
+from qgen.integrations.transformers.layers import (
+    DequantizingLayer,
+    HybridLayer,
+    IndexedLayer,
+    Layer,
+    Stateless,
+    states_of,
+)
 from qgen.ir import spec_json, validate
 from qgen.kvcache.cache import KVCache
-from qgen.kvcache.io import checked_path
-from qgen.kvcache.keeper import MAX_TOKENS
+from qgen.kvcache.geometry import MAX_TOKENS
+from qgen.kvcache.io import check_version, checked_path, saving
 from qgen.kvcache.place import Place
 from qgen.kvcache.policy import KVPolicy
 
 FORMAT, VERSION = "qgen.ModelCache", "1"
-# Where transformers has no DummyLayer yet, it gives a layer with no state a recurrent one that stays empty.
-Stateless = getattr(cache_utils, "DummyLayer", LinearAttentionLayer)
 _KINDS = {
     "attention": Layer, "dequantizing": DequantizingLayer, "indexed": IndexedLayer, "hybrid": HybridLayer,
     "recurrent": LinearAttentionLayer, "stateless": Stateless,
@@ -40,13 +44,8 @@ def write(path: Any, layers: list[Any], identity: Identity | None) -> None:
         tensors |= {f"layers.{index}.{name}": tensor for name, tensor in own.items()}
     settings = {"model": identity, "length": attending[0]._length, "layers": entries}
     metadata = {"format": FORMAT, "version": VERSION, "settings": json.dumps(settings)}
-    try:
-        with store.replacing(checked_path(path)) as temporary:
-            safetensors.torch.save_file(
-                {name: each.contiguous() for name, each in tensors.items()}, temporary, metadata
-            )
-    except (OSError, safetensors.SafetensorError) as error:
-        raise FileError(f"the cache cannot be saved as {path}: {error}") from None
+    with saving(path) as temporary:
+        safetensors.torch.save_file({name: each.contiguous() for name, each in tensors.items()}, temporary, metadata)
 
 
 def _stored(layer: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -93,8 +92,7 @@ def _restored(file: Any, device: Any, backend: str | None) -> tuple[list[Any], I
     metadata, names = file.metadata() or {}, file.keys()
     if metadata.get("format") != FORMAT:
         raise ArgumentError(f"its metadata gives its format as {metadata.get('format')}, and not {FORMAT}")
-    if metadata.get("version") != VERSION:
-        raise ArgumentError(f"it has version {metadata.get('version')}; this qgen reads {VERSION}, so upgrade qgen")
+    check_version(metadata, VERSION)
     settings = spec_json.parse(metadata["settings"], "its settings")
     length, layers = validate.integer("length", settings["length"], 0, MAX_TOKENS), []
     real = file.get_tensor("attention_mask").clone() if "attention_mask" in names else None

@@ -14,6 +14,8 @@ from qgen.kvcache.policy import LayerPolicy, policy_for
 
 # Earlier versions of transformers keep an indexer's keys in another way, and there such models are refused.
 Compressed: Any = getattr(cache_utils, "DynamicCompressedLayer", cache_utils.DynamicLayer)
+# Where transformers has no DummyLayer yet, it gives a layer with no state a recurrent one that stays empty.
+Stateless: Any = getattr(cache_utils, "DummyLayer", LinearAttentionLayer)
 
 
 class Pending:
