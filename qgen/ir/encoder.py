@@ -104,7 +104,7 @@ def trace_encoder(encode: Callable[..., Any], outputs: tuple[str, ...]) -> Progr
     return explain_failures("encode", run)
 
 
-def replay(program: Program) -> Callable[..., Any]:
+def encoder_of(program: Program) -> Callable[..., Any]:
     """An encoder that does what `program` records. Tracing it validates a program that was read from a file."""
     operations: dict[str, Callable[..., Any]] = {op: getattr(np, op) for op in (*EXACT_OPS, "where")} | {
         "block_max": lambda x: x.max(axis=-1, keepdims=True),

@@ -12,7 +12,7 @@ from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.ir import validate
 from qgen.ir.dtypes import FLOATS, LARGEST
 from qgen.ir.element import Element
-from qgen.ir.encoder import replay, trace_encoder
+from qgen.ir.encoder import encoder_of, trace_encoder
 from qgen.ir.expr import Program
 from qgen.ir.rounding import to_nearest
 
@@ -205,7 +205,7 @@ class Format:
     @staticmethod
     def _from_trace(arguments: dict[str, Any], encoder: Program) -> "Format":
         is_identity = [node.op for node in encoder.nodes] == ["input"]
-        return Format(**arguments, encode=None if is_identity else replay(encoder))
+        return Format(**arguments, encode=None if is_identity else encoder_of(encoder))
 
 
 def _rebuild(arguments: dict[str, Any], encoder: Program) -> Format:

@@ -130,12 +130,12 @@ class KVCache:
     ) -> PreparedStep:
         """`attend`, as a call of the kind that `qgen.prepare` returns. It takes no memory, so `reserve` first."""
         step = check_step(self._keeper.state, view_of("q", q), k_new, v_new, lengths, options)
-        self._keeper.meet(step)
+        self._keeper.note_caller(step)
         return PreparedStep(self._keeper, step)
 
     def _run(self, step: Step) -> Any:
         keeper, counts = self._keeper, None
-        keeper.meet(step)
+        keeper.note_caller(step)
         state = keeper.state
         # Bad `lengths` raise even from a GPU, unless a capture forbids reading them.
         is_read = "seq_lens" in step.counted_by and not state.place.is_capturing()
@@ -189,8 +189,7 @@ class KVCache:
 
     def copy(self) -> "KVCache":
         """An independent cache with the same tokens and the same reserve."""
-        self._keeper.requests()
-        state, twin = self._keeper.state, KVCache.__new__(type(self))
+        state, twin = self._keeper.synchronize(), KVCache.__new__(type(self))
         place = Place(state.place.owner, state.place.backend)
         place.caller = state.place.caller
         vars(twin).update(vars(self), _keeper=Keeper(contents.copied(state, place, self.max_bytes), self.max_bytes))
@@ -227,8 +226,8 @@ class KVCache:
         return _unpickle, (type(self), *self._stored(), device, place.backend.name), self._attributes()
 
     def _stored(self) -> tuple[dict[str, str], dict[str, contents.Array]]:
-        self._keeper.requests()
-        return io.metadata_of(vars(self) | {"max_bytes": self.max_bytes}), io.tensors_of(self._keeper.state)
+        state = self._keeper.synchronize()
+        return io.metadata_of(vars(self) | {"max_bytes": self.max_bytes}), io.tensors_of(state)
 
     @classmethod
     def _restored(

@@ -18,7 +18,7 @@ from qgen.runtime.backend import CAPTURED, Outcome
 class Keeper:
     def __init__(self, state: State, max_bytes: int | None) -> None:
         self.state, self.max_bytes = state, max_bytes
-        self.library: Library | None = None  # This is the last caller's.
+        self.library: Library | None = None  # This is the library of the last call's q.
         self.like = state.place.owner  # `dequantize` returns the kind of array that was last appended.
 
     def exact(self, raises: bool = True) -> State:
@@ -50,10 +50,13 @@ class Keeper:
                 "and capture only attend, append and prepared steps"
             )
 
-    def requests(self) -> list[Request]:
-        """For a method that will change them or read their tokens."""
+    def synchronize(self) -> State:
+        """The exact state, for a method that will change it or read its tokens. No capture allows either."""
         self.refuse_capture()
-        return self.exact().current_requests()
+        return self.exact()
+
+    def requests(self) -> list[Request]:
+        return self.synchronize().current_requests()
 
     def allocator(self, requests: Sequence[Request]) -> Allocator:
         return Allocator(self.state, requests, self.max_bytes)
@@ -74,21 +77,22 @@ class Keeper:
         self.shrink()
 
     def shrink(self) -> None:
-        with contextlib.suppress(CacheFullError):  # It can wait.
+        with contextlib.suppress(CacheFullError):  # Moving pages needs room, and a later call may have it.
             if (allocator := self.allocator(self.state.requests)).shrink():
                 self.commit(allocator.finish())
 
-    def meet(self, step: Step) -> None:
+    def note_caller(self, step: Step) -> None:
+        """The cache works on its last caller's stream, and dequantizes into the kind of array last appended."""
         if step.q.library is not self.library:
-            self._follow(step.q)
+            self._switch_library(step.q)
         if step.new and step.new["k_new"].library is not self.like.library:
             self.like = step.new["k_new"].empty((1,), "uint8")
 
-    def _follow(self, caller: View) -> None:
+    def _switch_library(self, caller: View) -> None:
         """Takes a new library's stream. The first caller on a GPU also decides whose allocator the cache uses."""
         place, stand_in = self.state.place, caller.empty((1,), "uint8")
         if self.library is None and place.device is not None and caller.library is not place.owner.library:
-            self.requests()
+            self.synchronize()
             place.wait_for_every_stream()
             place.caller = stand_in
             self.commit(contents.copied(self.state, Place(stand_in, place.backend), self.max_bytes))
@@ -140,7 +144,7 @@ class Keeper:
             self.state = state.at(state.lengths + (state.advanced - step.most) + counts)
 
     def check_reserved(self, step: Step, replacements: Mapping[str, View], kv_len: int) -> None:
-        """That a prepared step fits, which the quick test could not show."""
+        """Raises unless a prepared step fits. Unlike `State.has_room`, this may ask the device."""
         if (ends := self._ends(step, replacements)) is None:
             return
         if (ends > self.state.limits).any():

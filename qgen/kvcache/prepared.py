@@ -20,7 +20,7 @@ class PreparedStep(PreparedCall):
         keeper.refuse_capture()
         state, _ = keeper.with_room(step)
         self._keeper, self._step, self._batch = keeper, step, len(state.requests)
-        self._is_blind = not step.is_counted_on_host
+        self._is_counted_on_gpu = not step.is_counted_on_host
         # A mask or a bias may be wider than the cache is yet, and then bounds the steps.
         over_keys = [view_of_values(name, step.options[name]) for name in ("mask", "bias") if name in step.options]
         widest = max((view.shape[-1] for view in over_keys if view.shape), default=1)
@@ -38,8 +38,11 @@ class PreparedStep(PreparedCall):
         state = keeper.state
         if len(state.requests) != self._batch:
             raise ArgumentError(f"the step was prepared for {self._batch} requests, not {len(state.requests)}")
-        if not state.has_room(step.most, self._is_blind) or state.longest + state.advanced + step.most > self._kv_len:
+        if (
+            not state.has_room(step.most, self._is_counted_on_gpu)
+            or state.longest + state.advanced + step.most > self._kv_len
+        ):
             keeper.check_reserved(step, views, self._kv_len)
-        counts = step.counts(self._batch, views) if step.counted_by and not self._is_blind else None
+        counts = step.counts(self._batch, views) if step.counted_by and not self._is_counted_on_gpu else None
         keeper.advance(step, counts, self._call.run, views)
         return self._results_with(views)

@@ -72,12 +72,13 @@ class State:
         after._start_from(lengths)
         return after
 
-    def has_room(self, tokens: int, is_blind: bool) -> bool:
-        """Whether a step surely fits. One that `is_blind`, whose counts only the GPU has, may follow others that were.
+    def has_room(self, tokens: int, is_counted_on_gpu: bool) -> bool:
+        """Whether a step surely fits, without asking the device.
 
-        Any other must first learn whether the GPU has refused one of those.
+        Steps whose counts only the GPU has may follow each other unchecked, since each advances at most `tokens`. Any
+        other step must first learn whether the GPU has refused one of those.
         """
-        is_current = self.is_sent and (self.is_exact or is_blind) and not self.header.is_captured
+        is_current = self.is_sent and (self.is_exact or is_counted_on_gpu) and not self.header.is_captured
         return is_current and self.advanced + tokens <= self.room
 
     @property

@@ -132,11 +132,11 @@ def _listed(key_blocks: Array, scalars: dict[str, Any], b: int, kv_head: int, n_
 
 def _softmax(scores: Array, sinks: Any) -> tuple[Array, Array]:
     """Weights along the last axis, and the log of their denominator."""
-    largest = np.maximum(scores.max(axis=-1, keepdims=True, initial=-np.inf), sinks)
-    largest = np.where(largest == -np.inf, 0, largest)
-    terms = np.exp(scores - largest)
-    total = terms.sum(axis=-1, keepdims=True) + np.exp(sinks - largest)
-    return np.where(scores == -np.inf, 0, terms / total), (largest + np.log(total))[..., 0]
+    row_max = np.maximum(scores.max(axis=-1, keepdims=True, initial=-np.inf), sinks)
+    row_max = np.where(row_max == -np.inf, 0, row_max)
+    terms = np.exp(scores - row_max)
+    row_sum = terms.sum(axis=-1, keepdims=True) + np.exp(sinks - row_max)
+    return np.where(scores == -np.inf, 0, terms / row_sum), (row_max + np.log(row_sum))[..., 0]
 
 
 def _weighted_sum(p: Array, scores: Array, values: Array) -> Array:

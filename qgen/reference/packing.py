@@ -36,12 +36,12 @@ def _record_order(layout: RowLayout) -> Array:
     return elements.reshape(2, -1).T.ravel() if layout.bits == 4 else elements
 
 
-def pack(layout: RowLayout, codes: Array, sides: list[Array]) -> list[Array]:
-    """The arrays that store `codes`, with `sides`: the scales and biases, already in their stored type."""
+def pack(layout: RowLayout, codes: Array, qparams: list[Array]) -> list[Array]:
+    """The arrays that store `codes`, with `qparams`: the scales and biases, already in their stored type."""
     if layout.format.layout == "stream":
-        return [np.ascontiguousarray(_to_stream(codes, layout.bits)).view(layout.code_dtype), *sides]
+        return [np.ascontiguousarray(_to_stream(codes, layout.bits)).view(layout.code_dtype), *qparams]
     blocks = _split(codes, layout.scales_per_row, layout.channel_block)[..., _record_order(layout)]
-    fields = [*(as_bytes(side[..., None]) for side in sides), _to_stream(blocks, layout.bits)]
+    fields = [*(as_bytes(qparam[..., None]) for qparam in qparams), _to_stream(blocks, layout.bits)]
     return [np.ascontiguousarray(_join(np.concatenate(fields, axis=-1)))]
 
 

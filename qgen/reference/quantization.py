@@ -46,8 +46,8 @@ def quantize(x: Any, format: str | Format, tensor_scale: Any = None) -> QTensor:
     elif format.center:
         arrays = _encode_centred(layout, values, dtype)
     else:
-        unrounded, *sides = _encode_blocks(layout, rotation.rotate(values) if format.rotate else values, dtype)
-        arrays = packing.pack(layout, elements.nearest_codes(format, unrounded), [_store(layout, s) for s in sides])
+        unrounded, *qparams = _encode_blocks(layout, rotation.rotate(values) if format.rotate else values, dtype)
+        arrays = packing.pack(layout, elements.nearest_codes(format, unrounded), [_store(layout, s) for s in qparams])
     parts = dict(zip(("codes", "scales", "biases"), arrays, strict=False))
     return QTensor(format, **parts, tensor_scale=tensor_scale, dtype=dtype)
 
@@ -82,16 +82,16 @@ def _encode_blocks(layout: RowLayout, values: Array, dtype: str) -> list[Array]:
     values = values.swapaxes(-1, -2) if along_tokens else values
     *leading, length = values.shape
     whole = length // block
-    pieces = [values[..., : whole * block].reshape(*leading, whole, block)]
+    batches = [values[..., : whole * block].reshape(*leading, whole, block)]
     if length % block:
-        pieces.append(values[..., None, whole * block :])
+        batches.append(values[..., None, whole * block :])
 
     encoded = []
-    for piece in pieces:
-        results = call_encoder(layout.format.encode, piece.view(_Blocks), dtype)
-        sizes = [piece.shape[-1], 1, 1]
+    for blocks in batches:
+        results = call_encoder(layout.format.encode, blocks.view(_Blocks), dtype)
+        sizes = [blocks.shape[-1], 1, 1]
         encoded.append([
-            np.broadcast_to(result, (*piece.shape[:-1], size)).reshape(*leading, piece.shape[-2] * size)
+            np.broadcast_to(result, (*blocks.shape[:-1], size)).reshape(*leading, blocks.shape[-2] * size)
             for result, size in zip(results, sizes, strict=False)
         ])  # fmt: skip
     joined = [np.concatenate(results, axis=-1).astype(np.float32) for results in zip(*encoded, strict=True)]
@@ -107,7 +107,7 @@ def _encode_centred(layout: RowLayout, values: Array, dtype: str) -> list[Array]
     return packing.pack(layout, elements.nearest_codes(layout.format, unrounded), [scales, biases])
 
 
-def _centred_sides(layout: RowLayout, scales: Array, biases: Array) -> list[Array]:
+def _centred_qparams(layout: RowLayout, scales: Array, biases: Array) -> list[Array]:
     """Each token's scale, and each value's mean."""
     rows = rotation.per_token(layout, packing.as_bytes(biases), scales.shape[-2])
     steps, units = np.split(np.ascontiguousarray(rows[..., layout.width :]).view(np.float32), 2, axis=-1)
@@ -115,9 +115,9 @@ def _centred_sides(layout: RowLayout, scales: Array, biases: Array) -> list[Arra
     return [j * np.abs(j) * units, rows[..., : layout.width].view(np.int8) * steps]
 
 
-def _store(layout: RowLayout, side: Array) -> Array:
+def _store(layout: RowLayout, qparam: Array) -> Array:
     assert layout.scale_type is not None
-    rounded = round_to(side, layout.scale_type)
+    rounded = round_to(qparam, layout.scale_type)
     stored: Array = rounded.astype(NUMPY[FLOAT8.get(layout.scale_type, layout.scale_type)], order="C")
     return stored.view(np.uint8) if layout.scale_type in FLOAT8 else stored
 
@@ -137,24 +137,26 @@ def decode(argument: str, packed: Packed, dtype: str) -> Array:
     layout, format = packed.layout, packed.layout.format
     arrays = [host_array(argument, part) for part in packed.parts.values()]
     factor = factors_on_host(packed.tensor_scale, packed.head_scales)
-    sides: list[Array] = []
+    qparams: list[Array] = []
     if format.is_plain:
         element = arrays[0].astype(np.float32)
     else:
-        codes, sides = packing.unpack(layout, arrays)
-        sides = _centred_sides(layout, *sides) if format.center else sides
+        codes, qparams = packing.unpack(layout, arrays)
+        qparams = _centred_qparams(layout, *qparams) if format.center else qparams
         element = elements.values_by_code(format.element)[codes] - np.float32(format.zero)
 
-    def per_value(side: Array) -> Array:
-        side = side.view(NUMPY[FLOAT8[layout.scale_type]]) if layout.scale_type in FLOAT8 else side
-        side = np.clip(side.astype(np.float32) * factor, -LARGEST["float32"], LARGEST["float32"])
+    def per_value(qparam: Array) -> Array:
+        qparam = qparam.view(NUMPY[FLOAT8[layout.scale_type]]) if layout.scale_type in FLOAT8 else qparam
+        qparam = np.clip(qparam.astype(np.float32) * factor, -LARGEST["float32"], LARGEST["float32"])
         if format.axis == "token":
-            return np.asarray(side.repeat(layout.token_block, axis=-2)[..., : packed.shape[-2], :])
-        return np.asarray(side if format.block == "row" else side.repeat(format.block, axis=-1)[..., : layout.width])
+            return np.asarray(qparam.repeat(layout.token_block, axis=-2)[..., : packed.shape[-2], :])
+        return np.asarray(
+            qparam if format.block == "row" else qparam.repeat(format.block, axis=-1)[..., : layout.width]
+        )
 
-    value = element * (per_value(sides[0]) if sides else factor) * np.float32(format.gain)
-    if len(sides) > 1:
-        value = value + per_value(sides[1])
+    value = element * (per_value(qparams[0]) if qparams else factor) * np.float32(format.gain)
+    if len(qparams) > 1:
+        value = value + per_value(qparams[1])
     if format.rotate:
         value = rotation.rotate_back(elements.saturate(value, element, LARGEST["float32"]))
         element = value

@@ -70,7 +70,7 @@ def block_means(layout: RowLayout, x: Array) -> tuple[Array, Array]:
 def relative_scales(layout: RowLayout, scales: Array) -> tuple[Array, Array]:
     """Each token's int8 j, and each block's float32 unit, such that a scale is about j * |j| * unit."""
     scales = _bounded(scales)
-    tops = [np.abs(block).max(axis=-2, keepdims=True) for block in _blocks(layout, scales)]
-    top = np.concatenate(tops or [scales], axis=-2)
-    roots = np.sqrt(np.abs(scales) / per_token(layout, top, scales.shape[-2])) * np.float32(127)
-    return _in_127ths(np.copysign(roots, scales)), top / np.float32(127**2)
+    maxima = [np.abs(block).max(axis=-2, keepdims=True) for block in _blocks(layout, scales)]
+    amax = np.concatenate(maxima or [scales], axis=-2)
+    roots = np.sqrt(np.abs(scales) / per_token(layout, amax, scales.shape[-2])) * np.float32(127)
+    return _in_127ths(np.copysign(roots, scales)), amax / np.float32(127**2)

@@ -28,7 +28,7 @@ class BasicBlock:
     body: list[Instruction] = field(default_factory=list)
     jump: Instruction | None = None
     targets: list[int] = field(default_factory=list)  # Where the jump goes
-    following: int = EXIT  # Where lanes go that do not jump
+    fallthrough: int = EXIT  # Where lanes go that do not jump
 
     @property
     def instructions(self) -> list[Instruction]:
@@ -36,7 +36,7 @@ class BasicBlock:
 
     @property
     def successors(self) -> list[int]:
-        return [index for index in (*self.targets, self.following) if index != EXIT]
+        return [index for index in (*self.targets, self.fallthrough) if index != EXIT]
 
 
 def _is_barrier(instruction: Instruction) -> bool:
@@ -65,12 +65,12 @@ def basic_blocks(code: list[Instruction]) -> list[BasicBlock]:
     ordered = []
     for place, (index, is_latch) in enumerate(order):
         if is_latch:
-            ordered.append(BasicBlock(following=rank[index, False]))
+            ordered.append(BasicBlock(fallthrough=rank[index, False]))
             continue
         block = blocks[index]
-        *block.targets, block.following = (
+        *block.targets, block.fallthrough = (
             EXIT if target == EXIT else rank[target, rank[target, False] <= place]
-            for target in (*block.targets, block.following)
+            for target in (*block.targets, block.fallthrough)
         )
         ordered.append(block)
     return ordered
@@ -104,7 +104,7 @@ def _cut(code: list[Instruction]) -> dict[int, BasicBlock]:
             targets = [destination(label.position) for label in jump.targets] or [EXIT]
             blocks[start] = BasicBlock(code[start : end - 1], jump, targets, destination(end) if jump.guard else EXIT)
         else:
-            blocks[start] = BasicBlock(code[start:end], following=destination(end))
+            blocks[start] = BasicBlock(code[start:end], fallthrough=destination(end))
     return blocks
 
 

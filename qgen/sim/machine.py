@@ -249,11 +249,11 @@ class Machine:
 
     def _jump(self, block: BasicBlock, code: Code, lanes: Array) -> None:
         if block.jump is None:
-            self._send(block.following, lanes)
+            self._send(block.fallthrough, lanes)
             return
         if code.condition:
             taken = self.full(code.condition(self))
-            self._send(block.following, lanes & ~taken)
+            self._send(block.fallthrough, lanes & ~taken)
             lanes = lanes & taken
         if code.selector is None:
             self._send(block.targets[0], lanes)

@@ -154,15 +154,15 @@ def _successors(code: Sequence[Instruction]) -> Graph:
     places = {label: position for position, instruction in enumerate(code) for label in instruction.labels}
     graph = {}
     for position, instruction in enumerate(code):
-        following = [position + 1] if position + 1 < len(code) else []
+        successors = [position + 1] if position + 1 < len(code) else []
         target = _TARGET.search(instruction.operands)
         # BRA.DIV is taken only by a warp that has diverged, which none has where it runs a collective instruction.
         if instruction.mnemonic == "BRA" and target and ".DIV" not in instruction.opcode:
             is_conditional = instruction.predicate or target.start() > 0
-            following = [places[target[1]], *(following if is_conditional else [])]
+            successors = [places[target[1]], *(successors if is_conditional else [])]
         elif instruction.mnemonic in ("EXIT", "RET") and not instruction.predicate:
-            following = []
-        graph[position] = following
+            successors = []
+        graph[position] = successors
     return graph
 
 

@@ -91,12 +91,14 @@ def read_machine_code(workload: Workload, schedule: Schedule, lengths: Sequence[
     code = sass.disassemble(nvrtc.compile_cubin(launch.module.source, target, launch.module.name))[launch.entry]
     if schedule.is_wgmma:
         loop, product = sass.consumer_loop(code), "HGMMA"
-        per_trip, producers = _length(loop), _length(sass.producer_loop(code))
-        per_tile = per_trip and producers and per_trip * (warps - _PRODUCER_WARPS) + producers * _PRODUCER_WARPS
+        per_iteration, producers = _length(loop), _length(sass.producer_loop(code))
+        per_tile = (
+            per_iteration and producers and per_iteration * (warps - _PRODUCER_WARPS) + producers * _PRODUCER_WARPS
+        )
     else:
         loop, product = sass.main_loop(code, "FFMA" if schedule.kernel == "general" else "HMMA"), "HMMA"
-        per_trip, producers = _length(loop), None
-        per_tile = per_trip and per_trip * warps
+        per_iteration, producers = _length(loop), None
+        per_tile = per_iteration and per_iteration * warps
 
     tile_bytes, in_flight = schedule.keys * variant.bytes_per_token, None
     if schedule.kernel == "decode":
@@ -107,7 +109,7 @@ def read_machine_code(workload: Workload, schedule: Schedule, lengths: Sequence[
         imbalance = balance.imbalance(balance.keys_by_block(variant, schedule, launch, batch), card.sms)
     return MachineCode(
         schedule, used.registers, used.spill_bytes, launch.shared_bytes, len(plan.launches), imbalance, blocks,
-        warps, resident, resident * warps / card.warps_per_sm, in_flight, per_trip,
+        warps, resident, resident * warps / card.warps_per_sm, in_flight, per_iteration,
         sass.count_mnemonics(loop.steady)[product], producers, per_tile, per_tile and per_tile / tile_bytes,
     )  # fmt: skip
 
@@ -156,11 +158,11 @@ def simulate(workload: Workload, schedule: Schedule) -> Simulated:
         for n in _SIMULATED_ITERATIONS
     )
     tiles = -(-queries * variant.spec.gqa // schedule.rows) * (_SIMULATED_ITERATIONS[1] - _SIMULATED_ITERATIONS[0])
-    trips = tiles * launch_of(workload, schedule).block // 32
+    warp_iterations = tiles * launch_of(workload, schedule).block // 32
     return Simulated(
         (long.traffic.bytes_read - short.traffic.bytes_read) / (tiles * schedule.keys * variant.bytes_per_token),
-        (long.instructions - short.instructions) / trips,
-        (long.by_mnemonic["mma"] - short.by_mnemonic["mma"]) / trips,
+        (long.instructions - short.instructions) / warp_iterations,
+        (long.by_mnemonic["mma"] - short.by_mnemonic["mma"]) / warp_iterations,
         (long.bank_conflicts - short.bank_conflicts) / (long.shared_wavefronts - short.shared_wavefronts),
         (long.shared_clocks - short.shared_clocks) / tiles,
         (long.wgmma_clocks - short.wgmma_clocks) / tiles,

@@ -34,8 +34,8 @@ def registers(layout: RowLayout, aligned: bool = True) -> int:
     width = widths(layout, aligned)
     code_bytes = VECTOR if layout.record_bytes else layout.bits
     scale_bytes = layout.scale_bytes * (VECTOR if layout.token_block > 1 else 1)
-    sides = scale_bytes // min(width.scales, 4) * (1 + layout.format.bias) + 3 * bool(layout.mean_block)
-    return code_bytes // min(width.codes, 4) + sides
+    scales_and_biases = scale_bytes // min(width.scales, 4) * (1 + layout.format.bias) + 3 * bool(layout.mean_block)
+    return code_bytes // min(width.codes, 4) + scales_and_biases
 
 
 def sources(variant: Variant, aligned: bool) -> list[tuple[tuple[RowLayout, RowLayout], bool]]:
