@@ -35,9 +35,8 @@ def assign(index: Index, source: Packed) -> None:
             if last_rows:
                 tail = values.shape[-2:] if target.layout.token_unit > 1 else values.shape[-1:]
                 whole = (*leading[: len(leading) + 1 - len(tail)], *tail)
-                values = (np if part.device is None else module_of(part)).broadcast_to(values, whole)[
-                    _beside(part, last_rows)
-                ]
+                xp = np if part.device is None else module_of(part)
+                values = xp.broadcast_to(values, whole)[_beside(part, last_rows)]
             moves.append((_words(part)[first], _beside(part, index.key(name, second)), values))
         for words, key, values in moves:
             words[key] = values

@@ -91,14 +91,12 @@ def read_machine_code(workload: Workload, schedule: Schedule, lengths: Sequence[
     code = sass.disassemble(nvrtc.compile_cubin(launch.module.source, target, launch.module.name))[launch.entry]
     if schedule.is_wgmma:
         loop, product = sass.consumer_loop(code), "HGMMA"
-        per_iteration, producers = _length(loop), _length(sass.producer_loop(code))
-        per_tile = (
-            per_iteration and producers and per_iteration * (warps - _PRODUCER_WARPS) + producers * _PRODUCER_WARPS
-        )
+        length, producers = _length(loop), _length(sass.producer_loop(code))
+        per_tile = length and producers and length * (warps - _PRODUCER_WARPS) + producers * _PRODUCER_WARPS
     else:
         loop, product = sass.main_loop(code, "FFMA" if schedule.kernel == "general" else "HMMA"), "HMMA"
-        per_iteration, producers = _length(loop), None
-        per_tile = per_iteration and per_iteration * warps
+        length, producers = _length(loop), None
+        per_tile = length and length * warps
 
     tile_bytes, in_flight = schedule.keys * variant.bytes_per_token, None
     if schedule.kernel == "decode":
@@ -109,7 +107,7 @@ def read_machine_code(workload: Workload, schedule: Schedule, lengths: Sequence[
         imbalance = balance.imbalance(balance.keys_by_block(variant, schedule, launch, batch), card.sms)
     return MachineCode(
         schedule, used.registers, used.spill_bytes, launch.shared_bytes, len(plan.launches), imbalance, blocks,
-        warps, resident, resident * warps / card.warps_per_sm, in_flight, per_iteration,
+        warps, resident, resident * warps / card.warps_per_sm, in_flight, length,
         sass.count_mnemonics(loop.steady)[product], producers, per_tile, per_tile and per_tile / tile_bytes,
     )  # fmt: skip
 
