@@ -48,7 +48,7 @@ class QTensor:
 
     @classmethod
     def _of(cls, packed: Packed) -> "QTensor":
-        """Around parts that are known to fit."""
+        """Wraps parts that are known to fit, without checking them."""
         tensor = cls.__new__(cls)
         tensor._format, tensor._dtype, tensor._is_copy = packed.layout.format, packed.dtype, False
         tensor._shared_scales = frozenset()

@@ -29,7 +29,7 @@ _BACKENDS = ("cpu", "sim", "cuda")
 
 class _Failure(NamedTuple):
     reason: str
-    is_absent: bool = False  # a tool or a device is missing, which is no fault
+    is_absent: bool = False  # A tool or a device is missing, which is no fault.
 
 
 def doctor(
@@ -69,7 +69,7 @@ def doctor(
         backends[name] = {"works": not failure, "reason": failure and failure.reason}
         if failure and (name in required or not failure.is_absent):
             failed.append(name)
-        if not as_json:  # at once, since the next back end may hang
+        if not as_json:  # It is printed at once, since the next back end may hang.
             print(f"{name}: {failure.reason if failure else 'works'}", flush=True)
     if as_json:
         print_json({"found": found, "backends": backends, "mismatches": problems})

@@ -29,7 +29,7 @@ class Result:
     cache_bytes: int
     error: float
     bound: float
-    seconds: float | None  # the simulator is not timed
+    seconds: float | None  # The simulator is not timed.
     gb_per_s: float | None
 
 

@@ -69,7 +69,7 @@ class VariantFlags:
             causal=self.causal, window=self.window is not None, softcap=bool(self.softcap), paged=self.paged,
             v_in_k=self.v_in_k,
         )  # fmt: skip
-        variant_of(spec)  # refuses a format that is unknown, or does not fit the head
+        variant_of(spec)  # This refuses a format that is unknown, or does not fit the head.
         return spec
 
     def options(self) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from qgen.ir.schedule import Schedule
 from qgen.ir.spec import AttentionSpec
 from qgen.ir.target import Target
 
-PHASES = {"decode": (1, 32768), "prefill": (2048, 2048)}  # the queries and keys that stand for each
+PHASES = {"decode": (1, 32768), "prefill": (2048, 2048)}  # These queries and keys stand for each phase.
 _QUERY_COUNTS = (*range(1, 130), 4096)  # No planner tells longer requests apart.
 
 

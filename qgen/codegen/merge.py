@@ -7,7 +7,7 @@ from qgen.codegen.render import render
 from qgen.codegen.signature import Signature, array, scalar
 from qgen.ir.target import Target
 
-PARTS = 8  # that one launch takes
+PARTS = 8  # One launch merges at most this many.
 _CUDA_WARPS = 4
 
 _SIGNATURE = Signature(

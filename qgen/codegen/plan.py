@@ -15,7 +15,7 @@ class Module:
     name: str
     source: str
     signature: Signature
-    exact: bool = False  # on the CPU, forbids fusing a multiply and an add
+    exact: bool = False  # On the CPU, this forbids fusing a multiply and an add.
     has_wgmma: bool = False  # It is written for sm_90a, and must be compiled for that.
 
     @cached_property
@@ -32,7 +32,7 @@ class Launch:
     grid: tuple[int, int, int] = (1, 1, 1)
     block: int = 1
     shared_bytes: int = 0
-    scalars: Mapping[str, Value] = field(default_factory=dict)  # fields of Args that the planner chooses
+    scalars: Mapping[str, Value] = field(default_factory=dict)  # The planner chooses these fields of Args.
     prepares: bool = False  # It only fills the workspace for a later launch.
 
 

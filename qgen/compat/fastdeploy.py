@@ -28,7 +28,7 @@ def per_token_quant(x: Any, block_size: int, backend: str | None = None) -> tupl
     if block_size in BLOCKS:
         format = _fp8_format(int(block_size))
         quantize(view.array, format, out=QTensor(format, codes, scales), backend=backend)
-    else:  # as rows of their own: the whole blocks, then the short one
+    else:  # Each block is quantized as a row of its own: the whole ones, and then the short one.
         format, whole = _fp8_format("row"), width // block_size
         for first, count, size in ((0, whole, block_size), (whole, 1, width % block_size)):
             if count * size:

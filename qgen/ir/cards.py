@@ -8,7 +8,7 @@ class Card(NamedTuple):
     sms: int
     ghz: float
     gb_per_s: float
-    mma_per_clock: float  # m16n8k16 with float32 sums, on one SM
+    mma_per_clock: float  # One SM runs this many m16n8k16 with float32 sums.
     warps_per_sm: int
     mma_sync_share: float = 1  # mma.sync reaches this much of that rate; on Hopper the rest needs wgmma.
 

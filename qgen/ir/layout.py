@@ -29,8 +29,8 @@ class RowLayout:
     """Made by `qgen.formats.catalogue.row_layout`, which checks that the row fits."""
 
     format: Format
-    width: int  # values in a row
-    scale_type: str | None  # of scales and biases, with "input" resolved; "int8" if scales are relative
+    width: int  # A row has this many values.
+    scale_type: str | None  # Scales and biases have it. "input" is resolved, and relative scales are "int8".
 
     @cached_property
     def bits(self) -> int:

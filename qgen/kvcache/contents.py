@@ -51,7 +51,7 @@ def contents_of(state: State, to: Place) -> Contents:
 def state_of(
     contents: Contents, geometry: Geometry, place: Place, max_bytes: int | None, limits: Sequence[int] | None = None
 ) -> State:
-    """It takes `contents.pages` over, if those lie on its device."""
+    """A state with those contents. It takes `contents.pages` over, if they lie on its device."""
     requests = [Request(*row[:4]) for row in contents.requests.tolist()]
     allocator = Allocator(State(geometry, place, Header.at(place)), requests, max_bytes)
     pages = contents.pages
@@ -84,13 +84,13 @@ def state_of(
 
 
 def copied(state: State, to: Place, max_bytes: int | None) -> State:
-    """With the same reserve."""
+    """The same tokens and the same reserve, in new memory."""
     twin = state_of(contents_of(state, to), state.geometry, to, max_bytes, state.limits.tolist())
     twin.reserved = state.reserved
     return twin
 
 
 def _value_bytes(geometry: Geometry) -> Array:
-    """Those of a slot that are not padding."""
+    """The positions of a slot's bytes that are not padding."""
     layout = geometry.layout
     return np.append(np.arange(layout.plain_k.row_bytes), layout.slot_v_offset + np.arange(layout.plain_v.row_bytes))

@@ -19,7 +19,7 @@ _CACHE_LINE = 64
 
 
 class Place:
-    """All that it allocates and copies is bytes."""
+    """Allocates and copies a cache's bytes. `owner`'s library gives the memory, and `caller`'s the stream."""
 
     def __init__(self, owner: View, backend: Backend) -> None:
         self.owner = self.caller = owner  # These two are empty arrays, which stand for their libraries.

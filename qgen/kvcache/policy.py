@@ -76,7 +76,7 @@ ModelPolicy = LayerPolicy | Sequence[LayerPolicy] | Callable[[int, int], LayerPo
 
 
 def read_json(text: str | bytes) -> KVPolicy | list[LayerPolicy]:
-    """Either kind of file."""
+    """Reads a file with one policy, or with one for each layer."""
 
     def entry(data: Any) -> LayerPolicy:
         return checked(data) if isinstance(data, str) else KVPolicy(**policy_json.arguments_of(data))

@@ -15,7 +15,7 @@ _NO_PAGES = np.empty(0, PAGE)
 
 
 class Request(NamedTuple):
-    """Neither it nor its table is ever changed."""
+    """One request's lengths and memory. Neither it nor its table is ever changed."""
 
     length: int
     quantized_end: int
@@ -31,7 +31,7 @@ class Request(NamedTuple):
         return self.residual.shape[1] if self.residual else 0
 
     def entries_before(self, position: int) -> Table:
-        """Those that begin before it."""
+        """The table's entries that begin before that position."""
         return self.table[: np.searchsorted(self.table["first"], position)]
 
     @property
@@ -52,7 +52,7 @@ class Request(NamedTuple):
         return self.quantized_end + max(length - geometry.keep_recent - self.quantized_end, 0) // block * block
 
     def grown(self, length: int, geometry: Geometry) -> "Request":
-        """As the append kernel leaves it, in however many steps."""
+        """The request as the append kernel leaves it at that length, in however many steps."""
         if length == self.length:
             return self
         return self._replace(length=length, quantized_end=self.quantized_end_at(length, geometry))
@@ -80,7 +80,7 @@ class Request(NamedTuple):
         )
 
     def shared(self) -> "Request":
-        """Once other requests have its pages, but for the one that it is still writing."""
+        """The request once others have its pages too, all but the one that it is still writing."""
         used = self.entries_before(self.quantized_end)
         _, first, count = used[-1].item() if len(used) else (0, 0, 0)
         return self._replace(shared_end=first if first + count > self.quantized_end else self.quantized_end)

@@ -22,7 +22,7 @@ _HEADER = struct.Struct("<Q2iI12x")  # and this is CacheHeader.
 
 
 def control_bytes(requests: Sequence[Request]) -> int:
-    """Of the array that has the requests' records, and then their tables."""
+    """The size of the array that has the requests' records, and then their tables."""
     return sum(_RECORD.size + PAGE.itemsize * len(request.table) for request in requests)
 
 
@@ -66,7 +66,7 @@ class State:
         self.room = int((self.limits - lengths).min(initial=2**30))  # Every request can advance this far.
 
     def at(self, lengths: Lengths) -> "State":
-        """After steps that have led to those lengths."""
+        """The state after steps that have led to those lengths."""
         after = State.__new__(State)
         after.__dict__.update(self.__dict__)
         after._start_from(lengths)
@@ -99,7 +99,7 @@ class State:
         return [request.grown(length, self.geometry) for request, length in zip(self.requests, lengths, strict=True)]
 
     def send(self, before: "State | None" = None) -> None:
-        """Leaves out what the device has from the state `before`."""
+        """Uploads the state, less what the device already has from `before`."""
         old = before.requests if before and before.is_sent and before.control is self.control else ()
         is_in_place = len(old) == len(self.requests) > 0
         base = self.control.address if self.control else 0

@@ -13,11 +13,11 @@ Geometry = list[tuple[tuple[int, ...], tuple[int, ...], str]]
 
 class _Axis(NamedTuple):
     size: int
-    strides: tuple[int, ...]  # of each array
+    strides: tuple[int, ...]  # Each array has one.
 
 
 class Folded(NamedTuple):
-    shape: tuple[int, ...]  # of the values: [request, head, token, channel]
+    shape: tuple[int, ...]  # The values are [request, head, token, channel].
     strides: list[tuple[int, ...]]  # Each array has these along the three leading axes.
 
 

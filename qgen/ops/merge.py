@@ -45,7 +45,7 @@ def merge(
 
 
 def _check(views: list[View]) -> None:
-    """They are each part's output and LSE in turn."""
+    """`views` are each part's output and LSE in turn."""
     first = views[0]
     if not first.shape:
         raise ArgumentError("outs[0] has shape (); it needs at least the axis of channels")

@@ -81,7 +81,7 @@ class PreparedCall:
         raise ArgumentTypeError("a prepared call holds addresses, so it cannot be copied or pickled; prepare another")
 
     def _views_of(self, replacements: Mapping[str, Any]) -> dict[str, View]:
-        """By their fields of Args."""
+        """The replacements' arrays, by their fields of Args."""
         like, views, tensors = self._call.like, {}, self._tensors
         for name, given in replacements.items():
             if name in self._arrays:

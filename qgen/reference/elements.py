@@ -37,9 +37,9 @@ def nearest_codes(format: Format, x: Array) -> Array:
     sign_bit = len(values) // 2
     magnitudes = values[:sign_bit][np.isfinite(values[:sign_bit])]
     if not format.saturate:
-        magnitudes = np.append(magnitudes, 2 * magnitudes[-1] - magnitudes[-2])  # the next code is infinity
+        magnitudes = np.append(magnitudes, 2 * magnitudes[-1] - magnitudes[-2])  # The next code is infinity.
     codes = _nearest(magnitudes, np.abs(x), format.rounding)
-    if element.bits == 4:  # has no NaN, and takes -0 for 0
+    if element.bits == 4:  # E2M1 has no NaN, and takes -0 for 0.
         return np.where(np.isnan(x), 0, codes + sign_bit * (x < 0)).astype(np.uint8)
     return np.asarray(np.where(np.isnan(x), 0x7F, codes) + sign_bit * np.signbit(x), np.uint8)
 

@@ -18,7 +18,7 @@ _captured: list[View] = []
 
 
 class Copy(NamedTuple):
-    """Between the call's array number `at`, as it was given, and the temporary that stands for it."""
+    """A copy between the call's array number `at`, as it was given, and the temporary that stands for it."""
 
     at: int
     given: View
@@ -88,7 +88,10 @@ class Executable:
     sent: Mapping[str, View] | None = None  # These lists are on the GPU by now, and are kept here for the check.
 
     def run(self, is_kept: bool = False) -> Outcome:
-        """Unless it `is_kept`, it may then be dropped: pools reuse memory in stream order, so only a graph minds."""
+        """Unless it `is_kept`, the caller drops it afterwards.
+
+        Pools reuse memory in stream order, so that is safe but for a captured call, whose memory is held here.
+        """
         if self.checks_first:
             self.check_indices()
         if self.copies:

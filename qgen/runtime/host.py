@@ -23,7 +23,7 @@ def _cpuinfo() -> dict[str, str]:
         return {"model name": lines[0], "flags": " ".join(lines[1:]).lower().replace("avx512", "")}
     info = {}
     with Path("/proc/cpuinfo").open() as file:
-        for line in iter(lambda: file.readline().strip(), ""):  # the first CPU's paragraph
+        for line in iter(lambda: file.readline().strip(), ""):  # Only the first CPU's paragraph is read.
             key, _, value = line.partition(":")
             info[key.strip()] = value.strip()
     return info

@@ -19,7 +19,7 @@ def _bindings() -> Any:
     try:
         from cuda.bindings import nvrtc
 
-        nvrtc.nvrtcVersion()  # loads the library itself
+        nvrtc.nvrtcVersion()  # This loads the library itself.
     except (ImportError, OSError, RuntimeError) as error:
         raise BackendUnavailableError(f"compiling CUDA needs NVRTC, which cannot be loaded; run: {INSTALL}") from error
     return nvrtc

@@ -19,7 +19,7 @@ from qgen.runtime.backend import DONE, Backend, Launcher, Outcome
 
 class Counted(NamedTuple):
     launch: Launch
-    arrays: list[str]  # the fields of Args, in the order in which `counters` lists arrays
+    arrays: list[str]  # These fields of Args are in the order in which `counters` lists arrays.
     counters: "sim.Counters"
 
 

@@ -28,7 +28,7 @@ def seconds_per_call(calls: Sequence[Callable[[], object]], backend: Backend, bu
 
     cuda, passes = backend.cupy.cuda, math.ceil(_CALLS_IN_A_GRAPH / len(calls))
     with backend.on_stream(None), cuda.Stream(non_blocking=True) as stream:
-        cuda.Device().synchronize()  # the inputs were made on another stream
+        cuda.Device().synchronize()  # The inputs were made on another stream.
         run_all()
         stream.begin_capture()
         try:

@@ -13,7 +13,7 @@ class Batch(NamedTuple):
     """Requests whose queries are their newest tokens, without batch_invariant."""
 
     lengths: Sequence[int]
-    queries: int  # in each request
+    queries: int  # Each request has this many.
     kv_heads: int
     window: int = 0
 

@@ -9,8 +9,8 @@ from qgen.ir.schedule import Schedule
 from qgen.tuning import static
 from qgen.tuning.workload import Workload
 
-_ISSUED_PER_CLOCK = 4  # warp instructions, on one SM
-_LATENCY_SECONDS = 600e-9  # of memory under load
+_ISSUED_PER_CLOCK = 4  # One SM issues this many warp instructions.
+_LATENCY_SECONDS = 600e-9  # Memory under load takes this long.
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class TileClocks:
     issue: float
     tensor: float
     shared: float  # Shared memory makes one pass of 128 bytes in a clock.
-    ceiling_tflops: float  # on the whole card, if the busiest of the three never waits
+    ceiling_tflops: float  # The whole card reaches this if the busiest of the three never waits.
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Estimate:
     code: static.MachineCode
     counted: static.Simulated
     tile: TileClocks
-    seconds: Mapping[str, float]  # under each limit alone
-    flops: float  # of the products that the mask leaves
+    seconds: Mapping[str, float]  # The call would take this long under each limit alone.
+    flops: float  # Only the products that the mask leaves count.
 
     @property
     def bound(self) -> str:
@@ -62,7 +62,7 @@ def estimate(workload: Workload, schedule: Schedule, lengths: Sequence[int] = ()
 
     rows, window = workload.queries * spec.gqa, workload.problem.window or max(lengths)
     seen = [min(max(length - (workload.queries - 1) / 2 * spec.causal, 0), window) for length in lengths]
-    keys = workload.kv_heads * sum(seen)  # that an average row sees, summed over requests and heads
+    keys = workload.kv_heads * sum(seen)  # An average row sees these, summed over requests and heads.
     tiles = -(-rows // schedule.rows) * keys / schedule.keys
     clocks_per_second = min(card.sms, code.blocks) * card.ghz * 1e9
     cached = sum(min(length, each + workload.queries) for length, each in zip(lengths, seen, strict=True))

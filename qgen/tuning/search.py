@@ -115,7 +115,7 @@ class Search:
         return self.workload.seconds(schedule)
 
     def _retime(self, finalists: list[Trial]) -> None:
-        """In turns: the first pass favours whichever met a quiet moment. No wgmma kernel runs in this process."""
+        """Times them in turns, since one pass favours whichever met a quiet moment. wgmma ones never run here."""
         finalists = [trial for trial in finalists if not trial.dropped and not trial.schedule.is_wgmma]
         rounds = [[self._seconds(trial.schedule) for trial in finalists] for _ in range(_FINAL_ROUNDS)]
         for trial, samples in zip(finalists, zip(*rounds, strict=True), strict=True):

@@ -67,14 +67,14 @@ class MachineCode:
     launches: int
     imbalance: float | None  # the busiest SM's keys over an equal share; None where the GPU itself deals out the tiles
     blocks: int
-    warps: int  # in a block
+    warps: int  # A block has this many.
     blocks_per_sm: int
     occupancy: float
-    bytes_in_flight: int | None  # on one SM; only the decode kernel has a pipeline that keeps it steady
+    bytes_in_flight: int | None  # This is for one SM. Only the decode kernel's pipeline keeps it steady.
     instructions_per_trip: int | None  # None for a kernel with inner loops
     mma_per_trip: int
     producer_instructions_per_trip: int | None  # None without a producer, or if it has inner loops
-    instructions_per_tile: int | None  # of all a block's warps
+    instructions_per_tile: int | None  # This counts all the warps of a block.
     instructions_per_kv_byte: float | None
 
 
@@ -123,13 +123,13 @@ class Simulated:
     bytes_read_per_kv_byte: float
     ptx_instructions_per_trip: float
     simulated_mma_per_trip: float
-    bank_conflict_share: float  # of shared memory's wavefronts
+    bank_conflict_share: float  # This is a share of shared memory's wavefronts.
     shared_clocks_per_tile: float
     wgmma_clocks_per_tile: float
 
 
 def count(workload: Workload, schedule: Schedule | None = None) -> Counters:
-    """The main launch's."""
+    """What the simulator counts in the main launch."""
     with counting() as launches:
         workload.call(schedule)()
     return next(each.counters for each in launches if not each.launch.prepares)

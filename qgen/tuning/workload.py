@@ -124,7 +124,7 @@ class Workload:
             values = self._placed(_normal(seed, (self.batch, self.kv_heads, self.tokens, width), dtype))
         if get(format) == get(dtype):
             return QTensor(format, values)
-        if isinstance(self.backend, SimulatedBackend):  # for so few tokens the reference is quicker than a compile
+        if isinstance(self.backend, SimulatedBackend):  # For so few tokens, the reference is quicker than a compile.
             return reference.quantize(values, format)
         return quantize(values, format, backend=self.backend.name)
 

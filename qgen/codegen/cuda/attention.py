@@ -11,8 +11,8 @@ from qgen.ir import schedule as schedules
 from qgen.ir.schedule import CheckedSchedule, Schedule
 from qgen.ir.target import WGMMA, Target
 
-_FEW_QUERIES = 16  # as in a draft; up to here, and for all that the decode kernel takes, the device balances the keys
-_MANY_QUERIES = 4096  # stands for any long request, with batch_invariant
+_FEW_QUERIES = 16  # The device balances the keys of drafts up to this long, and of all that decode takes.
+_MANY_QUERIES = 4096  # With batch_invariant, this stands for any long request.
 
 
 class Generator(Protocol):
@@ -46,7 +46,7 @@ def plan(variant: Variant, problem: Problem, target: Target, preferred: Sequence
 def _checked_kernel(
     variant: Variant, problem: Problem, target: Target, work: Work, preferred: Sequence[Schedule]
 ) -> Kernel | None:
-    """Only thus does sm_90 get a wgmma kernel. Sources are compared, so that no option can be overlooked."""
+    """sm_90 gets a wgmma kernel only if the tuner has checked that very source, whatever options shaped it."""
     if target.capability != WGMMA.capability:
         return None
     for checked in preferred:

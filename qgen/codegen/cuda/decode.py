@@ -10,11 +10,11 @@ from qgen.codegen.variant import Problem, Variant
 from qgen.ir.schedule import Schedule
 from qgen.ir.target import Target
 
-MAX_ROWS = 32  # beyond which the prefill kernel does better
-_MAX_HELD_REGISTERS = 150  # for q and the output
-_WARP_BYTES = 5000  # in a warp's tile of keys: enough to hide the loop's own instructions
-_IN_FLIGHT_BYTES = 32 << 10  # on an SM, to cover the memory's latency
-_UNQUANTIZED_KEYS = 16  # in a warp's tile of a cache's unquantized tokens, whose rows are long
+MAX_ROWS = 32  # With more rows, the prefill kernel does better.
+_MAX_HELD_REGISTERS = 150  # q and the output may take this many.
+_WARP_BYTES = 5000  # A warp's tile of keys this large hides the loop's own instructions.
+_IN_FLIGHT_BYTES = 32 << 10  # An SM needs this much in flight to cover the memory's latency.
+_UNQUANTIZED_KEYS = 16  # A warp's tile of a cache's unquantized tokens is short, since their rows are long.
 
 
 class Pipeline(NamedTuple):
@@ -85,7 +85,7 @@ def _shared_bytes(pipelines: list[Pipeline], schedule: Schedule) -> int:
 
 
 def _resident(target: Target, pipelines: list[Pipeline], schedule: Schedule) -> int:
-    """Blocks on an SM. Eight warps leave each thread all the registers that it can have."""
+    """The blocks that an SM holds. Eight warps leave each thread all the registers that it can have."""
     return min(target.resident_blocks(_shared_bytes(pipelines, schedule)), max(8 // schedule.warps, 1))
 
 

@@ -9,14 +9,14 @@ from qgen.codegen.variant import Problem, Variant
 from qgen.ir.schedule import Schedule
 from qgen.ir.target import Target
 
-MIN_KEYS = 128  # that are worth a split
+MIN_KEYS = 128  # Fewer keys are not worth a split.
 _FEW_ROWS = 16
-_MAX_ACCUMULATORS = 64  # in a thread's registers
-_RESIDENT_WARPS = 16  # nothing else hides the latency of this kernel's loads
+_MAX_ACCUMULATORS = 64  # A thread keeps this many in its registers.
+_RESIDENT_WARPS = 16  # Nothing else hides the latency of this kernel's loads.
 
 
 def _channels(variant: Variant) -> int:
-    """In a tile of K or V."""
+    """The channels in a tile of K or V."""
     return 32 if max(variant.k.width, variant.v.width) <= 32 else 64
 
 

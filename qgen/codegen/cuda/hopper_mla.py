@@ -11,11 +11,11 @@ from qgen.ir.schedule import Schedule
 from qgen.ir.target import WGMMA_REGISTERS, Target
 
 _WIDTHS = (576, 512)
-_RUNS = 9  # of a producer's thread in a tile, one for each panel
+_RUNS = 9  # A producer's thread loads one run for each 64 channels of a tile.
 _SCHEDULE = Schedule(kernel="wgmma_mla", rows=64, keys=64, warps=12, stages=2)
 # Besides q and the stages, the scheduler has a KiB and the notes five.
 _SHARED_BYTES = 2 * _WIDTHS[0] * (_SCHEDULE.rows + _SCHEDULE.stages * _SCHEDULE.keys) + 6 * 1024
-_REGISTERS = 3 * WGMMA_REGISTERS - 176  # for the producer and the scorer, which is what the follower leaves
+_REGISTERS = 3 * WGMMA_REGISTERS - 176  # The producer and the scorer share what the follower leaves.
 
 
 def schedules(variant: Variant, problem: Problem, target: Target, rows: int) -> tuple[Schedule, ...]:

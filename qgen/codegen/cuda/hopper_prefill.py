@@ -14,10 +14,10 @@ from qgen.ir.target import WGMMA_REGISTERS, Target
 
 _WIDTHS = (64, 128, 192, 256)
 _ROWS, _WARPS, _STAGES = 128, 12, 2
-_PANEL, _RUN, _PASS_KEYS = 64, 32, 64  # as in cuda/hopper/tile_load.h
-_REGISTERS = 3 * WGMMA_REGISTERS  # for one thread of each warpgroup, together
-_MAX_HELD_REGISTERS = 176  # for a consumer's output, scores and weights
-_PRODUCER_OVERHEAD = 48  # registers for all but the packed runs
+_PANEL, _RUN, _PASS_KEYS = 64, 32, 64  # These must agree with cuda/hopper/tile_load.h.
+_REGISTERS = 3 * WGMMA_REGISTERS  # One thread of each of the three warpgroups shares these.
+_MAX_HELD_REGISTERS = 176  # A consumer's output, scores and weights may take this many.
+_PRODUCER_OVERHEAD = 48  # The producer needs this many registers besides those of the packed runs.
 
 
 class Registers(NamedTuple):

@@ -12,7 +12,7 @@ from qgen.ir.schedule import Schedule
 from qgen.ir.spec import AttentionSpec
 from qgen.ir.target import Target
 
-_WARP_CHANNELS = 256  # of V, for 16 rows
+_WARP_CHANNELS = 256  # A warp sums this many of V's channels, for 16 rows.
 # For the output, the scores and the tile on its way. Schedules with more go last: ptxas fills what is left with early
 # loads, and often spills a few bytes.
 _MAX_HELD_REGISTERS = 152
@@ -77,7 +77,7 @@ def _schedules(variant: Variant, target: Target, has_many_rows: bool) -> tuple[S
         for rows in ((128, 64, 256) if has_many_rows else (64,)) + (32, 16)
         for keys in (64, 32, 128, 16)
         if divides_pages(variant, keys)
-        for row_tiles in ((2, 1) if _is_lean(variant) else (1, 2))  # two halve the reads of shared memory
+        for row_tiles in ((2, 1) if _is_lean(variant) else (1, 2))  # Two halve the reads of shared memory.
         if (warps := rows * _v_parts(variant) // (16 * row_tiles)) in (4, 8) and rows >= 16 * row_tiles
     )
     fitting = [each for each in candidates if _shared_bytes(variant, each) <= target.shared_bytes_per_block]

@@ -33,7 +33,7 @@ class Work(NamedTuple):
     """One launch's part of a problem: the requests that have from `min_queries` to `max_queries` queries."""
 
     scheduler: Scheduler
-    queries: int  # the most that a valid one of them has
+    queries: int  # No valid one of them has more.
     min_queries: int
     max_queries: int
 
@@ -44,8 +44,8 @@ class Kernel(NamedTuple):
     module: Module
     schedule: Schedule
     shared_bytes: int
-    resident: int  # blocks on an SM
-    min_keys: int  # that are worth a split
+    resident: int  # An SM holds this many blocks.
+    min_keys: int  # Fewer keys are not worth a split.
 
 
 def fields(variant: Variant, scheduler: Scheduler) -> tuple[Field, ...]:
@@ -58,7 +58,7 @@ def list_queries(problem: Problem, queries: int) -> int:
 
 
 def count_row_tiles(variant: Variant, problem: Problem, queries: int, tile_rows: int) -> int:
-    """On one KV head, of a request with this many queries."""
+    """The tiles of rows that a request with this many queries has on one KV head."""
     together = list_queries(problem, queries)
     return ceil_div(together * variant.spec.gqa, tile_rows) * ceil_div(queries, max(together, 1))
 
@@ -76,7 +76,7 @@ def divides_pages(variant: Variant, keys: int) -> bool:
 def plan(variant: Variant, problem: Problem, work: Work, kernel: Kernel) -> Plan:
     grid, scalars, partials = (_balanced if work.scheduler == "balanced" else _grid)(variant, problem, work, kernel)
     module, block = kernel.module, kernel.schedule.warps * WARP_SIZE
-    partial_bytes = 16 + 16 * ceil_div(variant.v.width, 4)  # sizeof(Partial)
+    partial_bytes = 16 + 16 * ceil_div(variant.v.width, 4)  # This is sizeof(Partial).
     workspace_bytes = limits.WORKSPACE_HEADER_BYTES + partials * partial_bytes if partials or problem.ragged else 0
     attending = Plan((Launch(module, module.name, grid, block, kernel.shared_bytes, scalars),), workspace_bytes)
     if work.scheduler == "grid":
@@ -87,7 +87,8 @@ def plan(variant: Variant, problem: Problem, work: Work, kernel: Kernel) -> Plan
     return tile_map.with_maps(variant, problem, attending, maps, request_maps)
 
 
-_Layout = tuple[tuple[int, int, int], dict[str, int], int]  # the grid, the scalars, and the number of partials
+# These are the grid, the scalars and the number of partials.
+_Layout = tuple[tuple[int, int, int], dict[str, int], int]
 
 
 def _balanced(variant: Variant, problem: Problem, work: Work, kernel: Kernel) -> _Layout:

@@ -13,11 +13,10 @@ from qgen.ir.dtypes import NUMPY
 from qgen.ir.layout import RowLayout
 
 _ROLES = ("codes", "scales", "biases")
-_MAX_HELD = 8  # vectors of an array that a lane keeps in registers, where cp.async cannot move them
+_MAX_HELD = 8  # Where cp.async cannot move an array, a lane keeps up to this many vectors of it in registers.
 
-VectorBytes = tuple[
-    tuple[int, ...], ...
-]  # the bytes that one copy moves, for each array of K and of V, source by source
+# One copy moves this many bytes, for each array of K and of V, source by source.
+VectorBytes = tuple[tuple[int, ...], ...]
 
 
 class StagedArray(NamedTuple):

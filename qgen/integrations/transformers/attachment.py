@@ -39,7 +39,8 @@ class Attachment:
 
     def __init__(self, model: Any) -> None:
         self.model, self.identity = model, identity_of(model)
-        self.default: tuple[type[Layer], list[LayerPolicy], str | None] | None = None  # as `replacing` takes them
+        # With `default=True`, these are the arguments of `ModelCache.replacing`.
+        self.default: tuple[type[Layer], list[LayerPolicy], str | None] | None = None
         self.is_on, self._passes, self._stays = True, 0, False
         ATTACHMENTS[key := uuid.uuid4().hex] = self
         self.key = key

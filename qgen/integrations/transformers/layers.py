@@ -69,7 +69,7 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
     def reset(self) -> None:
         self.cache: KVCache | None = None
         self.is_initialized = self.record_past = self.is_waiting = False
-        self._length, self._croppable = 0, 0  # padding included
+        self._length, self._croppable = 0, 0  # Both count padding too.
         self._freed = 0  # The columns before this one may be gone.
         self._real: Any = None
         self._window: int | None = None

@@ -30,7 +30,7 @@ class Masking:
         self.real = None if real is None or real.all() else real.cpu()
         self._batch, self.cached = batch, past  # The cache had that many columns when the pass began.
         self.past_lengths = self.lengths_before(past)
-        self.lengths: list[int] | None = None  # of the new tokens, if some are padding
+        self.lengths: list[int] | None = None  # These count the real new tokens, if some are padding.
         self.late_padding: Any = None  # [B, n]: which of the last n queries are padding that follows a real token
         self._has_gaps = False
         if self.real is not None:

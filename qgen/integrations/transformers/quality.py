@@ -107,7 +107,7 @@ class _Reader:
         self.name, self.cache = name, cache
         self._kl: list[float] = []  # These two have an entry for each position.
         self._agrees: list[bool] = []
-        self._seconds: list[float] = []  # for a token, in each chunk
+        self._seconds: list[float] = []  # This has each chunk's time for one token.
 
     @property
     def kv_caches(self) -> list[KVCache]:
