@@ -132,6 +132,7 @@ def test_a_misused_cache_names_the_cause(kind):
         model(PROMPT[:1], cache=cache)
     with pytest.raises(qgen.QgenError, match="the model is not attached"):
         tiny(kind)(PROMPT, **{cache_keyword(model): pickle.loads(pickle.dumps(cache))})
+    assert model.config._attn_implementation == tiny(kind).config._attn_implementation
 
 
 @torch.no_grad()

@@ -71,10 +71,7 @@ class Attachment:
     def remove(self) -> None:
         """A wrapper that has since been wrapped, as by torch.compile, stays and passes every call on."""
         self.is_on, self.default = False, None
-        with _SWITCHING:
-            if self._stays:
-                self._stays = False
-                self._leave()
+        self.switch_back()
         for module, name, before, wrapped in self._wrapped:
             vars(module).pop("_qgen_attachment", None)
             if vars(module).get(name) is wrapped:
@@ -99,11 +96,18 @@ class Attachment:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def stay_switched(self) -> None:
-        """For a call that no wrapper saw begin, and so none will see end. It lasts until `remove`."""
+        """For a call that no wrapper saw begin, and so none will see end. It lasts until `switch_back`."""
         with _SWITCHING:
             if self.is_on and not self._stays:
                 self._stays = True
                 self._enter(switches=True)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def switch_back(self) -> None:
+        with _SWITCHING:
+            if self._stays:
+                self._stays = False
+                self._leave()
 
     def _enter(self, switches: bool) -> None:
         if not self._passes:

@@ -110,9 +110,14 @@ class ModelCache(Cache):  # type: ignore[misc]
             )
 
     def get_mask_sizes(self, *args: Any, **kwargs: Any) -> Any:
+        """A `forward` that was looked up before `attach` passes no wrapper, so this is the first sign of its call.
+
+        The cache cannot see which model calls, and switches its own. If the mask then comes from our function, that
+        was the one. If not, `update` switches it back and refuses the call.
+        """
         if self.passes or any(type(layer) is not Layer for layer in self.layers):
             self._check_attached()
-        else:  # The call may be of a `forward` that was looked up before `attach`. Its mask will show.
+        else:
             for layer in self.layers:
                 layer.has_own_mask = False
             if attachment := ATTACHMENTS.get(self.attachment_key):
@@ -120,7 +125,9 @@ class ModelCache(Cache):  # type: ignore[misc]
         return super().get_mask_sizes(*args, **kwargs)
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
-        if not any(getattr(layer, "has_own_mask", False) for layer in self.layers):
+        if not self.passes and not any(getattr(layer, "has_own_mask", False) for layer in self.layers):
+            if attachment := ATTACHMENTS.get(self.attachment_key):
+                attachment.switch_back()
             self._check_attached()
         return super().update(*args, **kwargs)
 
