@@ -179,7 +179,8 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
             self.cache.reorder(order)
             self._real = None if self._real is None else self._real[order]
 
-    batch_select_indices = reorder_cache
+    def batch_select_indices(self, indices: Any) -> None:
+        self.reorder_cache(indices)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.cache is not None:
