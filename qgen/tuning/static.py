@@ -67,14 +67,14 @@ class MachineCode:
     launches: int
     imbalance: float | None  # the busiest SM's keys over an equal share; None where the GPU itself deals out the tiles
     blocks: int
-    warps: int  # in a block
+    warps: int  # A block has this many.
     blocks_per_sm: int
     occupancy: float
-    bytes_in_flight: int | None  # on one SM; only the decode kernel has a pipeline that keeps it steady
+    bytes_in_flight: int | None  # This is for one SM. Only the decode kernel's pipeline keeps it steady.
     instructions_per_trip: int | None  # None for a kernel with inner loops
     mma_per_trip: int
     producer_instructions_per_trip: int | None  # None without a producer, or if it has inner loops
-    instructions_per_tile: int | None  # of all a block's warps
+    instructions_per_tile: int | None  # This counts all the warps of a block.
     instructions_per_kv_byte: float | None
 
 
@@ -91,12 +91,12 @@ def read_machine_code(workload: Workload, schedule: Schedule, lengths: Sequence[
     code = sass.disassemble(nvrtc.compile_cubin(launch.module.source, target, launch.module.name))[launch.entry]
     if schedule.is_wgmma:
         loop, product = sass.consumer_loop(code), "HGMMA"
-        per_trip, producers = _length(loop), _length(sass.producer_loop(code))
-        per_tile = per_trip and producers and per_trip * (warps - _PRODUCER_WARPS) + producers * _PRODUCER_WARPS
+        length, producers = _length(loop), _length(sass.producer_loop(code))
+        per_tile = length and producers and length * (warps - _PRODUCER_WARPS) + producers * _PRODUCER_WARPS
     else:
         loop, product = sass.main_loop(code, "FFMA" if schedule.kernel == "general" else "HMMA"), "HMMA"
-        per_trip, producers = _length(loop), None
-        per_tile = per_trip and per_trip * warps
+        length, producers = _length(loop), None
+        per_tile = length and length * warps
 
     tile_bytes, in_flight = schedule.keys * variant.bytes_per_token, None
     if schedule.kernel == "decode":
@@ -107,7 +107,7 @@ def read_machine_code(workload: Workload, schedule: Schedule, lengths: Sequence[
         imbalance = balance.imbalance(balance.keys_by_block(variant, schedule, launch, batch), card.sms)
     return MachineCode(
         schedule, used.registers, used.spill_bytes, launch.shared_bytes, len(plan.launches), imbalance, blocks,
-        warps, resident, resident * warps / card.warps_per_sm, in_flight, per_trip,
+        warps, resident, resident * warps / card.warps_per_sm, in_flight, length,
         sass.count_mnemonics(loop.steady)[product], producers, per_tile, per_tile and per_tile / tile_bytes,
     )  # fmt: skip
 
@@ -123,13 +123,13 @@ class Simulated:
     bytes_read_per_kv_byte: float
     ptx_instructions_per_trip: float
     simulated_mma_per_trip: float
-    bank_conflict_share: float  # of shared memory's wavefronts
+    bank_conflict_share: float  # This is a share of shared memory's wavefronts.
     shared_clocks_per_tile: float
     wgmma_clocks_per_tile: float
 
 
 def count(workload: Workload, schedule: Schedule | None = None) -> Counters:
-    """The main launch's."""
+    """What the simulator counts in the main launch."""
     with counting() as launches:
         workload.call(schedule)()
     return next(each.counters for each in launches if not each.launch.prepares)
@@ -156,11 +156,11 @@ def simulate(workload: Workload, schedule: Schedule) -> Simulated:
         for n in _SIMULATED_ITERATIONS
     )
     tiles = -(-queries * variant.spec.gqa // schedule.rows) * (_SIMULATED_ITERATIONS[1] - _SIMULATED_ITERATIONS[0])
-    trips = tiles * launch_of(workload, schedule).block // 32
+    warp_iterations = tiles * launch_of(workload, schedule).block // 32
     return Simulated(
         (long.traffic.bytes_read - short.traffic.bytes_read) / (tiles * schedule.keys * variant.bytes_per_token),
-        (long.instructions - short.instructions) / trips,
-        (long.by_mnemonic["mma"] - short.by_mnemonic["mma"]) / trips,
+        (long.instructions - short.instructions) / warp_iterations,
+        (long.by_mnemonic["mma"] - short.by_mnemonic["mma"]) / warp_iterations,
         (long.bank_conflicts - short.bank_conflicts) / (long.shared_wavefronts - short.shared_wavefronts),
         (long.shared_clocks - short.shared_clocks) / tiles,
         (long.wgmma_clocks - short.wgmma_clocks) / tiles,

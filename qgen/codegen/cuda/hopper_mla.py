@@ -4,18 +4,18 @@ from functools import lru_cache
 
 from qgen.codegen.cuda import terms, tile_map, vectors
 from qgen.codegen.cuda.hopper_prefill import Load, has_wide_runs, run_registers
-from qgen.codegen.cuda.prefill import is_copied, writes_pairs
+from qgen.codegen.cuda.prefill import adjusts_scores, is_copied, writes_pairs
 from qgen.codegen.cuda.scheduler import Kernel, Scheduler, fields
 from qgen.codegen.variant import Problem, Variant
 from qgen.ir.schedule import Schedule
 from qgen.ir.target import WGMMA_REGISTERS, Target
 
 _WIDTHS = (576, 512)
-_RUNS = 9  # of a producer's thread in a tile, one for each panel
+_RUNS = 9  # A producer's thread loads one run for each 64 channels of a tile.
 _SCHEDULE = Schedule(kernel="wgmma_mla", rows=64, keys=64, warps=12, stages=2)
 # Besides q and the stages, the scheduler has a KiB and the notes five.
 _SHARED_BYTES = 2 * _WIDTHS[0] * (_SCHEDULE.rows + _SCHEDULE.stages * _SCHEDULE.keys) + 6 * 1024
-_REGISTERS = 3 * WGMMA_REGISTERS - 176  # for the producer and the scorer, which is what the follower leaves
+_REGISTERS = 3 * WGMMA_REGISTERS - 176  # The producer and the scorer share what the follower leaves.
 
 
 def schedules(variant: Variant, problem: Problem, target: Target, rows: int) -> tuple[Schedule, ...]:
@@ -25,8 +25,7 @@ def schedules(variant: Variant, problem: Problem, target: Target, rows: int) -> 
 
 def _producer_registers(variant: Variant) -> int:
     """The scorer needs more of them to test and adjust scores."""
-    spec = variant.spec
-    return 104 if spec.bias or spec.alibi or spec.score_program or spec.mask or spec.mask_program else 120
+    return 104 if adjusts_scores(variant.spec) else 120
 
 
 def _load(variant: Variant, aligned: bool) -> Load:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from qgen.codegen.cuda import terms, tile_map, vectors
 from qgen.codegen.cuda.limits import ceil_div
-from qgen.codegen.cuda.prefill import is_copied, writes_pairs
+from qgen.codegen.cuda.prefill import adjusts_scores, is_copied, writes_pairs
 from qgen.codegen.cuda.scheduler import Kernel, Scheduler, divides_pages, fields
 from qgen.codegen.variant import Problem, Variant
 from qgen.ir.layout import RowLayout
@@ -14,10 +14,10 @@ from qgen.ir.target import WGMMA_REGISTERS, Target
 
 _WIDTHS = (64, 128, 192, 256)
 _ROWS, _WARPS, _STAGES = 128, 12, 2
-_PANEL, _RUN, _PASS_KEYS = 64, 32, 64  # as in cuda/hopper/tile_load.h
-_REGISTERS = 3 * WGMMA_REGISTERS  # for one thread of each warpgroup, together
-_MAX_HELD_REGISTERS = 176  # for a consumer's output, scores and weights
-_PRODUCER_OVERHEAD = 48  # registers for all but the packed runs
+_PANEL, _RUN, _PASS_KEYS = 64, 32, 64  # These must agree with cuda/hopper/tile_load.h.
+_REGISTERS = 3 * WGMMA_REGISTERS  # One thread of each of the three warpgroups shares these.
+_MAX_HELD_REGISTERS = 176  # A consumer's output, scores and weights may take this many.
+_PRODUCER_OVERHEAD = 48  # The producer needs this many registers besides those of the packed runs.
 
 
 class Registers(NamedTuple):
@@ -63,7 +63,7 @@ def _registers(variant: Variant, schedule: Schedule, aligned: bool) -> Registers
     copies = all(is_copied(variant, each, wide) for pair, wide in vectors.sources(variant, aligned) for each in pair)
     if copies and not spec.key_blocks:
         return Registers(72, 216)
-    spare = 40 if spec.bias or spec.alibi or spec.score_program or spec.mask or spec.mask_program else 32
+    spare = 40 if adjusts_scores(spec) else 32
     consumer = max(_held_registers(variant, schedule.keys) + spare, 176) // 8 * 8
     return Registers(_REGISTERS - 2 * consumer, consumer)
 

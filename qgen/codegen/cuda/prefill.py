@@ -9,9 +9,10 @@ from qgen.codegen.variant import Problem, Variant
 from qgen.ir.dtypes import ITEMSIZE
 from qgen.ir.layout import RowLayout
 from qgen.ir.schedule import Schedule
+from qgen.ir.spec import AttentionSpec
 from qgen.ir.target import Target
 
-_WARP_CHANNELS = 256  # of V, for 16 rows
+_WARP_CHANNELS = 256  # A warp sums this many of V's channels, for 16 rows.
 # For the output, the scores and the tile on its way. Schedules with more go last: ptxas fills what is left with early
 # loads, and often spills a few bytes.
 _MAX_HELD_REGISTERS = 152
@@ -36,6 +37,11 @@ def is_copied(variant: Variant, layout: RowLayout, aligned: bool) -> bool:
     return aligned and layout.code_dtype == variant.spec.dtype and layout.width % vectors.VECTOR == 0
 
 
+def adjusts_scores(spec: AttentionSpec) -> bool:
+    """Whether the main loop adds to its scores, or tests them against a mask of the caller's."""
+    return bool(spec.bias or spec.alibi or spec.score_program or spec.mask or spec.mask_program)
+
+
 def writes_pairs(variant: Variant, problem: Problem) -> bool:
     return variant.v.width % 2 == 0 and problem.alignment.get("out", 16) > ITEMSIZE[variant.spec.out_dtype]
 
@@ -56,9 +62,8 @@ def _held_registers(variant: Variant, schedule: Schedule) -> int:
 def _is_lean(variant: Variant) -> bool:
     """Whether the main loop does nothing but copy, multiply and take exponentials."""
     spec = variant.spec
-    has_extras = spec.bias or spec.mask or spec.alibi or spec.paged or spec.score_program or spec.mask_program
     copies = is_copied(variant, variant.k, True) and is_copied(variant, variant.v, True)
-    return copies and not has_extras and not spec.key_blocks and not variant.cache
+    return copies and not (adjusts_scores(spec) or spec.paged or spec.key_blocks or variant.cache)
 
 
 def schedules(variant: Variant, problem: Problem, target: Target, rows: int) -> tuple[Schedule, ...]:
@@ -72,7 +77,7 @@ def _schedules(variant: Variant, target: Target, has_many_rows: bool) -> tuple[S
         for rows in ((128, 64, 256) if has_many_rows else (64,)) + (32, 16)
         for keys in (64, 32, 128, 16)
         if divides_pages(variant, keys)
-        for row_tiles in ((2, 1) if _is_lean(variant) else (1, 2))  # two halve the reads of shared memory
+        for row_tiles in ((2, 1) if _is_lean(variant) else (1, 2))  # Two halve the reads of shared memory.
         if (warps := rows * _v_parts(variant) // (16 * row_tiles)) in (4, 8) and rows >= 16 * row_tiles
     )
     fitting = [each for each in candidates if _shared_bytes(variant, each) <= target.shared_bytes_per_block]

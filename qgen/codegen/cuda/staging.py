@@ -13,11 +13,10 @@ from qgen.ir.dtypes import NUMPY
 from qgen.ir.layout import RowLayout
 
 _ROLES = ("codes", "scales", "biases")
-_MAX_HELD = 8  # vectors of an array that a lane keeps in registers, where cp.async cannot move them
+_MAX_HELD = 8  # Where cp.async cannot move an array, a lane keeps up to this many vectors of it in registers.
 
-VectorBytes = tuple[
-    tuple[int, ...], ...
-]  # the bytes that one copy moves, for each array of K and of V, source by source
+# One copy moves this many bytes, for each array of K and of V, source by source.
+VectorBytes = tuple[tuple[int, ...], ...]
 
 
 class StagedArray(NamedTuple):
@@ -50,8 +49,7 @@ class Staging:
 
 
 def _row_bytes(layout: RowLayout) -> list[int]:
-    scales = layout.scales_per_row * layout.scale_bytes if layout.scale_dtype else 0
-    return [size for size in (layout.row_bytes, scales, layout.bias_row_bytes) if size]
+    return [size for size in (layout.row_bytes, layout.scale_row_bytes, layout.bias_row_bytes) if size]
 
 
 def vector_bytes(variant: Variant, problem: Problem) -> VectorBytes:

@@ -39,7 +39,8 @@ class Attachment:
 
     def __init__(self, model: Any) -> None:
         self.model, self.identity = model, identity_of(model)
-        self.default: tuple[type[Layer], list[LayerPolicy], str | None] | None = None  # as `replacing` takes them
+        # With `default=True`, these are the arguments of `ModelCache.replacing`.
+        self.default: tuple[type[Layer], list[LayerPolicy], str | None] | None = None
         self.is_on, self._passes, self._stays = True, 0, False
         ATTACHMENTS[key := uuid.uuid4().hex] = self
         self.key = key
@@ -70,10 +71,7 @@ class Attachment:
     def remove(self) -> None:
         """A wrapper that has since been wrapped, as by torch.compile, stays and passes every call on."""
         self.is_on, self.default = False, None
-        with _SWITCHING:
-            if self._stays:
-                self._stays = False
-                self._leave()
+        self.switch_back()
         for module, name, before, wrapped in self._wrapped:
             vars(module).pop("_qgen_attachment", None)
             if vars(module).get(name) is wrapped:
@@ -98,11 +96,18 @@ class Attachment:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def stay_switched(self) -> None:
-        """For a call that no wrapper saw begin, and so none will see end. It lasts until `remove`."""
+        """For a call that no wrapper saw begin, and so none will see end. It lasts until `switch_back`."""
         with _SWITCHING:
             if self.is_on and not self._stays:
                 self._stays = True
                 self._enter(switches=True)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def switch_back(self) -> None:
+        with _SWITCHING:
+            if self._stays:
+                self._stays = False
+                self._leave()
 
     def _enter(self, switches: bool) -> None:
         if not self._passes:

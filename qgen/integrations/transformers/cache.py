@@ -18,6 +18,7 @@ from qgen.integrations.transformers.layers import (
     HybridLayer,
     IndexedLayer,
     Layer,
+    Stateless,
     states_of,
 )
 from qgen.kvcache.policy import LayerPolicy, ModelPolicy, layer_policies
@@ -66,7 +67,7 @@ class ModelCache(Cache):  # type: ignore[misc]
             elif type(theirs) is Compressed and issubclass(attending, DequantizingLayer):
                 layer = IndexedLayer(policy, backend, is_dry)
                 layer.is_latent = attending.is_latent
-            elif type(theirs) in (LinearAttentionLayer, io.Stateless):
+            elif type(theirs) in (LinearAttentionLayer, Stateless):
                 layer = theirs
             else:
                 raise UnsupportedModelError(f"its layer {index} needs a {type(theirs).__name__} in its cache")
@@ -109,9 +110,14 @@ class ModelCache(Cache):  # type: ignore[misc]
             )
 
     def get_mask_sizes(self, *args: Any, **kwargs: Any) -> Any:
+        """A `forward` that was looked up before `attach` passes no wrapper, so this is the first sign of its call.
+
+        The cache cannot see which model calls, and switches its own. If the mask then comes from our function, that
+        was the one. If not, `update` switches it back and refuses the call.
+        """
         if self.passes or any(type(layer) is not Layer for layer in self.layers):
             self._check_attached()
-        else:  # The call may be of a `forward` that was looked up before `attach`. Its mask will show.
+        else:
             for layer in self.layers:
                 layer.has_own_mask = False
             if attachment := ATTACHMENTS.get(self.attachment_key):
@@ -119,7 +125,9 @@ class ModelCache(Cache):  # type: ignore[misc]
         return super().get_mask_sizes(*args, **kwargs)
 
     def update(self, *args: Any, **kwargs: Any) -> Any:
-        if not any(getattr(layer, "has_own_mask", False) for layer in self.layers):
+        if not self.passes and not any(getattr(layer, "has_own_mask", False) for layer in self.layers):
+            if attachment := ATTACHMENTS.get(self.attachment_key):
+                attachment.switch_back()
             self._check_attached()
         return super().update(*args, **kwargs)
 

@@ -14,6 +14,8 @@ from qgen.kvcache.policy import LayerPolicy, policy_for
 
 # Earlier versions of transformers keep an indexer's keys in another way, and there such models are refused.
 Compressed: Any = getattr(cache_utils, "DynamicCompressedLayer", cache_utils.DynamicLayer)
+# Where transformers has no DummyLayer yet, it gives a layer with no state a recurrent one that stays empty.
+Stateless: Any = getattr(cache_utils, "DummyLayer", LinearAttentionLayer)
 
 
 class Pending:
@@ -67,7 +69,7 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
     def reset(self) -> None:
         self.cache: KVCache | None = None
         self.is_initialized = self.record_past = self.is_waiting = False
-        self._length, self._croppable = 0, 0  # padding included
+        self._length, self._croppable = 0, 0  # Both count padding too.
         self._freed = 0  # The columns before this one may be gone.
         self._real: Any = None
         self._window: int | None = None
@@ -177,7 +179,8 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
             self.cache.reorder(order)
             self._real = None if self._real is None else self._real[order]
 
-    batch_select_indices = reorder_cache
+    def batch_select_indices(self, indices: Any) -> None:
+        self.reorder_cache(indices)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.cache is not None:
