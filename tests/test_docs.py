@@ -28,6 +28,8 @@ def test_code_blocks_run(page, request, tmp_path, monkeypatch):
                 code = re.sub(r"HuggingFaceTB/[\w-]+", request.getfixturevalue("saved_model"), code)
             exec(compile(code, str(page), "exec"), names)
             continue
+        if (page.name, language) == ("standalone.md", "c"):  # tests/standalone builds and runs it.
+            continue
         assert language == "sh"
         for program, *arguments in (shlex.split(line, comments=True) for line in code.splitlines()):
             if program == "qgen":

@@ -44,6 +44,18 @@ def plan(variant: Variant, problem: Problem, target: Target, preferred: Sequence
     return Plan(launches, max((part.workspace_bytes for part in parts), default=0))
 
 
+def default_kernel(variant: Variant, problem: Problem, target: Target) -> tuple[Work, Kernel]:
+    """The main launch's work and kernel, where no schedule is preferred."""
+    work = _divide(variant, problem)[0]
+    schedule, generator = next(iter(_choose(variant, problem, target, work).items()))
+    return work, generator.kernel(variant, problem, target, schedule, work.scheduler)
+
+
+def most_balanced_queries(variant: Variant) -> int:
+    """Of a request that the balanced scheduler takes, where the host knows that none is longer."""
+    return max(_FEW_QUERIES, decode.MAX_ROWS // variant.spec.gqa)
+
+
 def _checked_kernel(
     variant: Variant, problem: Problem, target: Target, work: Work, preferred: Sequence[Schedule]
 ) -> Kernel | None:
@@ -64,7 +76,7 @@ def _divide(variant: Variant, problem: Problem) -> tuple[Work, ...]:
     """The host cannot see which packed or padded requests are short, so each of two launches may pick out its own."""
     most, short = problem.most_queries, short_queries(variant)
     is_invariant, is_known = variant.spec.batch_invariant, not problem.ragged or problem.max_query_len is not None
-    few = max(_FEW_QUERIES, decode.MAX_ROWS // variant.spec.gqa) if is_known and not is_invariant else short
+    few = most_balanced_queries(variant) if is_known and not is_invariant else short
     if most <= few:
         return (Work("balanced", most, 0, problem.q_len),)
     if not problem.ragged and not problem.padded:
