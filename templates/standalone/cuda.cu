@@ -26,8 +26,19 @@ ${""}
 
 #pragma nv_diag_suppress 128  // A loop may follow an `if constexpr` that returns.
 
+//% set needs_tanh = spec.softcap and module.name == "general"
+//% if needs_tanh
+extern "C" __device__ float __nv_tanhf(float);
+${""}
+//% endif
 namespace {
 
+//% if needs_tanh
+namespace qgen {
+// No macro shows --use_fast_math, whose tanhf has only 11 bits.
+__device__ __forceinline__ float tanhf(float x) { return __nv_tanhf(x); }
+}
+//% endif
 #ifndef __CUDA_ARCH__
 namespace qgen {
 __device__ float __int_as_float(int) { return 0; }  // The host's compiler parses, but never runs, what names it.

@@ -108,7 +108,7 @@ def test_launches_give_the_reference(files):
     assert step.mock.grid[0] > 1 and step.mock.stream == STREAM.value
     options |= {"window": 50, "cu_seqlens_q": ints(0, 16, 17), "max_query_len": 16}
     step.check(normal(2, (19, 8, 64), "float16"), k, v, **options)
-    prompt.check(*make_qkv(k="q8_0", lengths=(40, 300)), causal=True)
+    prompt.check(*make_qkv(k="q8_0", lengths=(20, 300)), causal=True)
     assert prompt.mock.grid[1] > 1
     prompt.check(*make_qkv(k="q8_0", lengths=(1, 20)), causal=True)
 
@@ -173,6 +173,8 @@ def test_bad_arguments_are_named_and_nothing_is_launched(files):
     [
         ("sm_90a", "prefill", "bfloat16", "rot4", "affine4_g64", (64, 64), "wgmma_prefill"),
         ("sm_90a", "decode", "bfloat16", "fp8_e4m3", "fp8_e4m3", (576, 512), "wgmma_mla"),
+        ("sm_90a", "prefill", "float16", "float16", "int8", (64, 64), "wgmma_prefill"),
+        ("sm_80", "prefill", "float32", "rot4_m64", "rot2", (64, 64), "general"),
         ("sm_75", "decode", "float32", "affine3_t32", "nvfp4", (64, 32), "general"),
         ("sm_120", "decode", "float16", "rot4_m64", "mxfp4", (64, 64), "decode"),
         ("sm_90", "prefill", "float16", "rot3_m64", "rot4", (64, 64), "prefill"),
@@ -185,6 +187,9 @@ def test_every_kernel(target, phase, dtype, k, v, dims, kernel, tmp_path):
     assert file.kernel.module.name == kernel
     q, k, v = make_qkv(dtype, k, v, lengths=(3, 150), dims=dims)
     file.check(q, k, k[..., : dims[1]] if "v_in_k" in spec else v, softcap=5.0)
+    if kernel == "general":
+        run(["nvcc", "-std=c++17", f"-arch={target}", "--use_fast_math", "-ptx", "attend.cu", "-o", "fast"], tmp_path)
+        assert "tanh.approx" not in (tmp_path / "fast").read_text()
     if file.kernel.module.has_wgmma:
         file.mock.registers -= 8
         members = members_of(q, k, v, "v_in_k" in spec, softcap=5.0)[0]

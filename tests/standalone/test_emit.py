@@ -69,4 +69,4 @@ def test_a_file_is_written_whole_or_not_at_all(tmp_path, monkeypatch, capsys):
     assert main(arguments) == 0
     assert link.is_symlink() and "namespace qgen" in path.read_text() and stat.S_IMODE(path.stat().st_mode) == 0o640
     (tmp_path / "usual").touch()
-    assert emit(tmp_path, "new", "--target avx2").stat().st_mode == (tmp_path / "usual").stat().st_mode
+    assert emit(tmp_path, "fresh", "--target avx2").stat().st_mode == (tmp_path / "usual").stat().st_mode

@@ -55,13 +55,15 @@ def standalone_source(spec: AttentionSpec, target: Target, phase: str, name: str
         most_queries = decode.TILE_ROWS // spec.gqa if module.name == "decode" else None
         command, launch = ["c++", *cxx_flags, "-DQGEN_NO_STRICT_ALIASING", "-pthread"], {}
     command += ["-c", f"{name}.{'cu' if target.is_cuda else 'cpp'}"]
-    return render(
+    source = render(
         "standalone/cuda.cu" if target.is_cuda else "standalone/cpu.cpp", name=name, spec=spec, k=variant.k,
         v=variant.v, target=target, module=module, kernel_source=_with_internal_linkage(module), rows=rows,
         options=options_of(variant, packs_queries), packs_queries=packs_queries, most_queries=most_queries,
         command=textwrap.wrap(" ".join(command), 110, break_on_hyphens=False), max_length=MAX_LENGTH,
         max_position=MAX_POSITION, layout=describe_arrays(variant, target), statuses=STATUSES, **launch,
     )  # fmt: skip
+    # A C compiler reads even the lines that it skips, and takes a digit separator for an open quote.
+    return re.sub(r"\b\d\w*(?:'\w{2,})+", lambda number: number[0].replace("'", ""), source)
 
 
 def _check_name(name: str) -> None:

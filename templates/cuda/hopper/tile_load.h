@@ -1,6 +1,10 @@
 /*# Needs cuda/hopper/wgmma.h, cuda/vectors.h, cuda/unpack.h and cuda/routes.h. #*/
 //% include "cuda/hopper/pairs.h"
 //% include "cuda/hopper/code_hadamard.h"
+//% if not (k.format.rotate or v.format.rotate)
+${""}
+CONSTEXPR bool is_negated(uint32 channel);  // nvcc looks up names even in templates that are never used.
+//% endif
 // ---- A producer's way from packed rows to a swizzled tile (cuda/hopper/tile_load.h)
 //
 // Two lanes share a key, and each takes a run of 32 channels from every panel. Eight lanes then store to all the banks.
