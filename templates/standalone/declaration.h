@@ -34,6 +34,7 @@
  * It is ${"causal" if spec.causal else "not causal"}. Without q_offset, the queries are a request's newest tokens.
 //% if most_queries
  * A request may have up to ${most_queries} queries. For more, emit the kernel of `--phase prefill`.
+ * With cu_seqlens_q and a greater q_len, max_query_len must promise that.
 //% endif
  *
  * Arrays:

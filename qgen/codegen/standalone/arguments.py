@@ -27,17 +27,17 @@ _NOTES = {
 
 
 class Rows(NamedTuple):
-    """An array with three strided axes, and dense rows of `count` elements."""
+    """An array with three strided axes, and dense rows of `width` elements."""
 
     field: str
     dtype: str
-    count: int
+    width: int
     tokens: int = 0  # For a part of K or V, this many share a row.
     source: str = ""  # This member fills the field.
 
     @property
     def bytes(self) -> int:
-        return self.count * ITEMSIZE[self.dtype]
+        return self.width * ITEMSIZE[self.dtype]
 
     @property
     def alignment(self) -> int:

@@ -29,7 +29,7 @@ def describe_arrays(variant: Variant, target: Target) -> list[str]:
     lines = []
     for rows in rows_of(variant):
         if rows.source == rows.field:
-            line = f"{rows.field:9} {rows.dtype:9} [{_axes(rows, variant.spec.paged)}, {rows.count}]"
+            line = f"{rows.field:9} {rows.dtype:9} [{_axes(rows, variant.spec.paged)}, {rows.width}]"
             lines.append(f"{line:72} rows at multiples of {rows.alignment} bytes" if target.is_cuda else line)
     v = f"V is K's first {variant.v.width} channels." if variant.spec.v_in_k else _values("V", variant.v)
     return [*lines, "", *textwrap.wrap(_values("K", variant.k), 112), "", *textwrap.wrap(v, 112)]

@@ -2,8 +2,8 @@
 //% include "cuda/hopper/pairs.h"
 //% include "cuda/hopper/code_hadamard.h"
 //% if not (k.format.rotate or v.format.rotate)
-${""}
-CONSTEXPR bool is_negated(uint32 channel);  // nvcc looks up names even in templates that are never used.
+/*# nvcc looks up is_negated even in a template that is never used. #*/
+//% include "common/rotation.h"
 //% endif
 // ---- A producer's way from packed rows to a swizzled tile (cuda/hopper/tile_load.h)
 //
