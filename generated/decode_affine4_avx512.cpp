@@ -188,7 +188,7 @@ struct Span {
 struct Request {
   int index;
   int first_query, queries;   // Query i lies at first_query + i in q, out and lse.
-  Span keys;                  // These are in use.
+  Span keys;                  // These are the keys in use.
   int64 q_origin, kv_origin;  // These are the positions of query 0 and key 0.
   bool valid;                 // Lengths come unchecked. If they are wrong, `keys` is empty.
 };
@@ -226,20 +226,7 @@ INLINE Span keys_seen(const Args& args, const Request& request, int query) {
   return seen;
 }
 
-// An entry of a query's list in key_blocks.
-INLINE int64 listed_block(const Args& args, const Request& request, int kv_head, int query, int entry) {
-  const int list = uint32(query) / uint32(args.block_queries);
-  return load_integer(args.key_blocks.at(request.index, kv_head, list, entry), args.key_blocks.type);
-}
-
-// The part of `within` that lies in a block. A negative block has no keys.
-INLINE Span keys_of_block(const Args& args, int64 block, Span within) {
-  const int64 first = clamp<int64>(block, -1, 1ll << 31) * args.block_keys;
-  return {int(clamp<int64>(first, within.begin, within.end)),
-          int(clamp<int64>(first + args.block_keys, within.begin, within.end))};
-}
-
-// Schedulers divide keys by these numbers, which leave out a cache's hidden ones.
+// A key's number for the schedulers, which do not count a cache's hidden keys.
 INLINE int scheduled_number(const Request& request, int position) {
   return position;
 }
@@ -249,7 +236,7 @@ INLINE Span keys_scheduled(const Args& args, const Request& request, int query) 
   return {scheduled_number(request, seen.begin), scheduled_number(request, seen.end)};
 }
 
-// What follows the scale and the softcap. Here and in is_kept, the query and the key must exist.
+// Applies bias, ALiBi and score_mod to a capped score. Here and in is_kept, the query and the key must exist.
 INLINE float adjust_score(const Args& args, const Request& request, int head, int query, int key, float score) {
   [[maybe_unused]] const int64 q_pos = request.q_origin + query, kv_pos = request.kv_origin + key;
   if constexpr (Spec::BIAS) score += load_float(args.bias.at(request.index, head, query, key), args.bias.type);
@@ -267,7 +254,7 @@ INLINE bool is_kept(const Args& args, const Request& request, int head, int quer
   return kept;
 }
 
-// The logit that joins a row's denominator, once.
+// The attention sink: a logit that joins a row's denominator once, and has no value.
 INLINE float sink_of(const Args& args, int head) {
   return args.sinks.data ? load_float(args.sinks.at(head), args.sinks.type) : -INF;
 }
@@ -283,7 +270,7 @@ struct RowTile {
   Span keys;            // Some row sees each of these keys, and a kernel must read no others.
   Span seen_by_all;     // keys_seen gives this part of `keys` to every row.
   int origin;           // The first tile of keys begins here, which may be a little before keys.begin.
-  // Rows past the last stand for the last, so that padding needs no guards until it is stored.
+  // Rows past the last read as the last, so that padding needs no guards until it is stored.
   INLINE int query(int row) const { return uint32(first_row + min(row, rows - 1)) / Spec::GQA; }
   INLINE int head(int row) const { return kv_head * Spec::GQA + uint32(first_row + min(row, rows - 1)) % Spec::GQA; }
   INLINE const char* q_row(const Args& args, int row) const {
@@ -317,7 +304,7 @@ INLINE int count_row_tiles(const Args& args, const Request& request) {
   return Spec::KEY_BLOCKS ? each * ceil_div<uint32>(request.queries, args.block_queries) : each;
 }
 
-// It may lie past the last row, in the last block of queries. Such a tile has no rows.
+// The first row of a request's tile. In the last block of queries it may lie past the end, and that tile has no rows.
 template <class C>
 INLINE int first_row_of(const Args& args, const Request& request, int number) {
   if constexpr (!Spec::KEY_BLOCKS) return number * C::ROWS;
@@ -355,13 +342,13 @@ INLINE RowTile split_of(const RowTile& tile, int split, int splits) {
 // its STORAGE, PAGED, and k(args, tile) and v(args, tile), which give their arrays. The schedule has at least ROWS,
 // KEYS and ALIGN.
 
-// Each back end has a KeyTile of its own for the two that a KVCache has.
+// Where a source's keys lie. Each back end specialises KeyTile for a KVCache's pages and unquantized rows.
 enum class Storage { ARRAYS, CACHE_PAGES, CACHE_ROWS };
 
 // The arrays of K or of V, each indexed [page, KV head, slot]. Without pages, that is [request, KV head, key].
 struct Tensor {
   const Array<3>&codes, &scales, &biases;
-  float scale;  // This is the tile's KV head's.
+  float scale;  // This is the tensor scale of the tile's KV head.
 };
 
 struct Place {
@@ -381,7 +368,7 @@ struct KeyTile {
   const RowTile& tile;
   int first_key;
 
-  // Where several workers take turns at a step of C::KEYS keys, each says which it is.
+  // Several warps may divide each step of C::KEYS keys. Then `turn` is the warp's number.
   static INLINE KeyTile first(const Args& args, const RowTile& tile, int turn = 0) {
     return {args, tile, tile.origin + turn * COUNT};
   }
@@ -1323,26 +1310,26 @@ struct Denominator {
 enum class Along { ROWS, TOKENS };
 
 template <class C> constexpr int PADDED_ROWS = round_up(C::ROWS, LANES);
-// Gives each tile that some row sees. A tile lasts until the second after it is asked for, so a kernel can look ahead.
+// Gives each tile that some row sees. The last two stay valid, so that a kernel can look one tile ahead.
 template <class C, Along ALONG>
 struct KeyTiles {
   using Tile = Keys<C>;
 
   Tile tiles[2];
-  int turn;
+  int newest;
   INLINE KeyWalk<C> start(const Args& args, const RowTile& tile) {
-    turn = 0;
+    newest = 0;
     return {args, tile};
   }
 
   NOINLINE const Tile* next(KeyWalk<C>& walk) {
-    Tile& keys = tiles[turn ^= 1];
+    Tile& keys = tiles[newest ^= 1];
     walk.fill(keys);
     return &keys;
   }
 };
 
-// ---- What follows the scale and the softcap (cpu/adjuster.h)
+// ---- Bias, ALiBi and score_mod (cpu/adjuster.h)
 //
 // This is adjust_score of common/attention.h over vectors. It also adjusts hidden scores, which are then replaced.
 
@@ -1445,6 +1432,11 @@ INLINE Uints pick_bytes(Uints bytes, Uints picks) {
   Uints picked;
   asm("vpshufb %2, %1, %0" : "=" VREG(picked) : VREG(bytes), VREG(picks));
   return picked;
+}
+
+INLINE Floats square_root(Floats x) {
+  asm("vsqrtps %0, %0" : "+" VREG(x));
+  return x;
 }
 
 // Rounding to words may cause this relative error, by an estimate that runs high. It is half of the output's bound.
@@ -2072,7 +2064,7 @@ NOINLINE inline void store_rows(const Args& args, const RowTile& tile, const Par
   }
 }
 
-// ---- The batch as a whole (cpu/batch.h)
+// ---- Checking the batch, and clearing its padding (cpu/batch.h)
 //
 // The host does not read lengths or page tables, so every launch checks all requests before it writes anything.
 

@@ -184,7 +184,7 @@ struct Span {
 struct Request {
   int index;
   int first_query, queries;   // Query i lies at first_query + i in q, out and lse.
-  Span keys;                  // These are in use.
+  Span keys;                  // These are the keys in use.
   int64 q_origin, kv_origin;  // These are the positions of query 0 and key 0.
   bool valid;                 // Lengths come unchecked. If they are wrong, `keys` is empty.
 };
@@ -222,20 +222,7 @@ INLINE Span keys_seen(const Args& args, const Request& request, int query) {
   return seen;
 }
 
-// An entry of a query's list in key_blocks.
-INLINE int64 listed_block(const Args& args, const Request& request, int kv_head, int query, int entry) {
-  const int list = uint32(query) / uint32(args.block_queries);
-  return load_integer(args.key_blocks.at(request.index, kv_head, list, entry), args.key_blocks.type);
-}
-
-// The part of `within` that lies in a block. A negative block has no keys.
-INLINE Span keys_of_block(const Args& args, int64 block, Span within) {
-  const int64 first = clamp<int64>(block, -1, 1ll << 31) * args.block_keys;
-  return {int(clamp<int64>(first, within.begin, within.end)),
-          int(clamp<int64>(first + args.block_keys, within.begin, within.end))};
-}
-
-// Schedulers divide keys by these numbers, which leave out a cache's hidden ones.
+// A key's number for the schedulers, which do not count a cache's hidden keys.
 INLINE int scheduled_number(const Request& request, int position) {
   return position;
 }
@@ -245,7 +232,7 @@ INLINE Span keys_scheduled(const Args& args, const Request& request, int query) 
   return {scheduled_number(request, seen.begin), scheduled_number(request, seen.end)};
 }
 
-// What follows the scale and the softcap. Here and in is_kept, the query and the key must exist.
+// Applies bias, ALiBi and score_mod to a capped score. Here and in is_kept, the query and the key must exist.
 INLINE float adjust_score(const Args& args, const Request& request, int head, int query, int key, float score) {
   [[maybe_unused]] const int64 q_pos = request.q_origin + query, kv_pos = request.kv_origin + key;
   if constexpr (Spec::BIAS) score += load_float(args.bias.at(request.index, head, query, key), args.bias.type);
@@ -263,7 +250,7 @@ INLINE bool is_kept(const Args& args, const Request& request, int head, int quer
   return kept;
 }
 
-// The logit that joins a row's denominator, once.
+// The attention sink: a logit that joins a row's denominator once, and has no value.
 INLINE float sink_of(const Args& args, int head) {
   return args.sinks.data ? load_float(args.sinks.at(head), args.sinks.type) : -INF;
 }
@@ -279,7 +266,7 @@ struct RowTile {
   Span keys;            // Some row sees each of these keys, and a kernel must read no others.
   Span seen_by_all;     // keys_seen gives this part of `keys` to every row.
   int origin;           // The first tile of keys begins here, which may be a little before keys.begin.
-  // Rows past the last stand for the last, so that padding needs no guards until it is stored.
+  // Rows past the last read as the last, so that padding needs no guards until it is stored.
   INLINE int query(int row) const { return uint32(first_row + min(row, rows - 1)) / Spec::GQA; }
   INLINE int head(int row) const { return kv_head * Spec::GQA + uint32(first_row + min(row, rows - 1)) % Spec::GQA; }
   INLINE const char* q_row(const Args& args, int row) const {
@@ -313,7 +300,7 @@ INLINE int count_row_tiles(const Args& args, const Request& request) {
   return Spec::KEY_BLOCKS ? each * ceil_div<uint32>(request.queries, args.block_queries) : each;
 }
 
-// It may lie past the last row, in the last block of queries. Such a tile has no rows.
+// The first row of a request's tile. In the last block of queries it may lie past the end, and that tile has no rows.
 template <class C>
 INLINE int first_row_of(const Args& args, const Request& request, int number) {
   if constexpr (!Spec::KEY_BLOCKS) return number * C::ROWS;
@@ -351,13 +338,13 @@ INLINE RowTile split_of(const RowTile& tile, int split, int splits) {
 // its STORAGE, PAGED, and k(args, tile) and v(args, tile), which give their arrays. The schedule has at least ROWS,
 // KEYS and ALIGN.
 
-// Each back end has a KeyTile of its own for the two that a KVCache has.
+// Where a source's keys lie. Each back end specialises KeyTile for a KVCache's pages and unquantized rows.
 enum class Storage { ARRAYS, CACHE_PAGES, CACHE_ROWS };
 
 // The arrays of K or of V, each indexed [page, KV head, slot]. Without pages, that is [request, KV head, key].
 struct Tensor {
   const Array<3>&codes, &scales, &biases;
-  float scale;  // This is the tile's KV head's.
+  float scale;  // This is the tensor scale of the tile's KV head.
 };
 
 struct Place {
@@ -377,7 +364,7 @@ struct KeyTile {
   const RowTile& tile;
   int first_key;
 
-  // Where several workers take turns at a step of C::KEYS keys, each says which it is.
+  // Several warps may divide each step of C::KEYS keys. Then `turn` is the warp's number.
   static INLINE KeyTile first(const Args& args, const RowTile& tile, int turn = 0) {
     return {args, tile, tile.origin + turn * COUNT};
   }
@@ -474,7 +461,7 @@ INLINE uint32 prmt(uint32 low, uint32 high, uint32 selector) {
   return result;
 }
 
-// Conversions are slow. A byte at the end of 2^23's mantissa is worth itself, and flipping its sign makes it unsigned.
+// Conversions are slow. A byte at the end of 2^23's mantissa adds its value. Flipping its sign makes it unsigned.
 INLINE float signed_byte(uint32 word, int index) {
   return float_from_bits(prmt(word ^ 0x80808080, 0x4b000000, 0x7440 + index)) - (0x1p23f + 128);
 }
@@ -591,7 +578,7 @@ INLINE void mma(float (&c)[4], const uint32 (&a)[4], uint32 b0, uint32 b1) {
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// ---- Conversions, and the decoder of any format (cuda/convert.h)
+// ---- Conversions between float types (cuda/convert.h)
 
 // To and from the bits of a float16 or bfloat16, rounding to nearest even.
 template <Type TYPE>
@@ -649,6 +636,25 @@ INLINE float e8m0_to_float(uint32 code) {
   return float_from_bits(code == 0xff ? 0x7fffffffu : max(code << 23, 1u << 22));
 }
 
+// A scale, a bias or an unquantized value, from its bits or its address.
+template <Type TYPE>
+INLINE float scale_from_bits(uint32 bits) {
+  if constexpr (TYPE == Type::FLOAT8_E8M0FNU) return e8m0_to_float(bits);
+  else if constexpr (TYPE == Type::INT8) return int8(bits) * fabsf(int8(bits));  // It still lacks its block's unit.
+  else if constexpr (TYPE == Type::FLOAT8_E4M3FN) return e4m3_to_float(bits);
+  else if constexpr (TYPE == Type::FLOAT32) return float_from_bits(bits);
+  else return widen<TYPE>(bits);
+}
+
+template <Type TYPE>
+INLINE float load_scale(const char* address) {
+  if constexpr (size_of(TYPE) == 1) return scale_from_bits<TYPE>(load<uint8>(address));
+  else if constexpr (size_of(TYPE) == 2) return scale_from_bits<TYPE>(load<uint16>(address));
+  else return load<float>(address);
+}
+
+// ---- Decoding one value of any format (cuda/elements.h)
+
 // A tree of selects over 2^BITS levels from FIRST on. An array indexed at run time would lie in local memory.
 template <class F, int BITS, int FIRST = 0>
 INLINE float select_level(uint32 code) {
@@ -687,23 +693,6 @@ INLINE uint32 code_at(const char* row, int channel) {
   return bits >> bit % 8 & ~0u >> (32 - F::BITS);
 }
 
-// A scale or a bias, from its bits or its address.
-template <Type TYPE>
-INLINE float scale_from_bits(uint32 bits) {
-  if constexpr (TYPE == Type::FLOAT8_E8M0FNU) return e8m0_to_float(bits);
-  else if constexpr (TYPE == Type::INT8) return int8(bits) * fabsf(int8(bits));  // It still lacks its block's unit.
-  else if constexpr (TYPE == Type::FLOAT8_E4M3FN) return e4m3_to_float(bits);
-  else if constexpr (TYPE == Type::FLOAT32) return float_from_bits(bits);
-  else return widen<TYPE>(bits);
-}
-
-template <Type TYPE>
-INLINE float load_scale(const char* address) {
-  if constexpr (size_of(TYPE) == 1) return scale_from_bits<TYPE>(load<uint8>(address));
-  else if constexpr (size_of(TYPE) == 2) return scale_from_bits<TYPE>(load<uint16>(address));
-  else return load<float>(address);
-}
-
 // Where one token's parts begin, in global or shared memory. Parts that the format lacks are never read.
 struct PackedRow {
   const char *codes, *scales, *biases;
@@ -730,7 +719,7 @@ INLINE float value_at(const PackedRow& row, int channel, float tensor_scale) {
 
 // ---- Finishing a row (cuda/rows.h)
 
-// What some of a row's keys gave. The values are already divided by `sum`, so that merging them cannot overflow.
+// One split's result for a row. The values are already divided by `sum`, so that merging them cannot overflow.
 struct alignas(16) Partial {
   float row_max, sum;  // The sum is of exp(score - row_max). With no key seen, they are -inf and 0.
   uint64 arrivals;     // A group of splits counts its arrivals here, in row 0 of its second split.
@@ -752,10 +741,10 @@ INLINE Denominator denominator_of(const Args& args, int head, float keys_max, fl
   return {row_max, total == 0 ? 0.0f : reciprocal(total), fmaf(__log2f(total), LN_2, row_max)};
 }
 
-// Takes sum(exp(score - row_max) * value) for each channel of a row.
+// Normalises and stores a row. Its `write` takes each channel's sum(exp(score - row_max) * value).
 struct RowWriter {
   char* row;
-  float factor;  // A kernel may multiply in any factor that its sums still lack.
+  float factor;  // A kernel may fold in any factor that its sums still need.
   bool is_partial;
 
   INLINE void write(int channel, float x) const {
@@ -860,11 +849,6 @@ INLINE T from_lane(T own, int lane) {
 template <class C> constexpr bool IS_CACHE = C::STORAGE != Storage::ARRAYS;
 template <class C> struct Unquantized;
 
-// What is_kept does to some keys of a tile. If both are set, each pair must be tested.
-struct Verdict {
-  bool some_kept, some_hidden;
-};
-
 // Calls visit(piece) for each piece that has keys. A scheduler numbered those of `tile`; a piece goes by position.
 template <class C, class Visit>
 INLINE void for_pieces(const Args& args, const RowTile& tile, Visit visit) {
@@ -872,53 +856,27 @@ INLINE void for_pieces(const Args& args, const RowTile& tile, Visit visit) {
   visit(tile);
 }
 
-// A tile whose keys begin at `begin` has its steps begin here. In a cache, that suits pages that no crop has moved.
+// Rounds `begin` down to where a tile's steps start. In a cache they then line up with pages, unless a crop cut one.
 template <class C>
 INLINE int origin_of(const Args& args, const Request& request, int begin) {
   return begin - begin % C::ALIGN;
 }
 
-// ---- What all attention kernels use (cuda/attention.h)
+// ---- A tile's verdict (cuda/seen_keys.h)
 
-constexpr int SCHEDULER_BYTES = 160;
+// What is_kept does to some keys of a tile. If both are set, each pair must be tested.
+struct Verdict {
+  bool some_kept, some_hidden;
+};
 
-template <class F, int RUN, int LANES> struct Basis;  // Only kernels with a rotated format define it.
+// ---- The iterator that this variant takes (cuda/seen_keys.h)
 
-// A block's shared memory begins with the scheduler's bytes. Users of the rest take turns, with a barrier between them.
-template <class T, int OFFSET = SCHEDULER_BYTES>
-INLINE T& shared_memory() {
-  extern __shared__ uint4 dynamic_shared[];
-  return *reinterpret_cast<T*>(dynamic_shared + OFFSET / 16);
-}
-
-// Kernels read page 0 in place of a bad page, so a pool with no pages must keep them from reading at all.
-template <class C>
-INLINE Request checked_request(const Args& args, int index) {
-  Request request = load_request(args, index);
-  if (C::PAGED && args.pages == 0 && request.keys.begin < request.keys.end) request.valid = false, request.keys = {};
-  return request;
-}
-
-constexpr int FIXED_SPLIT_KEYS = 1024, MAX_SPLITS = 256;
-
-// With batch_invariant, the keys in each split of a tile that spans `keys`. Nothing else may have a say in it.
-template <class C>
-INLINE int fixed_split_keys(int keys) {
-  return max<int>(FIXED_SPLIT_KEYS, ceil_div<uint32>(keys, MAX_SPLITS * C::KEYS) * C::KEYS);
-}
-
-// With batch_invariant, a list loses the padding at its end, which the batch's widest list decides. The whole warp must
-// call this.
-INLINE RowTile trimmed(const Args& args, RowTile tile) {
-  return tile;
-}
-
-// Kernels go through keys with this iterator. One that SKIPS may find no tile in a piece that has keys.
+// Kernels go through keys with this iterator. If it SKIPS hidden tiles, it may find none in a piece that has keys.
 template <class C, int COUNT = C::KEYS>
 using SeenKeys = KeyTile<C, COUNT>;
 constexpr bool SKIPS = Spec::KEY_BLOCKS || Spec::MASKS_KEYS;
 
-// The tile's key number i. The whole warp must call this, since a listed tile's overload shuffles.
+// The position of the tile's key number i. The whole warp must call this, since a listed tile's overload shuffles.
 template <class C, int COUNT> INLINE int key_at(const KeyTile<C, COUNT>& keys, int i) { return keys.first_key + i; }
 
 // Calls visit(keys) for each tile of keys of one source. The whole block must call this.
@@ -936,7 +894,9 @@ INLINE Verdict verdict_of(const Keys& keys, int i, int count) {
   return {true, Spec::MASKS_KEYS};
 }
 
-// The key, or for one that the tile lacks, some key that masks and biases have.
+// ---- Biasing and masking one row's scores (cuda/row_mask.h)
+
+// A key that is safe to look up in masks and biases: this one, or another if it is only padding.
 INLINE int existing_key(const RowTile& tile, int key) {
   return Spec::KEY_BLOCKS ? max(key, tile.request.keys.begin) : clamp(key, tile.keys.begin, tile.keys.end - 1);
 }
@@ -968,6 +928,41 @@ struct RowMask {
       : args(args), tile(tile), head(tile.head(row)), query(tile.query(row)),
         seen(keys_seen(args, tile.request, query)), tests(tests) {}
 };
+
+// ---- What all attention kernels use (cuda/attention.h)
+
+constexpr int SCHEDULER_BYTES = 160;
+
+template <class F, int RUN, int LANES> struct Basis;  // Only kernels with a rotated format define it.
+
+// A block's shared memory begins with the scheduler's bytes. Users of the rest take turns, with a barrier between them.
+template <class T, int OFFSET = SCHEDULER_BYTES>
+INLINE T& shared_memory() {
+  extern __shared__ uint4 dynamic_shared[];
+  return *reinterpret_cast<T*>(dynamic_shared + OFFSET / 16);
+}
+
+// Kernels read page 0 in place of a bad page, so a pool with no pages must keep them from reading at all.
+template <class C>
+INLINE Request checked_request(const Args& args, int index) {
+  Request request = load_request(args, index);
+  if (C::PAGED && args.pages == 0 && request.keys.begin < request.keys.end) request.valid = false, request.keys = {};
+  return request;
+}
+
+constexpr int FIXED_SPLIT_KEYS = 1024, MAX_SPLITS = 256;
+
+// With batch_invariant, the keys in each split of a tile that spans `keys`. It must depend on nothing else.
+template <class C>
+INLINE int fixed_split_keys(int keys) {
+  return max<int>(FIXED_SPLIT_KEYS, ceil_div<uint32>(keys, MAX_SPLITS * C::KEYS) * C::KEYS);
+}
+
+// With batch_invariant, a list loses the padding at its end, which the batch's widest list decides. The whole warp must
+// call this.
+INLINE RowTile trimmed(const Args& args, RowTile tile) {
+  return tile;
+}
 
 // ---- Counters in memory that nobody has cleared (cuda/arrivals.h)
 //
@@ -1162,9 +1157,9 @@ class Merger {
 // cu_seqlens_q comes unchecked. Requests are well formed for as long as it rises from 0 and stays within q. Each of
 // those owns its rows. The rows that are left over are zeros if all requests are well formed, and NaN if not.
 
-// How many of cu_seqlens_q's entries are right before the first wrong one. The whole block must call this.
+// How many of cu_seqlens_q's entries come before the first invalid one. The whole block must call this.
 template <class C>
-INLINE int count_right_entries(const Args& args) {
+INLINE int count_valid_entries(const Args& args) {
   int count = args.batch + 1;
   for (int i = threadIdx.x; i <= args.batch; i += C::THREADS) {
     const int64 before = integer_or(args.cu_seqlens_q, max(i - 1, 0), 0), start = integer_or(args.cu_seqlens_q, i, 0);
@@ -1179,18 +1174,19 @@ INLINE int count_right_entries(const Args& args) {
   return count;
 }
 
-// The whole warp writes a row that has seen no key, or with `is_wrong` a row of NaN.
-INLINE void fill_row(const Args& args, int index, int head, int query, bool is_wrong) {
+// The whole warp writes a row that has seen no key, or with `is_invalid` a row of NaN.
+INLINE void fill_row(const Args& args, int index, int head, int query, bool is_invalid) {
   char* out = args.out.at(index, head, query);
   NO_UNROLL for (int channel = lane_index(); channel < Spec::V_HEAD_DIM; channel += WARP_SIZE)
-    store_float<Spec::OUT_TYPE>(out + size_of(Spec::OUT_TYPE) * channel, is_wrong ? NOT_A_NUMBER : 0.0f);
-  if (lane_index() == 0 && args.lse.data) store<float>(args.lse.at(index, head, query), is_wrong ? NOT_A_NUMBER : -INF);
+    store_float<Spec::OUT_TYPE>(out + size_of(Spec::OUT_TYPE) * channel, is_invalid ? NOT_A_NUMBER : 0.0f);
+  if (lane_index() == 0 && args.lse.data)
+    store<float>(args.lse.at(index, head, query), is_invalid ? NOT_A_NUMBER : -INF);
 }
 
 // Returns the number of well-formed requests, and fills this block's part of the rows that none of them owns.
 template <class C>
 INLINE int fill_unowned_rows(const Args& args) {
-  const int entries = count_right_entries<C>(args), requests = max(entries - 1, 0);
+  const int entries = count_valid_entries<C>(args), requests = max(entries - 1, 0);
   const uint32 heads = args.kv_heads * Spec::GQA, owned = entries ? integer_or(args.cu_seqlens_q, requests, 0) : 0;
   const uint32 warps = gridDim.x * C::WARPS;
   for (uint32 row = owned * heads + blockIdx.x * C::WARPS + warp_index(); row < args.q_len * heads; row += warps)
@@ -1250,22 +1246,22 @@ struct RequestWork {
 };
 
 // A block's run of the line, and the request in which it begins.
-struct Run {
+struct BlockRun {
   int64 length, begin, end;  // The last runs are cut short, or empty.
   int request;
   int64 request_begin;
 };
 
-// Each thread sums the costs of some requests, and a prefix sum shows in whose the run begins. If that thread had more
-// than one, the block divides those among its threads in turn.
+// Each thread sums the costs of some requests, and a prefix sum finds the thread in whose requests the run begins. If
+// that thread has several, the search repeats over just those.
 template <class C>
-INLINE Run find_run(const Args& args, int requests) {
+INLINE BlockRun find_run(const Args& args, int requests) {
   struct Scan {
     int64 warp_costs[C::WARPS], begin;
     Span requests;
   };
   Scan& scan = shared_memory<Scan>();
-  Run run = {};
+  BlockRun run = {};
   Span range = {0, requests};
   do {
     const int each = ceil_div<uint32>(range.end - range.begin, C::THREADS), first = range.begin + threadIdx.x * each;
@@ -1309,15 +1305,15 @@ INLINE void for_splits(const Args& args, Attend attend) {
     fill_padding<C>(args);
   }
 
-  // The kernels need all their registers, so this waits in shared memory while they run.
+  // The kernels need all their registers, so the scheduler keeps its state in shared memory.
   struct State {
-    Run run;
+    BlockRun run;
     Split split;
   };
   static_assert(sizeof(State) <= SCHEDULER_BYTES);
   State& state = shared_memory<State, 0>();
 
-  Run run = find_run<C>(args, requests);
+  BlockRun run = find_run<C>(args, requests);
   while (run.begin < run.end) {
     const RequestWork<C> work(args, run.request);
     const int number = uint64(run.begin - run.request_begin) / uint32(work.tile_cost);
@@ -1374,8 +1370,8 @@ INLINE void for_splits(const Args& args, Attend attend) {
 
 constexpr float SLACK = 8 / LOG2_E;
 
-// Weights in float16 should be large, to keep their bits. In bfloat16 they must sum to less than 1, since values may be
-// nearly as large as a float32.
+// The weights' shift. In float16 they should be large, to keep their bits. In bfloat16 they must sum to less than 1,
+// since values may be nearly as large as a float32.
 INLINE float shift_of(const RowTile& tile) {
   return Spec::Q_TYPE == Type::FLOAT16 ? 6 : __clz((tile.keys.end - tile.keys.begin) | 1) - 40;
 }
@@ -1391,7 +1387,7 @@ struct Scaler {
   }
 };
 
-// One row, which the lanes that differ in bits FIRST_BIT up to END_BIT have in common.
+// The softmax of one row. The lanes that share it differ only in the bits from FIRST_BIT up to END_BIT.
 template <int FIRST_BIT, int END_BIT>
 struct OnlineSoftmax {
   float row_max = -0x1.fffffep127f, sum = 0;  // The sum is of this lane's weights.
@@ -1452,7 +1448,7 @@ template <Type TYPE> constexpr uint32 ONES = twice(bits_of<TYPE>(1));
 template <Type TYPE> INLINE uint32 pair_add(uint32 a, uint32 b) { return pair_fma<TYPE>(a, ONES<TYPE>, b); }
 template <Type TYPE> INLINE uint32 pair_multiply(uint32 a, uint32 b) { return pair_fma<TYPE>(a, b, twice(0x8000)); }
 
-// For float16 pairs whose mantissas are short enough.
+// This truncates, so the float16 mantissas must be short enough for bfloat16.
 INLINE uint32 half_pair_to_bfloat16(uint32 pair) {
   return prmt(__float_as_uint(low_of<Type::FLOAT16>(pair)), __float_as_uint(high_of<Type::FLOAT16>(pair)), 0x7632);
 }
@@ -1467,12 +1463,12 @@ INLINE uint32 integer_pair(uint32 word, int field, uint32 powers = ONES<TYPE>) {
     constexpr int REACH = MANTISSA / F::BITS * F::BITS;  // one shift serves this many bits
     const int position = field * F::BITS % REACH;
     const uint32 power = (bits_of<TYPE>(1) + ((MANTISSA - position) << MANTISSA));
-    const uint32 raised = and_xor(word >> (field * F::BITS - position), twice(((1 << F::BITS) - 1) << position),
-                                  twice(power | FLIP << position));
+    const uint32 with_magic = and_xor(word >> (field * F::BITS - position), twice(((1 << F::BITS) - 1) << position),
+                                      twice(power | FLIP << position));
     const uint32 offset = twice(0x8000 | power | ZERO << position);
     const uint32 pair =
-        pair_fma<TYPE>(raised, powers, TYPE == Type::FLOAT16 ? pair_multiply<TYPE>(offset, powers) : offset);
-    // The offset has no bit left for a half. A rotated format's comes off the sums.
+        pair_fma<TYPE>(with_magic, powers, TYPE == Type::FLOAT16 ? pair_multiply<TYPE>(offset, powers) : offset);
+    // The offset has no bit left for F::HALF, so that takes an fma. Rotated formats subtract it from the sums instead.
     constexpr uint32 HALVES = twice(bits_of<TYPE>(-1) - (1 << MANTISSA));
     return F::HALF > 0 && !F::IS_ROTATED ? pair_fma<TYPE>(powers, HALVES, pair) : pair;
   } else {
@@ -1547,7 +1543,7 @@ INLINE uint32 table_pair(uint32 word, int field) {
   return prmt(look_up<F>(0, codes), look_up<F>(1, codes), field % 2 ? 0x7351 : 0x6240);
 }
 
-// A pair of a power of two.
+// A power of two, in both halves of a register.
 template <Type TYPE>
 CONSTEXPR uint32 powers_of(float power) {
   uint32 bits = bits_of<TYPE>(1);
@@ -1595,7 +1591,7 @@ struct NoArrays {
 };
 template <class C> using CopiedV = typename C::StagedV;
 
-// One KV head's rows of an array in the cache. What the loop does not change is added up once.
+// One KV head's rows of an array in the cache. Their base address is computed once, outside the loop.
 template <class C, class A>
 struct HeadRows {
   const Array<3>& array;
@@ -1738,9 +1734,9 @@ struct Loader {
 
 // How elements become values of q's type. The softmax magnifies an error in K, so no route rounds K twice.
 enum class Route {
-  UNSCALED,   // They are already.
+  UNSCALED,   // They need no scale.
   FACTORED,   // They stay as they are, and each block's scale goes on its part of the score. This is only for K.
-  ROTATED,    // They stay bare, and K's are always float16. cuda/decode_rotated.h does the rest.
+  ROTATED,    // They stay unscaled, and K's are always float16. cuda/decode_rotated.h does the rest.
   STORED,     // One 16-bit fma scales each pair, with scales as they are stored.
   CONVERTED,  // The same, but the scales are first rounded to q's type.
   WIDENED,    // A float32 fma scales each element.
@@ -1970,7 +1966,7 @@ INLINE void for_operands(const char* stage, int first_token, float inner, Visit 
 // The products are transposed, S' = K q' and O' = V' P', so tokens fill an mma's 16 rows and the few queries its 8
 // columns. A lane has two rows of each tile of eight. Warps take turns at tiles of keys, and meet only at the end.
 
-// The values are over `power`, which brings the largest near 1.
+// A row of q, rotated. The values are divided by `power`, which brings the largest near 1.
 template <int CHANNELS>
 struct alignas(16) RotatedQuery {
   float values[CHANNELS], power, sum;
@@ -2001,7 +1997,7 @@ struct DecodeWarp {
   using K = typename C::StagedK;
   using V = typename C::StagedV;
   static constexpr int ROW_TILES = C::ROWS / 8, KEY_TILES = C::WARP_KEYS / 16;
-  static constexpr int ROWS = 2 * ROW_TILES, VALUES = 2 * V::STEPS;  // These are a lane's.
+  static constexpr int ROWS = 2 * ROW_TILES, VALUES = 2 * V::STEPS;  // A lane holds this many.
 
   uint32 q[ROW_TILES][K::STEPS][2];
   float out[ROW_TILES][V::STEPS][4] = {};
@@ -2016,7 +2012,7 @@ struct DecodeWarp {
   INLINE auto& softmax_of(int row) { return softmax[row / 2][row % 2]; }
   INLINE float& value(int row, int field) { return out[row / 2][field / 2][field % 2 * 2 + row % 2]; }
 
-  // It goes by way of shared memory, so that the block reads q once.
+  // q passes through shared memory, so that the block reads q once.
   INLINE void load_q(Shared& shared, const Args& args, const RowTile& tile) {
     for (int row = warp_index(); row < tile.rows; row += C::WARPS)
       for (int channel = lane_index(); channel < 16 * K::STEPS; channel += WARP_SIZE)
@@ -2073,7 +2069,7 @@ struct DecodeWarp {
         needs_rescale |= softmax[n][i].needs_rescale(lane_max[n][i]);
       }
     if (!__any_sync(ALL_LANES, needs_rescale)) return;
-    if constexpr (V::IS_ROTATED) rotated_values.settle(out);
+    if constexpr (V::IS_ROTATED) rotated_values.remove_gains(out);
     UNROLL for (int n = 0; n < ROW_TILES; ++n)
       UNROLL for (int i = 0; i < 2; ++i) {
         const float rescale = softmax[n][i].update_max(lane_max[n][i]);
@@ -2081,7 +2077,7 @@ struct DecodeWarp {
         if constexpr (V::IS_ROTATED) rotated_values.rescale(n, i, rescale);
       }
     carry.take(*this, tiles);
-    if constexpr (V::IS_ROTATED) rotated_values.resume(out);
+    if constexpr (V::IS_ROTATED) rotated_values.apply_gains(out);
   }
 
   INLINE void multiply_values(const char* stage, float inner, float shift) {
@@ -2109,7 +2105,7 @@ struct DecodeWarp {
     if constexpr (V::IS_ROTATED) rotated_values.rotate_back(shared);
   }
 
-  // Goes on from what this warp stored for another source, whose values still lack `factor`.
+  // Resumes from the results that this warp stored for another source, and multiplies their values by `factor`.
   INLINE void load_results(const Shared& shared, float shift, float factor) {
     UNROLL for (int n = 0; n < ROW_TILES; ++n)
       UNROLL for (int i = 0; i < 2; ++i) {
@@ -2120,7 +2116,7 @@ struct DecodeWarp {
       }
   }
 
-  // What the output still lacks after a pass over this source.
+  // The output must still be multiplied by this after a pass over this source.
   static INLINE float output_factor(const Args& args, const RowTile& tile) {
     return Factors<V>(C::v(args, tile).scale).outer;
   }
@@ -2142,7 +2138,7 @@ struct DecodeWarp {
     NO_UNROLL for (int stage = 0; stage < C::STAGES - 1; ++stage) loader.start(stages[stage]).finish();
     if constexpr (K::IS_ROTATED) rotated_keys.load_q(shared, args, tile, scaled);
     else load_q(shared, args, tile);
-    if constexpr (V::IS_ROTATED) rotated_values.resume(out);
+    if constexpr (V::IS_ROTATED) rotated_values.apply_gains(out);
 
     Carry<DecodeWarp, C::WARP_KEYS> carry;
     uint32 tiles = 0;
@@ -2161,7 +2157,7 @@ struct DecodeWarp {
       copy.finish();
       spare = stage, stage = stage + 1 < C::STAGES ? stage + 1 : 0;
     }
-    if constexpr (V::IS_ROTATED) rotated_values.settle(out);
+    if constexpr (V::IS_ROTATED) rotated_values.remove_gains(out);
     carry.give_back(*this, tiles);
     cp_async_wait<0>();
     return __syncthreads_or(loader.has_bad_page);
@@ -2203,7 +2199,7 @@ INLINE void attend_decode(const Args& args, const Split& split) {
   __syncthreads();
   float factor = warp.output_factor(args, tile);
 
-  // Unquantized rows put the channels in another order, so the output changes hands in shared memory.
+  // Unquantized rows put the channels in another order, so the output passes through shared memory.
   if constexpr (IS_CACHE<C>)
     for_pieces<Unquantized<C>>(args, tile, [&](const RowTile& piece) {
       DecodeWarp<Unquantized<C>, DecodeShared<C>> rest;
@@ -2285,7 +2281,7 @@ struct Config : Source {
     static constexpr Route ROUTE = Route::UNSCALED;
     static constexpr int FIELDS = 2, MATRICES = 8, STEPS = 8;
     static constexpr bool IN_RUNS = false, HAS_REMAINDERS = false;
-    static constexpr float DIVISOR = 1.0f;  // Elements are unpacked over this.
+    static constexpr float DIVISOR = 1.0f;  // Unpacked elements are divided by this.
     using Codes = StagedArray<0, 128, 144, 16, 8, 1>;
     using Scales = Absent;
     using Biases = Absent;
@@ -2295,7 +2291,7 @@ struct Config : Source {
     static constexpr Route ROUTE = Route::UNSCALED;
     static constexpr int FIELDS = 2, MATRICES = 8, STEPS = 8;
     static constexpr bool IN_RUNS = false, HAS_REMAINDERS = false;
-    static constexpr float DIVISOR = 1.0f;  // Elements are unpacked over this.
+    static constexpr float DIVISOR = 1.0f;  // Unpacked elements are divided by this.
     using Codes = StagedArray<2304, 128, 144, 16, 8, 1>;
     using Scales = Absent;
     using Biases = Absent;

@@ -151,7 +151,7 @@ INLINE int span_channels(int64 width, int64 at) {
   return F::RAGGED ? int(min<int64>(F::WIDTH, width - at * F::WIDTH)) : F::WIDTH;
 }
 
-// Takes the last digit, in base `size`, off `index`. Most arrays fold into few axes, and then need no division.
+// Returns index % size, and leaves index / size. Most arrays fold into few axes, and then need no division.
 INLINE int64 peel(int64& index, int64 size) {
   const int64 whole = index;
   index = whole < size ? 0 : size == 1 ? whole : uint64(whole) / uint64(size);
@@ -192,7 +192,7 @@ INLINE uint32 prmt(uint32 low, uint32 high, uint32 selector) {
   return result;
 }
 
-// Conversions are slow. A byte at the end of 2^23's mantissa is worth itself, and flipping its sign makes it unsigned.
+// Conversions are slow. A byte at the end of 2^23's mantissa adds its value. Flipping its sign makes it unsigned.
 INLINE float signed_byte(uint32 word, int index) {
   return float_from_bits(prmt(word ^ 0x80808080, 0x4b000000, 0x7440 + index)) - (0x1p23f + 128);
 }
@@ -309,7 +309,7 @@ INLINE void mma(float (&c)[4], const uint32 (&a)[4], uint32 b0, uint32 b1) {
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// ---- Conversions, and the decoder of any format (cuda/convert.h)
+// ---- Conversions between float types (cuda/convert.h)
 
 // To and from the bits of a float16 or bfloat16, rounding to nearest even.
 template <Type TYPE>
@@ -367,6 +367,25 @@ INLINE float e8m0_to_float(uint32 code) {
   return float_from_bits(code == 0xff ? 0x7fffffffu : max(code << 23, 1u << 22));
 }
 
+// A scale, a bias or an unquantized value, from its bits or its address.
+template <Type TYPE>
+INLINE float scale_from_bits(uint32 bits) {
+  if constexpr (TYPE == Type::FLOAT8_E8M0FNU) return e8m0_to_float(bits);
+  else if constexpr (TYPE == Type::INT8) return int8(bits) * fabsf(int8(bits));  // It still lacks its block's unit.
+  else if constexpr (TYPE == Type::FLOAT8_E4M3FN) return e4m3_to_float(bits);
+  else if constexpr (TYPE == Type::FLOAT32) return float_from_bits(bits);
+  else return widen<TYPE>(bits);
+}
+
+template <Type TYPE>
+INLINE float load_scale(const char* address) {
+  if constexpr (size_of(TYPE) == 1) return scale_from_bits<TYPE>(load<uint8>(address));
+  else if constexpr (size_of(TYPE) == 2) return scale_from_bits<TYPE>(load<uint16>(address));
+  else return load<float>(address);
+}
+
+// ---- Decoding one value of any format (cuda/elements.h)
+
 // A tree of selects over 2^BITS levels from FIRST on. An array indexed at run time would lie in local memory.
 template <class F, int BITS, int FIRST = 0>
 INLINE float select_level(uint32 code) {
@@ -403,23 +422,6 @@ INLINE uint32 code_at(const char* row, int channel) {
   uint32 bits = load<uint8>(row + bit / 8);
   if (8 % F::BITS != 0 && bit % 8 + F::BITS > 8) bits |= load<uint8>(row + bit / 8 + 1) << 8;
   return bits >> bit % 8 & ~0u >> (32 - F::BITS);
-}
-
-// A scale or a bias, from its bits or its address.
-template <Type TYPE>
-INLINE float scale_from_bits(uint32 bits) {
-  if constexpr (TYPE == Type::FLOAT8_E8M0FNU) return e8m0_to_float(bits);
-  else if constexpr (TYPE == Type::INT8) return int8(bits) * fabsf(int8(bits));  // It still lacks its block's unit.
-  else if constexpr (TYPE == Type::FLOAT8_E4M3FN) return e4m3_to_float(bits);
-  else if constexpr (TYPE == Type::FLOAT32) return float_from_bits(bits);
-  else return widen<TYPE>(bits);
-}
-
-template <Type TYPE>
-INLINE float load_scale(const char* address) {
-  if constexpr (size_of(TYPE) == 1) return scale_from_bits<TYPE>(load<uint8>(address));
-  else if constexpr (size_of(TYPE) == 2) return scale_from_bits<TYPE>(load<uint16>(address));
-  else return load<float>(address);
 }
 
 // Where one token's parts begin, in global or shared memory. Parts that the format lacks are never read.
@@ -619,7 +621,7 @@ INLINE Real round_to(Real unbounded) {
 
 // ---- From elements to values (common/decoder.h)
 
-// A stored scale or bias, under the tensor's scale.
+// A stored scale or bias, times the tensor's scale.
 INLINE Real scaled(Real x, float tensor_scale) { return exact::saturate<Type::FLOAT32>(x * real(tensor_scale)); }
 
 // Saturates, so that only an infinite element gives an infinite value.
@@ -634,7 +636,7 @@ INLINE Real value_of(Real element, Real scale, Real bias) {
   else return exact::saturate<RANGE>(value);
 }
 
-// ---- A thread's fragment of a span, and how its bytes move (cuda/fragments.h)
+// ---- A thread's fragment of a span (cuda/fragments.h)
 
 constexpr int THREADS = 128;
 
@@ -646,7 +648,7 @@ struct Fragment {
   Span<F> span;
   int lane, channels;  // The span has no channels for a thread with nothing to do.
 
-  // It is of span number `at` in a row of `width` channels.
+  // This thread's fragment of span number `at`, in a row of `width` channels.
   INLINE Fragment(const Span<F>& row, int64 width, int64 at)
       : span(row + at), lane(threadIdx.x % F::LANES), channels(row.tokens == 0 ? 0 : span_channels<F>(width, at)) {}
 
@@ -664,6 +666,8 @@ INLINE Fragment<F> fragment_in_rows(uint32 block, int64 width, FirstSpan first_s
   const int64 at = peel(row, uint64(width + F::WIDTH - 1) / F::WIDTH);
   return {first_span(row), width, at};
 }
+
+// ---- Reading and writing a fragment's bytes (cuda/bytes.h)
 
 // SIZE bytes in registers. Every position must be known at compile time.
 template <int SIZE>
@@ -717,7 +721,7 @@ struct Bytes {
   }
 };
 
-// A thread's own accesses: the widest, or ones of WIDTH bytes for a vector that is short or lies askew.
+// These access global memory directly: as widely as possible, or WIDTH bytes at a time if short or misaligned.
 template <int SIZE, int WIDTH>
 INLINE Bytes<SIZE> read_alone(const char* address, int count) {
   constexpr int WIDEST = Bytes<SIZE>::WIDEST;
@@ -737,7 +741,7 @@ INLINE void write_alone(char* address, int count, const Bytes<SIZE>& bytes) {
 // Where a warp's vectors lie end to end, they pass through shared memory. Whatever their size, global memory then sees
 // only consecutive 16-byte accesses.
 template <int SIZE>
-struct Relay {
+struct Coalescer {
   static constexpr int QUADS = WARP_SIZE * SIZE / 16;
   const int lane = threadIdx.x % WARP_SIZE;
 
@@ -761,19 +765,19 @@ struct Relay {
   }
 };
 
-template <class F, int SIZE> constexpr bool RELAY_HELPS = F::VECTORS == 1 && SIZE != 16;
+template <class F, int SIZE> constexpr bool IS_WORTH_COALESCING = F::VECTORS == 1 && SIZE != 16;
 
 // These two are called by whole warps.
 template <class F, int SIZE, int WIDTH>
 INLINE Bytes<SIZE> read_together(const char* address, int count) {
-  if constexpr (RELAY_HELPS<F, SIZE>) {
-    const Relay<SIZE> relay;
-    if (const uint4* run = relay.run(address, count)) {
+  if constexpr (IS_WORTH_COALESCING<F, SIZE>) {
+    const Coalescer<SIZE> coalescer;
+    if (const uint4* run = coalescer.run(address, count)) {
       __syncwarp();  // The warp's last span may have used the buffer.
-      relay.copy(relay.buffer(), run);
+      coalescer.copy(coalescer.buffer(), run);
       __syncwarp();
       Bytes<SIZE> bytes;
-      bytes.template read<Bytes<SIZE>::WIDEST>(relay.vector());
+      bytes.template read<Bytes<SIZE>::WIDEST>(coalescer.vector());
       return bytes;
     }
   }
@@ -782,13 +786,13 @@ INLINE Bytes<SIZE> read_together(const char* address, int count) {
 
 template <class F, int WIDTH, int SIZE>
 INLINE void write_together(char* address, int count, const Bytes<SIZE>& bytes) {
-  if constexpr (RELAY_HELPS<F, SIZE>) {
-    const Relay<SIZE> relay;
-    if (uint4* run = relay.run(address, count)) {
+  if constexpr (IS_WORTH_COALESCING<F, SIZE>) {
+    const Coalescer<SIZE> coalescer;
+    if (uint4* run = coalescer.run(address, count)) {
       __syncwarp();  // Values and codes of one size share a buffer.
-      bytes.template write<Bytes<SIZE>::WIDEST>(relay.vector());
+      bytes.template write<Bytes<SIZE>::WIDEST>(coalescer.vector());
       __syncwarp();
-      return relay.copy(run, relay.buffer());
+      return coalescer.copy(run, coalescer.buffer());
     }
   }
   write_alone<WIDTH>(address, count, bytes);
@@ -883,7 +887,7 @@ struct Config : ConfigLayout {
   static constexpr Type VALUE = Type::FLOAT16;
   static constexpr int VALUE_BYTES = size_of(VALUE);
   static constexpr bool RAGGED = false;  // A row's last span may be short.
-  static constexpr int ROW_TOKENS = 1;  // These are handled together.
+  static constexpr int ROW_TOKENS = 1;  // A span covers this many tokens.
   static constexpr int LANES = 2, VECTORS = 1, VECTOR = 16;
 };
 

@@ -307,7 +307,7 @@ struct Span {
 struct Request {
   int index;
   int first_query, queries;   // Query i lies at first_query + i in q, out and lse.
-  Span keys;                  // These are in use.
+  Span keys;                  // These are the keys in use.
   int64 q_origin, kv_origin;  // These are the positions of query 0 and key 0.
   bool valid;                 // Lengths come unchecked. If they are wrong, `keys` is empty.
 };
@@ -345,20 +345,7 @@ INLINE Span keys_seen(const Args& args, const Request& request, int query) {
   return seen;
 }
 
-// An entry of a query's list in key_blocks.
-INLINE int64 listed_block(const Args& args, const Request& request, int kv_head, int query, int entry) {
-  const int list = uint32(query) / uint32(args.block_queries);
-  return load_integer(args.key_blocks.at(request.index, kv_head, list, entry), args.key_blocks.type);
-}
-
-// The part of `within` that lies in a block. A negative block has no keys.
-INLINE Span keys_of_block(const Args& args, int64 block, Span within) {
-  const int64 first = clamp<int64>(block, -1, 1ll << 31) * args.block_keys;
-  return {int(clamp<int64>(first, within.begin, within.end)),
-          int(clamp<int64>(first + args.block_keys, within.begin, within.end))};
-}
-
-// Schedulers divide keys by these numbers, which leave out a cache's hidden ones.
+// A key's number for the schedulers, which do not count a cache's hidden keys.
 INLINE int scheduled_number(const Request& request, int position) {
   return position;
 }
@@ -368,7 +355,7 @@ INLINE Span keys_scheduled(const Args& args, const Request& request, int query) 
   return {scheduled_number(request, seen.begin), scheduled_number(request, seen.end)};
 }
 
-// What follows the scale and the softcap. Here and in is_kept, the query and the key must exist.
+// Applies bias, ALiBi and score_mod to a capped score. Here and in is_kept, the query and the key must exist.
 INLINE float adjust_score(const Args& args, const Request& request, int head, int query, int key, float score) {
   [[maybe_unused]] const int64 q_pos = request.q_origin + query, kv_pos = request.kv_origin + key;
   if constexpr (Spec::BIAS) score += load_float(args.bias.at(request.index, head, query, key), args.bias.type);
@@ -387,7 +374,7 @@ INLINE bool is_kept(const Args& args, const Request& request, int head, int quer
   return kept;
 }
 
-// The logit that joins a row's denominator, once.
+// The attention sink: a logit that joins a row's denominator once, and has no value.
 INLINE float sink_of(const Args& args, int head) {
   return args.sinks.data ? load_float(args.sinks.at(head), args.sinks.type) : -INF;
 }
@@ -403,7 +390,7 @@ struct RowTile {
   Span keys;            // Some row sees each of these keys, and a kernel must read no others.
   Span seen_by_all;     // keys_seen gives this part of `keys` to every row.
   int origin;           // The first tile of keys begins here, which may be a little before keys.begin.
-  // Rows past the last stand for the last, so that padding needs no guards until it is stored.
+  // Rows past the last read as the last, so that padding needs no guards until it is stored.
   INLINE int query(int row) const { return uint32(first_row + min(row, rows - 1)) / Spec::GQA; }
   INLINE int head(int row) const { return kv_head * Spec::GQA + uint32(first_row + min(row, rows - 1)) % Spec::GQA; }
   INLINE const char* q_row(const Args& args, int row) const {
@@ -437,7 +424,7 @@ INLINE int count_row_tiles(const Args& args, const Request& request) {
   return Spec::KEY_BLOCKS ? each * ceil_div<uint32>(request.queries, args.block_queries) : each;
 }
 
-// It may lie past the last row, in the last block of queries. Such a tile has no rows.
+// The first row of a request's tile. In the last block of queries it may lie past the end, and that tile has no rows.
 template <class C>
 INLINE int first_row_of(const Args& args, const Request& request, int number) {
   if constexpr (!Spec::KEY_BLOCKS) return number * C::ROWS;
@@ -475,13 +462,13 @@ INLINE RowTile split_of(const RowTile& tile, int split, int splits) {
 // its STORAGE, PAGED, and k(args, tile) and v(args, tile), which give their arrays. The schedule has at least ROWS,
 // KEYS and ALIGN.
 
-// Each back end has a KeyTile of its own for the two that a KVCache has.
+// Where a source's keys lie. Each back end specialises KeyTile for a KVCache's pages and unquantized rows.
 enum class Storage { ARRAYS, CACHE_PAGES, CACHE_ROWS };
 
 // The arrays of K or of V, each indexed [page, KV head, slot]. Without pages, that is [request, KV head, key].
 struct Tensor {
   const Array<3>&codes, &scales, &biases;
-  float scale;  // This is the tile's KV head's.
+  float scale;  // This is the tensor scale of the tile's KV head.
 };
 
 struct Place {
@@ -501,7 +488,7 @@ struct KeyTile {
   const RowTile& tile;
   int first_key;
 
-  // Where several workers take turns at a step of C::KEYS keys, each says which it is.
+  // Several warps may divide each step of C::KEYS keys. Then `turn` is the warp's number.
   static INLINE KeyTile first(const Args& args, const RowTile& tile, int turn = 0) {
     return {args, tile, tile.origin + turn * COUNT};
   }
@@ -598,7 +585,7 @@ INLINE uint32 prmt(uint32 low, uint32 high, uint32 selector) {
   return result;
 }
 
-// Conversions are slow. A byte at the end of 2^23's mantissa is worth itself, and flipping its sign makes it unsigned.
+// Conversions are slow. A byte at the end of 2^23's mantissa adds its value. Flipping its sign makes it unsigned.
 INLINE float signed_byte(uint32 word, int index) {
   return float_from_bits(prmt(word ^ 0x80808080, 0x4b000000, 0x7440 + index)) - (0x1p23f + 128);
 }
@@ -645,7 +632,7 @@ INLINE float warp_sum(float x) {
   return x;
 }
 
-// ---- Conversions, and the decoder of any format (cuda/convert.h)
+// ---- Conversions between float types (cuda/convert.h)
 
 // To and from the bits of a float16 or bfloat16, rounding to nearest even.
 template <Type TYPE>
@@ -700,6 +687,25 @@ INLINE float e8m0_to_float(uint32 code) {
   return float_from_bits(code == 0xff ? 0x7fffffffu : max(code << 23, 1u << 22));
 }
 
+// A scale, a bias or an unquantized value, from its bits or its address.
+template <Type TYPE>
+INLINE float scale_from_bits(uint32 bits) {
+  if constexpr (TYPE == Type::FLOAT8_E8M0FNU) return e8m0_to_float(bits);
+  else if constexpr (TYPE == Type::INT8) return int8(bits) * fabsf(int8(bits));  // It still lacks its block's unit.
+  else if constexpr (TYPE == Type::FLOAT8_E4M3FN) return e4m3_to_float(bits);
+  else if constexpr (TYPE == Type::FLOAT32) return float_from_bits(bits);
+  else return widen<TYPE>(bits);
+}
+
+template <Type TYPE>
+INLINE float load_scale(const char* address) {
+  if constexpr (size_of(TYPE) == 1) return scale_from_bits<TYPE>(load<uint8>(address));
+  else if constexpr (size_of(TYPE) == 2) return scale_from_bits<TYPE>(load<uint16>(address));
+  else return load<float>(address);
+}
+
+// ---- Decoding one value of any format (cuda/elements.h)
+
 // A tree of selects over 2^BITS levels from FIRST on. An array indexed at run time would lie in local memory.
 template <class F, int BITS, int FIRST = 0>
 INLINE float select_level(uint32 code) {
@@ -738,23 +744,6 @@ INLINE uint32 code_at(const char* row, int channel) {
   return bits >> bit % 8 & ~0u >> (32 - F::BITS);
 }
 
-// A scale or a bias, from its bits or its address.
-template <Type TYPE>
-INLINE float scale_from_bits(uint32 bits) {
-  if constexpr (TYPE == Type::FLOAT8_E8M0FNU) return e8m0_to_float(bits);
-  else if constexpr (TYPE == Type::INT8) return int8(bits) * fabsf(int8(bits));  // It still lacks its block's unit.
-  else if constexpr (TYPE == Type::FLOAT8_E4M3FN) return e4m3_to_float(bits);
-  else if constexpr (TYPE == Type::FLOAT32) return float_from_bits(bits);
-  else return widen<TYPE>(bits);
-}
-
-template <Type TYPE>
-INLINE float load_scale(const char* address) {
-  if constexpr (size_of(TYPE) == 1) return scale_from_bits<TYPE>(load<uint8>(address));
-  else if constexpr (size_of(TYPE) == 2) return scale_from_bits<TYPE>(load<uint16>(address));
-  else return load<float>(address);
-}
-
 // Where one token's parts begin, in global or shared memory. Parts that the format lacks are never read.
 struct PackedRow {
   const char *codes, *scales, *biases;
@@ -781,7 +770,7 @@ INLINE float value_at(const PackedRow& row, int channel, float tensor_scale) {
 
 // ---- Finishing a row (cuda/rows.h)
 
-// What some of a row's keys gave. The values are already divided by `sum`, so that merging them cannot overflow.
+// One split's result for a row. The values are already divided by `sum`, so that merging them cannot overflow.
 struct alignas(16) Partial {
   float row_max, sum;  // The sum is of exp(score - row_max). With no key seen, they are -inf and 0.
   uint64 arrivals;     // A group of splits counts its arrivals here, in row 0 of its second split.
@@ -803,10 +792,10 @@ INLINE Denominator denominator_of(const Args& args, int head, float keys_max, fl
   return {row_max, total == 0 ? 0.0f : reciprocal(total), fmaf(__log2f(total), LN_2, row_max)};
 }
 
-// Takes sum(exp(score - row_max) * value) for each channel of a row.
+// Normalises and stores a row. Its `write` takes each channel's sum(exp(score - row_max) * value).
 struct RowWriter {
   char* row;
-  float factor;  // A kernel may multiply in any factor that its sums still lack.
+  float factor;  // A kernel may fold in any factor that its sums still need.
   bool is_partial;
 
   INLINE void write(int channel, float x) const {
@@ -911,11 +900,6 @@ INLINE T from_lane(T own, int lane) {
 template <class C> constexpr bool IS_CACHE = C::STORAGE != Storage::ARRAYS;
 template <class C> struct Unquantized;
 
-// What is_kept does to some keys of a tile. If both are set, each pair must be tested.
-struct Verdict {
-  bool some_kept, some_hidden;
-};
-
 // Calls visit(piece) for each piece that has keys. A scheduler numbered those of `tile`; a piece goes by position.
 template <class C, class Visit>
 INLINE void for_pieces(const Args& args, const RowTile& tile, Visit visit) {
@@ -923,11 +907,111 @@ INLINE void for_pieces(const Args& args, const RowTile& tile, Visit visit) {
   visit(tile);
 }
 
-// A tile whose keys begin at `begin` has its steps begin here. In a cache, that suits pages that no crop has moved.
+// Rounds `begin` down to where a tile's steps start. In a cache they then line up with pages, unless a crop cut one.
 template <class C>
 INLINE int origin_of(const Args& args, const Request& request, int begin) {
   return begin - begin % C::ALIGN;
 }
+
+// ---- A tile's verdict (cuda/seen_keys.h)
+
+// What is_kept does to some keys of a tile. If both are set, each pair must be tested.
+struct Verdict {
+  bool some_kept, some_hidden;
+};
+
+// ---- Which keys the masks leave to a tile of rows (cuda/tile_map.h)
+//
+// A launch before the attending one divides each request's keys into at most 1,024 granules, and writes two bits for
+// each granule and tile of rows. So a warp holds a tile's whole map in two registers, and its loop loads none of it.
+
+// Each field has a bit for each of 32 granules. Only pairs that keys_seen allows count.
+struct alignas(8) MapWord {
+  uint32 some_kept, some_hidden;
+};
+static_assert(WARP_SIZE * sizeof(MapWord) == 256, "Python sizes the workspace");
+
+// Granules depend on the request alone, as batch_invariant needs, and line up with its usual tiles of keys.
+template <class C>
+struct Granules {
+  static constexpr int LEAST_KEYS = 16;
+  int origin, shift;
+
+  INLINE Granules(const Args& args, const Request& request) {
+    const int begin = request.keys.begin;
+    origin = begin - begin % C::ALIGN;
+    shift = 32 - __clz(max(request.keys.end - origin - 1, 0) / (32 * WARP_SIZE) | LEAST_KEYS - 1);
+  }
+
+  INLINE int of(int key) const { return key - origin >> shift; }
+  INLINE int first_key(int granule) const { return origin + (granule << shift); }
+  INLINE bool has_word(const Request& request, int word) const { return 32 * word <= of(request.keys.end - 1); }
+};
+
+// Maps are numbered as the grid scheduler numbers tiles. The weights' tiles need not begin at row 0, hence the modulus.
+template <class C>
+INLINE MapWord* map_of(const Args& args, const RowTile& tile) {
+  const uint32 index = tile.request.index, own = uint32(tile.first_row) / C::ROWS;
+  const uint32 number = args.request_maps ? index * args.request_maps + own % args.request_maps
+                                          : uint32(tile.request.first_query) * Spec::GQA / C::ROWS + index + own;
+  const int64 map = args.maps_by_head ? int64(number) * args.kv_heads + tile.kv_head : number;
+  return reinterpret_cast<MapWord*>(args.workspace.data + args.map_offset) + map * WARP_SIZE;
+}
+
+// The iterator that passes over hidden tiles. The whole warp must call it.
+template <class C, int COUNT>
+struct MappedTile : KeyTile<C, COUNT> {
+  using Base = KeyTile<C, COUNT>;
+  Granules<C> granules;
+  MapWord word;
+
+  static INLINE MappedTile first(const Args& args, const RowTile& tile, int turn = 0) {
+    MappedTile keys = {Base::first(args, tile, turn), {args, tile.request}, {}};
+    if (keys.granules.has_word(tile.request, lane_index())) keys.word = map_of<C>(args, tile)[lane_index()];
+    keys.pass_hidden();
+    return keys;
+  }
+
+  INLINE void operator++() { Base::operator++(), pass_hidden(); }
+
+  INLINE MappedTile ahead(int steps) const {
+    MappedTile keys = *this;
+    for (; steps > 0; --steps) ++keys;
+    return keys;
+  }
+
+  // The verdict on the `count` keys from first_key + i on.
+  INLINE Verdict verdict(int i = 0, int count = COUNT) const {
+    const int last = this->first_key + min(i + count, this->present().end) - 1;
+    const uint32 bits = bits_from(granules.of(this->first_key + i)) & ~bits_from(granules.of(last) + 1);
+    return {bool(__any_sync(ALL_LANES, word.some_kept & bits)), bool(__any_sync(ALL_LANES, word.some_hidden & bits))};
+  }
+
+  INLINE bool needs_mask() const {
+    const Span all = this->tile.seen_by_all;
+    return Spec::ADJUSTS_SCORES || verdict().some_hidden || this->first_key < all.begin ||
+           this->first_key + COUNT > all.end || this->present().end < COUNT;
+  }
+
+ private:
+  INLINE int first_granule() const { return granules.of(max(this->first_key, this->tile.keys.begin)); }
+
+  // Of this lane's word, the bits of a granule and all later ones.
+  static INLINE uint32 bits_from(int granule) { return ~0ull << clamp(granule - 32 * lane_index(), 0, 32); }
+
+  INLINE int next_kept_key() const {
+    const uint32 bits = word.some_kept & bits_from(first_granule()), lanes = __ballot_sync(ALL_LANES, bits);
+    const int granule = __shfl_sync(ALL_LANES, 32 * lane_index() + __ffs(bits) - 1, __ffs(lanes) - 1);
+    return lanes ? min(granules.first_key(granule), this->tile.keys.end) : this->tile.keys.end;
+  }
+
+  INLINE void pass_hidden() {
+    for (int key; *this && (key = next_kept_key()) >= this->first_key + this->present().end;) {
+      if constexpr (C::STORAGE == Storage::CACHE_PAGES) this->skip_to(key);
+      else this->first_key += (max(key - this->first_key - COUNT, 0) / C::KEYS + 1) * C::KEYS;
+    }
+  }
+};
 
 // ---- NumPy's operations over intervals (common/bounds.h)
 //
@@ -1111,100 +1195,9 @@ INLINE bounds::Truth mask_mod(const Args& args, const RowBounds& rows, const Key
   return bounds::equal(bounds::cast<int64>(row[0]), bounds::cast<int64>(key[0]));
 }
 
-// ---- Which keys the masks leave to a tile of rows (cuda/tile_map.h)
-//
-// A launch before the attending one divides each request's keys into at most 1,024 granules, and writes two bits for
-// each granule and tile of rows. So a warp holds a tile's whole map in two registers, and its loop loads none of it.
+// ---- The launch that writes the maps (cuda/map_writer.h)
 
 constexpr int MAP_THREADS = 128;
-
-// Each has a bit for 32 granules. Only pairs that keys_seen allows count.
-struct alignas(8) MapWord {
-  uint32 some_kept, some_hidden;
-};
-static_assert(WARP_SIZE * sizeof(MapWord) == 256, "Python sizes the workspace");
-
-// They follow from the request alone, as batch_invariant needs, and are in step with its usual tiles of keys.
-template <class C>
-struct Granules {
-  static constexpr int LEAST_KEYS = 16;
-  int origin, shift;
-
-  INLINE Granules(const Args& args, const Request& request) {
-    const int begin = request.keys.begin;
-    origin = begin - begin % C::ALIGN;
-    shift = 32 - __clz(max(request.keys.end - origin - 1, 0) / (32 * WARP_SIZE) | LEAST_KEYS - 1);
-  }
-
-  INLINE int of(int key) const { return key - origin >> shift; }
-  INLINE int first_key(int granule) const { return origin + (granule << shift); }
-  INLINE bool has_word(const Request& request, int word) const { return 32 * word <= of(request.keys.end - 1); }
-};
-
-// Maps are numbered as the grid scheduler numbers tiles. The weights' tiles need not begin at row 0, hence the modulus.
-template <class C>
-INLINE MapWord* map_of(const Args& args, const RowTile& tile) {
-  const uint32 index = tile.request.index, own = uint32(tile.first_row) / C::ROWS;
-  const uint32 number = args.request_maps ? index * args.request_maps + own % args.request_maps
-                                          : uint32(tile.request.first_query) * Spec::GQA / C::ROWS + index + own;
-  const int64 map = args.maps_by_head ? int64(number) * args.kv_heads + tile.kv_head : number;
-  return reinterpret_cast<MapWord*>(args.workspace.data + args.map_offset) + map * WARP_SIZE;
-}
-
-// The iterator that passes over hidden tiles. The whole warp must call it.
-template <class C, int COUNT>
-struct MappedTile : KeyTile<C, COUNT> {
-  using Base = KeyTile<C, COUNT>;
-  Granules<C> granules;
-  MapWord word;
-
-  static INLINE MappedTile first(const Args& args, const RowTile& tile, int turn = 0) {
-    MappedTile keys = {Base::first(args, tile, turn), {args, tile.request}, {}};
-    if (keys.granules.has_word(tile.request, lane_index())) keys.word = map_of<C>(args, tile)[lane_index()];
-    keys.pass_hidden();
-    return keys;
-  }
-
-  INLINE void operator++() { Base::operator++(), pass_hidden(); }
-
-  INLINE MappedTile ahead(int steps) const {
-    MappedTile keys = *this;
-    for (; steps > 0; --steps) ++keys;
-    return keys;
-  }
-
-  // It is for the `count` keys from first_key + i on.
-  INLINE Verdict verdict(int i = 0, int count = COUNT) const {
-    const int last = this->first_key + min(i + count, this->present().end) - 1;
-    const uint32 bits = bits_from(granules.of(this->first_key + i)) & ~bits_from(granules.of(last) + 1);
-    return {bool(__any_sync(ALL_LANES, word.some_kept & bits)), bool(__any_sync(ALL_LANES, word.some_hidden & bits))};
-  }
-
-  INLINE bool needs_mask() const {
-    const Span all = this->tile.seen_by_all;
-    return Spec::ADJUSTS_SCORES || verdict().some_hidden || this->first_key < all.begin ||
-           this->first_key + COUNT > all.end || this->present().end < COUNT;
-  }
-
- private:
-  INLINE int first_granule() const { return granules.of(max(this->first_key, this->tile.keys.begin)); }
-
-  // Of this lane's word, the bits of a granule and all later ones.
-  static INLINE uint32 bits_from(int granule) { return ~0ull << clamp(granule - 32 * lane_index(), 0, 32); }
-
-  INLINE int next_kept_key() const {
-    const uint32 bits = word.some_kept & bits_from(first_granule()), lanes = __ballot_sync(ALL_LANES, bits);
-    const int granule = __shfl_sync(ALL_LANES, 32 * lane_index() + __ffs(bits) - 1, __ffs(lanes) - 1);
-    return lanes ? min(granules.first_key(granule), this->tile.keys.end) : this->tile.keys.end;
-  }
-
-  INLINE void pass_hidden() {
-    for (int key; *this && (key = next_kept_key()) >= this->first_key + this->present().end;) {
-      if constexpr (C::STORAGE == Storage::CACHE_PAGES) this->skip_to(key);
-      else this->first_key += (max(key - this->first_key - COUNT, 0) / C::KEYS + 1) * C::KEYS;
-    }
-  }
-};
 
 // Calls visit(head, query) for the rows first, first + stride and so on, of those that the masks can tell apart, for as
 // long as it returns true.
@@ -1215,7 +1208,7 @@ INLINE void for_distinct_rows(const Args& args, const RowTile& tile, int first, 
   while (row < tile.rows && visit(tile.head(row), tile.query(row))) row += stride * step;
 }
 
-// It stops once it has met both kinds of pair. A run of keys is tested together, so that its loads overlap.
+// Tests pairs until it has met a kept and a hidden one. RUN keys are tested together, so that their loads overlap.
 template <int RUN>
 INLINE Verdict test_pairs(const Args& args, const RowTile& tile, Span keys) {
   Verdict found = {};
@@ -1290,47 +1283,14 @@ INLINE void write_maps(const Args& args, TileOf tile_of) {
   }
 }
 
-// ---- What all attention kernels use (cuda/attention.h)
+// ---- The iterator that this variant takes (cuda/seen_keys.h)
 
-constexpr int SCHEDULER_BYTES = 160;
-
-template <class F, int RUN, int LANES> struct Basis;  // Only kernels with a rotated format define it.
-
-// A block's shared memory begins with the scheduler's bytes. Users of the rest take turns, with a barrier between them.
-template <class T, int OFFSET = SCHEDULER_BYTES>
-INLINE T& shared_memory() {
-  extern __shared__ uint4 dynamic_shared[];
-  return *reinterpret_cast<T*>(dynamic_shared + OFFSET / 16);
-}
-
-// Kernels read page 0 in place of a bad page, so a pool with no pages must keep them from reading at all.
-template <class C>
-INLINE Request checked_request(const Args& args, int index) {
-  Request request = load_request(args, index);
-  if (C::PAGED && args.pages == 0 && request.keys.begin < request.keys.end) request.valid = false, request.keys = {};
-  return request;
-}
-
-constexpr int FIXED_SPLIT_KEYS = 1024, MAX_SPLITS = 256;
-
-// With batch_invariant, the keys in each split of a tile that spans `keys`. Nothing else may have a say in it.
-template <class C>
-INLINE int fixed_split_keys(int keys) {
-  return max<int>(FIXED_SPLIT_KEYS, ceil_div<uint32>(keys, MAX_SPLITS * C::KEYS) * C::KEYS);
-}
-
-// With batch_invariant, a list loses the padding at its end, which the batch's widest list decides. The whole warp must
-// call this.
-INLINE RowTile trimmed(const Args& args, RowTile tile) {
-  return tile;
-}
-
-// Kernels go through keys with this iterator. One that SKIPS may find no tile in a piece that has keys.
+// Kernels go through keys with this iterator. If it SKIPS hidden tiles, it may find none in a piece that has keys.
 template <class C, int COUNT = C::KEYS>
 using SeenKeys = MappedTile<C, COUNT>;
 constexpr bool SKIPS = Spec::KEY_BLOCKS || Spec::MASKS_KEYS;
 
-// The tile's key number i. The whole warp must call this, since a listed tile's overload shuffles.
+// The position of the tile's key number i. The whole warp must call this, since a listed tile's overload shuffles.
 template <class C, int COUNT> INLINE int key_at(const KeyTile<C, COUNT>& keys, int i) { return keys.first_key + i; }
 
 // Calls visit(keys) for each tile of keys of one source. The whole block must call this.
@@ -1348,7 +1308,9 @@ INLINE Verdict verdict_of(const Keys& keys, int i, int count) {
   return keys.verdict(i, count);
 }
 
-// The key, or for one that the tile lacks, some key that masks and biases have.
+// ---- Biasing and masking one row's scores (cuda/row_mask.h)
+
+// A key that is safe to look up in masks and biases: this one, or another if it is only padding.
 INLINE int existing_key(const RowTile& tile, int key) {
   return Spec::KEY_BLOCKS ? max(key, tile.request.keys.begin) : clamp(key, tile.keys.begin, tile.keys.end - 1);
 }
@@ -1380,6 +1342,41 @@ struct RowMask {
       : args(args), tile(tile), head(tile.head(row)), query(tile.query(row)),
         seen(keys_seen(args, tile.request, query)), tests(tests) {}
 };
+
+// ---- What all attention kernels use (cuda/attention.h)
+
+constexpr int SCHEDULER_BYTES = 160;
+
+template <class F, int RUN, int LANES> struct Basis;  // Only kernels with a rotated format define it.
+
+// A block's shared memory begins with the scheduler's bytes. Users of the rest take turns, with a barrier between them.
+template <class T, int OFFSET = SCHEDULER_BYTES>
+INLINE T& shared_memory() {
+  extern __shared__ uint4 dynamic_shared[];
+  return *reinterpret_cast<T*>(dynamic_shared + OFFSET / 16);
+}
+
+// Kernels read page 0 in place of a bad page, so a pool with no pages must keep them from reading at all.
+template <class C>
+INLINE Request checked_request(const Args& args, int index) {
+  Request request = load_request(args, index);
+  if (C::PAGED && args.pages == 0 && request.keys.begin < request.keys.end) request.valid = false, request.keys = {};
+  return request;
+}
+
+constexpr int FIXED_SPLIT_KEYS = 1024, MAX_SPLITS = 256;
+
+// With batch_invariant, the keys in each split of a tile that spans `keys`. It must depend on nothing else.
+template <class C>
+INLINE int fixed_split_keys(int keys) {
+  return max<int>(FIXED_SPLIT_KEYS, ceil_div<uint32>(keys, MAX_SPLITS * C::KEYS) * C::KEYS);
+}
+
+// With batch_invariant, a list loses the padding at its end, which the batch's widest list decides. The whole warp must
+// call this.
+INLINE RowTile trimmed(const Args& args, RowTile tile) {
+  return tile;
+}
 
 // ---- Counters in memory that nobody has cleared (cuda/arrivals.h)
 //
@@ -1597,7 +1594,7 @@ INLINE int find_request(const Args& args, uint32 number) {
   return low;
 }
 
-// It has no rows if the number is spare, or its request is another launch's.
+// The tile of that number. It has no rows if the number is spare, or if another launch serves its request.
 template <class C>
 INLINE RowTile numbered_tile(const Args& args, uint32 number, int kv_head) {
   const int index = find_request<C>(args, number);
@@ -1608,7 +1605,7 @@ INLINE RowTile numbered_tile(const Args& args, uint32 number, int kv_head) {
   return row_tile<C>(args, request, kv_head, first_row_of<C>(args, request, own));
 }
 
-// Of the requests before `end`, this launch serves this many. The whole warp must call this.
+// Counts the requests before `end` that this launch serves. The whole warp must call this.
 INLINE int count_served(const Args& args, int end) {
   int count = 0;
   for (int first = 0; first < end; first += WARP_SIZE) {
@@ -1699,7 +1696,7 @@ struct Reader {
   static constexpr int CODE_BYTES = VECTOR * CODE_STRIDE / 8;
   static constexpr int SCALE_BYTES = max(1, F::SCALE_BYTES * (IS_ALONG_TOKENS ? VECTOR : 1));
 
-  // It stays as it was loaded. Nothing touches it before `decode`, so a kernel can compute meanwhile.
+  // A vector's packed bytes. Nothing touches them before `decode`, so a kernel can compute meanwhile.
   struct Vector {
     Bytes<CODE_BYTES, CODE_WIDTH> codes;
     Bytes<SCALE_BYTES, IS_ALONG_TOKENS ? SCALE_WIDTH : SCALE_BYTES> scales, biases;
@@ -1760,15 +1757,15 @@ struct Reader {
     constexpr bool IS_SIGNED = F::ELEMENT == Element::SIGNED;
     const int bit = i * CODE_STRIDE, nibble = HAS_SPLIT_NIBBLES<F> ? code_bit<F>(index * VECTOR) % 8 : 0;
     if constexpr (IS_SIGNED || F::ELEMENT == Element::UNSIGNED) {
-      // Conversions are slow. A code at bit `low` of the mantissa, under an exponent of 23 - low, is worth itself.
+      // Conversions are slow. A code at bit `low` of the mantissa, under an exponent of 23 - low, adds its own value.
       // Flipping a sign bit makes a code unsigned.
       constexpr int OFFSET = IS_SIGNED ? 1 << (F::BITS - 1) : F::ZERO;
       const int low = bit % 16;
       const uint32 field = vector.codes.from(bit - low, low + CODE_STRIDE) >> nibble;
       const uint32 exponent = (127 + 23 - low) << 23, sign = IS_SIGNED ? OFFSET << low : 0;
-      const float raised = float_from_bits(and_xor(field, ONES << low, exponent | sign));
+      const float with_magic = float_from_bits(and_xor(field, ONES << low, exponent | sign));
       const float offset = (1 << (23 - low)) + OFFSET;
-      return F::HALF > 0 && low == 0 ? raised - offset - F::HALF : raised - (offset + F::HALF);
+      return F::HALF > 0 && low == 0 ? with_magic - offset - F::HALF : with_magic - (offset + F::HALF);
     } else {
       return element_of<F>(vector.codes.from(bit, CODE_STRIDE) >> nibble & ONES);
     }
@@ -1795,7 +1792,7 @@ struct alignas(16) FloatShared {
 template <class C> INLINE int row_of_warp(int r) { return warp_index() * C::WARP_ROWS + r; }
 INLINE int key_of_lane(int j) { return lane_index() + j * WARP_SIZE; }
 
-// It is in the basis of source C's keys.
+// Loads q into shared memory, rotated if source C's keys are.
 template <class C>
 INLINE void load_float_q(const Args& args, const RowTile& tile) {
   auto& shared = shared_memory<FloatShared<C>>();

@@ -183,7 +183,7 @@ struct Span {
 struct Request {
   int index;
   int first_query, queries;   // Query i lies at first_query + i in q, out and lse.
-  Span keys;                  // These are in use.
+  Span keys;                  // These are the keys in use.
   int64 q_origin, kv_origin;  // These are the positions of query 0 and key 0.
   bool valid;                 // Lengths come unchecked. If they are wrong, `keys` is empty.
 };
@@ -221,20 +221,7 @@ INLINE Span keys_seen(const Args& args, const Request& request, int query) {
   return seen;
 }
 
-// An entry of a query's list in key_blocks.
-INLINE int64 listed_block(const Args& args, const Request& request, int kv_head, int query, int entry) {
-  const int list = uint32(query) / uint32(args.block_queries);
-  return load_integer(args.key_blocks.at(request.index, kv_head, list, entry), args.key_blocks.type);
-}
-
-// The part of `within` that lies in a block. A negative block has no keys.
-INLINE Span keys_of_block(const Args& args, int64 block, Span within) {
-  const int64 first = clamp<int64>(block, -1, 1ll << 31) * args.block_keys;
-  return {int(clamp<int64>(first, within.begin, within.end)),
-          int(clamp<int64>(first + args.block_keys, within.begin, within.end))};
-}
-
-// Schedulers divide keys by these numbers, which leave out a cache's hidden ones.
+// A key's number for the schedulers, which do not count a cache's hidden keys.
 INLINE int scheduled_number(const Request& request, int position) {
   return position;
 }
@@ -244,7 +231,7 @@ INLINE Span keys_scheduled(const Args& args, const Request& request, int query) 
   return {scheduled_number(request, seen.begin), scheduled_number(request, seen.end)};
 }
 
-// What follows the scale and the softcap. Here and in is_kept, the query and the key must exist.
+// Applies bias, ALiBi and score_mod to a capped score. Here and in is_kept, the query and the key must exist.
 INLINE float adjust_score(const Args& args, const Request& request, int head, int query, int key, float score) {
   [[maybe_unused]] const int64 q_pos = request.q_origin + query, kv_pos = request.kv_origin + key;
   if constexpr (Spec::BIAS) score += load_float(args.bias.at(request.index, head, query, key), args.bias.type);
@@ -262,7 +249,7 @@ INLINE bool is_kept(const Args& args, const Request& request, int head, int quer
   return kept;
 }
 
-// The logit that joins a row's denominator, once.
+// The attention sink: a logit that joins a row's denominator once, and has no value.
 INLINE float sink_of(const Args& args, int head) {
   return args.sinks.data ? load_float(args.sinks.at(head), args.sinks.type) : -INF;
 }
@@ -278,7 +265,7 @@ struct RowTile {
   Span keys;            // Some row sees each of these keys, and a kernel must read no others.
   Span seen_by_all;     // keys_seen gives this part of `keys` to every row.
   int origin;           // The first tile of keys begins here, which may be a little before keys.begin.
-  // Rows past the last stand for the last, so that padding needs no guards until it is stored.
+  // Rows past the last read as the last, so that padding needs no guards until it is stored.
   INLINE int query(int row) const { return uint32(first_row + min(row, rows - 1)) / Spec::GQA; }
   INLINE int head(int row) const { return kv_head * Spec::GQA + uint32(first_row + min(row, rows - 1)) % Spec::GQA; }
   INLINE const char* q_row(const Args& args, int row) const {
@@ -312,7 +299,7 @@ INLINE int count_row_tiles(const Args& args, const Request& request) {
   return Spec::KEY_BLOCKS ? each * ceil_div<uint32>(request.queries, args.block_queries) : each;
 }
 
-// It may lie past the last row, in the last block of queries. Such a tile has no rows.
+// The first row of a request's tile. In the last block of queries it may lie past the end, and that tile has no rows.
 template <class C>
 INLINE int first_row_of(const Args& args, const Request& request, int number) {
   if constexpr (!Spec::KEY_BLOCKS) return number * C::ROWS;
@@ -350,13 +337,13 @@ INLINE RowTile split_of(const RowTile& tile, int split, int splits) {
 // its STORAGE, PAGED, and k(args, tile) and v(args, tile), which give their arrays. The schedule has at least ROWS,
 // KEYS and ALIGN.
 
-// Each back end has a KeyTile of its own for the two that a KVCache has.
+// Where a source's keys lie. Each back end specialises KeyTile for a KVCache's pages and unquantized rows.
 enum class Storage { ARRAYS, CACHE_PAGES, CACHE_ROWS };
 
 // The arrays of K or of V, each indexed [page, KV head, slot]. Without pages, that is [request, KV head, key].
 struct Tensor {
   const Array<3>&codes, &scales, &biases;
-  float scale;  // This is the tile's KV head's.
+  float scale;  // This is the tensor scale of the tile's KV head.
 };
 
 struct Place {
@@ -376,7 +363,7 @@ struct KeyTile {
   const RowTile& tile;
   int first_key;
 
-  // Where several workers take turns at a step of C::KEYS keys, each says which it is.
+  // Several warps may divide each step of C::KEYS keys. Then `turn` is the warp's number.
   static INLINE KeyTile first(const Args& args, const RowTile& tile, int turn = 0) {
     return {args, tile, tile.origin + turn * COUNT};
   }
@@ -473,7 +460,7 @@ INLINE uint32 prmt(uint32 low, uint32 high, uint32 selector) {
   return result;
 }
 
-// Conversions are slow. A byte at the end of 2^23's mantissa is worth itself, and flipping its sign makes it unsigned.
+// Conversions are slow. A byte at the end of 2^23's mantissa adds its value. Flipping its sign makes it unsigned.
 INLINE float signed_byte(uint32 word, int index) {
   return float_from_bits(prmt(word ^ 0x80808080, 0x4b000000, 0x7440 + index)) - (0x1p23f + 128);
 }
@@ -590,7 +577,7 @@ INLINE void mma(float (&c)[4], const uint32 (&a)[4], uint32 b0, uint32 b1) {
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-// ---- Conversions, and the decoder of any format (cuda/convert.h)
+// ---- Conversions between float types (cuda/convert.h)
 
 // To and from the bits of a float16 or bfloat16, rounding to nearest even.
 template <Type TYPE>
@@ -648,6 +635,25 @@ INLINE float e8m0_to_float(uint32 code) {
   return float_from_bits(code == 0xff ? 0x7fffffffu : max(code << 23, 1u << 22));
 }
 
+// A scale, a bias or an unquantized value, from its bits or its address.
+template <Type TYPE>
+INLINE float scale_from_bits(uint32 bits) {
+  if constexpr (TYPE == Type::FLOAT8_E8M0FNU) return e8m0_to_float(bits);
+  else if constexpr (TYPE == Type::INT8) return int8(bits) * fabsf(int8(bits));  // It still lacks its block's unit.
+  else if constexpr (TYPE == Type::FLOAT8_E4M3FN) return e4m3_to_float(bits);
+  else if constexpr (TYPE == Type::FLOAT32) return float_from_bits(bits);
+  else return widen<TYPE>(bits);
+}
+
+template <Type TYPE>
+INLINE float load_scale(const char* address) {
+  if constexpr (size_of(TYPE) == 1) return scale_from_bits<TYPE>(load<uint8>(address));
+  else if constexpr (size_of(TYPE) == 2) return scale_from_bits<TYPE>(load<uint16>(address));
+  else return load<float>(address);
+}
+
+// ---- Decoding one value of any format (cuda/elements.h)
+
 // A tree of selects over 2^BITS levels from FIRST on. An array indexed at run time would lie in local memory.
 template <class F, int BITS, int FIRST = 0>
 INLINE float select_level(uint32 code) {
@@ -686,23 +692,6 @@ INLINE uint32 code_at(const char* row, int channel) {
   return bits >> bit % 8 & ~0u >> (32 - F::BITS);
 }
 
-// A scale or a bias, from its bits or its address.
-template <Type TYPE>
-INLINE float scale_from_bits(uint32 bits) {
-  if constexpr (TYPE == Type::FLOAT8_E8M0FNU) return e8m0_to_float(bits);
-  else if constexpr (TYPE == Type::INT8) return int8(bits) * fabsf(int8(bits));  // It still lacks its block's unit.
-  else if constexpr (TYPE == Type::FLOAT8_E4M3FN) return e4m3_to_float(bits);
-  else if constexpr (TYPE == Type::FLOAT32) return float_from_bits(bits);
-  else return widen<TYPE>(bits);
-}
-
-template <Type TYPE>
-INLINE float load_scale(const char* address) {
-  if constexpr (size_of(TYPE) == 1) return scale_from_bits<TYPE>(load<uint8>(address));
-  else if constexpr (size_of(TYPE) == 2) return scale_from_bits<TYPE>(load<uint16>(address));
-  else return load<float>(address);
-}
-
 // Where one token's parts begin, in global or shared memory. Parts that the format lacks are never read.
 struct PackedRow {
   const char *codes, *scales, *biases;
@@ -729,7 +718,7 @@ INLINE float value_at(const PackedRow& row, int channel, float tensor_scale) {
 
 // ---- Finishing a row (cuda/rows.h)
 
-// What some of a row's keys gave. The values are already divided by `sum`, so that merging them cannot overflow.
+// One split's result for a row. The values are already divided by `sum`, so that merging them cannot overflow.
 struct alignas(16) Partial {
   float row_max, sum;  // The sum is of exp(score - row_max). With no key seen, they are -inf and 0.
   uint64 arrivals;     // A group of splits counts its arrivals here, in row 0 of its second split.
@@ -751,10 +740,10 @@ INLINE Denominator denominator_of(const Args& args, int head, float keys_max, fl
   return {row_max, total == 0 ? 0.0f : reciprocal(total), fmaf(__log2f(total), LN_2, row_max)};
 }
 
-// Takes sum(exp(score - row_max) * value) for each channel of a row.
+// Normalises and stores a row. Its `write` takes each channel's sum(exp(score - row_max) * value).
 struct RowWriter {
   char* row;
-  float factor;  // A kernel may multiply in any factor that its sums still lack.
+  float factor;  // A kernel may fold in any factor that its sums still need.
   bool is_partial;
 
   INLINE void write(int channel, float x) const {
@@ -859,11 +848,6 @@ INLINE T from_lane(T own, int lane) {
 template <class C> constexpr bool IS_CACHE = C::STORAGE != Storage::ARRAYS;
 template <class C> struct Unquantized;
 
-// What is_kept does to some keys of a tile. If both are set, each pair must be tested.
-struct Verdict {
-  bool some_kept, some_hidden;
-};
-
 // Calls visit(piece) for each piece that has keys. A scheduler numbered those of `tile`; a piece goes by position.
 template <class C, class Visit>
 INLINE void for_pieces(const Args& args, const RowTile& tile, Visit visit) {
@@ -871,53 +855,27 @@ INLINE void for_pieces(const Args& args, const RowTile& tile, Visit visit) {
   visit(tile);
 }
 
-// A tile whose keys begin at `begin` has its steps begin here. In a cache, that suits pages that no crop has moved.
+// Rounds `begin` down to where a tile's steps start. In a cache they then line up with pages, unless a crop cut one.
 template <class C>
 INLINE int origin_of(const Args& args, const Request& request, int begin) {
   return begin - begin % C::ALIGN;
 }
 
-// ---- What all attention kernels use (cuda/attention.h)
+// ---- A tile's verdict (cuda/seen_keys.h)
 
-constexpr int SCHEDULER_BYTES = 160;
+// What is_kept does to some keys of a tile. If both are set, each pair must be tested.
+struct Verdict {
+  bool some_kept, some_hidden;
+};
 
-template <class F, int RUN, int LANES> struct Basis;  // Only kernels with a rotated format define it.
+// ---- The iterator that this variant takes (cuda/seen_keys.h)
 
-// A block's shared memory begins with the scheduler's bytes. Users of the rest take turns, with a barrier between them.
-template <class T, int OFFSET = SCHEDULER_BYTES>
-INLINE T& shared_memory() {
-  extern __shared__ uint4 dynamic_shared[];
-  return *reinterpret_cast<T*>(dynamic_shared + OFFSET / 16);
-}
-
-// Kernels read page 0 in place of a bad page, so a pool with no pages must keep them from reading at all.
-template <class C>
-INLINE Request checked_request(const Args& args, int index) {
-  Request request = load_request(args, index);
-  if (C::PAGED && args.pages == 0 && request.keys.begin < request.keys.end) request.valid = false, request.keys = {};
-  return request;
-}
-
-constexpr int FIXED_SPLIT_KEYS = 1024, MAX_SPLITS = 256;
-
-// With batch_invariant, the keys in each split of a tile that spans `keys`. Nothing else may have a say in it.
-template <class C>
-INLINE int fixed_split_keys(int keys) {
-  return max<int>(FIXED_SPLIT_KEYS, ceil_div<uint32>(keys, MAX_SPLITS * C::KEYS) * C::KEYS);
-}
-
-// With batch_invariant, a list loses the padding at its end, which the batch's widest list decides. The whole warp must
-// call this.
-INLINE RowTile trimmed(const Args& args, RowTile tile) {
-  return tile;
-}
-
-// Kernels go through keys with this iterator. One that SKIPS may find no tile in a piece that has keys.
+// Kernels go through keys with this iterator. If it SKIPS hidden tiles, it may find none in a piece that has keys.
 template <class C, int COUNT = C::KEYS>
 using SeenKeys = KeyTile<C, COUNT>;
 constexpr bool SKIPS = Spec::KEY_BLOCKS || Spec::MASKS_KEYS;
 
-// The tile's key number i. The whole warp must call this, since a listed tile's overload shuffles.
+// The position of the tile's key number i. The whole warp must call this, since a listed tile's overload shuffles.
 template <class C, int COUNT> INLINE int key_at(const KeyTile<C, COUNT>& keys, int i) { return keys.first_key + i; }
 
 // Calls visit(keys) for each tile of keys of one source. The whole block must call this.
@@ -935,7 +893,9 @@ INLINE Verdict verdict_of(const Keys& keys, int i, int count) {
   return {true, Spec::MASKS_KEYS};
 }
 
-// The key, or for one that the tile lacks, some key that masks and biases have.
+// ---- Biasing and masking one row's scores (cuda/row_mask.h)
+
+// A key that is safe to look up in masks and biases: this one, or another if it is only padding.
 INLINE int existing_key(const RowTile& tile, int key) {
   return Spec::KEY_BLOCKS ? max(key, tile.request.keys.begin) : clamp(key, tile.keys.begin, tile.keys.end - 1);
 }
@@ -967,6 +927,41 @@ struct RowMask {
       : args(args), tile(tile), head(tile.head(row)), query(tile.query(row)),
         seen(keys_seen(args, tile.request, query)), tests(tests) {}
 };
+
+// ---- What all attention kernels use (cuda/attention.h)
+
+constexpr int SCHEDULER_BYTES = 160;
+
+template <class F, int RUN, int LANES> struct Basis;  // Only kernels with a rotated format define it.
+
+// A block's shared memory begins with the scheduler's bytes. Users of the rest take turns, with a barrier between them.
+template <class T, int OFFSET = SCHEDULER_BYTES>
+INLINE T& shared_memory() {
+  extern __shared__ uint4 dynamic_shared[];
+  return *reinterpret_cast<T*>(dynamic_shared + OFFSET / 16);
+}
+
+// Kernels read page 0 in place of a bad page, so a pool with no pages must keep them from reading at all.
+template <class C>
+INLINE Request checked_request(const Args& args, int index) {
+  Request request = load_request(args, index);
+  if (C::PAGED && args.pages == 0 && request.keys.begin < request.keys.end) request.valid = false, request.keys = {};
+  return request;
+}
+
+constexpr int FIXED_SPLIT_KEYS = 1024, MAX_SPLITS = 256;
+
+// With batch_invariant, the keys in each split of a tile that spans `keys`. It must depend on nothing else.
+template <class C>
+INLINE int fixed_split_keys(int keys) {
+  return max<int>(FIXED_SPLIT_KEYS, ceil_div<uint32>(keys, MAX_SPLITS * C::KEYS) * C::KEYS);
+}
+
+// With batch_invariant, a list loses the padding at its end, which the batch's widest list decides. The whole warp must
+// call this.
+INLINE RowTile trimmed(const Args& args, RowTile tile) {
+  return tile;
+}
 
 // ---- Counters in memory that nobody has cleared (cuda/arrivals.h)
 //
@@ -1184,7 +1179,7 @@ INLINE int find_request(const Args& args, uint32 number) {
   return low;
 }
 
-// It has no rows if the number is spare, or its request is another launch's.
+// The tile of that number. It has no rows if the number is spare, or if another launch serves its request.
 template <class C>
 INLINE RowTile numbered_tile(const Args& args, uint32 number, int kv_head) {
   const int index = find_request<C>(args, number);
@@ -1195,7 +1190,7 @@ INLINE RowTile numbered_tile(const Args& args, uint32 number, int kv_head) {
   return row_tile<C>(args, request, kv_head, first_row_of<C>(args, request, own));
 }
 
-// Of the requests before `end`, this launch serves this many. The whole warp must call this.
+// Counts the requests before `end` that this launch serves. The whole warp must call this.
 INLINE int count_served(const Args& args, int end) {
   int count = 0;
   for (int first = 0; first < end; first += WARP_SIZE) {
@@ -1240,8 +1235,8 @@ INLINE void for_splits(const Args& args, Attend attend) {
 
 constexpr float SLACK = 8 / LOG2_E;
 
-// Weights in float16 should be large, to keep their bits. In bfloat16 they must sum to less than 1, since values may be
-// nearly as large as a float32.
+// The weights' shift. In float16 they should be large, to keep their bits. In bfloat16 they must sum to less than 1,
+// since values may be nearly as large as a float32.
 INLINE float shift_of(const RowTile& tile) {
   return Spec::Q_TYPE == Type::FLOAT16 ? 6 : __clz((tile.keys.end - tile.keys.begin) | 1) - 40;
 }
@@ -1257,7 +1252,7 @@ struct Scaler {
   }
 };
 
-// One row, which the lanes that differ in bits FIRST_BIT up to END_BIT have in common.
+// The softmax of one row. The lanes that share it differ only in the bits from FIRST_BIT up to END_BIT.
 template <int FIRST_BIT, int END_BIT>
 struct OnlineSoftmax {
   float row_max = -0x1.fffffep127f, sum = 0;  // The sum is of this lane's weights.
@@ -1335,7 +1330,7 @@ struct Reader {
   static constexpr int CODE_BYTES = VECTOR * CODE_STRIDE / 8;
   static constexpr int SCALE_BYTES = max(1, F::SCALE_BYTES * (IS_ALONG_TOKENS ? VECTOR : 1));
 
-  // It stays as it was loaded. Nothing touches it before `decode`, so a kernel can compute meanwhile.
+  // A vector's packed bytes. Nothing touches them before `decode`, so a kernel can compute meanwhile.
   struct Vector {
     Bytes<CODE_BYTES, CODE_WIDTH> codes;
     Bytes<SCALE_BYTES, IS_ALONG_TOKENS ? SCALE_WIDTH : SCALE_BYTES> scales, biases;
@@ -1396,15 +1391,15 @@ struct Reader {
     constexpr bool IS_SIGNED = F::ELEMENT == Element::SIGNED;
     const int bit = i * CODE_STRIDE, nibble = HAS_SPLIT_NIBBLES<F> ? code_bit<F>(index * VECTOR) % 8 : 0;
     if constexpr (IS_SIGNED || F::ELEMENT == Element::UNSIGNED) {
-      // Conversions are slow. A code at bit `low` of the mantissa, under an exponent of 23 - low, is worth itself.
+      // Conversions are slow. A code at bit `low` of the mantissa, under an exponent of 23 - low, adds its own value.
       // Flipping a sign bit makes a code unsigned.
       constexpr int OFFSET = IS_SIGNED ? 1 << (F::BITS - 1) : F::ZERO;
       const int low = bit % 16;
       const uint32 field = vector.codes.from(bit - low, low + CODE_STRIDE) >> nibble;
       const uint32 exponent = (127 + 23 - low) << 23, sign = IS_SIGNED ? OFFSET << low : 0;
-      const float raised = float_from_bits(and_xor(field, ONES << low, exponent | sign));
+      const float with_magic = float_from_bits(and_xor(field, ONES << low, exponent | sign));
       const float offset = (1 << (23 - low)) + OFFSET;
-      return F::HALF > 0 && low == 0 ? raised - offset - F::HALF : raised - (offset + F::HALF);
+      return F::HALF > 0 && low == 0 ? with_magic - offset - F::HALF : with_magic - (offset + F::HALF);
     } else {
       return element_of<F>(vector.codes.from(bit, CODE_STRIDE) >> nibble & ONES);
     }
@@ -1447,7 +1442,7 @@ template <Type TYPE> constexpr uint32 ONES = twice(bits_of<TYPE>(1));
 template <Type TYPE> INLINE uint32 pair_add(uint32 a, uint32 b) { return pair_fma<TYPE>(a, ONES<TYPE>, b); }
 template <Type TYPE> INLINE uint32 pair_multiply(uint32 a, uint32 b) { return pair_fma<TYPE>(a, b, twice(0x8000)); }
 
-// For float16 pairs whose mantissas are short enough.
+// This truncates, so the float16 mantissas must be short enough for bfloat16.
 INLINE uint32 half_pair_to_bfloat16(uint32 pair) {
   return prmt(__float_as_uint(low_of<Type::FLOAT16>(pair)), __float_as_uint(high_of<Type::FLOAT16>(pair)), 0x7632);
 }
@@ -1462,12 +1457,12 @@ INLINE uint32 integer_pair(uint32 word, int field, uint32 powers = ONES<TYPE>) {
     constexpr int REACH = MANTISSA / F::BITS * F::BITS;  // one shift serves this many bits
     const int position = field * F::BITS % REACH;
     const uint32 power = (bits_of<TYPE>(1) + ((MANTISSA - position) << MANTISSA));
-    const uint32 raised = and_xor(word >> (field * F::BITS - position), twice(((1 << F::BITS) - 1) << position),
-                                  twice(power | FLIP << position));
+    const uint32 with_magic = and_xor(word >> (field * F::BITS - position), twice(((1 << F::BITS) - 1) << position),
+                                      twice(power | FLIP << position));
     const uint32 offset = twice(0x8000 | power | ZERO << position);
     const uint32 pair =
-        pair_fma<TYPE>(raised, powers, TYPE == Type::FLOAT16 ? pair_multiply<TYPE>(offset, powers) : offset);
-    // The offset has no bit left for a half. A rotated format's comes off the sums.
+        pair_fma<TYPE>(with_magic, powers, TYPE == Type::FLOAT16 ? pair_multiply<TYPE>(offset, powers) : offset);
+    // The offset has no bit left for F::HALF, so that takes an fma. Rotated formats subtract it from the sums instead.
     constexpr uint32 HALVES = twice(bits_of<TYPE>(-1) - (1 << MANTISSA));
     return F::HALF > 0 && !F::IS_ROTATED ? pair_fma<TYPE>(powers, HALVES, pair) : pair;
   } else {
@@ -1542,7 +1537,7 @@ INLINE uint32 table_pair(uint32 word, int field) {
   return prmt(look_up<F>(0, codes), look_up<F>(1, codes), field % 2 ? 0x7351 : 0x6240);
 }
 
-// A pair of a power of two.
+// A power of two, in both halves of a register.
 template <Type TYPE>
 CONSTEXPR uint32 powers_of(float power) {
   uint32 bits = bits_of<TYPE>(1);
@@ -1570,9 +1565,9 @@ INLINE uint32 element_pair(uint32 word, int field) {
 
 // How elements become values of q's type. The softmax magnifies an error in K, so no route rounds K twice.
 enum class Route {
-  UNSCALED,   // They are already.
+  UNSCALED,   // They need no scale.
   FACTORED,   // They stay as they are, and each block's scale goes on its part of the score. This is only for K.
-  ROTATED,    // They stay bare, and K's are always float16. cuda/decode_rotated.h does the rest.
+  ROTATED,    // They stay unscaled, and K's are always float16. cuda/decode_rotated.h does the rest.
   STORED,     // One 16-bit fma scales each pair, with scales as they are stored.
   CONVERTED,  // The same, but the scales are first rounded to q's type.
   WIDENED,    // A float32 fma scales each element.
@@ -1609,7 +1604,7 @@ struct Factors {
 // What mask_mod computes of a row alone, or of a key alone, is a term. One lane can compute it for all.
 
 // This many neighbouring rows get the same answers.
-constexpr int LIKE_ROWS = Spec::GQA;
+constexpr int SAME_MASK_ROWS = Spec::GQA;
 
 struct RowTerms {
   static INLINE RowTerms of(const Args& args, const Request& request, int head, int query) {
@@ -1618,7 +1613,7 @@ struct RowTerms {
   }
 };
 
-// They are the same for all heads of a group.
+// A key's terms are the same for all heads of a group.
 struct KeyTerms {
   static INLINE KeyTerms of(const Args& args, const Request& request, int head, int key) {
     [[maybe_unused]] const int64 b = request.index, h = head, kv_pos = request.kv_origin + key;
@@ -1657,7 +1652,7 @@ template <class C, bool BY_WARPGROUP = false>
 struct WarpRows {
   static constexpr int ROW_TILES = C::ROWS * C::V_PARTS / C::WARPS / 16, KEY_STEPS = C::KEYS / 16;
   static constexpr int V_STEPS = ceil_div(Spec::V_HEAD_DIM, 16 * C::V_PARTS), LANE_KEYS = C::KEYS / 4;
-  static constexpr int ROWS = 2 * ROW_TILES, VALUES = 4 * V_STEPS;  // These are a lane's.
+  static constexpr int ROWS = 2 * ROW_TILES, VALUES = 4 * V_STEPS;  // A lane holds this many.
 
   float out[ROW_TILES][2 * V_STEPS][4] = {};
   OnlineSoftmax<1, 4> softmax[ROW_TILES][2];
@@ -1697,17 +1692,18 @@ struct WarpRows {
   template <class Keys>
   static INLINE void test(const Keys& keys, int first_key, uint32 (&kept)[ROW_TILES][2]) {
     constexpr int WARP_ROWS = 16 * ROW_TILES;
-    constexpr int TESTS = ceil_div(WARP_ROWS % LIKE_ROWS ? WARP_ROWS + LIKE_ROWS - 1 : WARP_ROWS, LIKE_ROWS);
+    constexpr int TESTS =
+        ceil_div(WARP_ROWS % SAME_MASK_ROWS ? WARP_ROWS + SAME_MASK_ROWS - 1 : WARP_ROWS, SAME_MASK_ROWS);
     const Args& args = keys.args;
     const RowTile& tile = keys.tile;
     const int key = existing_key(tile, key_at(keys, first_key + lane_index()));
-    const int first = first_row() - uint32(tile.first_row + first_row()) % LIKE_ROWS;
+    const int first = first_row() - uint32(tile.first_row + first_row()) % SAME_MASK_ROWS;
     const KeyTerms of_key = KeyTerms::of(args, tile.request, tile.head(0), key);
     RowTerms own = {};
-    if (const int row = first + lane_index() * LIKE_ROWS; lane_index() < TESTS)
+    if (const int row = first + lane_index() * SAME_MASK_ROWS; lane_index() < TESTS)
       own = RowTerms::of(args, tile.request, tile.head(row), tile.query(row));
     UNROLL for (int n = 0; n < TESTS; ++n) {
-      const int row = first + n * LIKE_ROWS;
+      const int row = first + n * SAME_MASK_ROWS;
       const bool holds = is_kept(args, tile.request, tile.head(row), tile.query(row), key, from_lane(own, n), of_key);
       const uint32 bits = __ballot_sync(ALL_LANES, holds);
       UNROLL for (int m = 0; m < ROW_TILES; ++m)
@@ -1751,10 +1747,10 @@ struct WarpRows {
 
 constexpr int WARPGROUP_SIZE = 128, WARPGROUP_ROWS = 64;
 
-// The shuffle shows ptxas that a warp agrees on it. It serialises any wgmma under a branch that might diverge.
+// The shuffle shows ptxas that this is uniform in a warp. ptxas serialises any wgmma under a branch that may diverge.
 INLINE int warpgroup_index() { return __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP_SIZE, 0); }
 
-// Each thread of three warpgroups has these at the launch: an SM's registers, in whole eights.
+// Each thread starts with this many registers: an SM's, divided among three warpgroups, in multiples of eight.
 constexpr int EVEN_REGISTERS = 65536 / (3 * WARPGROUP_SIZE) / 8 * 8;
 
 // A warpgroup gives registers to the block's pool, or waits until it can take them.
@@ -1835,8 +1831,8 @@ INLINE T& swizzled_shared_memory() {
   return *reinterpret_cast<T*>(aligned_shared + 1024);
 }
 
-// The same object, for the block's first THREADS. Once divergent code has used an address, ptxas keeps it and all the
-// descriptors that follow from it out of the uniform registers. It cannot tell that this is that address.
+// Gives the block's first THREADS the same object, by an address that ptxas cannot trace. Once divergent code has used
+// an address, ptxas keeps it out of the uniform registers, with all the descriptors that follow from it.
 template <int THREADS, class T>
 INLINE T& uniform(T& shared) {
   const uint32 address = __shfl_sync(ALL_LANES, shared_address(&shared) + threadIdx.x / THREADS, 0);
@@ -1929,7 +1925,7 @@ struct Mbarrier {
   }
 };
 
-// It lies in shared memory. Stage is what the tensor cores read, and Note whatever else goes with it.
+// A ring of stages in shared memory. Stage is what the tensor cores read, and Note is its metadata.
 template <class Stage, class Note, int STAGES>
 struct Pipeline {
   Stage stages[STAGES];
@@ -1941,7 +1937,7 @@ struct Pipeline {
     UNROLL for (int i = 0; i < STAGES; ++i) full[i].init(producers), empty[i].init(consumers);
   }
 
-  // A thread's place in the pipeline. Every producer and every consumer takes every turn, in order.
+  // A thread's pipeline state, from which follow its stage and phase. Every thread takes every turn, in order.
   struct Turn {
     Pipeline* pipeline;
     uint32 number = 0;
@@ -1987,10 +1983,10 @@ struct Routed : F {
                                  : IS_DIRECT && IS_INTEGER && F::SCALE == Spec::Q_TYPE ? Route::STORED
                                  : IS_VALUE && IS_INTEGER && IS_PRODUCT                ? Route::CONVERTED
                                                                                        : Route::WIDENED;
-  // It brings the largest element near 2, so that a scale fits float16 whenever its values do.
+  // Dividing by this brings the largest element near 2, so that a scale fits float16 whenever its values do.
   static constexpr float DIVISOR =
       ROUTE == Route::CONVERTED && Spec::Q_TYPE == Type::FLOAT16 ? 1 << clamp(F::BITS - 2, 0, 6) : 1;
-  // Pair n is then channels n and n + 4, which lie half a word apart. The output is put in order before it is turned.
+  // Pair n is then channels n and n + 4, which lie half a word apart. The output is put in order before rotating.
   static constexpr bool IS_INTERLEAVED = ROUTE == Route::CONVERTED && F::IS_ROTATED && F::BITS == 4 && F::HALF > 0;
 };
 
@@ -2038,7 +2034,7 @@ struct PairReader {
     static constexpr bool IS_ROTATED = false;
   };
 
-  // A pair of elements, over the DIVISOR.
+  // A pair of elements, divided by DIVISOR.
   static INLINE uint32 elements(const Vector& vector, int v, int n) {
     if constexpr (F::IS_INTERLEAVED) {
       // This is integer_pair one bit higher in the mantissa, which leaves the offset a bit for the half.
@@ -2088,11 +2084,11 @@ INLINE void deinterleave(Sums& sums) {
 
 template <class F>
 struct CodeHadamard {
-  static constexpr int VECTORS = F::WIDTH / VECTOR / 2;  // These are a lane's.
+  static constexpr int VECTORS = F::WIDTH / VECTOR / 2;  // A lane holds this many.
   static constexpr int LARGEST_SUM = VECTORS * ((1 << min(F::BITS, 8)) - 1);
   static constexpr bool FITS = LARGEST_SUM < 256 && (VECTORS & VECTORS - 1) == 0;
-  // Conversions are slow. A sum that starts from this float's bits is worth itself, plus this.
-  static constexpr float RAISED = 0x1.8p23f;
+  // Conversions are slow. An integer sum that starts from this float's bits reads as the float MAGIC + sum.
+  static constexpr float MAGIC = 0x1.8p23f;
   uint32 words[2][VECTORS];
 
   template <class Codes>
@@ -2119,7 +2115,7 @@ struct CodeHadamard {
     }
   }
 
-  // Vectors v and v + 1 of the result, each item plus RAISED. The whole warp must call this.
+  // Vectors v and v + 1 of the result, each item plus MAGIC. The whole warp must call this.
   INLINE void finish(int v, float (&x)[2][VECTOR]) const {
     UNROLL for (int n = 0; n < VECTOR / 2; ++n) {
       uint32 sums[4];
@@ -2127,7 +2123,7 @@ struct CodeHadamard {
           " {%10, %10, %10, %10};"
           : "=r"(sums[0]), "=r"(sums[1]), "=r"(sums[2]), "=r"(sums[3])
           : "r"(words[0][v]), "r"(words[0][v + 1]), "r"(words[1][v]), "r"(words[1][v + 1]), "r"(signs(0, n)),
-            "r"(signs(1, n)), "r"(__float_as_uint(RAISED)));
+            "r"(signs(1, n)), "r"(__float_as_uint(MAGIC)));
       UNROLL for (int i = 0; i < 4; ++i) x[i / 2][2 * n + i % 2] = __uint_as_float(sums[i]);
     }
     // A constant in all the bytes turns into the first lane's first item.
@@ -2172,6 +2168,38 @@ struct CodeHadamard {
         " sub.u32 %2, p, c; sub.u32 %2, %2, d; sub.u32 %3, q, c; add.u32 %3, %3, d;}"
         : "+r"(a), "+r"(b), "+r"(c), "+r"(d));
   }
+};
+
+// ---- Rotated formats (common/rotation.h)
+//
+// A rotated row holds H (signs * x), where H is the orthonormal Hadamard matrix on each run of hadamard_size channels.
+// Where there are several runs, H also takes twice their mean from each: a reflection, which spreads a large run.
+// H is its own inverse. So attention rotates q as it would a key, and turns its output back by H and then the signs.
+
+// These are the Rudin-Shapiro signs, which spread even a constant row over all channels.
+CONSTEXPR bool is_negated(uint32 channel) {
+  uint32 pairs = channel & channel >> 1;
+  for (int shift = 8; shift > 0; shift /= 2) pairs ^= pairs >> shift;
+  return pairs & 1;
+}
+
+CONSTEXPR int hadamard_size(int width) { return width & -width; }
+CONSTEXPR int hadamard_runs(int width) { return width / hadamard_size(width); }
+
+// This is hadamard_size^-1/2, rounded once.
+CONSTEXPR float hadamard_factor(int width) {
+  float factor = 1;
+  int size = hadamard_size(width);
+  for (; size >= 4; size /= 4) factor /= 2;
+  return size == 2 ? factor * 0x1.6a09e6p-1f : factor;
+}
+
+// Where a format is centred, each MEAN_BLOCK tokens have one of these as their row of biases. It is aligned to 4.
+// value = element * (j * |j| * scale_unit) + codes[channel] * step, where j is the token's int8 scale.
+template <int WIDTH>
+struct BlockMean {
+  int8 codes[WIDTH];
+  float step, scale_unit;
 };
 
 // ---- A producer's way from packed rows to a swizzled tile (cuda/hopper/tile_load.h)
@@ -2253,7 +2281,8 @@ struct TileDecode {
     const float inner = Factors<F>(reader.tensor.scale).inner;
     float step = 0;
     UNROLL for (int run = 0; run < RUNS; run += F::SCALES_PER_ROW == 1 ? To::PANELS : 1)
-      UNROLL for (int v = 0; v < RUN_VECTORS; v += ALIKE) step = fmaxf(step, fabsf(Pairs::step(runs[run][v], inner)));
+      UNROLL for (int v = 0; v < RUN_VECTORS; v += SAME_SCALE)
+        step = fmaxf(step, fabsf(Pairs::step(runs[run][v], inner)));
     return step * Pairs::REACH;
   }
 
@@ -2274,16 +2303,16 @@ struct TileDecode {
   using Row = Basis<F, RUN_VECTORS * VECTOR, KEY_LANES>;
   static constexpr Type TYPE = Spec::Q_TYPE;
   static constexpr int LANE_CHANNELS = F::WIDTH / KEY_LANES;
-  static constexpr int ALIKE =  // So many vectors have the same scale.
+  static constexpr int SAME_SCALE =  // This many vectors have the same scale.
       F::CHANNEL_BLOCK % (RUN_VECTORS * VECTOR) == 0 ? RUN_VECTORS : F::CHANNEL_BLOCK == 16 ? 2 : 1;
   static constexpr bool ROTATES_CODES =
       F::IS_INTEGER && F::IS_PRODUCT && F::SCALES_PER_ROW == 1 && CodeHadamard<F>::FITS;
-  // Where a key's two lanes need the same scale and bias, each can load one and trade.
+  // Where a key's two lanes need the same scale and bias, each can load one, and they swap.
   // That costs a shuffle, so only MLA does it, to ask for each byte once.
-  static constexpr bool TRADES =
+  static constexpr bool SWAPS_SCALES =
       Spec::V_IN_K && F::HAS_BIAS && F::CHANNEL_BLOCK % (KEY_LANES * RUN_VECTORS * VECTOR) == 0;
 
-  static INLINE void trade(Vector (&vectors)[RUN_VECTORS]) {
+  static INLINE void swap_scales(Vector (&vectors)[RUN_VECTORS]) {
     const auto own = vectors[0].scales, other = from_lane(own, lane_index() ^ 1);
     const bool has_bias = threadIdx.x % KEY_LANES;
     UNROLL for (Vector& each : vectors) each.scales = has_bias ? other : own, each.biases = has_bias ? own : other;
@@ -2294,7 +2323,7 @@ struct TileDecode {
   INLINE void for_vectors(int i, Visit visit) {
     UNROLL for (int panel = 0; panel < To::PANELS; ++panel) {
       const int run = i * To::PANELS + panel;
-      if constexpr (TRADES) trade(runs[run % AHEAD]);
+      if constexpr (SWAPS_SCALES) swap_scales(runs[run % AHEAD]);
       UNROLL for (int v = 0; v < RUN_VECTORS; ++v) visit(runs[run % AHEAD][v], panel, v);
       if (run + AHEAD < RUNS) fetch(run + AHEAD);
     }
@@ -2327,7 +2356,7 @@ struct TileDecode {
       place(to, i, n / RUN_VECTORS, n % RUN_VECTORS) = packed(x[n]);
   }
 
-  // The bare codes turn back exactly. Then the row's one scale goes on.
+  // The unscaled codes are rotated back exactly, and then multiplied by the row's one scale.
   INLINE void rotate_codes(To& to, int i, float inner) {
     CodeHadamard<F> row;
     float step;
@@ -2336,7 +2365,7 @@ struct TileDecode {
       row.set(panel * RUN_VECTORS + v, vector.codes);
     });
     row.combine_vectors();
-    // Without its last two bits, the step times RAISED is exact.
+    // Without its last two bits, the step times MAGIC is exact.
     step = float_from_bits(__float_as_uint(step) & ~3u);
     const float lane_step = float_from_bits(__float_as_uint(step) ^ threadIdx.x << 31);  // Odd lanes negate it.
     UNROLL for (int first = 0; first < row.VECTORS; first += 2) {
@@ -2346,9 +2375,9 @@ struct TileDecode {
         UNROLL for (int c = 0; c < VECTOR; ++c) {
           const int channel = (n / RUN_VECTORS * KEY_LANES * RUN_VECTORS + n % RUN_VECTORS) * VECTOR + c;
           const bool lanes_differ = is_negated(channel) != is_negated(channel + RUN_VECTORS * VECTOR);
-          const float own = lanes_differ ? lane_step : step, offset = own * row.RAISED, sum = x[n % 2][c];
+          const float own = lanes_differ ? lane_step : step, offset = own * row.MAGIC, sum = x[n % 2][c];
           // With bfloat16's range, the offset could overflow.
-          if constexpr (TYPE == Type::BFLOAT16) x[n % 2][c] = (sum - row.RAISED) * (is_negated(channel) ? -own : own);
+          if constexpr (TYPE == Type::BFLOAT16) x[n % 2][c] = (sum - row.MAGIC) * (is_negated(channel) ? -own : own);
           else x[n % 2][c] = is_negated(channel) ? fmaf(sum, -own, offset) : fmaf(sum, own, -offset);
         }
         place(to, i, n / RUN_VECTORS, n % RUN_VECTORS) = packed(x[n % 2]);
@@ -2373,12 +2402,12 @@ struct TileDecode {
   // The compiler drops those of the Reader's loads that are replaced here.
   INLINE void fetch(int run) {
     PackedRow row = rows[run / To::PANELS];
-    if (TRADES && threadIdx.x % KEY_LANES) row.scales = row.biases;
+    if (SWAPS_SCALES && threadIdx.x % KEY_LANES) row.scales = row.biases;
     const uint32 first = first_vector(run % To::PANELS);
     Vector(&vectors)[RUN_VECTORS] = runs[run % AHEAD];
     UNROLL for (int v = 0; v < RUN_VECTORS; ++v) {
       vectors[v] = Reader::fetch(row, first + v);
-      vectors[v].scales = vectors[v - v % ALIKE].scales, vectors[v].biases = vectors[v - v % ALIKE].biases;
+      vectors[v].scales = vectors[v - v % SAME_SCALE].scales, vectors[v].biases = vectors[v - v % SAME_SCALE].biases;
       if constexpr (HAS_SPLIT_NIBBLES<F>) vectors[v].codes = vectors[v % 2].codes;
     }
     if constexpr (IS_WIDE) {
@@ -2602,8 +2631,8 @@ struct Consumer {
 
   Rows rows;
   uint32 weights[Rows::KEY_STEPS][4];
-  float rescales[2];  // The output still lacks these, if it is_behind the row_max.
-  bool is_behind, has_bad_page;
+  float rescales[2];  // With has_new_max, the output must still be multiplied by these.
+  bool has_new_max, has_bad_page;
 
   INLINE Consumer(const Args& args, const RowTile& tile, HopperShared<C>& shared, int warpgroup)
       : args(args), tile(tile), q(shared.q), turns(shared), first_row(warpgroup * WARPGROUP_ROWS),
@@ -2714,8 +2743,8 @@ struct Consumer {
     float lane_max[2] = {rows.score(0, 0, 0), rows.score(0, 1, 0)};
     for_scores([&](int i, float score) { lane_max[i] = fmaxf(lane_max[i], score); });
     UNROLL for (float& each : lane_max) each = __fmul_rn(each, factor);
-    is_behind = __any_sync(ALL_LANES, softmax[0].needs_rescale(lane_max[0]) || softmax[1].needs_rescale(lane_max[1]));
-    if (is_behind)
+    has_new_max = __any_sync(ALL_LANES, softmax[0].needs_rescale(lane_max[0]) || softmax[1].needs_rescale(lane_max[1]));
+    if (has_new_max)
       UNROLL for (int i = 0; i < 2; ++i) rescales[i] = softmax[i].update_max(lane_max[i]);
 
     // That fma errs by 2^-23 of the row_max, so a large one is subtracted first.
@@ -2728,9 +2757,9 @@ struct Consumer {
   }
 
   INLINE void rescale_output(bool is_shrunk) {
-    if (!is_behind && !is_shrunk) return;
+    if (!has_new_max && !is_shrunk) return;
     UNROLL for (int i = 0; i < 2; ++i) {
-      const float factor = (is_behind ? rescales[i] : 1) * (is_shrunk ? 1 / ValuesNote::SHRINK : 1);
+      const float factor = (has_new_max ? rescales[i] : 1) * (is_shrunk ? 1 / ValuesNote::SHRINK : 1);
       UNROLL for (int n = 0; n < Rows::VALUES; ++n) rows.value(i, n) *= factor;
     }
   }
@@ -2749,7 +2778,7 @@ struct Consumer {
 // The block's first C::THREADS are the consumers, and its last warpgroup is the producer. The producer exits when it
 // has supplied all the keys, so the block's barriers in the merge wait only for the consumers.
 //
-// A rotated K returns to the original basis as it is decoded. V stays rotated until the output is turned.
+// A rotated K returns to the original basis as it is decoded. V stays rotated, and the output is rotated back.
 
 template <class C>
 INLINE void produce(const Args& args, const RowTile& tile, HopperShared<C>& shared) {
@@ -2761,7 +2790,7 @@ INLINE void produce(const Args& args, const RowTile& tile, HopperShared<C>& shar
   cp_async_wait<0>();
 }
 
-// What the output still lacks after a pass over source S.
+// The output must still be multiplied by this after a pass over source S.
 template <class S>
 INLINE float output_factor(const Args& args, const RowTile& tile) {
   return S::template VLoad<S>::outer({S::v(args, tile), tile.kv_head});

@@ -188,7 +188,7 @@ struct Span {
 struct Request {
   int index;
   int first_query, queries;   // Query i lies at first_query + i in q, out and lse.
-  Span keys;                  // These are in use.
+  Span keys;                  // These are the keys in use.
   int64 q_origin, kv_origin;  // These are the positions of query 0 and key 0.
   bool valid;                 // Lengths come unchecked. If they are wrong, `keys` is empty.
 };
@@ -226,20 +226,7 @@ INLINE Span keys_seen(const Args& args, const Request& request, int query) {
   return seen;
 }
 
-// An entry of a query's list in key_blocks.
-INLINE int64 listed_block(const Args& args, const Request& request, int kv_head, int query, int entry) {
-  const int list = uint32(query) / uint32(args.block_queries);
-  return load_integer(args.key_blocks.at(request.index, kv_head, list, entry), args.key_blocks.type);
-}
-
-// The part of `within` that lies in a block. A negative block has no keys.
-INLINE Span keys_of_block(const Args& args, int64 block, Span within) {
-  const int64 first = clamp<int64>(block, -1, 1ll << 31) * args.block_keys;
-  return {int(clamp<int64>(first, within.begin, within.end)),
-          int(clamp<int64>(first + args.block_keys, within.begin, within.end))};
-}
-
-// Schedulers divide keys by these numbers, which leave out a cache's hidden ones.
+// A key's number for the schedulers, which do not count a cache's hidden keys.
 INLINE int scheduled_number(const Request& request, int position) {
   return position;
 }
@@ -249,7 +236,7 @@ INLINE Span keys_scheduled(const Args& args, const Request& request, int query) 
   return {scheduled_number(request, seen.begin), scheduled_number(request, seen.end)};
 }
 
-// What follows the scale and the softcap. Here and in is_kept, the query and the key must exist.
+// Applies bias, ALiBi and score_mod to a capped score. Here and in is_kept, the query and the key must exist.
 INLINE float adjust_score(const Args& args, const Request& request, int head, int query, int key, float score) {
   [[maybe_unused]] const int64 q_pos = request.q_origin + query, kv_pos = request.kv_origin + key;
   if constexpr (Spec::BIAS) score += load_float(args.bias.at(request.index, head, query, key), args.bias.type);
@@ -267,7 +254,7 @@ INLINE bool is_kept(const Args& args, const Request& request, int head, int quer
   return kept;
 }
 
-// The logit that joins a row's denominator, once.
+// The attention sink: a logit that joins a row's denominator once, and has no value.
 INLINE float sink_of(const Args& args, int head) {
   return args.sinks.data ? load_float(args.sinks.at(head), args.sinks.type) : -INF;
 }
@@ -283,7 +270,7 @@ struct RowTile {
   Span keys;            // Some row sees each of these keys, and a kernel must read no others.
   Span seen_by_all;     // keys_seen gives this part of `keys` to every row.
   int origin;           // The first tile of keys begins here, which may be a little before keys.begin.
-  // Rows past the last stand for the last, so that padding needs no guards until it is stored.
+  // Rows past the last read as the last, so that padding needs no guards until it is stored.
   INLINE int query(int row) const { return uint32(first_row + min(row, rows - 1)) / Spec::GQA; }
   INLINE int head(int row) const { return kv_head * Spec::GQA + uint32(first_row + min(row, rows - 1)) % Spec::GQA; }
   INLINE const char* q_row(const Args& args, int row) const {
@@ -317,7 +304,7 @@ INLINE int count_row_tiles(const Args& args, const Request& request) {
   return Spec::KEY_BLOCKS ? each * ceil_div<uint32>(request.queries, args.block_queries) : each;
 }
 
-// It may lie past the last row, in the last block of queries. Such a tile has no rows.
+// The first row of a request's tile. In the last block of queries it may lie past the end, and that tile has no rows.
 template <class C>
 INLINE int first_row_of(const Args& args, const Request& request, int number) {
   if constexpr (!Spec::KEY_BLOCKS) return number * C::ROWS;
@@ -355,13 +342,13 @@ INLINE RowTile split_of(const RowTile& tile, int split, int splits) {
 // its STORAGE, PAGED, and k(args, tile) and v(args, tile), which give their arrays. The schedule has at least ROWS,
 // KEYS and ALIGN.
 
-// Each back end has a KeyTile of its own for the two that a KVCache has.
+// Where a source's keys lie. Each back end specialises KeyTile for a KVCache's pages and unquantized rows.
 enum class Storage { ARRAYS, CACHE_PAGES, CACHE_ROWS };
 
 // The arrays of K or of V, each indexed [page, KV head, slot]. Without pages, that is [request, KV head, key].
 struct Tensor {
   const Array<3>&codes, &scales, &biases;
-  float scale;  // This is the tile's KV head's.
+  float scale;  // This is the tensor scale of the tile's KV head.
 };
 
 struct Place {
@@ -381,7 +368,7 @@ struct KeyTile {
   const RowTile& tile;
   int first_key;
 
-  // Where several workers take turns at a step of C::KEYS keys, each says which it is.
+  // Several warps may divide each step of C::KEYS keys. Then `turn` is the warp's number.
   static INLINE KeyTile first(const Args& args, const RowTile& tile, int turn = 0) {
     return {args, tile, tile.origin + turn * COUNT};
   }
@@ -1323,26 +1310,26 @@ struct Denominator {
 enum class Along { ROWS, TOKENS };
 
 template <class C> constexpr int PADDED_ROWS = round_up(C::ROWS, LANES);
-// Gives each tile that some row sees. A tile lasts until the second after it is asked for, so a kernel can look ahead.
+// Gives each tile that some row sees. The last two stay valid, so that a kernel can look one tile ahead.
 template <class C, Along ALONG>
 struct KeyTiles {
   using Tile = Keys<C>;
 
   Tile tiles[2];
-  int turn;
+  int newest;
   INLINE KeyWalk<C> start(const Args& args, const RowTile& tile) {
-    turn = 0;
+    newest = 0;
     return {args, tile};
   }
 
   NOINLINE const Tile* next(KeyWalk<C>& walk) {
-    Tile& keys = tiles[turn ^= 1];
+    Tile& keys = tiles[newest ^= 1];
     walk.fill(keys);
     return &keys;
   }
 };
 
-// ---- What follows the scale and the softcap (cpu/adjuster.h)
+// ---- Bias, ALiBi and score_mod (cpu/adjuster.h)
 //
 // This is adjust_score of common/attention.h over vectors. It also adjusts hidden scores, which are then replaced.
 
@@ -1417,11 +1404,13 @@ template <class C> using Scores = Floats[C::KEYS / LANES];
 // A Dot says what a lane of an operand holds: DEPTH values, which one instruction multiplies and adds together.
 
 struct Float32Dot {
+  using Sums = Floats;
   static constexpr int DEPTH = 1;
+  static INLINE Floats broadcast(const float* x) { return splat(*x); }
   static INLINE Floats pack(const Floats* x) { return *x; }
   static INLINE void add(Floats& sum, Floats a, Floats b) { add_product(sum, a, b); }
 };
-struct BFloat16Dot {
+struct BFloat16Dot : Float32Dot {
   static constexpr int DEPTH = 2;
 
   static INLINE Floats pack(const Floats* x) {
@@ -1432,21 +1421,26 @@ struct BFloat16Dot {
 
   static INLINE void add(Floats& sum, Floats a, Floats b) { asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); }
 };
-// A fragment is the part of a product that is in registers: up to this many vectors of rows, by this many columns.
-constexpr int FRAGMENT_VECTORS = 3, FRAGMENT_COLUMNS = min(REGISTERS / 4, LANES);
+// A fragment is the part of a product that is in registers: a few vectors of rows, by this many columns.
+constexpr int COLUMNS = min(REGISTERS / 4, LANES);
 
-// sums[n][i] += a[n][step] * b[i * ACROSS + step * ALONG], for each step from `begin` up to `end`.
+// sums[n][i] += a[n][step] * b[i * ACROSS + step * ALONG], for each step from `begin` up to `end`. They go in twos.
 template <class Dot, int ACROSS, int ALONG, int VECTORS, int LENGTH>
-INLINE void gemm(Floats (&sums)[VECTORS][FRAGMENT_COLUMNS], const Floats (*a)[LENGTH], const float* b, int begin,
+INLINE void gemm(typename Dot::Sums (&sums)[VECTORS][COLUMNS], const Floats (*a)[LENGTH], const float* b, int begin,
                  int end) {
-  _Pragma("GCC unroll 2") for (int64 step = begin; step < end; step++) {
-    Floats x[VECTORS];
-    UNROLL for (int n = 0; n < VECTORS; n++) x[n] = a[n][step];
-    UNROLL for (int i = 0; i < FRAGMENT_COLUMNS; i++) {
-      const Floats y = splat(b[i * ACROSS + step * ALONG]);
-      UNROLL for (int n = 0; n < VECTORS; n++) Dot::add(sums[n][i], x[n], y);
+  const Floats *rows = *a + begin, *const last = *a + end;
+  b += begin * ALONG;
+  NO_UNROLL do {
+    UNROLL for (int step = 0; step < 2; step++) {
+      Floats x[VECTORS];
+      UNROLL for (int n = 0; n < VECTORS; n++) x[n] = rows[n * LENGTH + step];
+      UNROLL for (int i = 0; i < COLUMNS; i++) {
+        const Floats y = Dot::broadcast(b + i * ACROSS + step * ALONG);
+        UNROLL for (int n = 0; n < VECTORS; n++) Dot::add(sums[n][i], x[n], y);
+      }
     }
-  }
+    b += 2 * ALONG;
+  } while ((rows += 2) != last);
 }
 
 // Calls visit(Constant<count>), for a count from 1 to MOST.
@@ -1501,7 +1495,142 @@ NOINLINE inline void store_rows(const Args& args, const RowTile& tile, const Par
   }
 }
 
-// ---- The batch as a whole (cpu/batch.h)
+// ---- Prefill's products in floating point (cpu/prefill_float.h)
+//
+// Each key tile is dequantized once into a buffer, from which a product broadcasts. `first` is a fragment's first
+// vector of rows, and it has `count` of them.
+
+// The scores or weights of a vector of rows. An odd length spreads a fragment's over the cache's sets.
+template <class C> using RowScores = Floats[C::KEYS + 1];
+
+template <class C>
+struct FloatTileQK {
+  using K = typename C::K;
+  using Dot = typename C::Dot;
+  static constexpr int DEPTH = Dot::DEPTH, STEPS = round_up(Q_VECTORS, DEPTH) * LANES / DEPTH;
+  // Rotating q rounds it. That is harmless only in a wider type than its own, so otherwise the keys are turned back.
+  static constexpr bool ROTATES_Q = K::IS_ROTATED && DEPTH == 1 && Spec::Q_TYPE != Type::FLOAT32;
+  static constexpr bool TURNS_K_BACK = K::IS_ROTATED && !ROTATES_Q;
+  static constexpr int PITCH = (STEPS / LANES | 1) * LANES;
+
+  Floats q[C::ROWS / LANES][STEPS], keys[C::KEYS][PITCH / LANES];
+  Dequantizer<C, K> dequantizer;
+  float late_factor;  // This is the part of the scale that q has not taken.
+
+  NOINLINE void start(const Args& args, const RowTile& tile) {
+    float factor = args.scale * C::k(args, tile).scale * dequantizer.FACTOR;
+    if constexpr (DEPTH > 1) {  // Under a power of two, q stays exact in bfloat16.
+      const float power = max(Floats(Ints(splat(factor)) & 0x7f800000)[0], 0x1p-126f);
+      late_factor = factor / power, factor = power;
+    }
+    for (int n = 0; n < ceil_div(tile.rows, LANES); n++) {
+      Floats rows[LANES][STEPS * DEPTH / LANES];
+      NO_UNROLL for (int lane = 0; lane < LANES; lane++) {
+        if constexpr (Q_VECTORS % DEPTH != 0) rows[lane][Q_VECTORS] = Floats{};
+        load_q(rows[lane], args, tile, n * LANES + lane, factor);
+        if constexpr (ROTATES_Q) rotate<K::WIDTH>(rows[lane]);
+      }
+      NO_UNROLL for (int c = 0; c < STEPS / LANES; c++) {
+        Floats square[LANES];
+        UNROLL for (int lane = 0; lane < LANES; lane++) square[lane] = Dot::pack(rows[lane] + c * DEPTH);
+        transpose(square);
+        UNROLL for (int i = 0; i < LANES; i++) q[n][c * LANES + i] = square[i];
+      }
+    }
+  }
+
+  NOINLINE void load(const Tokens<C, K>& k, Span tokens) {
+    dequantizer.load(k);
+    for (int token = tokens.begin; token < tokens.end; token++) {
+      const char* codes = k.codes[token];
+      Floats turned[Q_VECTORS];
+      if constexpr (TURNS_K_BACK) {
+        for (int c = 0; c < Q_VECTORS; c++) turned[c] = dequantizer.values(codes, token, c * LANES);
+        rotate_back<K::WIDTH>(turned);
+      }
+      const auto key = [&](int channel, auto width) INLINE_LAMBDA {
+        return TURNS_K_BACK ? turned[channel / LANES] : dequantizer.values(codes, token, channel, width);
+      };
+      for_steps<K::WIDTH, DEPTH * LANES>([&](int channel, auto width) INLINE_LAMBDA {
+        Floats x[2] = {key(channel, Constant<min(width.VALUE, LANES)>{})};
+        if constexpr (width.VALUE > LANES) x[1] = key(channel + LANES, Constant<width.VALUE - LANES>{});
+        keys[token][channel / (DEPTH * LANES)] = Dot::pack(x);
+      });
+    }
+  }
+
+  template <int VECTORS>
+  NOINLINE void multiply(RowScores<C>* scores, int first, Span tokens, const Tokens<C, K>* ahead) {
+    // After a loud channel each addition rounds coarsely, so a chain of them has at most this many steps.
+    constexpr int CHAIN = Spec::Q_TYPE == Type::FLOAT32 ? 64 : 128, USED = DEPTH > 1 ? STEPS : round_up(K::WIDTH, 2);
+    for (int token = tokens.begin; token < tokens.end; token += COLUMNS) {
+      if (ahead) ahead->template prefetch<C::KEYS / COLUMNS>(token / COLUMNS);
+      NO_UNROLL for (int step = 0; step < USED; step += CHAIN) {
+        Floats dots[VECTORS][COLUMNS] = {};
+        const int end = USED % CHAIN ? min(step + CHAIN, USED) : step + CHAIN;
+        gemm<Dot, PITCH, 1>(dots, q + first, floats_of(keys[token]), step, end);
+        const auto for_dots = [&](auto visit) INLINE_LAMBDA {
+          UNROLL for (int n = 0; n < VECTORS; n++)
+            UNROLL for (int i = 0; i < COLUMNS; i++)
+              visit(scores[n][token + i], DEPTH > 1 ? dots[n][i] * late_factor : dots[n][i]);
+        };
+        if (step == 0) for_dots([](Floats& score, Floats dot) INLINE_LAMBDA { score = dot; });
+        else for_dots([](Floats& score, Floats dot) INLINE_LAMBDA { score += dot; });
+      }
+    }
+  }
+};
+
+template <class C>
+struct FloatTilePV {
+  using V = typename C::V;
+  using Dot = typename C::Dot;
+  static constexpr int DEPTH = Dot::DEPTH, STEPS = ceil_div(V::WIDTH, COLUMNS);
+  // Pairs run along channels in K and along tokens in V, so only unpacked values can share a buffer.
+  static constexpr bool SHARES_KEYS = Spec::V_IN_K && DEPTH == 1;
+  static constexpr int PITCH = SHARES_KEYS ? FloatTileQK<C>::PITCH : (V_VECTORS | 1) * LANES;
+
+  Floats sums[C::ROWS / LANES][V_VECTORS * LANES], own_values[SHARES_KEYS ? 1 : C::KEYS / DEPTH][PITCH / LANES];
+  const float* values;
+  Dequantizer<C, V> dequantizer;
+
+  INLINE void start(int vectors) { __builtin_memset(sums, 0, vectors * sizeof sums[0]); }
+
+  NOINLINE void load(const Tokens<C, V>& v, Span tokens, const FloatTileQK<C>& qk) {
+    values = floats_of(SHARES_KEYS ? +qk.keys[0] : +own_values[0]);
+    if constexpr (!SHARES_KEYS) {
+      dequantizer.load(v);
+      for (int token = tokens.begin; token < tokens.end; token += DEPTH)
+        for_steps<V::WIDTH>([&](int channel, auto width) INLINE_LAMBDA {
+          Floats x[DEPTH];
+          UNROLL for (int i = 0; i < DEPTH; i++)
+            x[i] = dequantizer.values(v.codes[token + i], token + i, channel, width);
+          own_values[token / DEPTH][channel / LANES] = Dot::pack(x);
+        });
+    }
+  }
+
+  template <int VECTORS>
+  NOINLINE void multiply(RowScores<C>* weights, const Floats* rescale, int first, Span tokens,
+                         const Tokens<C, V>* ahead) {
+    if constexpr (DEPTH > 1)
+      for (int n = 0; n < VECTORS; n++)
+        for (int token = tokens.begin; token < tokens.end; token += DEPTH)
+          weights[n][token / DEPTH] = Dot::pack(weights[n] + token);
+    NO_UNROLL for (int step = 0; step < STEPS; step++) {
+      if (ahead) ahead->template prefetch<STEPS>(step);
+      Floats added[VECTORS][COLUMNS] = {};
+      gemm<Dot, 1, PITCH>(added, weights, values + step * COLUMNS, tokens.begin / DEPTH, tokens.end / DEPTH);
+      UNROLL for (int n = 0; n < VECTORS; n++)
+        UNROLL for (int i = 0; i < COLUMNS; i++) {
+          Floats& sum = sums[first + n][step * COLUMNS + i];
+          sum = sum * rescale[n] + added[n][i];
+        }
+    }
+  }
+};
+
+// ---- Checking the batch, and clearing its padding (cpu/batch.h)
 //
 // The host does not read lengths or page tables, so every launch checks all requests before it writes anything.
 
@@ -1706,40 +1835,37 @@ inline Status run_tiles(const Args& args, const Pool& pool, int threads) {
 
 // ---- Attention for many rows (cpu/prefill.cpp)
 //
-// Lanes are rows, so the softmax needs no sum across lanes. Both products broadcast K or V from a buffer, into which
-// each key tile is dequantized once.
+// Lanes are rows, so the softmax needs no sum across lanes.
 
 template <class C>
 struct Prefill {
   using Config = C;
   using K = typename C::K;
   using V = typename C::V;
-  using Dot = typename C::Dot;
   using Tile = typename KeyTiles<C, Along::ROWS>::Tile;
   static constexpr int TASKS_PER_THREAD = 2, INVARIANT_SPLITS = 1;
-  static constexpr int KEYS = C::KEYS, ROW_VECTORS = C::ROWS / LANES, COLUMNS = FRAGMENT_COLUMNS, DEPTH = Dot::DEPTH;
-  static constexpr int Q_STEPS = round_up(Q_VECTORS, DEPTH) * LANES / DEPTH;  // A packed row has this many lanes.
-  // Rotating q rounds it. That is harmless only in a wider type than its own, so otherwise the keys are turned back.
-  static constexpr bool ROTATES_Q = K::IS_ROTATED && DEPTH == 1 && Spec::Q_TYPE != Type::FLOAT32;
-  static constexpr bool TURNS_K_BACK = K::IS_ROTATED && !ROTATES_Q;
-  // Pairs run along channels in K and along tokens in V, so only unpacked values can share a tile.
-  static constexpr bool SHARES_TILE = Spec::V_IN_K && DEPTH == 1;
+  static constexpr int ROW_VECTORS = C::ROWS / LANES, FRAGMENT_VECTORS = C::FRAGMENT_VECTORS;
 
-  Floats q[ROW_VECTORS][Q_STEPS], sums[ROW_VECTORS][V_VECTORS * LANES];
+  typename C::QK qk;
+  typename C::PV pv;
   Floats row_max[ROW_VECTORS], row_sum[ROW_VECTORS];
   Ints seen_begin[ROW_VECTORS], seen_end[ROW_VECTORS];  // These are each row's keys_seen.
-  // Odd numbers of vectors to a row spread a column over the cache's sets.
-  Floats k_tile[KEYS][Q_STEPS / LANES | 1], v_tile[SHARES_TILE ? 1 : KEYS / DEPTH][V_VECTORS | 1];
-  Floats scores[FRAGMENT_VECTORS][KEYS + 1], rescale[FRAGMENT_VECTORS];
+  RowScores<C> scores[FRAGMENT_VECTORS];
   KeyTiles<C, Along::ROWS> tiles;
   Adjuster<C, Along::ROWS> adjuster;
   Tokens<C, K> k;
   Tokens<C, V> v;
-  Dequantizer<C, K> k_dequantizer;
-  Dequantizer<C, V> v_dequantizer;
-  float late_factor;  // This is the part of the scale that q has not taken.
 
   NOINLINE void attend(const Args& args, const RowTile& tile, Partial* partials) {
+    const int vectors = ceil_div(tile.rows, LANES);
+    if (!accumulate(qk, pv, args, tile)) return clear(partials, tile.rows);
+    for (int n = 0; n < vectors; n++) write(partials + n * LANES, n, tile, C::v(args, tile).scale);
+  }
+
+ private:
+  // Returns whether there were any keys.
+  template <class QK, class PV>
+  INLINE bool accumulate(QK& qk, PV& pv, const Args& args, const RowTile& tile) {
     const int vectors = ceil_div(tile.rows, LANES);
     auto walk = tiles.start(args, tile);
     const auto locate_next = [&]() INLINE_LAMBDA {
@@ -1749,13 +1875,12 @@ struct Prefill {
       return keys;
     };
     const Tile* next = locate_next();
-    if (!*next) return clear(partials, tile.rows);
-    start(args, tile);
-    adjuster.set_rows(args, tile);
+    if (!*next) return false;
+    start(args, tile), qk.start(args, tile), pv.start(vectors);
     while (*next) {
       const Tile& keys = *next;
-      if constexpr (Spec::V_IN_K) dequantize_once(tokens_seen(keys, 0, vectors));
-      else dequantize(tokens_seen(keys, 0, vectors));
+      if (const Span tokens = tokens_seen(keys, 0, vectors); tokens.begin < tokens.end)
+        qk.load(k, tokens), pv.load(v, tokens, qk);
       adjuster.set_keys(args, tile, keys);
       next = locate_next();
 
@@ -1764,15 +1889,19 @@ struct Prefill {
         const Span tokens = tokens_seen(keys, first, first + count);
         if (tokens.begin == tokens.end) continue;
         const bool prefetches = *next && first + count == vectors;
-        with_constant<FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA { qk<n.VALUE>(first, tokens, prefetches); });
+        with_constant<FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA {
+          qk.template multiply<n.VALUE>(scores, first, tokens, prefetches ? &k : nullptr);
+        });
+        Floats rescale[FRAGMENT_VECTORS];
         for (int n = 0; n < count; n++) rescale[n] = online_softmax(scores[n], args, tile, keys, first + n, tokens);
-        with_constant<FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA { pv<n.VALUE>(first, tokens); });
+        with_constant<FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA {
+          pv.template multiply<n.VALUE>(scores, rescale, first, tokens, prefetches && !Spec::V_IN_K ? &v : nullptr);
+        });
       }
     }
-    for (int n = 0; n < vectors; n++) write(partials + n * LANES, n, tile, C::v(args, tile).scale);
+    return true;
   }
 
- private:
   // The whole columns of tokens that cover what is seen by the vectors of rows from `first` up to `end`.
   INLINE Span tokens_seen(const Tile& keys, int first, int end) const {
     Span seen;
@@ -1783,103 +1912,17 @@ struct Prefill {
   }
 
   NOINLINE void start(const Args& args, const RowTile& tile) {
-    float factor = args.scale * C::k(args, tile).scale * k_dequantizer.FACTOR;
-    if constexpr (DEPTH > 1) {  // Under a power of two, q stays exact in bfloat16.
-      const float power = max(Floats(Ints(splat(factor)) & 0x7f800000)[0], 0x1p-126f);
-      late_factor = factor / power, factor = power;
-    }
+    adjuster.set_rows(args, tile);
     for (int n = 0; n < ceil_div(tile.rows, LANES); n++) {
-      Floats rows[LANES][Q_STEPS * DEPTH / LANES];
       NO_UNROLL for (int lane = 0; lane < LANES; lane++) {
-        if constexpr (Q_VECTORS % DEPTH != 0) rows[lane][Q_VECTORS] = Floats{};
-        load_q(rows[lane], args, tile, n * LANES + lane, factor);
-        if constexpr (ROTATES_Q) rotate<K::WIDTH>(rows[lane]);
         const Span seen = keys_seen(args, tile.request, tile.query(n * LANES + lane));
         seen_begin[n][lane] = max(seen.begin, tile.keys.begin), seen_end[n][lane] = min(seen.end, tile.keys.end);
       }
-      NO_UNROLL for (int c = 0; c < Q_STEPS / LANES; c++) {
-        Floats square[LANES];
-        UNROLL for (int lane = 0; lane < LANES; lane++) square[lane] = Dot::pack(rows[lane] + c * DEPTH);
-        transpose(square);
-        UNROLL for (int i = 0; i < LANES; i++) q[n][c * LANES + i] = square[i];
-      }
       row_max[n] = splat(-INF), row_sum[n] = Floats{};
-      for (Floats& sum : sums[n]) sum = Floats{};
     }
   }
 
-  NOINLINE void dequantize(Span tokens) {
-    k_dequantizer.load(k);
-    v_dequantizer.load(v);
-    for (int token = tokens.begin; token < tokens.end; token++) {
-      Floats turned[Q_VECTORS];
-      if constexpr (TURNS_K_BACK) {
-        for (int c = 0; c < Q_VECTORS; c++) turned[c] = k_dequantizer.values(k.codes[token], token, c * LANES);
-        rotate_back<K::WIDTH>(turned);
-      }
-      const auto key = [&](int channel, auto width) INLINE_LAMBDA {
-        return TURNS_K_BACK ? turned[channel / LANES] : k_dequantizer.values(k.codes[token], token, channel, width);
-      };
-      for_steps<K::WIDTH, DEPTH * LANES>([&](int channel, auto width) INLINE_LAMBDA {
-        Floats x[2] = {key(channel, Constant<min(width.VALUE, LANES)>{})};
-        if constexpr (width.VALUE > LANES) x[1] = key(channel + LANES, Constant<width.VALUE - LANES>{});
-        k_tile[token][channel / (DEPTH * LANES)] = Dot::pack(x);
-      });
-    }
-    for (int token = tokens.begin; token < tokens.end; token += DEPTH)
-      for_steps<V::WIDTH>([&](int channel, auto width) INLINE_LAMBDA {
-        Floats x[DEPTH];
-        UNROLL for (int i = 0; i < DEPTH; i++)
-          x[i] = v_dequantizer.values(v.codes[token + i], token + i, channel, width);
-        v_tile[token / DEPTH][channel / LANES] = Dot::pack(x);
-      });
-  }
-
-  NOINLINE void dequantize_once(Span tokens) {
-    k_dequantizer.load(k);
-    for (int token = tokens.begin; token < tokens.end; token += DEPTH)
-      for_steps<K::WIDTH, DEPTH * LANES>([&](int channel, auto width) INLINE_LAMBDA {
-        Floats x[DEPTH][2] = {};
-        UNROLL for (int i = 0; i < DEPTH; i++) {
-          const char* codes = k.codes[token + i];
-          x[i][0] = k_dequantizer.values(codes, token + i, channel, Constant<min(width.VALUE, LANES)>{});
-          if constexpr (width.VALUE > LANES)
-            x[i][1] = k_dequantizer.values(codes, token + i, channel + LANES, Constant<width.VALUE - LANES>{});
-          k_tile[token + i][channel / (DEPTH * LANES)] = Dot::pack(x[i]);
-        }
-        if constexpr (!SHARES_TILE)
-          UNROLL for (int c = 0; c < DEPTH; c++) {
-            const Floats tokens[2] = {x[0][c], x[1][c]};
-            if (channel / LANES + c < V_VECTORS) v_tile[token / DEPTH][channel / LANES + c] = Dot::pack(tokens);
-          }
-      });
-  }
-
-  template <int VECTORS>
-  NOINLINE void qk(int first, Span tokens, bool prefetches) {
-    // After a loud channel each addition rounds coarsely, so a chain of them has at most this many steps.
-    constexpr int CHAIN = Spec::Q_TYPE == Type::FLOAT32 ? 64 : 128, STEPS = DEPTH > 1 ? Q_STEPS : K::WIDTH;
-    for (int token = tokens.begin; token < tokens.end; token += COLUMNS) {
-      if (prefetches) {
-        k.template prefetch<KEYS / COLUMNS>(token / COLUMNS);
-        if constexpr (!Spec::V_IN_K) v.template prefetch<KEYS / COLUMNS>(token / COLUMNS);
-      }
-      NO_UNROLL for (int step = 0; step < STEPS; step += CHAIN) {
-        Floats dots[VECTORS][COLUMNS] = {};
-        const int end = STEPS % CHAIN ? min(step + CHAIN, STEPS) : step + CHAIN;
-        gemm<Dot, sizeof k_tile[0] / 4, 1>(dots, q + first, floats_of(k_tile[token]), step, end);
-        const auto for_dots = [&](auto visit) INLINE_LAMBDA {
-          UNROLL for (int n = 0; n < VECTORS; n++)
-            UNROLL for (int i = 0; i < COLUMNS; i++)
-              visit(scores[n][token + i], DEPTH > 1 ? dots[n][i] * late_factor : dots[n][i]);
-        };
-        if (step == 0) for_dots([](Floats& score, Floats dot) INLINE_LAMBDA { score = dot; });
-        else for_dots([](Floats& score, Floats dot) INLINE_LAMBDA { score += dot; });
-      }
-    }
-  }
-
-  // Turns the scores of the rows in vector n into packed weights, and returns the factors that rescale their sums.
+  // Turns the scores of the rows in vector n into weights, and returns the factors that rescale their sums.
   NOINLINE Floats online_softmax(Floats* x, const Args& args, const RowTile& tile, const Tile& keys, int n,
                                  Span tokens) {
     if constexpr (Spec::SOFTCAP) cap_scores(x + tokens.begin, tokens.end - tokens.begin, args.softcap);
@@ -1904,26 +1947,12 @@ struct Prefill {
     const float headroom = headroom_of(tile);
     Floats added = {};
     for (int token = tokens.begin; token < tokens.end; token += 2) {
-      const Floats p[2] = {softmax_term(x[token], finite, headroom), softmax_term(x[token + 1], finite, headroom)};
-      added += p[0] + p[1];
-      UNROLL for (int i = 0; i < 2; i += DEPTH) x[(token + i) / DEPTH] = Dot::pack(p + i);
+      UNROLL for (int i = 0; i < 2; i++) x[token + i] = softmax_term(x[token + i], finite, headroom);
+      added += x[token] + x[token + 1];
     }
     const Floats factor = softmax_term(before, finite);
     row_sum[n] = row_sum[n] * factor + added;
     return factor;
-  }
-
-  template <int VECTORS>
-  NOINLINE void pv(int first, Span tokens) {
-    constexpr int PITCH = (SHARES_TILE ? sizeof k_tile[0] : sizeof v_tile[0]) / 4;
-    const float* values = floats_of(SHARES_TILE ? +k_tile[0] : +v_tile[0]);
-    NO_UNROLL for (int channel = 0; channel < round_up(V::WIDTH, COLUMNS); channel += COLUMNS) {
-      Floats added[VECTORS][COLUMNS] = {};
-      gemm<Dot, 1, PITCH>(added, scores, values + channel, tokens.begin / DEPTH, tokens.end / DEPTH);
-      UNROLL for (int n = 0; n < VECTORS; n++)
-        UNROLL for (int i = 0; i < COLUMNS; i++)
-          sums[first + n][channel + i] = sums[first + n][channel + i] * rescale[n] + added[n][i];
-    }
   }
 
   // Writes the rows of vector n.
@@ -1934,7 +1963,7 @@ struct Prefill {
     NO_UNROLL for (int c = 0; c < V_VECTORS; c++) {
       Floats square[LANES];
       UNROLL for (int i = 0; i < LANES; i++)
-        square[i] = sums[n][c * LANES + i] * inverse * v_dequantizer.FACTOR * tensor_scale;
+        square[i] = pv.sums[n][c * LANES + i] * inverse * pv.dequantizer.FACTOR * tensor_scale;
       transpose(square);
       UNROLL for (int lane = 0; lane < LANES; lane++)
         if (lane < count) partials[lane].out[c] = square[lane];
@@ -2003,7 +2032,10 @@ struct Config : Source {
   static constexpr int KEYS = 128;
   static constexpr int ALIGN = key_alignment<Source>(KEYS);
   static constexpr bool PREFETCHES = true;
+  static constexpr int FRAGMENT_VECTORS = 3;
   using Dot = BFloat16Dot;
+  using QK = FloatTileQK<Config>;
+  using PV = FloatTilePV<Config>;
 };
 KERNEL int prefill(const Args& args, const Pool& pool, int threads) {
   return run_tiles<Prefill<Config>>(args, pool, threads);

@@ -192,7 +192,7 @@ INLINE int span_channels(int64 width, int64 at) {
   return F::RAGGED ? int(min<int64>(F::WIDTH, width - at * F::WIDTH)) : F::WIDTH;
 }
 
-// Takes the last digit, in base `size`, off `index`. Most arrays fold into few axes, and then need no division.
+// Returns index % size, and leaves index / size. Most arrays fold into few axes, and then need no division.
 INLINE int64 peel(int64& index, int64 size) {
   const int64 whole = index;
   index = whole < size ? 0 : size == 1 ? whole : uint64(whole) / uint64(size);
@@ -1118,7 +1118,7 @@ struct Config : ConfigLayout {
   static constexpr Type VALUE = Type::FLOAT16;
   static constexpr int VALUE_BYTES = size_of(VALUE);
   static constexpr bool RAGGED = false;  // A row's last span may be short.
-  static constexpr int ROW_TOKENS = 1;  // These are handled together.
+  static constexpr int ROW_TOKENS = 1;  // A span covers this many tokens.
   static constexpr bool IS_STAGED = false;  // Values come from an earlier pass, not from the caller.
   static constexpr bool TIES_AWAY = false, SATURATES = true;
 

@@ -1,6 +1,10 @@
 /*# Needs cuda/hopper/wgmma.h, cuda/vectors.h, cuda/unpack.h and cuda/routes.h. #*/
 //% include "cuda/hopper/pairs.h"
 //% include "cuda/hopper/code_hadamard.h"
+//% if not (k.format.rotate or v.format.rotate)
+/*# nvcc looks up is_negated even in a template that is never used. #*/
+//% include "common/rotation.h"
+//% endif
 // ---- A producer's way from packed rows to a swizzled tile (cuda/hopper/tile_load.h)
 //
 // Two lanes share a key, and each takes a run of 32 channels from every panel. Eight lanes then store to all the banks.
