@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from qgen.codegen.cpu import decode, prefill
 from qgen.codegen.plan import Launch, Plan
 from qgen.codegen.variant import Problem, Variant
-from qgen.ir import schedule
-from qgen.ir.schedule import Schedule
+from qgen.ir.schedule import Schedule, pick
 from qgen.ir.target import Target
 
 _MOST_FLOAT_ROWS = 8
@@ -25,19 +24,15 @@ def candidates(variant: Variant, problem: Problem, target: Target) -> tuple[Sche
 
 def plan(variant: Variant, problem: Problem, target: Target, preferred: Sequence[Schedule]) -> Plan:
     """The first launch checks every request, and clears the rows that belong to none."""
-
-    def pick(legal: Sequence[Schedule]) -> Schedule:
-        return legal[0] if variant.spec.batch_invariant else schedule.pick(legal, preferred)
-
     launches: list[Launch] = []
     short = _most_decode_queries(variant, target)
     if _queries_together(problem) <= short:  # Then even long requests have short tiles.
         short = max(short, problem.most_queries)
     if _has_decode(variant, problem, target):
-        module = decode.module(variant, target, pick(candidates(variant, problem, target)))
+        module = decode.module(variant, target, pick(candidates(variant, problem, target), preferred))
         launches.append(Launch(module, "decode", scalars={"min_queries": 0, "max_queries": short}))
     if problem.most_queries > short or not launches:
-        module = prefill.module(variant, target, pick(prefill.schedules(variant, target)))
+        module = prefill.module(variant, target, pick(prefill.schedules(variant, target), preferred))
         served = {"min_queries": short + 1 if launches else 0, "max_queries": problem.q_len}
         launches.append(Launch(module, "prefill", scalars=served))
     if problem.weights:
