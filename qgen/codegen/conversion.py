@@ -57,7 +57,7 @@ class Conversion:
 
     @property
     def statements(self) -> list[Statement]:
-        return print_encoder(self.span.format.encoder, self.dtype)
+        return print_encoder(self.span.format, self.dtype, on_cpu=self.threads is None)
 
     @cached_property
     def table_steps(self) -> list[tuple[float, int]]:

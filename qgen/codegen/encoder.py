@@ -8,6 +8,7 @@ from qgen.codegen import printer
 from qgen.ir.element import Element
 from qgen.ir.encoder import per_element_nodes
 from qgen.ir.expr import REDUCTIONS, Node, Program
+from qgen.ir.format import Format
 
 
 @dataclass(frozen=True)
@@ -19,9 +20,16 @@ class Statement:
     result: str = ""
 
 
-def print_encoder(program: Program, input_dtype: str) -> list[Statement]:
+# Reductions of the values themselves, which the CPU finds on their bits: see cpu/extremes.h.
+_OF_RANGE = {"block_min": "range.low", "block_max": "range.high", "first_largest": "first_largest(blocks, range)"}
+_RANGE = Statement("const Range range = blocks.range();")
+
+
+def print_encoder(format: Format, input_dtype: str, on_cpu: bool) -> list[Statement]:
     """What a block shares is computed once. What varies within it is computed anew in each pass over its elements."""
-    program = _with_clips(program)
+    program = _with_clips(format.encoder)
+    if on_cpu and format.element.kind in ("signed", "unsigned"):
+        program = _with_short_rounding(program, input_dtype)
     varying = per_element_nodes(program)
     constants = {
         position: f"{'real' if node.dtype == 'float32' else 'truth'}({printer.constant(node)})"
@@ -35,7 +43,7 @@ def print_encoder(program: Program, input_dtype: str) -> list[Statement]:
         body, (result,) = printer.print_program(program, printer.EXACT, [position], known, input_dtype)
         return Statement(head, tuple(body), result)
 
-    statements = []
+    statements: list[Statement] = []
     for position, node in enumerate(program.nodes):
         if position in varying or position in constants:
             continue
@@ -44,7 +52,14 @@ def print_encoder(program: Program, input_dtype: str) -> list[Statement]:
             reduction, operand = node.op, node.args[0]
             if reduction == "block_max" and program.nodes[operand].op == "absolute":
                 reduction, operand = "block_amax", program.nodes[operand].args[0]
-            statements.append(over_elements(f"{declared} {reduction}(blocks", operand))
+            of_values = on_cpu and program.nodes[operand].op == "input"
+            if of_values and reduction == "block_amax":
+                statements.append(Statement(f"{declared} blocks.amax();"))
+            elif of_values and reduction in _OF_RANGE:
+                statements += [] if _RANGE in statements else [_RANGE]
+                statements.append(Statement(f"{declared} {_OF_RANGE[reduction]};"))
+            else:
+                statements.append(over_elements(f"{declared} {reduction}(blocks", operand))
         else:
             _, (text,) = printer.print_program(program, printer.EXACT, [position], constants | shared, input_dtype)
             statements.append(Statement(f"{declared} {text};"))
@@ -52,7 +67,8 @@ def print_encoder(program: Program, input_dtype: str) -> list[Statement]:
 
     elements, *sides = program.outputs
     scale, bias, *_ = *((constants | shared)[side] for side in sides), "Real{}", "Real{}"
-    return [*statements, over_elements(f"blocks.finish({scale}, {bias}", elements)]
+    # The CPU takes the last function back, and calls it once it has several groups of blocks' scales.
+    return [*statements, over_elements(f"{'return ' * on_cpu}blocks.finish({scale}, {bias}", elements)]
 
 
 def _with_clips(program: Program) -> Program:
@@ -67,6 +83,15 @@ def _with_clips(program: Program) -> Program:
         return node._replace(op="clip_at_zero") if node.op == "maximum" and is_plus_zero else node
 
     return replace(program, nodes=tuple(map(cheaper, program.nodes)))
+
+
+def _with_short_rounding(program: Program, input_dtype: str) -> Program:
+    """An element that is rounded to bfloat16 only to become an integer needs no care at the ends of that type."""
+    elements, *sides = program.outputs
+    node = program.nodes[elements]
+    if node.op != "round_to" or (input_dtype if node.attr == "input" else node.attr) != "bfloat16":
+        return program
+    return Program((*program.nodes, Node("bfloat16_for_code", "float32", node.args)), (len(program.nodes), *sides))
 
 
 def table_steps(element: Element) -> list[tuple[float, int]]:

@@ -36,19 +36,20 @@ struct ${name} : ${name}Layout {
 //% endif
 ${""}
   template <class Blocks>
-  static INLINE void encode(Blocks& blocks) {
+  static INLINE ${"void" if threads else "auto"} encode(Blocks& blocks) {
+//% set capture = "&" if threads else "="
 //% for statement in conversion.statements
 //% if not statement.result
     ${statement.head}
 //% elif statement.body or statement.head | length + statement.result | length > 73
-    ${statement.head}, [&](Real x, auto own) {
+    ${statement.head}, [${capture}](Real x, auto own) {
 //% for line in statement.body
       ${line}
 //% endfor
       return ${statement.result};
     });
 //% else
-    ${statement.head}, [&](Real x, auto own) { return ${statement.result}; });
+    ${statement.head}, [${capture}](Real x, auto own) { return ${statement.result}; });
 //% endif
 //% endfor
   }

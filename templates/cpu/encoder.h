@@ -6,31 +6,205 @@
 //% include "common/encoder.h"
 //% include "cpu/spans.h"
 //% include "cpu/packing.h"
+//% include "cpu/codes.h"
+//% include "cpu/extremes.h"
 
 // ---- Encoding spans, wherever they lie (cpu/encoder.h)
 
 // Reads fragments of values, over the tensor's scale.
 template <class F>
 struct Reader {
+  // Widening bfloat16 within each half of a vector takes one instruction, and swaps the quarters that packing does.
+  static constexpr bool CAN_SWAP = PACKING_SWAPS && F::VALUE == Type::BFLOAT16 && F::BITS <= 8;
   float tensor_scale;
   bool divides = tensor_scale != 1;
 
-  INLINE void operator()(Real (&x)[VECTORS], const char* address, int count) const {
+  // The scale is positive, so the extremes of the quotients are the quotients of the extremes.
+  INLINE Real over_scale(Real x) const {
+    return !F::IS_STAGED && __builtin_expect(divides, false) ? unscaled(x, tensor_scale) : x;
+  }
+
+  template <bool SWAPPED = false>
+  INLINE void fragment(Fragment& x, const char* address, int count) const {
     Padded<FRAGMENT * F::VALUE_BYTES> padded;
     address = padded(address, count * F::VALUE_BYTES);
-    UNROLL for (int v = 0; v < VECTORS; v++) x[v] = load_floats<F::VALUE>(address + v * LANES * F::VALUE_BYTES);
+    if constexpr (SWAPPED) {
+      const auto bits = load<Vec<uint16>>(address), zeros = Vec<uint16>{};
+      x[0] = Real(shuffle(zeros, bits, [](int i) { return i / 8 * 8 + i % 8 / 2 + i % 2 * 2 * LANES; }));
+      x[VECTORS - 1] = Real(shuffle(zeros, bits, [](int i) { return i / 8 * 8 + i % 8 / 2 + i % 2 * 2 * LANES + 4; }));
+    } else {
+      UNROLL for (int v = 0; v < VECTORS; v++) x[v] = load_floats<F::VALUE>(address + v * LANES * F::VALUE_BYTES);
+    }
     if (!F::IS_STAGED && __builtin_expect(divides, false))
       UNROLL for (int v = 0; v < VECTORS; v++) x[v] = unscaled(x[v], tensor_scale);
   }
 };
 
-// Up to LANES blocks along rows. What a block shares lies in its lane, so one vector operation serves them all.
+// The addresses of up to MOST blocks.
+template <int MOST>
+struct Addresses {
+  char* at[MOST + LANES];
+
+  // Sets LANES of them with two vector stores, however many are wanted.
+  template <int STRIDE>
+  INLINE void fill(int first, char* address) {
+    const auto steps = by_lane<Vec<uint64>>([](int i) { return uint64(i * STRIDE); }) + uint64(address);
+    store(at + first, steps), store(at + first + LANES / 2, steps + uint64(LANES / 2 * STRIDE));
+  }
+};
+
+// What F::encode gives for the blocks in the lanes: their stored scales and biases, and the function of their values.
+template <class Element>
+struct Encoding {
+  Int scales, biases;
+  Element element;
+};
+
+// What F::encode asks of any `Blocks`, given their `find_extremes`.
+template <class F, class Blocks>
+struct Encodable {
+  INLINE Real amax() const {
+    Real found[1];
+    static_cast<const Blocks*>(this)->template find_extremes<Order::MAGNITUDE>(found);
+    return found[0];
+  }
+
+  INLINE Range range() const {
+    Real found[3];
+    static_cast<const Blocks*>(this)
+        ->template find_extremes<Order::SIGNED_HIGH, Order::UNSIGNED_HIGH, Order::UNSIGNED_LOW>(found);
+    return range_of(found[0], found[1], found[2]);
+  }
+
+  template <class Element>
+  INLINE Encoding<Element> finish(Real scale, Real bias, Element element) const {
+    if constexpr (!F::HAS_SCALE) return {Int{}, Int{}, element};
+    else return {stored_scale<F::SCALE>(scale), F::HAS_BIAS ? stored_scale<F::SCALE>(bias) : Int{}, element};
+  }
+};
+
+// Room for N of a type that cannot be assigned, as one that holds a lambda cannot.
+template <class T, int N>
+struct Slots {
+  alignas(T) char bytes[N][sizeof(T)];
+
+  INLINE void set(int at, const T& value) { __builtin_memcpy(bytes[at], &value, sizeof value); }
+  INLINE const T& operator[](int at) const { return *reinterpret_cast<const T*>(bytes[at]); }
+};
+
+// LANES blocks along rows. What a block shares lies in its lane, so one vector operation serves them all.
+template <class F>
+struct BlockGroup : Encodable<F, BlockGroup<F>> {
+  static constexpr bool PAIRS = F::VALUE_BYTES == 2 && 2 * LANES <= FRAGMENT;  // A fragment's bits fill a vector.
+  static constexpr bool SHORT = !F::RAGGED && F::WIDTH <= 2 * FRAGMENT;        // A loop would cost as much as a block.
+  Reader<F> read;
+  char* const* values;
+  const int* channels;
+
+  struct Own {
+    int block;
+    template <class V> INLINE V operator()(const V& shared) const { return shared[block] - V{}; }
+  };
+
+  INLINE int channels_of(int block) const { return F::RAGGED ? channels[block] : F::WIDTH; }
+
+  // Calls visit(bits) with vectors of a block's values as they lie. Its first value stands in for any that are missing.
+  template <class Visit>
+  INLINE void for_bits(int block, Visit visit) const {
+    constexpr int STEP = (PAIRS ? 2 : 1) * LANES * F::VALUE_BYTES, SIZE = FRAGMENT * F::VALUE_BYTES;
+    const char* const first = values[block];
+    for_fragments<F, 4>(channels_of(block), [&](int channel, int present) INLINE_LAMBDA {
+      const char* address = first + channel * F::VALUE_BYTES;
+      char padded[SIZE];
+      if (present < FRAGMENT) {
+        NO_UNROLL for (int at = 0; at < SIZE; at += F::VALUE_BYTES)
+          __builtin_memcpy(padded + at, at < present * F::VALUE_BYTES ? address + at : first, F::VALUE_BYTES);
+        address = padded;
+      }
+      UNROLL for (int at = 0; at < SIZE; at += STEP)
+        visit(PAIRS ? load<Int>(address + at) : bits_of(load_floats<F::VALUE>(address + at)));
+    });
+  }
+
+  // Gives each block's extreme in each of the orders.
+  template <Order... ORDERS>
+  INLINE void find_extremes(Real (&found)[sizeof...(ORDERS)]) const {
+    Real each[sizeof...(ORDERS)][LANES];
+    const auto search = [&](int block) INLINE_LAMBDA {
+      Int best[] = {Extreme<ORDERS, PAIRS>::neutral()...};
+      bool is_first = SHORT;
+      for_bits(block, [&](Int bits) INLINE_LAMBDA {
+        Int* to = best;
+        (Extreme<ORDERS, PAIRS>::take(*to++, bits, is_first), ...);
+        is_first = false;
+      });
+      UNROLL for (unsigned n = 0; n < sizeof...(ORDERS); n++) each[n][block] = from_bits(best[n]);
+    };
+    if constexpr (SHORT) {
+      UNROLL for (int block = 0; block < LANES; block++) search(block);
+    } else {
+      NO_UNROLL for (int block = 0; block < LANES; block++) search(block);
+    }
+    int n = 0;
+    ((found[n] = read.over_scale(Extreme<ORDERS, PAIRS>::template of_each<F::VALUE>(each[n])), n++), ...);
+  }
+
+  template <class Key>
+  INLINE Int highest(Key key) const {
+    Real maxima[LANES];
+    NO_UNROLL for (int block = 0; block < LANES; block++) {
+      Int best = integer(exact::SIGN);
+      for_fragments<F>(channels_of(block), [&](int channel, int present) INLINE_LAMBDA {
+        Fragment x;
+        read.fragment(x, values[block] + channel * F::VALUE_BYTES, present);
+        UNROLL for (int v = 0; v < VECTORS; v++) {
+          const Int at = lane_index() + v * LANES, better = higher(best, key(x[v], Own{block}, at + channel));
+          best = present == FRAGMENT ? better : at < present ? better : best;
+        }
+      });
+      maxima[block] = from_bits(best);
+    }
+    return bits_of(reduce_each(maxima, [](Real a, Real b) { return from_bits(higher(bits_of(a), bits_of(b))); }));
+  }
+
+  // Neighbours lie in one vector, so the blocks' vectors are summed together, and those sums are in the blocks' lanes.
+  template <class Term>
+  INLINE Real sum(Term term) const {
+    constexpr bool WHOLE = !F::RAGGED && F::WIDTH % FRAGMENT == 0;
+    constexpr int RUN = F::WIDTH % (4 * FRAGMENT) == 0 ? 4 : F::WIDTH % (2 * FRAGMENT) == 0 ? 2 : 1;  // fragments
+    PairwiseSum<ceil_div(F::WIDTH, RUN * FRAGMENT)> runs;
+    Real terms[RUN * VECTORS][LANES], sums[RUN * VECTORS];
+    NO_UNROLL for (int first = 0; first < F::WIDTH; first += RUN * FRAGMENT) {
+      NO_UNROLL for (int block = 0; block < LANES; block++) {
+        const char* const address = values[block] + first * F::VALUE_BYTES;
+        UNROLL for (int at = 0; at < RUN; at++) {
+          const int present = WHOLE ? FRAGMENT : clamp(channels_of(block) - first - at * FRAGMENT, 0, FRAGMENT);
+          Fragment x;
+          read.fragment(x, address + at * FRAGMENT * F::VALUE_BYTES, present);
+          UNROLL for (int v = 0; v < VECTORS; v++) {
+            const Real each = term(x[v], Own{block});
+            terms[at * VECTORS + v][block] = WHOLE ? each : lane_index() + v * LANES < present ? each : real(0);
+          }
+        }
+      }
+      NO_UNROLL for (int v = 0; v < RUN * VECTORS; v++) sums[v] = sum_of_each(terms[v]);
+      runs.add(pairwise_sum<RUN * VECTORS>(sums));
+    }
+    return runs.total();
+  }
+
+  INLINE Real size() const { return F::RAGGED ? to_floats(load<Int>(channels)) : real(F::WIDTH); }
+};
+
+// Blocks along rows, which wait until they fill some groups. A group's scales come from a long chain of operations, so
+// all groups' are begun before any is needed.
 template <class F, bool ROTATES = F::IS_ROTATED && !F::IS_STAGED>
 struct ChannelBlocks {
+  static constexpr int GROUPS = F::IS_STAGED ? 1 : clamp(128 / F::WIDTH, 1, 8), MOST = GROUPS * LANES;
   const Output output;
   Reader<F> reader{1};  // The blocks have one tensor scale.
-  int count = 0, channels[LANES];
-  Span<F> spans[LANES];
+  int count = 0, channels[MOST + LANES];
+  Addresses<MOST> values, codes, scales, biases;
 
   INLINE explicit ChannelBlocks(Output output = {}) : output(output) {}
 
@@ -40,117 +214,83 @@ struct ChannelBlocks {
       flush();
       reader = {row.tensor_scale};
     }
-    int block = count;  // Through memory, each span would wait for the last one's store.
-    for (Span<F> span = row + first; first < end; first++, span = span + 1) {
-      spans[block] = span;
-      channels[block] = span_channels<F>(width, first);
-      count = ++block;
-      if (block == LANES) flush(), block = 0;
+    constexpr int SCALE_STRIDE = F::RECORD_BYTES ? F::ROW_BYTES : F::SCALES_PER_ROW * F::SCALE_BYTES;
+    for (int block = count; first < end;) {
+      const Span<F> span = row + first;
+      values.template fill<F::WIDTH * F::VALUE_BYTES>(block, span.values);
+      codes.template fill<F::ROW_BYTES>(block, span.codes);
+      if constexpr (F::HAS_SCALE) scales.template fill<SCALE_STRIDE>(block, scale_address<false>(span));
+      if constexpr (F::HAS_BIAS) biases.template fill<SCALE_STRIDE>(block, scale_address<true>(span));
+      if constexpr (F::RAGGED) store(channels + block, integer(F::WIDTH));
+      const int taken = int(min<int64>(end - first, min(LANES, MOST - block)));
+      first += taken, count = block += taken;
+      if constexpr (F::RAGGED) channels[block - 1] = span_channels<F>(width, first - 1);
+      if (block == MOST) flush(), block = 0;
     }
   }
 
   NOINLINE FLATTEN void flush() {
-    if (count > 0) F::encode(*this);
+    const int end = count;
+    if (end == 0) return;
     count = 0;
-  }
+    values.template fill<0>(end, values.at[0]);  // The first block stands in for any that the last group lacks.
+    if constexpr (F::RAGGED) store(channels + end, integer(channels[0]));
 
-  struct Own {
-    int block;
-    template <class V> INLINE V operator()(const V& shared) const { return shared[block] - V{}; }
-  };
-
-  template <class Key>
-  INLINE Int highest(Key key) const {
-    const Reader<F> read = reader;  // No store can alias a copy, so it stays in registers.
-    Real maxima[LANES];
-    for (int block = 0; block < count; block++) {
-      const char* const values = spans[block].values;
-      Int best = integer(exact::SIGN);
-      for_fragments<F>(channels[block], [&](int channel, int present) INLINE_LAMBDA {
-        Real x[VECTORS];
-        read(x, values + channel * F::VALUE_BYTES, present);
-        UNROLL for (int v = 0; v < VECTORS; v++) {
-          const Int at = lane_index() + v * LANES, better = higher(best, key(x[v], Own{block}, at + channel));
-          best = present == FRAGMENT ? better : at < present ? better : best;
-        }
-      });
-      maxima[block] = from_bits(best);
+    BlockGroup<F> group{{}, reader};
+    Slots<decltype(F::encode(group)), GROUPS> encodings;
+    NO_UNROLL for (int first = 0; first < end; first += LANES) {
+      group.values = values.at + first, group.channels = channels + first;
+      encodings.set(first / LANES, F::encode(group));
     }
-    for (int block = count; block < LANES; block++) maxima[block] = maxima[0];
-    return bits_of(reduce_each(maxima, [](Real a, Real b) { return from_bits(higher(bits_of(a), bits_of(b))); }));
-  }
-
-  // Neighbours lie in one vector, so the blocks' vectors are summed together, and those sums are in the blocks' lanes.
-  template <class Term>
-  INLINE Real sum(Term term) const {
-    const Reader<F> read = reader;
-    PairwiseSum<ceil_div(F::WIDTH, FRAGMENT)> fragments;
-    Real terms[VECTORS][LANES], sums[VECTORS];
-    for (int block = count; block < LANES; block++)
-      UNROLL for (int v = 0; v < VECTORS; v++) terms[v][block] = real(0);
-    NO_UNROLL for (int channel = 0; channel < F::WIDTH; channel += FRAGMENT) {
-      for (int block = 0; block < count; block++) {
-        constexpr bool WHOLE = !F::RAGGED && F::WIDTH % FRAGMENT == 0;
-        const int present = WHOLE ? FRAGMENT : clamp(channels[block] - channel, 0, FRAGMENT);
-        Real x[VECTORS];
-        read(x, spans[block].values + channel * F::VALUE_BYTES, present);
-        UNROLL for (int v = 0; v < VECTORS; v++) {
-          const Real each = term(x[v], Own{block});
-          terms[v][block] = WHOLE ? each : lane_index() + v * LANES < present ? each : real(0);
-        }
-      }
-      UNROLL for (int v = 0; v < VECTORS; v++) sums[v] = sum_of_each(terms[v]);
-      fragments.add(pairwise_sum<VECTORS>(sums));
-    }
-    return fragments.total();
-  }
-
-  INLINE Real size() const {
-    Real sizes = real(F::WIDTH);
-    for (int block = 0; F::RAGGED && block < count; block++) sizes[block] = channels[block];
-    return sizes;
+    NO_UNROLL for (int first = 0; first < end; first += LANES)
+      write(group.read, encodings[first / LANES], first, min(LANES, end - first));
   }
 
   template <class Element>
-  INLINE void finish(Real scale, Real bias, Element element) const {
-    int scales[LANES], biases[LANES];
-    if constexpr (F::HAS_SCALE) store(scales, stored_scale<F::SCALE>(scale));
-    if constexpr (F::HAS_BIAS) store(biases, stored_scale<F::SCALE>(bias));
-    const Reader<F> read = reader;
+  INLINE void write(const Reader<F> read, const Encoding<Element>& encoding, int first, int blocks) const {
+    constexpr bool SWAPPED = Reader<F>::CAN_SWAP;
     const Output to{output.streams && F::RECORD_BYTES == 0};
-    for (int block = 0, end = count; block < end; block++) {
-      const Span<F>& span = spans[block];
-      char *const values = span.values, *const row = span.codes;
-      if constexpr (F::HAS_SCALE) __builtin_memcpy(scale_address<false>(span), scales + block, F::SCALE_BYTES);
-      if constexpr (F::HAS_BIAS) __builtin_memcpy(scale_address<true>(span), biases + block, F::SCALE_BYTES);
-      Codes nibbles = {};
-      for_fragments<F>(channels[block], [&](int channel, int present) INLINE_LAMBDA {
-        __builtin_prefetch(values + channel * F::VALUE_BYTES + PREFETCH_BYTES);
-        Real x[VECTORS];
-        read(x, values + channel * F::VALUE_BYTES, present);
-        Codes codes;
-        UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = nearest_code<F>(element(x[v], Own{block}));
+    NO_UNROLL for (int lane = 0; lane < blocks; lane++) {
+      const int block = first + lane, scale = encoding.scales[lane], bias = encoding.biases[lane];
+      char *const from = values.at[block], *const row = codes.at[block];
+      if constexpr (F::HAS_SCALE) __builtin_memcpy(scales.at[block], &scale, F::SCALE_BYTES);
+      if constexpr (F::HAS_BIAS) __builtin_memcpy(biases.at[block], &bias, F::SCALE_BYTES);
+      Bytes nibbles = {};
+      for_fragments<F, 2>(F::RAGGED ? channels[block] : F::WIDTH, [&](int channel, int present) INLINE_LAMBDA {
+        if (!F::IS_STAGED) __builtin_prefetch(from + channel * F::VALUE_BYTES + PREFETCH_BYTES);
+        Fragment x;
+        read.template fragment<SWAPPED>(x, from + channel * F::VALUE_BYTES, present);
+        UNROLL for (int v = 0; v < VECTORS; v++) x[v] = encoding.element(x[v], typename BlockGroup<F>::Own{lane});
         if constexpr (!HAS_SPLIT_NIBBLES<F>) {
-          write_stream<F::BITS>(to, row + code_byte<F>(channel), codes, present);
+          write_codes<F, SWAPPED>(to, row + code_byte<F>(channel), x, present);
         } else {  // The record's two fragments go into the same bytes.
-          UNROLL for (int v = 0; v < VECTORS; v++) nibbles[v] |= (codes[v] & 15) << code_bit<F>(channel) % 8;
-          if (channel > 0) store(row + code_byte<F>(channel), low_bytes(nibbles));
+          nibbles |= Bytes(Vec<uint16, 8>(nearest_codes<F, SWAPPED>(x)) << code_bit<F>(channel) % 8);
+          if (channel > 0) store(row + code_byte<F>(channel), nibbles);
         }
       });
     }
   }
 };
 
-// A fragment's blocks along the tokens, one in each lane. They are encoded a vector at a time.
+// One vector of a fragment's blocks along the tokens, with a block in each lane.
 template <class F>
-struct TokenBlocks {
+struct TokenBlocks : Encodable<F, TokenBlocks<F>> {
+  const Fragment* x;
   int tokens, vector;
-  Real x[F::TOKEN_BLOCK][VECTORS];
-  Codes codes[F::TOKEN_BLOCK], scales, biases;
 
   struct Own {
     template <class V> INLINE V operator()(V shared) const { return shared; }
   };
+
+  template <Order... ORDERS>
+  INLINE void find_extremes(Real (&found)[sizeof...(ORDERS)]) const {
+    Int best[] = {Extreme<ORDERS, false>::neutral()...};
+    UNROLL_BY(4) for (int token = 0; token < F::TOKEN_BLOCK; token++) {
+      Int* to = best;
+      (Extreme<ORDERS, false>::take(*to++, bits_of(x[token][vector])), ...);
+    }
+    UNROLL for (unsigned n = 0; n < sizeof...(ORDERS); n++) found[n] = from_bits(best[n]);
+  }
 
   template <class Key>
   INLINE Int highest(Key key) const {
@@ -167,33 +307,42 @@ struct TokenBlocks {
   }
 
   INLINE Real size() const { return real(tokens); }
-
-  template <class Element>
-  INLINE void finish(Real scale, Real bias, Element element) {
-    scales[vector] = stored_scale<F::SCALE>(scale);
-    biases[vector] = stored_scale<F::SCALE>(bias);
-    for (int token = 0, end = tokens, v = vector; token < end; token++)
-      codes[token][v] = nearest_code<F>(element(x[token][v], Own{}));
-  }
 };
 
 // `values(token)` is where the span begins in that token's row.
 template <class F, class Values>
 FLATTEN void encode_token_blocks(const Span<F>& span, int channels, int64 code_stride, Values values) {
-  const Reader<F> read{span.tensor_scale};
+  constexpr bool SWAPPED = Reader<F>::CAN_SWAP;
   constexpr Output CACHED{false};  // A fragment fills only part of each line.
-  TokenBlocks<F> blocks;
-  blocks.tokens = span.tokens;
+  const Reader<F> read{span.tensor_scale};
+  const int tokens = span.tokens;
+  Fragment x[F::TOKEN_BLOCK];
   for_fragments<F>(channels, [&](int, int count) INLINE_LAMBDA {
-    for (int token = 0; token < blocks.tokens; token++) read(blocks.x[token], values(token), count);
+    for (int token = 0; token < tokens; token++) read.template fragment<SWAPPED>(x[token], values(token), count);
   });
-  for (blocks.vector = 0; blocks.vector < VECTORS; blocks.vector++) F::encode(blocks);
+  // Copies of the first token change no extreme.
+  for (int token = tokens; token < F::TOKEN_BLOCK; token++) __builtin_memcpy(x[token], x[0], sizeof(Fragment));
+
+  TokenBlocks<F> blocks{{}, x, tokens};
+  Slots<decltype(F::encode(blocks)), VECTORS> encodings;
+  NO_UNROLL for (blocks.vector = 0; blocks.vector < VECTORS; blocks.vector++)
+    encodings.set(blocks.vector, F::encode(blocks));
+
+  Codes scales, biases;
+  UNROLL for (int v = 0; v < VECTORS; v++) scales[v] = encodings[v].scales, biases[v] = encodings[v].biases;
+  if constexpr (SWAPPED) swap_quarters(scales), swap_quarters(biases);
   for_fragments<F>(channels, [&](int, int count) INLINE_LAMBDA {
-    char* const codes = span.codes;
-    for (int token = 0, end = blocks.tokens; token < end; token++)
-      write_stream<F::BITS>(CACHED, codes + token * code_stride, blocks.codes[token], count);
-    write_stream<8 * F::SCALE_BYTES>(CACHED, span.scales, blocks.scales, count);
-    if constexpr (F::HAS_BIAS) write_stream<8 * F::SCALE_BYTES>(CACHED, span.biases, blocks.biases, count);
+    char* codes = span.codes;
+    for (int token = 0; token < tokens; token++, codes += code_stride) {
+      __builtin_prefetch(values(token) + 128);
+      __builtin_prefetch(codes + 64, 1);
+      Fragment elements;
+      UNROLL for (int v = 0; v < VECTORS; v++)
+        elements[v] = encodings[v].element(x[token][v], typename TokenBlocks<F>::Own{});
+      write_codes<F, SWAPPED>(CACHED, codes, elements, count);
+    }
+    write_stream<8 * F::SCALE_BYTES>(CACHED, span.scales, scales, count);
+    if constexpr (F::HAS_BIAS) write_stream<8 * F::SCALE_BYTES>(CACHED, span.biases, biases, count);
   });
 }
 //% if conversions | selectattr("rotates") | list

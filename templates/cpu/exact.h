@@ -16,6 +16,16 @@ INLINE Int lower(Int x, Int y) { return x < y ? x : y; }
 INLINE Int higher(Int x, Int y) { return x > y ? x : y; }
 INLINE Int wrapping_add(Int x, int y) { return Int(Uints(x) + uint32(y)); }
 
+// a * b + c, rounded once. Encoders ask for it only where the product is exact.
+INLINE Real fused(Real a, Real b, Real c) {
+//% if target.arch == "neon"
+  asm("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
+//% else
+  asm("vfmadd231ps %2, %1, %0" : "+" VREG(c) : VREG(a), VREG "m"(b));
+//% endif
+  return c;
+}
+
 // A NaN gives the bound.
 INLINE Real at_least(Real x, float bound) { return maximum(x, real(bound)); }
 INLINE Real at_most(Real x, float bound) { return minimum(x, real(bound)); }

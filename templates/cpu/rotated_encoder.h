@@ -10,7 +10,7 @@ INLINE void for_bounded(const char* values, float tensor_scale, Visit visit) {
   for_fragments<F>(F::WIDTH, [&](int channel, int) INLINE_LAMBDA {
     __builtin_prefetch(values + channel * F::VALUE_BYTES + PREFETCH_BYTES);
     Real x[VECTORS];
-    read(x, values + channel * F::VALUE_BYTES, FRAGMENT);
+    read.fragment(x, values + channel * F::VALUE_BYTES, FRAGMENT);
     UNROLL for (int v = 0; v < VECTORS; v++) visit(channel / LANES + v, bounded(x[v]));
   });
 }

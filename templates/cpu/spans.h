@@ -2,6 +2,8 @@
 // ---- Walking over spans, sixteen channels at a time (cpu/spans.h)
 
 #define FLATTEN __attribute__((flatten))
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL_BY(times) PRAGMA(GCC unroll times)
 
 // Sixteen codes of any size fill whole bytes, and lie in one block.
 constexpr int FRAGMENT = 16, VECTORS = FRAGMENT / LANES;
@@ -12,14 +14,18 @@ constexpr int64 MIN_THREAD_VALUES = 1 << 14;
 
 using Bytes = Vec<uint8, 16>;
 
-// Calls visit(channel, count) for each fragment of a span. In the loop that matters, `count` is a constant.
-template <class F, class Visit>
+// Calls visit(channel, count) for each fragment of a span. In the loop that matters, `count` is a constant. That loop
+// takes up to STRIDE fragments in a turn.
+template <class F, int STRIDE = 1, class Visit>
 INLINE void for_fragments(int channels, Visit visit) {
   if constexpr (!F::RAGGED) channels = F::WIDTH;
   int channel = 0;
   if constexpr (!F::RAGGED && F::WIDTH <= 64) {
     UNROLL for (; channel + FRAGMENT <= F::WIDTH; channel += FRAGMENT) visit(channel, FRAGMENT);
   } else {
+    if constexpr (STRIDE > 1 && F::WIDTH >= STRIDE * FRAGMENT)
+      NO_UNROLL for (; channel + STRIDE * FRAGMENT <= channels; channel += STRIDE * FRAGMENT)
+        UNROLL for (int at = 0; at < STRIDE; at++) visit(channel + at * FRAGMENT, FRAGMENT);
     for (; channel + FRAGMENT <= channels; channel += FRAGMENT) visit(channel, FRAGMENT);
   }
   if (channel < channels) visit(channel, channels - channel);
