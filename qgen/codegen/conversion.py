@@ -13,7 +13,7 @@ from qgen.ir.target import Target
 
 CUDA_THREADS = 128
 _CPU_SPAN = 256
-_CPU_TOKEN_SPAN = 16  # one fragment of cpu/spans.h
+_CPU_TOKEN_TILE = 2048  # values, which are staged as float32 and must stay in the first cache
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,8 @@ class Conversion:
 
     @property
     def statements(self) -> list[Statement]:
-        return print_encoder(self.span.format, self.dtype, on_cpu=self.threads is None)
+        on_cpu = self.threads is None
+        return print_encoder(self.span.format, self.dtype, on_cpu, may_overwrite=on_cpu and self.is_staged)
 
     @cached_property
     def table_steps(self) -> list[tuple[float, int]]:
@@ -83,8 +84,10 @@ def conversion_of(layout: RowLayout, dtype: str, target: Target, encodes: bool) 
         span = layout.channel_block
     elif threads:
         span = threads.vector
+    elif encodes and layout.token_block > 1:
+        span = min(64, max(1, _CPU_TOKEN_TILE // layout.token_block // 16) * 16)
     else:
-        span = _CPU_TOKEN_SPAN if encodes and layout.token_block > 1 else _CPU_SPAN
+        span = _CPU_SPAN
     return Conversion(RowLayout(layout.format, span, layout.scale_type), dtype, encodes, threads)
 
 

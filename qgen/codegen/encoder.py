@@ -25,8 +25,11 @@ _OF_RANGE = {"block_min": "range.low", "block_max": "range.high", "first_largest
 _RANGE = Statement("const Range range = blocks.range();")
 
 
-def print_encoder(format: Format, input_dtype: str, on_cpu: bool) -> list[Statement]:
-    """What a block shares is computed once. What varies within it is computed anew in each pass over its elements."""
+def print_encoder(format: Format, input_dtype: str, on_cpu: bool, may_overwrite: bool) -> list[Statement]:
+    """What a block shares is computed once. What varies within it is computed anew in each pass over its elements.
+
+    With `may_overwrite`, a last reduction that sums something of the elements leaves them in the values' place.
+    """
     program = _with_clips(format.encoder)
     if on_cpu and format.element.kind in ("signed", "unsigned"):
         program = _with_short_rounding(program, input_dtype)
@@ -37,11 +40,14 @@ def print_encoder(format: Format, input_dtype: str, on_cpu: bool) -> list[Statem
         if node.op == "const"
     }
     shared: dict[int, str] = {}
+    elements, *sides = program.outputs
+    keeper = _last_sum_of(program, elements) if may_overwrite and elements in varying else None
 
-    def over_elements(head: str, position: int) -> Statement:
+    def over_elements(head: str, position: int, keeps: bool = False) -> Statement:
         known = constants | {at: f"own({name})" for at, name in shared.items()}
-        body, (result,) = printer.print_program(program, printer.EXACT, [position], known, input_dtype)
-        return Statement(head, tuple(body), result)
+        outputs = [position, *[elements] * keeps]
+        body, (result, *kept) = printer.print_program(program, printer.EXACT, outputs, known, input_dtype)
+        return Statement(head, (*body, *(f"own.keep({text});" for text in kept)), result)
 
     statements: list[Statement] = []
     for position, node in enumerate(program.nodes):
@@ -59,16 +65,27 @@ def print_encoder(format: Format, input_dtype: str, on_cpu: bool) -> list[Statem
                 statements += [] if _RANGE in statements else [_RANGE]
                 statements.append(Statement(f"{declared} {_OF_RANGE[reduction]};"))
             else:
-                statements.append(over_elements(f"{declared} {reduction}(blocks", operand))
+                statements.append(over_elements(f"{declared} {reduction}(blocks", operand, position == keeper))
         else:
             _, (text,) = printer.print_program(program, printer.EXACT, [position], constants | shared, input_dtype)
             statements.append(Statement(f"{declared} {text};"))
         shared[position] = f"t{position}"
 
-    elements, *sides = program.outputs
     scale, bias, *_ = *((constants | shared)[side] for side in sides), "Real{}", "Real{}"
     # The CPU takes the last function back, and calls it once it has several groups of blocks' scales.
-    return [*statements, over_elements(f"{'return ' * on_cpu}blocks.finish({scale}, {bias}", elements)]
+    head = f"{'return ' * on_cpu}blocks.finish({scale}, {bias}"
+    return [*statements, over_elements(head, elements) if keeper is None else Statement(head, result="x")]
+
+
+def _last_sum_of(program: Program, position: int) -> int | None:
+    """The program's last reduction, if it is a sum that depends on that node."""
+    dependents, last = {position}, None
+    for at, node in enumerate(program.nodes):
+        if dependents.intersection(node.args):
+            dependents.add(at)
+        if node.op in REDUCTIONS:
+            last = at if at in dependents and node.op in ("block_sum", "block_mean") else None
+    return last
 
 
 def _with_clips(program: Program) -> Program:

@@ -2,7 +2,8 @@
 // ---- The exact arithmetic around a rotation (common/rotated_values.h)
 
 // Under this bound, no sum of a row or of a block's tokens overflows. An infinity stays.
-INLINE Real bounded(Real x) { return exact::isinf(x) ? x : clip(x, 0x1p112f); }
+constexpr float VALUE_BOUND = 0x1p112f;
+INLINE Real bounded(Real x) { return exact::isinf(x) ? x : clip(x, VALUE_BOUND); }
 //% if not conversions[0].encodes
 
 // A value that has been rotated back, within the range of its type.

@@ -5,7 +5,9 @@
 template <class F, class Values>
 INLINE void encode_mean(const Span<F>& span, Values values, Real (&mean)[F::WIDTH / LANES]) {
   for (int token = 0; token < span.tokens; token++)
-    for_bounded<F>(values(token), span.tensor_scale, [&](int v, Real x) INLINE_LAMBDA { mean[v] += x; });
+    with_bounded<F>(values(token), span.tensor_scale, [&](auto source) INLINE_LAMBDA {
+      UNROLL_BY(4) for (int v = 0; v < F::WIDTH / LANES; v++) mean[v] += source(v);
+    });
   for (Real& x : mean) x = bounded(x / real(span.tokens));
   rotate<F::WIDTH>(mean);
 
@@ -33,7 +35,7 @@ void encode_centred_block(const Span<F>& span, int64 code_stride, int64 scale_st
   ChannelBlocks<F> rows;
   for (int token = 0; token < span.tokens; token++) {
     Real* const row = rows.stage(values(token), span.tensor_scale);
-    for (int v = 0; v < F::WIDTH / LANES; v++) row[v] -= mean[v];
+    UNROLL_BY(4) for (int v = 0; v < F::WIDTH / LANES; v++) row[v] -= mean[v];
     rows.add_staged({nullptr, span.codes + token * code_stride, reinterpret_cast<char*>(scales) + 4 * token}, row);
   }
   rows.flush();

@@ -25,9 +25,9 @@ struct Extreme {
   }
 
   static INLINE Int join(Int x, Int y) {
-    if constexpr (ORDER == Order::UNSIGNED_LOW) return PAIRS ? lowest_as<uint16>(x, y) : lowest_as<uint32>(x, y);
-    else if constexpr (ORDER == Order::UNSIGNED_HIGH) return PAIRS ? highest_as<uint16>(x, y) : highest_as<uint32>(x, y);
-    else return PAIRS ? highest_as<int16>(x, y) : highest_as<int32>(x, y);
+    if (ORDER == Order::UNSIGNED_LOW) return PAIRS ? lowest_as<uint16>(x, y) : lowest_as<uint32>(x, y);
+    if (ORDER == Order::UNSIGNED_HIGH) return PAIRS ? highest_as<uint16>(x, y) : highest_as<uint32>(x, y);
+    return PAIRS ? highest_as<int16>(x, y) : highest_as<int32>(x, y);
   }
 
   static INLINE Int neutral() {

@@ -47,6 +47,7 @@ INLINE Bytes in_order(Bytes packed) {
   return Bytes(shuffle(quarters, quarters, [](int i) { return i / 2 + i % 2 * 2; }));
 }
 
+// The same swap, on lanes that are still wide.
 INLINE void swap_quarters(Codes& x) {
   const Int a = x[0], b = x[VECTORS - 1];
   x[0] = shuffle(a, b, [](int i) { return i % 4 + i / 4 % 2 * LANES; });
@@ -74,8 +75,9 @@ INLINE Bytes close_gaps(Bytes fields) {
     else if constexpr (SIZE == 2) fields = join(Vec<uint32, 4>(fields));
     else fields = join(Vec<uint16, 8>(fields));
 //% else
-    else if constexpr (SIZE == 2) asm("vpmaddwd %1, %0, %0" : "+x"(fields) : "xm"(Vec<int32, 4>{} + (1 | 65536 << BITS)));
-    else asm("vpmaddubsw %0, %1, %0" : "+x"(fields) : "x"(Vec<uint16, 8>{} + uint16(1 | 256 << BITS)));
+    else if constexpr (SIZE == 1)
+      asm("vpmaddubsw %0, %1, %0" : "+x"(fields) : "x"(uint16(1 | 256 << BITS) + Vec<uint16, 8>{}));
+    else asm("vpmaddwd %1, %0, %0" : "+x"(fields) : "x"(int32(1 | 65536u << BITS % 16) + Vec<int32, 4>{}));
 //% endif
     return close_gaps<2 * BITS, 2 * SIZE>(fields);
   }

@@ -8,7 +8,7 @@
 // ---- Quantizing (cpu/quantize.cpp)
 
 template <class F>
-void encode_spans(const Args& args, int64 first, int64 end, Output output) {
+FLATTEN void encode_spans(const Args& args, int64 first, int64 end, Output output) {
 //% if conversion.centres
   const int64 value_stride = args.values.stride[2];
   for_spans<F>(args, first, end, [&](const Span<F>& span, int) INLINE_LAMBDA {
@@ -24,8 +24,17 @@ void encode_spans(const Args& args, int64 first, int64 end, Output output) {
     blocks.flush();
   } else {
     const int64 value_stride = args.values.stride[2], code_stride = args.codes.stride[2];
-    for_spans<F>(args, first, end, [&](const Span<F>& span, int channels) INLINE_LAMBDA {
-      encode_token_blocks(span, channels, code_stride, [=](int token) { return span.values + token * value_stride; });
+    // A span goes down a tile of tokens, which memory serves slowly. So where rows lie end to end, each span fetches
+    // a share of the next tile in the order of its addresses.
+    const bool dense = value_stride == args.width * F::VALUE_BYTES && 8 * code_stride == args.width * F::BITS;
+    for_rows<F>(args, first, end, [&](const Span<F>& row, int64 at, int64 stop) INLINE_LAMBDA {
+      for (; at < stop; at++) {
+        const Span<F> span = row + at, share = row + at * F::TOKEN_BLOCK;
+        const Prefetch<F> next{dense ? share.values + F::TOKEN_BLOCK * value_stride : nullptr,
+                            share.codes + F::TOKEN_BLOCK * code_stride};
+        encode_token_blocks(span, span_channels<F>(args.width, at), code_stride,
+                            [=](int token) { return span.values + token * value_stride; }, next);
+      }
     });
   }
 //% endif

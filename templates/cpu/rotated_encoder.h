@@ -1,18 +1,29 @@
-/*# It ends cpu/encoder.h. #*/
+/*# It follows cpu/channel_encoder.h. #*/
 //% include "cpu/rotation.h"
 //% include "common/rotated_values.h"
 // ---- Encoding rotated rows (cpu/rotated_encoder.h)
 
-// Calls visit(v, x) with each vector of a row, over the tensor's scale and bounded.
-template <class F, class Visit>
-INLINE void for_bounded(const char* values, float tensor_scale, Visit visit) {
+// Whether a row needs neither the tensor's scale nor the bound, as nearly all do not. It also prefetches.
+template <class F>
+INLINE bool is_ready(const char* values, float tensor_scale) {
+  constexpr bool PAIRS = BlockGroup<F>::PAIRS;
+  constexpr int SIZE = F::WIDTH * F::VALUE_BYTES, STEP = BlockGroup<F>::BITS_STEP;
+  Int largest = {};
+  UNROLL_BY(8) for (int at = 0; at < SIZE; at += STEP) {
+    __builtin_prefetch(values + at + PREFETCH_BYTES);
+    if (F::VALUE != Type::FLOAT16) Extreme<Order::MAGNITUDE, PAIRS>::take(largest, BlockGroup<F>::bits_at(values + at));
+  }
+  if constexpr (PAIRS) largest = higher(largest, Int(Uints(largest) << 16));
+  return tensor_scale == 1 && from_bits(max_of_lanes(largest))[0] < VALUE_BOUND;
+}
+
+// Calls use(source), where source(v) is a row's vector over the tensor's scale and bounded.
+template <class F, class Use>
+INLINE void with_bounded(const char* values, float tensor_scale, Use use) {
+  const auto plain = [=](int v) INLINE_LAMBDA { return load_floats<F::VALUE>(values + v * LANES * F::VALUE_BYTES); };
+  if (is_ready<F>(values, tensor_scale)) return use(plain);
   const Reader<F> read{tensor_scale};
-  for_fragments<F>(F::WIDTH, [&](int channel, int) INLINE_LAMBDA {
-    __builtin_prefetch(values + channel * F::VALUE_BYTES + PREFETCH_BYTES);
-    Real x[VECTORS];
-    read.fragment(x, values + channel * F::VALUE_BYTES, FRAGMENT);
-    UNROLL for (int v = 0; v < VECTORS; v++) visit(channel / LANES + v, bounded(x[v]));
-  });
+  use([=](int v) INLINE_LAMBDA { return bounded(read.over_scale(plain(v))); });
 }
 
 // A span is a whole row. It is rotated onto the stack, where its blocks are encoded as any others are.
@@ -29,10 +40,9 @@ struct ChannelBlocks<F, true> {
   INLINE void add(const Span<F>& span, int64, int64, int64) { add_staged(span, stage(span.values, span.tensor_scale)); }
   INLINE void flush() { blocks.flush(); }
 
-  INLINE Real* stage(const char* values, float tensor_scale) {
+  NOINLINE Real* stage(const char* values, float tensor_scale) {
     Real* const row = rows[added++ % LANES];
-    for_bounded<F>(values, tensor_scale, [&](int v, Real x) INLINE_LAMBDA { row[v] = x; });
-    rotate<F::WIDTH>(row);
+    with_bounded<F>(values, tensor_scale, [=](auto source) INLINE_LAMBDA { rotate<F::WIDTH>(row, source); });
     return row;
   }
 

@@ -4,16 +4,17 @@
 //
 // Operations come in the order that the format specifies, so exact builds get exact results.
 
+// The factor that makes the transform orthonormal, with each channel's sign.
 template <int WIDTH>
-INLINE void flip_signs(Floats* row) {
-  struct Signs {
-    uint32 bits[WIDTH] = {};
-    constexpr Signs() {
-      for (int channel = 0; channel < WIDTH; channel++) bits[channel] = uint32(is_negated(channel)) << 31;
+INLINE Floats signed_factors(int v) {
+  struct Factors {
+    float each[WIDTH] = {};
+    constexpr Factors() {
+      for (int at = 0; at < WIDTH; at++) each[at] = is_negated(at) ? -hadamard_factor(WIDTH) : hadamard_factor(WIDTH);
     }
   };
-  static constexpr Signs SIGNS;
-  UNROLL for (int v = 0; v < WIDTH / LANES; v++) row[v] = Floats(Uints(row[v]) ^ load<Uints>(SIGNS.bits + v * LANES));
+  static constexpr Factors FACTORS;
+  return load<Floats>(FACTORS.each + v * LANES);
 }
 
 template <int DISTANCE = 1>
@@ -21,9 +22,9 @@ INLINE Floats hadamard_of_lanes(Floats x) {
   if constexpr (DISTANCE == LANES) {
     return x;
   } else {
-    const Uints signs = by_lane<Uints>([](int i) { return i & DISTANCE ? 1u << 31 : 0; });
-    const Floats partners = shuffle(x, x, [](int i) { return i ^ DISTANCE; });
-    return hadamard_of_lanes<2 * DISTANCE>(partners + Floats(Uints(x) ^ signs));
+    Floats sums = shuffle(x, x, [](int i) { return i ^ DISTANCE; });
+    add_product(sums, x, by_lane<Floats>([](int i) { return i & DISTANCE ? -1.0f : 1.0f; }));
+    return hadamard_of_lanes<2 * DISTANCE>(sums);
   }
 }
 
@@ -42,20 +43,42 @@ INLINE void hadamard_of_vectors(Floats* row) {
 template <int WIDTH>
 INLINE void reflect_runs(Floats* row) {
   constexpr int RUNS = hadamard_runs(WIDTH), RUN = hadamard_size(WIDTH) / LANES;
-  for (int v = 0; v < RUN; v++) {
+  NO_UNROLL for (int v = 0; v < RUN; v++) {
     Floats total = row[v];
-    for (int run = 1; run < RUNS; run++) total += row[run * RUN + v];
-    for (int run = 0; run < RUNS; run++) row[run * RUN + v] -= total * (2.0f / RUNS);
+    UNROLL for (int run = 1; run < RUNS; run++) total += row[run * RUN + v];
+    UNROLL for (int run = 0; run < RUNS; run++) row[run * RUN + v] -= total * (2.0f / RUNS);
   }
 }
 
-template <int WIDTH>
-INLINE void hadamard(Floats* row) {
-  constexpr float FACTOR = hadamard_factor(WIDTH);
-  UNROLL for (int v = 0; v < WIDTH / LANES; v++) row[v] = hadamard_of_lanes(row[v] * FACTOR);
-  hadamard_of_vectors<WIDTH>(row);
+// Leaves in `row` the transform of the vectors scaled(v), which already have its factor.
+template <int WIDTH, class Scaled>
+INLINE void hadamard(Floats* row, Scaled scaled) {
+  constexpr int RUN = hadamard_size(WIDTH) / LANES, PIECE = min(RUN, ACCUMULATORS);  // A piece stays in registers.
+  NO_UNROLL for (int first = 0; first < WIDTH / LANES; first += PIECE) {
+    Floats piece[PIECE];
+    UNROLL for (int v = 0; v < PIECE; v++) piece[v] = hadamard_of_lanes(scaled(first + v));
+    hadamard_of_vectors<PIECE * LANES>(piece);
+    UNROLL for (int v = 0; v < PIECE; v++) row[first + v] = piece[v];
+  }
+  hadamard_of_vectors<WIDTH, PIECE>(row);
   if constexpr (hadamard_runs(WIDTH) > 1) reflect_runs<WIDTH>(row);
 }
 
-template <int WIDTH> NOINLINE void rotate(Floats* row) { flip_signs<WIDTH>(row), hadamard<WIDTH>(row); }
-template <int WIDTH> NOINLINE void rotate_back(Floats* row) { hadamard<WIDTH>(row), flip_signs<WIDTH>(row); }
+// Leaves in `row` the rotation of the vectors source(v).
+template <int WIDTH, class Source>
+INLINE void rotate(Floats* row, Source source) {
+  hadamard<WIDTH>(row, [&](int v) INLINE_LAMBDA { return source(v) * signed_factors<WIDTH>(v); });
+}
+
+template <int WIDTH>
+NOINLINE void rotate(Floats* row) {
+  rotate<WIDTH>(row, [=](int v) INLINE_LAMBDA { return row[v]; });
+}
+
+template <int WIDTH>
+NOINLINE void rotate_back(Floats* row) {
+  constexpr float FACTOR = hadamard_factor(WIDTH);
+  hadamard<WIDTH>(row, [=](int v) INLINE_LAMBDA { return row[v] * FACTOR; });
+  UNROLL for (int v = 0; v < WIDTH / LANES; v++)
+    row[v] = Floats(Uints(row[v]) ^ (Uints(signed_factors<WIDTH>(v)) & 1u << 31));
+}

@@ -4,7 +4,8 @@
 // Divides the spans between tasks, each of which calls work(first, end, output).
 template <class F, class Work>
 inline Status for_tasks(const Args& args, const Pool& pool, int threads, Work work) {
-  constexpr int64 MAX_TASK_VALUES = 1 << 16;  // Tasks are small enough for a thread that wakes late.
+  // Tasks are small enough for a thread that wakes late, and yet have several tiles of tokens to prefetch across.
+  constexpr int64 MAX_TASK_VALUES = 1 << (F::ROW_TOKENS > 1 ? 19 : 16);
   const int64 values = args.rows * F::ROW_TOKENS * args.width;
   const int64 spans = args.rows * ceil_div<int64>(args.width, F::WIDTH);
   threads = int(clamp<int64>(values / MIN_THREAD_VALUES, 1, threads));
