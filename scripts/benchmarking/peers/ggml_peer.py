@@ -78,12 +78,12 @@ def attention(race, work):
 
 def quantize(race, work):
     """From and to float32, which is all that ggml converts."""
-    if work.bits != 4:
+    if work.race == "fp8":
         return
-    threads, x = host.thread_count(), work.x.astype("f4")
-    x, codes = x.reshape(threads, -1), qgen.quantize(x, "q4_0").codes.reshape(threads, -1)
+    threads, x, format = host.thread_count(), work.x.astype("f4"), f"q{work.bits}_0"
+    x, codes = x.reshape(threads, -1), qgen.quantize(x, format).codes.reshape(threads, -1)
     pointer = ctypes.c_void_p
-    function = getattr(ggml.lib, "quantize_row_q4_0" if work.encodes else "dequantize_row_q4_0")
+    function = getattr(ggml.lib, f"quantize_row_{format}" if work.encodes else f"dequantize_row_{format}")
     function.argtypes, function.restype = (pointer, pointer, ctypes.c_int64), None
     source, to = (x, codes) if work.encodes else (codes, x)
     to[...], pool = 0, ThreadPoolExecutor(threads)
@@ -94,5 +94,5 @@ def quantize(race, work):
         return to
 
     work.enter_peer(
-        race, "ggml q4_0", call, lambda out: qgen.dequantize(qgen.QTensor("q4_0", out)) if work.encodes else out
+        race, f"ggml {format}", call, lambda out: qgen.dequantize(qgen.QTensor(format, out)) if work.encodes else out
     )
