@@ -5,7 +5,7 @@ ${value}    //% statement    /*# comment #*/
 
 import re
 import sys
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import jinja2
@@ -13,7 +13,9 @@ from jinja2.bccache import Bucket
 
 from qgen import store
 from qgen.codegen import printer
+from qgen.codegen.prune import pruned
 from qgen.codegen.signature import TYPE_CODES
+from qgen.codegen.summary import summary
 from qgen.ir.dtypes import FLOAT8
 
 
@@ -64,6 +66,8 @@ def _environment() -> jinja2.Environment:
 
 
 def render(template: str, **context: Any) -> str:
-    source = _environment().get_template(template).render(template=template, **context)
+    """A whole translation unit, less the declarations that its kernels do not reach."""
+    unit = _environment().get_template(template)
+    source = pruned(unit.render(template=template, summary=partial(summary, context), **context))
     # A statement's line swallows the blank lines after it, so each file's heading gets its own back here.
-    return re.sub(r"\n+(?=// ---- )", "\n\n", re.sub(r"\n{3,}", "\n\n", source)).strip() + "\n"
+    return re.sub(r"\n\n\n+", "\n\n", source.replace("\n// ---- ", "\n\n// ---- ")).strip() + "\n"

@@ -99,6 +99,8 @@ class Variant:
         """Renders an attention template. `extra` are the fields of Args that its planner fills."""
         spec, signature = self.spec, Signature(self.fields, extra)
         programs = {"score_mod": spec.score_program, "mask_mod": spec.mask_program}
+        if not target.is_cuda:
+            context["vector_mods"] = {role: each and print_vectors(each, spec.gqa) for role, each in programs.items()}
         source = render(
             template,
             spec=spec,
@@ -110,7 +112,6 @@ class Variant:
             mods={
                 role: program and printer.print_program(program, printer.SCALAR) for role, program in programs.items()
             },
-            vector_mods={role: program and print_vectors(program, spec.gqa) for role, program in programs.items()},
             mask_bounds=spec.mask_program and print_bounds(spec.mask_program, spec.gqa),
             param_types=[printer.c_type(traced_dtype(NUMPY[param.dtype])) for param in spec.params],
             **context,

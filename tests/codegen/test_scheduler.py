@@ -144,9 +144,11 @@ KERNEL(Config::THREADS) both(const Args first, const Args second, char* partials
 
 
 def test_one_kernel_attends_over_two_configs(monkeypatch):
-    q, k, v = make_qkv(lengths=(1, 208))
+    # Each config needs what the other's module drops. No other test has these variants, so no cache holds them.
+    monkeypatch.setattr("qgen.codegen.render.pruned", lambda source: source)
+    q, k, v = make_qkv(heads=(13, 1), lengths=(1, 208))
     *pools, table = to_pages(k, v, 16)
-    _, recent_k, recent_v = make_qkv(k="float16", lengths=(1, 50), seed=1)
+    _, recent_k, recent_v = make_qkv(k="float16", heads=(13, 1), lengths=(1, 50), seed=1)
     out, launch, calls = np.empty_like(q), sim.launch, []
 
     def noting(*arguments, memory, **options):
@@ -165,7 +167,7 @@ def test_one_kernel_attends_over_two_configs(monkeypatch):
     source = paged.module.source.rpartition("}")[0] + f"namespace other {{  //{generated}}}" + _TWO_CONFIGS
     out[...] = np.nan
     launch(
-        nvrtc.compile_ptx(source, H100), "both", 2, paged.block, [calls[0][0], calls[1][0], np.full(4096, 7, "u1")],
+        nvrtc.compile_ptx(source, H100), "both", 2, paged.block, [calls[0][0], calls[1][0], np.full(16384, 7, "u1")],
         max(paged.shared_bytes, plain.shared_bytes), memory=calls[0][1] + calls[1][1],
     )  # fmt: skip
     whole = (

@@ -1,5 +1,8 @@
 import re
+from collections import Counter
 from pathlib import Path
+
+import pytest
 
 import qgen
 from scripts import generate
@@ -8,11 +11,51 @@ ROOT = Path(__file__).parents[2]
 TEMPLATES = list((ROOT / "templates").rglob("*.*"))
 
 
-def test_generated_is_up_to_date():
+@pytest.fixture(scope="module")
+def rendered():
+    return generate.sources()
+
+
+def test_generated_is_up_to_date(rendered):
     stored = {path.name: path.read_text() for path in generate.FOLDER.glob("*.c*")}
-    rendered = generate.sources()
     stale = sorted(name for name in stored.keys() | rendered.keys() if stored.get(name) != rendered.get(name))
     assert not stale, "run: python scripts/generate.py"
+
+
+def test_a_source_opens_with_its_variant_and_schedule(rendered):
+    openings = {name: source.partition("\n\n")[0] for name, source in rendered.items()}
+    assert [name for name, text in openings.items() if not re.search(r"// Variant .*// Schedule ", text, re.S)] == []
+    opening, source = openings["decode_fp8_paged_sm_80.cu"], rendered["decode_fp8_paged_sm_80.cu"]
+    assert "head_dim=128, v_head_dim=128, gqa=4, dtype=bfloat16, out_dtype=bfloat16, softcap, paged\n" in opening
+    assert re.search(r"kernel=decode, .* stages=(\d)", opening)[1] == re.search(r"int STAGES = (\d)", source)[1]
+    assert "uint4, a scale and a bias in float16 for each 64 channels" in openings["quantize_affine4_sm_90.cu"]
+
+
+def test_the_name_of_a_format_is_not_in_its_source():
+    format = qgen.Format(name="my_own_name", element=[-3.0, -0.25, 0.5, 7.0])
+    source = generate.attention("avx2", "decode", format)
+    assert "// K         table2\n" in source and "my_own_name" not in source
+
+
+def unreachable_share(source):
+    """A count that shares nothing with qgen's own: it deletes functions and structs that are named nowhere else."""
+    code = whole = re.sub(r"//.*", "", source)
+    definition = r"(?m)^(?:template .*?\s)?(?:INLINE [^(\n]*? |struct )(\w+)(?:\(| [{:]).*\n(?: .*\n|\n)*(?:\}.*)?"
+    while True:
+        uses, bodies = Counter(re.findall(r"\w+", code)), {}
+        for match in re.finditer(definition, code):
+            bodies.setdefault(match[1], []).append(match[0])
+        unused = [name for name in bodies if uses[name] == re.findall(r"\w+", "".join(bodies[name])).count(name)]
+        if not unused:
+            return 1 - len(code) / len(whole)
+        for body in (body for name in unused for body in bodies[name]):
+            code = code.replace(body, "")
+
+
+def test_under_a_tenth_of_a_source_is_unreachable(rendered):
+    assert [name for name, source in rendered.items() if unreachable_share(source) >= 0.1] == []
+    without_kernel = rendered["dequantize_mxfp4_sm_90.cu"].rpartition("KERNEL(")[0]
+    assert unreachable_share(without_kernel) > 0.1
 
 
 def test_no_template_or_planner_names_a_format():
