@@ -50,15 +50,31 @@ def fetch(key: Key, build: Callable[[], bytes], maker: Callable[[], str] = str) 
 
     If either of them finds that this machine has no compiler, any maker's payload serves.
     """
+
+    def start() -> Callable[[], bytes]:
+        payload = build()
+        return lambda: payload
+
+    return begin_fetch(key, start, maker)()
+
+
+def begin_fetch(key: Key, start: Callable[[], Callable[[], bytes]], maker: Callable[[], str]) -> Callable[[], bytes]:
+    """`fetch` in two steps, so that builds can overlap. Like `start`, it returns what waits for the payload."""
+
+    def finish() -> bytes:
+        write(key, built := wait(), made_by)
+        return built
+
     try:
         payload = read(key, made_by := maker())
         if payload is None:
-            write(key, payload := build(), made_by)
+            wait = start()
+            return finish
     except BackendUnavailableError:
         payload = read(key, None)
         if payload is None:
             raise
-    return payload
+    return lambda: payload
 
 
 def read(key: Key, maker: str | None = "") -> bytes | None:
@@ -80,7 +96,7 @@ def write(key: Key, payload: bytes, maker: str = "") -> None:
             _warn(f"{folder} is another user's, so nothing is added to it")
             return
         write_atomically(folder / f"{name}.bin", _header(name, payload) + payload)
-        _prune(limit)
+        _prune(folder, limit)
     except OSError as error:
         _warn(f"cannot write to {folder} ({error.strerror})")
 
@@ -111,7 +127,9 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 def entries() -> list[tuple[Path, os.stat_result]]:
     """Stored kernels, least recently used first. Other programs name files by hashes too, so the magic must agree."""
-    return sorted((entry for entry in _files(_ENTRY) if _has_magic(entry[0])), key=lambda entry: entry[1].st_mtime)
+    folder = cache_dir() / "kernels"
+    found = ((folder / name, status) for name, status in _files(folder, _ENTRY))
+    return sorted((entry for entry in found if _has_magic(entry[0])), key=lambda entry: entry[1].st_mtime)
 
 
 def clear() -> int:
@@ -205,18 +223,20 @@ def _has_own_group(status: os.stat_result) -> bool:
         return False
 
 
-def _files(name: re.Pattern[str]) -> Iterator[tuple[Path, os.stat_result]]:
-    for path in (cache_dir() / "kernels").glob("*"):
-        with contextlib.suppress(FileNotFoundError):  # Another process may be pruning too.
-            if name.fullmatch(path.name) and stat.S_ISREG((status := path.lstat()).st_mode):
-                yield path, status
+def _files(folder: Path, pattern: re.Pattern[str]) -> Iterator[tuple[str, os.stat_result]]:
+    """Every write lists the folder, so this gives names: a Path for each would take longer than its lstat."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError), os.scandir(folder) as listing:
+        for file in listing:
+            if pattern.fullmatch(file.name) and file.is_file(follow_symlinks=False):
+                with contextlib.suppress(FileNotFoundError):  # Another process may be pruning too.
+                    yield file.name, file.stat(follow_symlinks=False)
 
 
-def _prune(limit: int) -> None:
-    for path, status in _files(_TEMPORARY):
+def _prune(folder: Path, limit: int) -> None:
+    for name, status in _files(folder, _TEMPORARY):
         if time.time() - status.st_mtime > _ABANDONED_AFTER_S:
-            path.unlink(missing_ok=True)
-    if sum(status.st_size for _, status in _files(_ENTRY)) <= limit:  # This spares opening each.
+            (folder / name).unlink(missing_ok=True)
+    if sum(status.st_size for _, status in _files(folder, _ENTRY)) <= limit:  # This spares opening each.
         return
     stored = entries()
     excess = sum(status.st_size for _, status in stored) - limit

@@ -1,9 +1,10 @@
 """The `cpu` back end: generated C++, called through ctypes."""
 
+import contextlib
 import ctypes
 import tempfile
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from qgen import store
 from qgen.arrays.view import View
@@ -17,7 +18,7 @@ from qgen.runtime.backend import DONE, REFUSED, Backend, Launcher, Outcome
 
 _OUT_OF_MEMORY = 1  # This is a Status of cpu/pool.h.
 
-_pools: dict[str, ctypes.CDLL] = {}
+_pools: dict[str, ctypes.CDLL] = {}  # The process has one.
 
 
 class _Launch(ctypes.Structure):
@@ -46,16 +47,14 @@ def open_library(binary: bytes) -> ctypes.CDLL:
     raise BackendUnavailableError(f"cannot load a compiled kernel; point TMPDIR at a folder that allows it: {failures}")
 
 
-def thread_pool() -> ctypes.CDLL:
-    """The process's one pool. Threads that race here may each load a copy, but only the first is ever started."""
-    if not _pools:
-        _pools.setdefault("pool", open_library(_build_pool()))
-    return _pools["pool"]
-
-
-def _build_pool() -> bytes:
-    target = Target("neon" if host.host_target().arch == "neon" else "avx2")  # One build serves every x86 CPU.
-    return cxx.build_library("pool", render("cpu/pool.cpp", target=target), target)
+def _build(modules: Sequence[Module], target: Target, with_pool: bool) -> list[bytes]:
+    """The libraries of `modules`, after the pool's if that is wanted. Their compilers all run at once."""
+    with contextlib.ExitStack() as stack:
+        waits = [stack.enter_context(cxx.building(each.name, each.source, target, each.exact)) for each in modules]
+        if with_pool:
+            common = Target("neon" if target.arch == "neon" else "avx2")  # One build serves every x86 CPU.
+            waits.insert(0, stack.enter_context(cxx.building("pool", render("cpu/pool.cpp", target=common), common)))
+        return [wait() for wait in waits]
 
 
 class CpuBackend(Backend):
@@ -74,24 +73,30 @@ class CpuBackend(Backend):
         return f"{host.cpu_name()}, {self.target}"
 
     def load(self, module: Module) -> ctypes.CDLL:
-        library = self._libraries.get(module)
-        if library is None:
-            thread_pool()  # No kernel runs without it, so a cache that has one must have both.
-            binary = cxx.build_library(module.name, module.source, self.target, module.exact)
-            library = self._libraries[module] = open_library(binary)
-        return library
+        self._load_all([module])
+        return self._libraries[module]
+
+    def _load_all(self, modules: Iterable[Module]) -> None:
+        """No kernel runs without the pool, so it comes with the first, and a cache that has one has both."""
+        missing = [module for module in dict.fromkeys(modules) if module not in self._libraries]
+        lacks_pool = not _pools
+        libraries = map(open_library, _build(missing, self.target, lacks_pool))
+        if lacks_pool:  # Threads that race here may each load a copy, but only the first is ever started.
+            _pools.setdefault("pool", next(libraries))
+        for module, library in zip(missing, libraries, strict=True):
+            self._libraries.setdefault(module, library)
 
     def store(self, module: Module) -> None:
-        _build_pool()
-        cxx.build_library(module.name, module.source, self.target, module.exact)
+        _build([module], self.target, with_pool=True)
 
     def launcher(self, plan: Plan, fields: Sequence[str], processors: int) -> Launcher:
+        self._load_all(each.module for each in plan.launches)
         launches = (_Launch * (len(plan.launches) + 1))()  # One with no kernel ends the list.
         for at, each in enumerate(plan.launches):
-            kernel = ctypes.cast(getattr(self.load(each.module), each.entry), ctypes.c_void_p)
+            kernel = ctypes.cast(getattr(self._libraries[each.module], each.entry), ctypes.c_void_p)
             scalars = each.module.signature.pack_launch(each.scalars)
             launches[at] = _Launch(kernel, scalars, len(scalars), processors)
-        run = thread_pool().qgen_run
+        run = _pools["pool"].qgen_run
 
         def launch(args: bytes, views: Sequence[View], like: View) -> Outcome:
             status: int = run(launches, args, len(args))

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -80,7 +81,8 @@ def _find_compiler(chosen: tuple[str, ...], path: str) -> Compiler:
 
 def _probe(command: tuple[str, ...]) -> Compiler | None:
     try:
-        status, output = _run([*command, "--version"])
+        with _started([*command, "--version"]) as process:
+            status, output = _outcome(process)
     except OSError:
         return None
     if status is None:
@@ -88,22 +90,29 @@ def _probe(command: tuple[str, ...]) -> Compiler | None:
     return Compiler(command, output.partition("\n")[0]) if status == 0 else None
 
 
-def _run(command: list[str]) -> tuple[int | None, str]:
-    """The exit status, or None after a time-out, and the output. No process outlives the call."""
+@contextlib.contextmanager
+def _started(command: list[str]) -> Iterator[subprocess.Popen[str]]:
+    """No process outlives the block."""
     with subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
         errors="replace", start_new_session=True,
     ) as process:  # fmt: skip
         try:
-            output, _ = process.communicate(timeout=TIMEOUT_S)
-            return process.returncode, output
-        except subprocess.TimeoutExpired:
-            return None, ""
+            yield process
         finally:
             if process.poll() is None:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
                 process.wait()  # After an interrupt, Popen would not.
+
+
+def _outcome(process: subprocess.Popen[str]) -> tuple[int | None, str]:
+    """The exit status, or None after a time-out, and the output."""
+    try:
+        output, _ = process.communicate(timeout=TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        return None, ""
+    return process.returncode, output
 
 
 def compile_flags(target: Target, exact: bool) -> tuple[str, ...]:
@@ -113,24 +122,42 @@ def compile_flags(target: Target, exact: bool) -> tuple[str, ...]:
 
 def build_library(name: str, source: str, target: Target, exact: bool = False) -> bytes:
     """The shared library of `source`, from the store or else from the compiler."""
+    with building(name, source, target, exact) as wait:
+        return wait()
+
+
+@contextlib.contextmanager
+def building(name: str, source: str, target: Target, exact: bool = False) -> Iterator[Callable[[], bytes]]:
+    """Gives what waits for the library. The compiler runs beside the block, and no longer than it."""
     # Kernels call only a few libc and libm functions, which the Python process has loaded already.
     link = ("-shared",) if sys.platform == "darwin" else ("-shared", "-nodefaultlibs", "-lc", "-lm")
     chosen, flags = _chosen_command(), compile_flags(target, exact)
 
-    def build() -> bytes:
+    def start() -> Callable[[], bytes]:
         compiler = find_compiler()
         command = [word for word in compiler.command if not word.startswith(_DROPPED_FLAGS)]
-        with logged_compile(name, target), tempfile.TemporaryDirectory(prefix="qgen-") as folder:
-            source_file, library = Path(folder, f"{name}.cpp"), Path(folder, f"{name}.so")
-            source_file.write_bytes(source.encode())
-            status, output = _run([*command, *flags, "-x", "c++", str(source_file), *link, "-o", str(library)])
+        timer = stack.enter_context(contextlib.ExitStack())
+        timer.enter_context(logged_compile(name, target))
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="qgen-"))
+        source_file, library = Path(folder, f"{name}.cpp"), Path(folder, f"{name}.so")
+        source_file.write_bytes(source.encode())
+        command += [*flags, "-x", "c++", str(source_file), *link, "-o", str(library)]
+        process = stack.enter_context(_started(command))
+
+        def wait() -> bytes:
+            status, output = _outcome(process)
             if status != 0 or not library.exists():
                 outcome = f"timed out after {TIMEOUT_S:g} s" if status is None else "failed"
                 raise compile_failure(f"{compiler.command[0]} {outcome} on the {name} kernel", source, ".cpp", output)
+            timer.close()
             return library.read_bytes()
+
+        return wait
 
     # Unless CXX names a compiler, any will do, and a stored kernel is loaded without looking for one.
     chosen_flags = itertools.dropwhile(lambda word: not word.startswith("-"), chosen)
     key = source, *chosen_flags, *flags, *link, str(target), sys.platform
-    with explained_miss(name, target):
-        return store.fetch(key, build, lambda: repr(find_compiler()) if chosen else "")
+    with contextlib.ExitStack() as stack:
+        with explained_miss(name, target):
+            wait = store.begin_fetch(key, start, lambda: repr(find_compiler()) if chosen else "")
+        yield wait

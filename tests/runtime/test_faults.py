@@ -48,9 +48,9 @@ def is_library(entry):
 
 
 def slow_compiler(tmp_path):
-    """It leaves its process's number in a file, and hangs."""
+    """It adds its process's number to a file, and hangs."""
     script = tmp_path / "slow"
-    script.write_text(f'#!/bin/sh\n[ "$1" = --version ] && exec echo slow\necho $$ > {tmp_path}/pid\nexec sleep 60\n')
+    script.write_text(f'#!/bin/sh\n[ "$1" = --version ] && exec echo slow\necho $$ >> {tmp_path}/pid\nexec sleep 60\n')
     script.chmod(0o700)
     return str(script)
 
@@ -76,18 +76,20 @@ def test_a_compile_that_is_stopped_leaves_nothing_broken(folder, tmp_path, monke
         patch.setenv("CXX", slow_compiler(tmp_path))
         patch.setenv("TMPDIR", str(tmp_path))
         process = start("import signal; signal.signal(2, signal.default_int_handler)\n" + CALL + "call()")
-    while not (tmp_path / "pid").exists() or not (tmp_path / "pid").read_text():
+    (started := tmp_path / "pid").touch()
+    while len(compilers := [int(word) for word in started.read_text().split()]) < 2:  # The pool's runs at once too.
         assert process.poll() is None
         time.sleep(0.01)
     process.send_signal(how)
     process.wait(timeout=30)
-    compiler = int((tmp_path / "pid").read_text())
     if how == signal.SIGKILL:
-        os.kill(compiler, signal.SIGKILL)
+        for compiler in compilers:
+            os.kill(compiler, signal.SIGKILL)
     else:
         assert "KeyboardInterrupt" in process.stdout.read() and not list(tmp_path.glob("qgen-*"))
-        with pytest.raises(ProcessLookupError):
-            os.kill(compiler, 0)
+        for compiler in compilers:
+            with pytest.raises(ProcessLookupError):
+                os.kill(compiler, 0)
     assert not [
         path for path in (folder / "kernels").iterdir() if path.suffix != ".bin" or is_library(path.read_bytes())
     ]
