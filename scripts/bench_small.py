@@ -4,6 +4,7 @@ import tracemalloc
 from functools import partial
 
 from benchmarking import Attention, Race, Report, add_peak_fma, argument_parser, peers
+from benchmarking.first_call import first_calls
 
 import qgen
 
@@ -35,7 +36,12 @@ def race_of(length: int, dim: int, peer_names: list[str]) -> Race:
 if __name__ == "__main__":
     parser = argument_parser(__doc__)
     peers.add_argument(parser)
+    parser.add_argument("--first-call", action="store_true", help="time the first call of a variant instead")
     arguments = parser.parse_args()
     with Report.from_arguments(arguments) as report:
-        for length, dim in ((6, 32), (48, 32), (192, 32), (192, 128), (192, 256)):
-            report.add(race_of(length, dim, arguments.peers).run(report.rounds))
+        if arguments.first_call:
+            report.add(first_calls("decode", "affine4_g64", 1, report.rounds))
+            report.add(first_calls("prefill", "float16", 256, report.rounds))
+        else:
+            for length, dim in ((6, 32), (48, 32), (192, 32), (192, 128), (192, 256)):
+                report.add(race_of(length, dim, arguments.peers).run(report.rounds))

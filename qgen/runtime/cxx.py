@@ -141,7 +141,7 @@ def building(name: str, source: str, target: Target, exact: bool = False) -> Ite
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="qgen-"))
         source_file, library = Path(folder, f"{name}.cpp"), Path(folder, f"{name}.so")
         source_file.write_bytes(source.encode())
-        command += [*flags, "-x", "c++", str(source_file), *link, "-o", str(library)]
+        command += [*flags, "-pipe", "-x", "c++", str(source_file), *link, "-o", str(library)]
         process = stack.enter_context(_started(command))
 
         def wait() -> bytes:
