@@ -61,3 +61,13 @@ struct ${name} {
 //% endif
 };
 //% endmacro
+
+/*# Where K and V are alike they are one type, so that what decodes them is compiled once. #*/
+//% macro describe_both(prefix, k, v)
+${describe(prefix ~ "KFormat", k)}
+//% if k == v
+using ${prefix}VFormat = ${prefix}KFormat;
+//% else
+${describe(prefix ~ "VFormat", v)}
+//% endif
+//% endmacro

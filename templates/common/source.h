@@ -1,9 +1,8 @@
 /*# Needs common/keys.h and the `elements()` of common/layout.h. It goes last, so that no kernel can name it. #*/
-//% from "common/layout.h" import describe
+//% from "common/layout.h" import describe_both
 // ---- The call's own keys and values (common/source.h)
 
-${describe("KFormat", k)}
-${describe("VFormat", v)}
+${describe_both("", k, v)}
 struct Source {
   using K = KFormat;
   using V = VFormat;

@@ -1,9 +1,8 @@
 /*# Needs cpu/cache_keys.h and the `elements()` of common/layout.h. It goes last, so that no kernel can name it. #*/
-//% from "common/layout.h" import describe
+//% from "common/layout.h" import describe_both
 // ---- A KVCache's keys and values (cpu/cache_source.h)
 
-${describe("KFormat", k)}
-${describe("VFormat", v)}
+${describe_both("", k, v)}
 struct Source {
   using K = KFormat;
   using V = VFormat;
@@ -13,8 +12,7 @@ struct Source {
   static INLINE PageTensor v(const Args&, const RowTile&) { return {V_OFFSETS}; }
 };
 
-${describe("ResidualKFormat", cache.plain_k)}
-${describe("ResidualVFormat", cache.plain_v)}
+${describe_both("Residual", cache.plain_k, cache.plain_v)}
 struct RowsSource {
   using K = ResidualKFormat;
   using V = ResidualVFormat;

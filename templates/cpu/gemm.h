@@ -34,7 +34,7 @@ INLINE void gemm(typename Dot::Sums (&sums)[VECTORS][COLUMNS], const Floats (*a)
                  int end) {
   const Floats *rows = *a + begin, *const last = *a + end;
   b += begin * ALONG;
-  NO_UNROLL do {
+  do {
     UNROLL for (int step = 0; step < 2; step++) {
       Floats x[VECTORS];
       UNROLL for (int n = 0; n < VECTORS; n++) x[n] = rows[n * LENGTH + step];

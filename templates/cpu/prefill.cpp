@@ -37,17 +37,17 @@ struct Prefill {
 
   NOINLINE void attend(const Args& args, const RowTile& tile, Partial* partials) {
     const int vectors = ceil_div(tile.rows, LANES);
-    if (!accumulate(qk, pv, args, tile)) return clear(partials, tile.rows);
-//% if schedule.method == "words"
-    if (!pv.is_fine(vectors)) accumulate<FloatTileQK<C>, FloatTilePV<C>>(qk, pv, args, tile);
-//% endif
+    // A pass whose rounding turns out too coarse is done again without it.
+    for (bool may_round = true;; may_round = false) {
+      if (!accumulate(args, tile, may_round)) return clear(partials, tile.rows);
+      if (pv.is_fine(vectors)) break;
+    }
     for (int n = 0; n < vectors; n++) write(partials + n * LANES, n, tile, C::v(args, tile).scale);
   }
 
  private:
   // Returns whether there were any keys.
-  template <class QK, class PV>
-  INLINE bool accumulate(QK& qk, PV& pv, const Args& args, const RowTile& tile) {
+  INLINE bool accumulate(const Args& args, const RowTile& tile, bool may_round) {
     const int vectors = ceil_div(tile.rows, LANES);
     auto walk = tiles.start(args, tile);
     const auto locate_next = [&]() INLINE_LAMBDA {
@@ -58,7 +58,7 @@ struct Prefill {
     };
     const Tile* next = locate_next();
     if (!*next) return false;
-    start(args, tile), qk.start(args, tile), pv.start(vectors);
+    start(args, tile), qk.start(args, tile, may_round), pv.start(vectors, may_round);
     while (*next) {
       const Tile& keys = *next;
       if (const Span tokens = tokens_seen(keys, 0, vectors); tokens.begin < tokens.end)

@@ -21,7 +21,7 @@ struct FloatTileQK {
   Dequantizer<C, K> dequantizer;
   float late_factor;  // This is the part of the scale that q has not taken.
 
-  NOINLINE void start(const Args& args, const RowTile& tile) {
+  NOINLINE void start(const Args& args, const RowTile& tile, bool /* may_round */) {
     float factor = args.scale * C::k(args, tile).scale * dequantizer.FACTOR;
     if constexpr (DEPTH > 1) {  // Under a power of two, q stays exact in bfloat16.
       const float power = max(Floats(Ints(splat(factor)) & 0x7f800000)[0], 0x1p-126f);
@@ -98,7 +98,8 @@ struct FloatTilePV {
   const float* values;
   Dequantizer<C, V> dequantizer;
 
-  INLINE void start(int vectors) { __builtin_memset(sums, 0, vectors * sizeof sums[0]); }
+  INLINE void start(int vectors, bool /* may_round */) { __builtin_memset(sums, 0, vectors * sizeof sums[0]); }
+  INLINE bool is_fine(int /* vectors */) const { return true; }
 
   NOINLINE void load(const Tokens<C, V>& v, Span tokens, const FloatTileQK<C>& qk) {
     values = floats_of(SHARES_KEYS ? +qk.keys[0] : +own_values[0]);

@@ -84,10 +84,10 @@ struct WordTileQK : FloatTileQK<C> {
   Ints starts[C::ROWS / LANES];  // A row's sums start here, which takes K's dither out again.
   Floats key_pairs[C::KEYS][PITCH / LANES], key_steps[C::KEYS / LANES];
   float error;  // This estimates the largest error of a score, for a key whose step is 1.
-  bool is_rounded;
+  bool is_rounded;  // This is said of the key tile.
 
-  NOINLINE void start(const Args& args, const RowTile& tile) {
-    Exact::start(args, tile);
+  NOINLINE void start(const Args& args, const RowTile& tile, bool may_round) {
+    Exact::start(args, tile, may_round);
     Ints errors = {};
     for (int n = 0; n < ceil_div(tile.rows, LANES); n++) {
       const Floats* q = Exact::q[n];
@@ -106,7 +106,7 @@ struct WordTileQK : FloatTileQK<C> {
       starts[n] = -__builtin_convertvector(dithered * inverse, Ints);
       errors = maximum(errors, magnitude(square_root((squares / 2 + step * step * (WORD * WORD)) * Dither::VARIANCE)));
     }
-    error = Floats(max_of_lanes(errors))[0] * DEVIATIONS;
+    error = may_round ? Floats(max_of_lanes(errors))[0] * DEVIATIONS : INF;
   }
 
   NOINLINE void load(const Tokens<C, K>& k, Span tokens) {
@@ -155,13 +155,16 @@ struct WordTilePV : FloatTilePV<C> {
 
   Floats value_pairs[C::KEYS / 2][PITCH / LANES], value_steps[C::KEYS / LANES];
   Floats errors[C::ROWS / LANES];  // Each estimates the Euclidean norm of what rounding has added to a row's sums.
+  bool is_rounded;
 
-  INLINE void start(int vectors) {
-    Exact::start(vectors);
+  INLINE void start(int vectors, bool may_round) {
+    Exact::start(vectors, may_round);
+    is_rounded = may_round;
     for (int n = 0; n < vectors; n++) errors[n] = Floats{};
   }
 
-  NOINLINE void load(const Tokens<C, V>& v, Span tokens, const FloatTileQK<C>&) {
+  NOINLINE void load(const Tokens<C, V>& v, Span tokens, const FloatTileQK<C>& qk) {
+    if (!is_rounded) return Exact::load(v, tokens, qk);
     Exact::dequantizer.load(v);
     for (int first = tokens.begin / LANES * LANES; first < tokens.end; first += LANES) {
       Floats rows[LANES][V_VECTORS];
@@ -182,6 +185,7 @@ struct WordTilePV : FloatTilePV<C> {
   template <int COUNT>
   NOINLINE void multiply(RowScores<C>* weights, const Floats* rescale, int first, Span tokens,
                          const Tokens<C, V>* ahead) {
+    if (!is_rounded) return Exact::template multiply<COUNT>(weights, rescale, first, tokens, ahead);
     Floats steps[COUNT];
     NO_UNROLL for (int n = 0; n < COUNT; n++)
       steps[n] = round_weights(weights[n], tokens, errors[first + n] *= rescale[n]);

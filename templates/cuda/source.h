@@ -1,11 +1,10 @@
 /*# Needs cuda/pieces.h. It goes last, so that no kernel can name it. #*/
 //% include "common/source.h"
 //% if cache
-//% from "common/layout.h" import describe
+//% from "common/layout.h" import describe_both
 // ---- A KVCache's two sources (cuda/source.h)
 
-${describe("ResidualKFormat", cache.plain_k)}
-${describe("ResidualVFormat", cache.plain_v)}
+${describe_both("Residual", cache.plain_k, cache.plain_v)}
 struct PageSource : Source {
   using K = InPages<KFormat, false>;
   using V = InPages<VFormat, true>;
