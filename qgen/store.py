@@ -12,19 +12,19 @@ import os
 import re
 import stat
 import sys
-import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from qgen.errors import ArgumentError, BackendUnavailableError, FileError
+from qgen.files import TEMPORARY_NAME, write_atomically
 
 Key = tuple[str, ...]
 
 _MAGIC = b"qgen-kernel-1\n"
 _KEY_DIGITS, _MAKER_DIGITS = 32, 8
-_ENTRY, _TEMPORARY = re.compile(r"[0-9a-f]{40}\.bin"), re.compile(r"qgen-[a-z0-9_]{8}\.tmp")
+_ENTRY = re.compile(r"[0-9a-f]{40}\.bin")
 _ABANDONED_AFTER_S = 3600
 
 
@@ -106,23 +106,6 @@ def check_writable() -> None:
     folder = _trusted_folder()
     if folder is None or _is_foreign(folder.stat()) or not os.access(folder, os.W_OK):
         raise FileError(f"kernels cannot be stored in {cache_dir()}; set QGEN_CACHE_DIR to a folder of your own")
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A temporary file, which takes `path`'s place if the block ends well."""
-    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix="qgen-", suffix=".tmp")
-    try:
-        os.close(descriptor)
-        yield Path(name)
-        Path(name).replace(path)
-    finally:
-        Path(name).unlink(missing_ok=True)
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    with replacing(path) as temporary:
-        temporary.write_bytes(content)
 
 
 def entries() -> list[tuple[Path, os.stat_result]]:
@@ -233,7 +216,7 @@ def _files(folder: Path, pattern: re.Pattern[str]) -> Iterator[tuple[str, os.sta
 
 
 def _prune(folder: Path, limit: int) -> None:
-    for name, status in _files(folder, _TEMPORARY):
+    for name, status in _files(folder, TEMPORARY_NAME):
         if time.time() - status.st_mtime > _ABANDONED_AFTER_S:
             (folder / name).unlink(missing_ok=True)
     if sum(status.st_size for _, status in _files(folder, _ENTRY)) <= limit:  # This spares opening each.

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 import qgen
+from qgen.files import write_atomically
 from qgen.kvcache import io
 from qgen.kvcache.geometry import Geometry
-from qgen.store import write_atomically
 
 
 class Record:

@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
-from qgen import store
 from qgen.cli.variant import Phase, VariantFlags
 from qgen.codegen.attention import attention_source
 from qgen.codegen.standalone.source import DEFAULT_NAME, standalone_source
 from qgen.errors import ArgumentError
+from qgen.files import replacing
 from qgen.runtime import cxx
 
 
@@ -49,6 +49,6 @@ def _write_whole(path: Path, content: bytes) -> None:
     umask = os.umask(0o077)
     os.umask(umask)
     mode = path.stat().st_mode if path.exists() else 0o666 & ~umask
-    with store.replacing(Path(os.path.realpath(path))) as temporary:
+    with replacing(Path(os.path.realpath(path))) as temporary:
         temporary.write_bytes(content)
         temporary.chmod(mode)

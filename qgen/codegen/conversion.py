@@ -13,7 +13,7 @@ from qgen.ir.target import Target
 
 CUDA_THREADS = 128
 _CPU_SPAN = 256
-_CPU_TOKEN_TILE = 2048  # values, which are staged as float32 and must stay in the first cache
+_CPU_TOKEN_TILE = 2048  # This many values are staged as float32, and must stay in the L1 cache.
 
 
 @dataclass(frozen=True)
@@ -28,10 +28,10 @@ class Threads:
 @dataclass(frozen=True)
 class Conversion:
     span: RowLayout
-    dtype: str  # of the values
+    dtype: str  # The values have this type.
     encodes: bool
-    threads: Threads | None  # on CUDA
-    is_staged: bool = False  # whether the values come as float32, already scaled, rotated and centred
+    threads: Threads | None  # A CPU has none.
+    is_staged: bool = False  # The values come as float32, already scaled, rotated and centred.
 
     @property
     def rotates(self) -> bool:

@@ -40,7 +40,7 @@ def print_encoder(format: Format, input_dtype: str, on_cpu: bool, may_overwrite:
         if node.op == "const"
     }
     shared: dict[int, str] = {}
-    elements, *sides = program.outputs
+    elements, *scale_and_bias = program.outputs
     keeper = _last_sum_of(program, elements) if may_overwrite and elements in varying else None
 
     def over_elements(head: str, position: int, keeps: bool = False) -> Statement:
@@ -71,7 +71,7 @@ def print_encoder(format: Format, input_dtype: str, on_cpu: bool, may_overwrite:
             statements.append(Statement(f"{declared} {text};"))
         shared[position] = f"t{position}"
 
-    scale, bias, *_ = *((constants | shared)[side] for side in sides), "Real{}", "Real{}"
+    scale, bias, *_ = *((constants | shared)[at] for at in scale_and_bias), "Real{}", "Real{}"
     # The CPU takes the last function back, and calls it once it has several groups of blocks' scales.
     head = f"{'return ' * on_cpu}blocks.finish({scale}, {bias}"
     return [*statements, over_elements(head, elements) if keeper is None else Statement(head, result="x")]
@@ -104,11 +104,12 @@ def _with_clips(program: Program) -> Program:
 
 def _with_short_rounding(program: Program, input_dtype: str) -> Program:
     """An element that is rounded to bfloat16 only to become an integer needs no care at the ends of that type."""
-    elements, *sides = program.outputs
+    elements, *scale_and_bias = program.outputs
     node = program.nodes[elements]
     if node.op != "round_to" or (input_dtype if node.attr == "input" else node.attr) != "bfloat16":
         return program
-    return Program((*program.nodes, Node("bfloat16_for_code", "float32", node.args)), (len(program.nodes), *sides))
+    short = Node("bfloat16_for_code", "float32", node.args)
+    return Program((*program.nodes, short), (len(program.nodes), *scale_and_bias))
 
 
 def table_steps(element: Element) -> list[tuple[float, int]]:

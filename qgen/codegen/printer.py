@@ -33,6 +33,10 @@ def c_type(dtype: str) -> str:
     return {"float32": "float", "float64": "double"}.get(dtype, dtype)
 
 
+def type_enum(dtype: str | None) -> str:
+    return f"Type::{FLOAT8.get(dtype, dtype).upper()}" if dtype else "Type::NONE"
+
+
 def float_literal(value: float) -> str:
     """The shortest text that C++ reads back as the same float32."""
     single = np.float32(value)
@@ -66,7 +70,7 @@ def _operation(node: Node, args: list[str], dialect: Dialect, input_dtype: str) 
         return f"{dialect.namespace}::cast<{c_type(node.dtype)}>({bare})"
     if node.op == "round_to":
         dtype = input_dtype if node.attr == "input" else str(node.attr)
-        return f"{dialect.namespace}::round_to<Type::{FLOAT8.get(dtype, dtype).upper()}>({bare})"
+        return f"{dialect.namespace}::round_to<{type_enum(dtype)}>({bare})"
     return f"{dialect.namespace}::{node.op}({bare})"
 
 

@@ -16,12 +16,6 @@ from qgen.codegen import printer
 from qgen.codegen.prune import pruned
 from qgen.codegen.signature import TYPE_CODES
 from qgen.codegen.summary import summary
-from qgen.ir.dtypes import FLOAT8
-
-
-def _type_enum(dtype: str | None) -> str:
-    return f"Type::{FLOAT8.get(dtype, dtype).upper()}" if dtype else "Type::NONE"
-
 
 _SYNTAX: dict[str, Any] = {
     "variable_start_string": "${",
@@ -60,7 +54,7 @@ def _environment() -> jinja2.Environment:
         finalize=lambda value: str(value).lower() if isinstance(value, bool) else value,
         **_SYNTAX,
     )
-    environment.filters.update(type=_type_enum, literal=printer.float_literal)
+    environment.filters.update(type=printer.type_enum, literal=printer.float_literal)
     environment.globals.update(TYPE_CODES=TYPE_CODES)
     return environment
 

@@ -61,10 +61,10 @@ _CACHE_FIELDS = (
     scalar("keep_first", "int"),
     scalar("keep_recent", "int"),
 )
-# For planners that give the short and the long requests of one batch to different kernels.
+# With these, a planner gives the short and the long requests of one batch to different kernels.
 SERVED_QUERIES = (
-    scalar("min_queries", "int", "a launch serves the requests that have from this many queries"),
-    scalar("max_queries", "int", "up to this many"),
+    scalar("min_queries", "int", "A launch serves only the requests that have at least this many queries."),
+    scalar("max_queries", "int", "It serves none that has more than this many."),
 )
 
 
@@ -156,15 +156,15 @@ class Problem:
 
     batch: int
     kv_heads: int
-    q_len: int  # with `ragged`, of all requests together
+    q_len: int  # With `ragged`, this counts the queries of all requests.
     kv_len: int
-    processors: int  # SMs, or CPU threads
+    processors: int  # These are SMs, or CPU threads.
     ragged: bool = False
     page_size: int = 0
     window: int = 0
     weights: str | None = None
-    # On CUDA, the power of two (at most 16) that divides every row's address, for q, out and each part of k and v.
-    # An array that is not named lies as an allocator would leave it.
+    # On CUDA, this is the power of two (at most 16) that divides every row's address, for q, out and each part of k
+    # and v. An array that is not named lies as an allocator would leave it.
     alignment: Mapping[str, int] = field(default_factory=dict)
     max_query_len: int | None = None  # With `ragged`, the caller may promise that no request has more queries.
     new_len: int = 0  # A KVCache appends this many rows of k_new and v_new, which `alignment` also names.
@@ -174,5 +174,5 @@ class Problem:
 
     @property
     def most_queries(self) -> int:
-        """In one request."""
+        """The most that one request can have."""
         return self.q_len if self.max_query_len is None else min(self.q_len, self.max_query_len)

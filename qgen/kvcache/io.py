@@ -11,9 +11,9 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from qgen import store
 from qgen.arrays.libraries import view_of
 from qgen.errors import ArgumentError, FileError
+from qgen.files import replacing
 from qgen.ir import spec_json
 from qgen.ir.dtypes import ITEMSIZE
 from qgen.ir.format import Format
@@ -80,7 +80,7 @@ def write(path: Any, metadata: dict[str, str], tensors: dict[str, Array]) -> Non
 def saving(path: Any) -> Iterator[Path]:
     """A temporary file, which becomes `path` once it is whole."""
     try:
-        with store.replacing(checked_path(path)) as temporary:
+        with replacing(checked_path(path)) as temporary:
             yield temporary
     except (OSError, safetensors.SafetensorError) as error:
         raise FileError(f"the cache cannot be saved as {path}: {error}") from None

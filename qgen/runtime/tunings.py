@@ -13,6 +13,7 @@ from qgen import store
 from qgen.arrays.shapes import forget_shapes
 from qgen.codegen.variant import Variant, variant_of
 from qgen.errors import ArgumentError, FileError, QgenError
+from qgen.files import write_atomically
 from qgen.ir import spec_json, validate
 from qgen.ir.schedule import CheckedSchedule, Schedule
 from qgen.ir.spec import FLAGS, AttentionSpec
@@ -101,9 +102,7 @@ def _replace(device: str, spec: AttentionSpec, rivals: Sequence[Schedule], new: 
         {"spec": json.loads(each.spec.to_json()), "schedule": asdict(each.schedule), "seconds": each.seconds}
         for each in (*kept, *(replace(tuning, spec=core.spec) for tuning in new))
     ]
-    store.write_atomically(
-        path, json.dumps({"version": VERSION, "device": device, "tunings": entries}, indent=1).encode()
-    )
+    write_atomically(path, json.dumps({"version": VERSION, "device": device, "tunings": entries}, indent=1).encode())
     forget()
     return path
 
