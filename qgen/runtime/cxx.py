@@ -21,6 +21,7 @@ from qgen.ir.target import Target
 from qgen.runtime.diagnostics import compile_failure, explained_miss, logged_compile
 
 TIMEOUT_S = 120.0
+_GRACE_S = 0.5
 
 _INSTALL = 'install g++ (apt install g++) or clang (xcode-select --install), or run: pip install "ziglang>=0.14"'
 _COMMON_FLAGS = (
@@ -101,9 +102,19 @@ def _started(command: list[str]) -> Iterator[subprocess.Popen[str]]:
             yield process
         finally:
             if process.poll() is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.wait()  # After an interrupt, Popen would not.
+                _stop(process)
+
+
+def _stop(process: subprocess.Popen[str]) -> None:
+    """A compiler deletes its temporary files on SIGTERM, which SIGKILL would leave behind."""
+    try:
+        with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, signal.SIGTERM)
+            process.wait(_GRACE_S)
+    finally:
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of only zombies.
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()  # After an interrupt, Popen would not.
 
 
 def _outcome(process: subprocess.Popen[str]) -> tuple[int | None, str]:
