@@ -42,6 +42,12 @@ namespace qgen::host {
 
 pthread_once_t pool_started = PTHREAD_ONCE_INIT;
 
+inline bool has_usable_scales(const Array<1>& scales, const Args& args) {
+  for (int head = 0; scales.data && head < args.kv_heads; head++)
+    if (!is_within(load<float>(scales.at(head)), 0x1p-126f)) return false;
+  return true;
+}
+
 __attribute__((noinline)) qgen_status attend(const Call* call, int threads) {
   if (!call) return QGEN_NULL_POINTER;
   if (threads < 1) return QGEN_BAD_SIZE;
@@ -51,6 +57,8 @@ __attribute__((noinline)) qgen_status attend(const Call* call, int threads) {
   Checks checks;
   take_arrays(*call, args, checks);
   if (checks.status != QGEN_OK || is_empty(args)) return checks.status;
+  if (!has_usable_scales(args.k_head_scales, args) || !has_usable_scales(args.v_head_scales, args))
+    return QGEN_BAD_OPTION;
 
   pthread_once(&pool_started, start_pool);
   args.min_queries = 0, args.max_queries = args.q_len;

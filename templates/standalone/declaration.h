@@ -10,7 +10,7 @@
  * If `workspace` is NULL, it only sets *workspace_bytes to what these arguments need. Otherwise it queues one launch on
  * `stream`, on the current device, and neither waits nor allocates. The workspace is *workspace_bytes of device memory
  * at a multiple of 16. It need not be cleared, and serves one launch at a time. All arrays lie on the device, so a bad
- * length, offset or page number cannot be returned as a status: it gives NaN rows.
+ * length, offset or page number cannot be returned as a status: it gives NaN rows. Head scales are not checked.
 //% else
  *   qgen_status ${name}(const ${name}_args* args, int threads);
  *
@@ -32,6 +32,7 @@
  *
  * There are heads = ${spec.gqa} * kv_heads query heads, and head h reads KV head h / ${spec.gqa}.
  * It is ${"causal" if spec.causal else "not causal"}. Without q_offset, the queries are a request's newest tokens.
+ * A query that sees no key gets zeros in out, and -inf in lse.
 //% if most_queries
  * A request may have up to ${most_queries} queries. For more, emit the kernel of `--phase prefill`.
  * With cu_seqlens_q and a greater q_len, max_query_len must promise that.
@@ -90,8 +91,8 @@ typedef struct ${name}_args {
 //% for array in rows if array.field.startswith(tensor ~ "_")
   qgen_input ${array.field};
 //% endfor
-  ${member("float", tensor ~ "_tensor_scale", "A factor on every value; 0 stands for 1.")}
-  ${member("const float*", tensor ~ "_head_scales", "[kv_heads] or NULL. It takes the place of the tensor scale.")}
+  ${member("float", tensor ~ "_tensor_scale", "A positive factor on every value; 0 stands for 1.")}
+  ${member("const float*", tensor ~ "_head_scales", "[kv_heads] or NULL. They replace that factor, and must be above 0.")}
 //% endfor
 //% for option in options
   ${member(option.c_type, option.field, option.note)}

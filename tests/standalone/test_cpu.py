@@ -104,6 +104,8 @@ def test_bad_arguments_are_named_and_nothing_is_written(program):
         "BAD_OPTION": [
             {"scale": 0}, {"scale": np.nan}, {"scale": np.inf}, {"k_tensor_scale": -1}, {"kv_offset": 2**61},
             {"q_offset": 5}, {"max_query_len": -1}, {"q_len": 2, "max_query_len": 1},
+            {"k_head_scales": np.float32([1, 0])}, {"v_head_scales": np.float32([-1, 1])},
+            {"v_head_scales": np.float32([1, np.nan])},
         ],
         "OVERLAP": [{"q": out}, {"lse": out}, {"out": Rows(out.ctypes.data, (1024, 64, 0))}, {"sinks": lse}],
         "BAD_INDICES": [{"seq_lens": ints(1601, 1, 1)}, {"pages": 7}, {"kv_start": ints(0, -1, 0)}],
