@@ -13,6 +13,7 @@ from jinja2.bccache import Bucket
 
 from qgen import store
 from qgen.codegen import printer
+from qgen.codegen.features import features_of
 from qgen.codegen.prune import pruned
 from qgen.codegen.signature import TYPE_CODES
 from qgen.codegen.summary import summary
@@ -62,6 +63,7 @@ def _environment() -> jinja2.Environment:
 def render(template: str, **context: Any) -> str:
     """A whole translation unit, less the declarations that its kernels do not reach."""
     unit = _environment().get_template(template)
-    source = pruned(unit.render(template=template, summary=partial(summary, context), **context))
+    whole = unit.render(template=template, summary=partial(summary, context), has=features_of(context), **context)
+    source = pruned(whole)
     # A statement's line swallows the blank lines after it, so each file's heading gets its own back here.
     return re.sub(r"\n\n\n+", "\n\n", source.replace("\n// ---- ", "\n\n// ---- ")).strip() + "\n"

@@ -27,10 +27,14 @@ INLINE Int float8(Real x, float largest) {
 
 template <Type TYPE>
 INLINE Int stored_scale(Real x) {
+//% if has.byte_scales
   if constexpr (TYPE == Type::FLOAT8_E4M3FN) return float8<3, -6>(x, 448);
   else if constexpr (TYPE == Type::FLOAT8_E8M0FNU) return bits_of(exact::round_to<TYPE>(x)) >> 23;
   else if constexpr (TYPE == Type::INT8) return bits_of(x);  // A later pass makes it relative.
   else return bits_as<TYPE>(exact::saturate<TYPE>(x));
+//% else
+  return bits_as<TYPE>(exact::saturate<TYPE>(x));
+//% endif
 }
 
 template <class F>
@@ -38,6 +42,7 @@ INLINE Int nearest_code(Real x) {
   const Real number = exact::isnan(x) ? real(0) : x;
   if constexpr (F::ELEMENT == Element::TABLE) {
     return F::nearest_level(number);
+//% if has.floats
   } else if constexpr (F::BITS > 8) {
     constexpr Type TYPE = F::BITS == 32                    ? Type::FLOAT32
                           : F::ELEMENT == Element::FLOAT16 ? Type::FLOAT16
@@ -50,6 +55,7 @@ INLINE Int nearest_code(Real x) {
   } else if constexpr (F::ELEMENT == Element::E2M1) {
     const Int code = small_float<1, 0>(break_ties<F>(at_most(at_least(exact::absolute(x), 0), 6)));
     return x < real(0) ? code | 8 : code;
+//% endif
   } else {
     constexpr int CODES = 1 << F::BITS % 32, LOWEST = F::ELEMENT == Element::SIGNED ? -CODES / 2 : 0;
     const Real inside = at_most(at_least(LOWEST == 0 ? x : number, LOWEST), LOWEST + CODES - 1);

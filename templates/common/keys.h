@@ -71,6 +71,7 @@ struct KeyTile {
     return {is_in_pool ? int(entry.low) : -1, entry.slot};
   }
 
+//% if not target.is_cuda
   // Calls visit(i, count, place) for each run of present keys that lie side by side, from key first_key + i on.
   template <class Visit>
   INLINE void for_pages(Visit visit) const {
@@ -87,6 +88,7 @@ struct KeyTile {
     }
   }
 
+//% endif
  private:
   INLINE PageEntry load_entry(uint32 entry, int slot) const {
     const char* number = args.page_table.at(tile.request.index, entry);

@@ -86,6 +86,7 @@ struct BlockGroup : Encodable<F, BlockGroup<F>> {
     return bits_of(reduce_each(maxima, [](Real a, Real b) { return from_bits(higher(bits_of(a), bits_of(b))); }));
   }
 
+//% if has.sums
   // Neighbours lie in one vector, so the blocks' vectors are summed together, and those sums are in the blocks' lanes.
   template <class Term>
   INLINE Real sum(Term term) const {
@@ -114,6 +115,7 @@ struct BlockGroup : Encodable<F, BlockGroup<F>> {
     return runs.total();
   }
 
+//% endif
   INLINE Real size() const { return F::RAGGED ? to_floats(load<Int>(channels)) : real(F::WIDTH); }
 };
 
@@ -183,7 +185,7 @@ struct ChannelBlocks {
   template <class Element>
   INLINE void write(const Reader<F> read, const Encoding<Element>& encoding, int first, int blocks) const {
     constexpr bool SWAPPED = Reader<F>::CAN_SWAP;
-    const Output to{output.streams && F::RECORD_BYTES == 0};
+    [[maybe_unused]] const Output to{output.streams && F::RECORD_BYTES == 0};
     NO_UNROLL for (int lane = 0; lane < blocks; lane++) {
       const int block = first + lane, scale = encoding.scales[lane], bias = encoding.biases[lane];
       char *const from = values.at[block], *const row = codes.at[block];
@@ -195,9 +197,10 @@ struct ChannelBlocks {
         Fragment x;
         read.template fragment<SWAPPED>(x, from + channel * F::VALUE_BYTES, present);
         UNROLL for (int v = 0; v < VECTORS; v++) x[v] = encoding.element(x[v], typename BlockGroup<F>::Own{lane});
-        if constexpr (!HAS_SPLIT_NIBBLES<F>) {
-          write_codes<F, SWAPPED>(to, row + code_byte<F>(channel), x, present);
-        } else {  // The record's two fragments go into the same bytes.
+//% if has.codes_in_order
+        if constexpr (!HAS_SPLIT_NIBBLES<F>) write_codes<F, SWAPPED>(to, row + code_byte<F>(channel), x, present);
+//% endif
+        if constexpr (HAS_SPLIT_NIBBLES<F>) {  // The record's two fragments go into the same bytes.
           nibbles |= Bytes(Vec<uint16, 8>(nearest_codes<F, SWAPPED>(x)) << code_bit<F>(channel) % 8);
           if (channel > 0) store(row + code_byte<F>(channel), nibbles);
         }

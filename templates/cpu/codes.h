@@ -82,18 +82,22 @@ INLINE Bytes integer_codes(const Fragment& x) {
 template <class F, bool SWAPPED>
 INLINE Bytes nearest_codes(const Fragment& x) {
   Bytes bytes;
-  if constexpr (F::ELEMENT == Element::E4M3) {
+  if constexpr (F::ELEMENT == Element::UNSIGNED || F::ELEMENT == Element::SIGNED) {
+    bytes = integer_codes<F>(x);
+//% if has.floats
+  } else if constexpr (F::ELEMENT == Element::E4M3) {
     bytes = float8_codes<3, -6>(x, 448);
   } else if constexpr (F::ELEMENT == Element::E5M2) {
     bytes = float8_codes<2, -14>(x, F::SATURATES ? 57344 : 65536);
   } else if constexpr (F::ELEMENT == Element::E2M1) {
     bytes = float4_codes<F>(x);
+//% endif
+//% if has.tables
   } else if constexpr (F::ELEMENT == Element::TABLE) {
     Codes codes;
     UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = nearest_code<F>(x[v]);
     bytes = unsigned_bytes(shorts(codes));
-  } else {
-    bytes = integer_codes<F>(x);
+//% endif
   }
   return SWAPPED ? bytes : in_order(bytes);
 }
@@ -102,10 +106,12 @@ template <class F, bool SWAPPED = false>
 INLINE void write_codes(const Output& output, char* address, const Fragment& x, int count) {
   if constexpr (F::BITS <= 8) {
     write_stream<F::BITS>(output, address, nearest_codes<F, SWAPPED>(x), count);
+//% if has.wide_codes
   } else {
     Codes codes;
     UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = nearest_code<F>(x[v]);
     write_stream<F::BITS>(output, address, codes, count);
+//% endif
   }
 }
 

@@ -22,14 +22,18 @@ struct Dequantizer {
   Floats means[MEANS][IS_CENTRED ? F::WIDTH / LANES : 1];
 
   NOINLINE void load(const Tokens<C, F>& tokens) {
+//% if has.scales
     if constexpr (F::HAS_SCALE) gather<false>(scales, tokens);
     if constexpr (F::HAS_BIAS) gather<true>(biases, tokens);
+//% if has.means
     if constexpr (IS_CENTRED) load_means(tokens);
+//% endif
     if constexpr (F::HAS_SCALE && (F::GAIN != 1 || (F::HAS_BIAS && ELEMENT_FACTOR<F> != 1)))
       for_each(tokens, [&](int block, int v) INLINE_LAMBDA {
         scales[block][v] *= F::GAIN;
         if constexpr (F::HAS_BIAS) biases[block][v] /= ELEMENT_FACTOR<F>;
       });
+//% endif
   }
 
   // Calls visit(block, v) for each vector that `load` has filled.
@@ -66,6 +70,7 @@ struct Dequantizer {
     else return splat(floats_of(table[BLOCKS > 1 ? channel / F::CHANNEL_BLOCK : 0])[token]);
   }
 
+//% if has.means
   // This also gives the relative scales their units. A block with no present token may hold anything, and is not read.
   INLINE void load_means(const Tokens<C, F>& tokens) {
     using Stored = BlockMean<F::WIDTH>;
@@ -85,6 +90,8 @@ struct Dequantizer {
     }
   }
 
+//% endif
+//% if has.scales
   // There is a row for each block of tokens. This clears those that no present token fills.
   template <class Row>
   static INLINE void clear_gaps(Row* rows, const Tokens<C, F>& tokens) {
@@ -142,4 +149,5 @@ struct Dequantizer {
         }
     }
   }
+//% endif
 };

@@ -89,6 +89,7 @@ INLINE void write_stream(const Output& output, char* address, Bytes codes, int c
   output.write(address, close_gaps<BITS>(codes), count * BITS / 8);
 }
 
+//% if has.wide_codes
 template <int BITS>
 INLINE void write_stream(const Output& output, char* address, const Codes& codes, int count) {
   if constexpr (BITS == 32) {
@@ -101,3 +102,4 @@ INLINE void write_stream(const Output& output, char* address, const Codes& codes
     write_stream<8>(output, address, low_bytes(codes), count);
   }
 }
+//% endif

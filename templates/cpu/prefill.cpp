@@ -107,7 +107,9 @@ struct Prefill {
   // Turns the scores of the rows in vector n into weights, and returns the factors that rescale their sums.
   NOINLINE Floats online_softmax(Floats* x, const Args& args, const RowTile& tile, const Tile& keys, int n,
                                  Span tokens) {
+//% if spec.softcap
     if constexpr (Spec::SOFTCAP) cap_scores(x + tokens.begin, tokens.end - tokens.begin, args.softcap);
+//% endif
     adjuster.adjust(x, args, tile, keys, n * LANES, tokens);
     if constexpr (IS_SPARSE) {
       keys.hide_by_rows(x, n, tokens);

@@ -15,28 +15,26 @@ FLATTEN void encode_spans(const Args& args, int64 first, int64 end, Output outpu
     encode_centred_block(span, args.codes.stride[2], args.scales.stride[2],
                          [=](int token) { return span.values + token * value_stride; });
   });
+//% elif not has.token_blocks
+  ChannelBlocks<F> blocks(output);
+  for_rows<F>(args, first, end, [&](const Span<F>& row, int64 at, int64 stop) INLINE_LAMBDA {
+    blocks.add(row, args.width, at, stop);
+  });
+  blocks.flush();
 //% else
-  if constexpr (F::TOKEN_BLOCK == 1) {
-    ChannelBlocks<F> blocks(output);
-    for_rows<F>(args, first, end, [&](const Span<F>& row, int64 at, int64 stop) INLINE_LAMBDA {
-      blocks.add(row, args.width, at, stop);
-    });
-    blocks.flush();
-  } else {
-    const int64 value_stride = args.values.stride[2], code_stride = args.codes.stride[2];
-    // A span goes down a tile of tokens, which memory serves slowly. So where rows lie end to end, each span fetches
-    // a share of the next tile in the order of its addresses.
-    const bool dense = value_stride == args.width * F::VALUE_BYTES && 8 * code_stride == args.width * F::BITS;
-    for_rows<F>(args, first, end, [&](const Span<F>& row, int64 at, int64 stop) INLINE_LAMBDA {
-      for (; at < stop; at++) {
-        const Span<F> span = row + at, share = row + at * F::TOKEN_BLOCK;
-        const Prefetch<F> next{dense ? share.values + F::TOKEN_BLOCK * value_stride : nullptr,
-                            share.codes + F::TOKEN_BLOCK * code_stride};
-        encode_token_blocks(span, span_channels<F>(args.width, at), code_stride,
-                            [=](int token) { return span.values + token * value_stride; }, next);
-      }
-    });
-  }
+  const int64 value_stride = args.values.stride[2], code_stride = args.codes.stride[2];
+  // A span goes down a tile of tokens, which memory serves slowly. So where rows lie end to end, each span fetches
+  // a share of the next tile in the order of its addresses.
+  const bool dense = value_stride == args.width * F::VALUE_BYTES && 8 * code_stride == args.width * F::BITS;
+  for_rows<F>(args, first, end, [&](const Span<F>& row, int64 at, int64 stop) INLINE_LAMBDA {
+    for (; at < stop; at++) {
+      const Span<F> span = row + at, share = row + at * F::TOKEN_BLOCK;
+      const Prefetch<F> next{dense ? share.values + F::TOKEN_BLOCK * value_stride : nullptr,
+                             share.codes + F::TOKEN_BLOCK * code_stride};
+      encode_token_blocks(span, span_channels<F>(args.width, at), code_stride,
+                          [=](int token) { return span.values + token * value_stride; }, next);
+    }
+  });
 //% endif
 }
 

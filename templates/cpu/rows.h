@@ -68,6 +68,7 @@ constexpr float small_element(int code) {
   }
 }
 
+//% if has.narrow_codes
 template <class F, int FIRST = 0, int ENTRIES = 1 << F::BITS>
 INLINE Floats look_up(Ints codes) {
   if constexpr (ENTRIES <= LANES) {
@@ -78,6 +79,7 @@ INLINE Floats look_up(Ints codes) {
   }
 }
 
+//% endif
 // An E4M3 is a float16 of 1/256 its value, once its fields are moved into place. Adding 1 to the mantissa carries into
 // the top exponent bit just for the NaN code; there, the XOR also cancels the copy of the sign.
 template <class V>
@@ -92,13 +94,18 @@ template <class F> constexpr float ELEMENT_FACTOR = F::ELEMENT == Element::E4M3 
 // (element(code) - ZERO - HALF) / ELEMENT_FACTOR. Lanes from COUNT on are finite.
 template <class F, int COUNT = LANES>
 INLINE Floats load_elements(const char* row, int channel) {
-  constexpr bool SIGNED = F::ELEMENT == Element::SIGNED, INTEGER = SIGNED || F::ELEMENT == Element::UNSIGNED;
+  constexpr bool SIGNED = F::ELEMENT == Element::SIGNED;
+//% if has.narrow_codes
+  constexpr bool INTEGER = SIGNED || F::ELEMENT == Element::UNSIGNED;
   if constexpr (F::BITS < 8) {
     const Uints codes = load_narrow_codes<F, COUNT>(row, channel);
     if constexpr (!INTEGER || 1 << F::BITS <= LANES) return look_up<F>(Ints(codes));
     else if constexpr (SIGNED) return to_floats(Ints(codes << (32 - F::BITS)) >> (32 - F::BITS));
     else return to_floats(Ints(codes & ((1 << F::BITS) - 1))) - (F::ZERO + F::HALF);
   } else if constexpr (COUNT < LANES) {
+//% else
+  if constexpr (COUNT < LANES) {
+//% endif
     char padded[VECTOR_BYTES] = {};
     __builtin_memcpy(padded, row + code_byte<F>(channel), COUNT * F::BITS / 8);
     return load_elements<F>(padded, 0);

@@ -28,7 +28,9 @@ template <class C, class Tile>
 INLINE void finish_scores(Floats* scores, const Args& args, const RowTile& tile, const Tile& keys, int row,
                           Adjuster<C, Along::TOKENS>& adjuster) {
   const int vectors = keys.vectors(), tokens = vectors * LANES;
+//% if spec.softcap
   if constexpr (Spec::SOFTCAP) cap_scores(scores, vectors, args.softcap);
+//% endif
   adjuster.adjust(scores, args, tile, keys, row, {0, tokens});
   if constexpr (IS_SPARSE) {
     keys.hide_by_tokens(scores, row);

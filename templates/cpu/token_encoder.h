@@ -28,6 +28,7 @@ struct TokenBlocks : Encodable<F, TokenBlocks<F>> {
     return best;
   }
 
+//% if has.sums
   template <class Term>
   INLINE Real sum(Term term) const {
     PairwiseSum<F::TOKEN_BLOCK> terms;
@@ -35,6 +36,7 @@ struct TokenBlocks : Encodable<F, TokenBlocks<F>> {
     return terms.total();
   }
 
+//% endif
   INLINE Real size() const { return real(tokens); }
 };
 

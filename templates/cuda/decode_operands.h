@@ -38,6 +38,7 @@ INLINE float to_float(ScaleWord scale) {
     return float_from_bits(scale.word);
   } else if constexpr (size_of(TYPE) == 2) {
     return scale.position ? high_of<TYPE>(scale.word) : low_of<TYPE>(scale.word);
+//% if has.byte_scales
   } else if constexpr (TYPE == Type::FLOAT8_E4M3FN) {
     const uint32 pair = float_pair<Element::E4M3, Type::FLOAT16>(prmt(scale.word, 0, 0x4440 + scale.position), 0);
     return low_of<Type::FLOAT16>(pair) * float_factor(Element::E4M3, Type::FLOAT16);
@@ -45,6 +46,7 @@ INLINE float to_float(ScaleWord scale) {
     // The code is a float32's exponent. Code 255 then reads as infinity, and the fma makes that NaN.
     const float power = float_from_bits(prmt(scale.word, 0, 0x4440 + scale.position) << 23);
     return fmaf(power, 0, power);
+//% endif
   }
 }
 
@@ -70,8 +72,10 @@ struct Fragment {
       const uint32 row = shared_address(stage + F::Codes::row(first_token + lane % 16) + first_matrix * 16);
       if (count == 4) load_matrices(words, row + lane / 16 * 16);
       else load_matrices(reinterpret_cast<uint32(&)[2]>(words), row);
+//% if has.rotation
     } else if constexpr (F::IN_RUNS) {
       UNROLL for (int octet = 0; octet < 2; ++octet) load_run(first_matrix, octet);
+//% endif
     } else {
       UNROLL for (int i = 0; i < count; ++i)
         words[i] = prmt(load_column(first_matrix + i / 2, i % 2, 0), load_column(first_matrix + i / 2, i % 2, 1),
@@ -96,6 +100,7 @@ struct Fragment {
     else ldmatrix(matrices, row);
   }
 
+//% if has.rotation
   // Two matrices have six bytes of a run, three for each column. The second matrix begins in the middle of a byte.
   INLINE void load_run(int first_matrix, int octet) {
     const int pair = first_matrix % 4 / 2;
@@ -111,6 +116,7 @@ struct Fragment {
     }
   }
 
+//% endif
   // ldmatrix cannot reach the columns of a record, or those of fewer than 16 bits.
   INLINE uint32 load_column(int matrix, int octet, int half) const {
     const char* row = stage + F::Codes::row(token(octet, half));
@@ -157,11 +163,14 @@ struct Fragment {
   INLINE uint32 pair(int row_field, int octet, float inner) const {
     const uint32 word = words[row_field / F::FIELDS % 2 * 2 + octet];
     const int field = row_field % F::FIELDS;
-    if constexpr (F::ROUTE == Route::ROTATED && !TRANSPOSED) {
-      if constexpr (F::ELEMENT == Element::UNSIGNED) return subnormal_pair<F>(word, field);
-      else return element_pair<F, Type::FLOAT16>(word, field);
-    } else if constexpr (F::ROUTE == Route::UNSCALED || F::ROUTE == Route::FACTORED || F::ROUTE == Route::ROTATED) {
+    if constexpr (F::ROUTE == Route::UNSCALED || F::ROUTE == Route::FACTORED) {
       return element_pair<F, TYPE>(word, field);
+//% if has.rotation
+    } else if constexpr (F::ROUTE == Route::ROTATED) {
+      if constexpr (TRANSPOSED) return element_pair<F, TYPE>(word, field);
+      else if constexpr (F::ELEMENT == Element::UNSIGNED) return subnormal_pair<F>(word, field);
+      else return element_pair<F, Type::FLOAT16>(word, field);
+//% endif
     } else if constexpr (F::ROUTE == Route::STORED) {
       const uint32 powers = TYPE == Type::FLOAT16 ? pack<TYPE>(inner, inner) : ONES<TYPE>;
       uint32 biases = F::HAS_BIAS ? stored_pair<true>(row_field, octet) : 0;

@@ -19,13 +19,17 @@ template <class F>
 INLINE float element_of(uint32 code) {
   if constexpr (F::ELEMENT == Element::UNSIGNED) return float(int(code)) - (F::ZERO + F::HALF);
   else if constexpr (F::ELEMENT == Element::SIGNED) return float(int(code << (32 - F::BITS)) >> (32 - F::BITS));
+//% if has.floats
   else if constexpr (F::ELEMENT == Element::E2M1) return e2m1_to_float(code);
   else if constexpr (F::ELEMENT == Element::E4M3) return e4m3_to_float(code);
   else if constexpr (F::ELEMENT == Element::E5M2) return e5m2_to_float(code);
   else if constexpr (F::ELEMENT == Element::FLOAT16) return widen<Type::FLOAT16>(code);
   else if constexpr (F::ELEMENT == Element::BFLOAT16) return widen<Type::BFLOAT16>(code);
   else if constexpr (F::ELEMENT == Element::FLOAT32) return float_from_bits(code);
+//% endif
+//% if has.tables
   else return select_level<F, F::BITS>(code);
+//% endif
 }
 
 // The code of one channel. Reads only the bytes that hold it.

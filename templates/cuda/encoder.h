@@ -90,6 +90,7 @@ struct ChannelBlock {
     return highest_of_lanes<F>(lane_max);
   }
 
+//% if has.sums
   template <class Term>
   INLINE Real sum(Term term) const {
     PairwiseSum<F::VECTORS> vectors;
@@ -102,6 +103,7 @@ struct ChannelBlock {
     return vectors.total();
   }
 
+//% endif
   INLINE Real size() const { return real(F::RAGGED ? fragment.channels : F::WIDTH); }
 
   INLINE void write_scale(char* address, Real scale) const {
@@ -147,6 +149,7 @@ struct TokenBlocks {
     return highest_of_lanes<F>(lane_max);
   }
 
+//% if has.sums
   template <class Term>
   INLINE Real sum(Term term) const {
     PairwiseSum<F::VECTORS> vectors;
@@ -155,6 +158,7 @@ struct TokenBlocks {
     return vectors.total();
   }
 
+//% endif
   INLINE Real size() const { return real(fragment.span.tokens); }
 
   template <class Element>

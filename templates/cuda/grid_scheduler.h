@@ -57,12 +57,14 @@ INLINE void for_splits(const Args& args, Attend attend) {
   const Request& request = whole.request;
   const int index = request.index;
 
-  // A padded batch is planned as if it had one long request. If it has more, they share that one's splits.
   int splits = args.splits, earlier_requests = index;
+//% if cache
+  // A padded batch is planned as if it had one long request. If it has more, they share that one's splits.
   if (IS_CACHE<C> && !args.cu_seqlens_q.data && args.min_queries > 0 && splits > 1) {
     splits = max(splits / count_served(args, args.batch), 1), earlier_requests = count_served(args, index);
     if (blockIdx.y >= splits) return;
   }
+//% endif
 
   const int64 earlier_queries = args.cu_seqlens_q.data ? request.first_query : int64(earlier_requests) * args.q_len;
   const int64 row = (earlier_queries * args.kv_heads + kv_head * request.queries) * Spec::GQA + whole.first_row;

@@ -57,9 +57,12 @@ struct TileLoad {
 
   INLINE void finish(To& to, const Reader& reader) const {
     if (is_idle) return cp_async_wait<0>();
+//% if has.rotation
     if constexpr (ROTATES_BACK)
       UNROLL for (int i = 0; i < THREAD_KEYS; ++i) finish_rotated(to, reader, i);
-    else if constexpr (!IS_COPIED)
+//% endif
+//% if not only_copies
+    if constexpr (!ROTATES_BACK && !IS_COPIED)
       for_vectors([&](int i, int j, int vector, bool is_whole) {
         float x[VECTOR] = {};
         if (is_whole) reader.decode(vectors[i][j], vector, reader.tensor.scale / HEADROOM, x);
@@ -68,12 +71,15 @@ struct TileLoad {
             x[c] = value_at<F>(rows[i], vector * VECTOR + c, reader.tensor.scale / HEADROOM);
         to.vectors[key(i)][vector] = packed(x);
       });
+//% endif
     cp_async_wait<0>();
   }
 
+  static constexpr float SHRINK = 1.0f / 16;
+
+//% if has.rotation
   // This is `finish` for rows that stay rotated, whose values may be 16 times the originals. A tile that would pass
   // float16's range is multiplied by SHRINK, and then this returns true. The whole block must call it.
-  static constexpr float SHRINK = 1.0f / 16;
   INLINE bool finish_within_range(To& to, const Reader& reader) const {
     static_assert(F::WIDTH <= 256);
     float x[THREAD_KEYS][KEY_VECTORS][VECTOR] = {}, largest = 0;
@@ -89,12 +95,14 @@ struct TileLoad {
     return is_shrunk;
   }
 
+//% endif
  private:
   static INLINE uint4 packed(const float* x) {
     constexpr Type TYPE = Spec::Q_TYPE;
     return {pack<TYPE>(x[0], x[1]), pack<TYPE>(x[2], x[3]), pack<TYPE>(x[4], x[5]), pack<TYPE>(x[6], x[7])};
   }
 
+//% if has.rotation
   INLINE void finish_rotated(To& to, const Reader& reader, int own) const {
     using Row = Basis<F, VECTOR, KEY_THREADS>;
     float x[KEY_VECTORS][VECTOR] = {};
@@ -107,4 +115,5 @@ struct TileLoad {
       if (i == own) to.vectors[key(i)][vector] = packed(x[j]);
     });
   }
+//% endif
 };

@@ -14,12 +14,12 @@ INLINE void encode_span(const Args& args) {
 //% else
   const Fragment<F> fragment =
       fragment_in_rows<F>(blockIdx.x, args.width, [&](int64 row) { return first_span<F>(args, row); });
-  if constexpr (F::TOKEN_BLOCK == 1) {
-    encode_channel_block(fragment);
-  } else {
-    encode_token_blocks(fragment, args.codes.stride[2],
-                        [&](int token) { return fragment.span.values + token * args.values.stride[2]; });
-  }
+//% if has.token_blocks
+  encode_token_blocks(fragment, args.codes.stride[2],
+                      [&](int token) { return fragment.span.values + token * args.values.stride[2]; });
+//% else
+  encode_channel_block(fragment);
+//% endif
 //% endif
 }
 

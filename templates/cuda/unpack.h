@@ -116,6 +116,7 @@ CONSTEXPR float float_factor(Element element, Type type) {
   return element == Element::E4M3 && ${target.capability < 89} ? 0x1p8f : 1;
 }
 
+//% if has.tables
 // prmt looks up four codes among eight bytes. F::level_bytes(byte, i) has one byte of levels 4i to 4i + 3.
 template <class F>
 INLINE uint32 look_up(int byte, uint32 codes) {
@@ -136,6 +137,7 @@ INLINE uint32 table_pair(uint32 word, int field) {
   return prmt(look_up<F>(0, codes), look_up<F>(1, codes), field % 2 ? 0x7351 : 0x6240);
 }
 
+//% endif
 // A power of two, in both halves of a register.
 template <Type TYPE>
 CONSTEXPR uint32 powers_of(float power) {
@@ -148,14 +150,18 @@ CONSTEXPR uint32 powers_of(float power) {
 // (element(code) - ZERO) / F::DIVISOR, for one field of both halves.
 template <class F, Type TYPE>
 INLINE uint32 element_pair(uint32 word, int field) {
-  if constexpr (F::ELEMENT == Element::TABLE) {
-    return table_pair<F>(word, field);
-  } else if constexpr (F::ELEMENT == Element::UNSIGNED || F::ELEMENT == Element::SIGNED) {
+  if constexpr (F::ELEMENT == Element::UNSIGNED || F::ELEMENT == Element::SIGNED) {
     constexpr uint32 POWERS = powers_of<TYPE>(1 / F::DIVISOR);
     return integer_pair<F, TYPE>(word, field, POWERS);
+//% if has.tables
+  } else if constexpr (F::ELEMENT == Element::TABLE) {
+    return table_pair<F>(word, field);
+//% endif
+//% if has.floats
   } else {
     constexpr uint32 POWERS = powers_of<TYPE>(float_factor(F::ELEMENT, TYPE) / F::DIVISOR);
     const uint32 pair = float_pair<F::ELEMENT, TYPE>(word, field);
     return POWERS == ONES<TYPE> ? pair : pair_multiply<TYPE>(pair, POWERS);
+//% endif
   }
 }

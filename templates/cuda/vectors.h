@@ -72,6 +72,7 @@ struct Reader {
   template <class CachePlace>
   INLINE PackedRow row(CachePlace place) const { return F::row(place); }
 
+//% if not only_copies | default(false)
   INLINE static Vector fetch(const PackedRow& row, uint32 index) {
     Vector vector;
     vector.codes.fetch(row.codes + (F::RECORD_BYTES > 0 ? code_byte<F>(index * VECTOR) : index * CODE_BYTES));
@@ -126,4 +127,5 @@ struct Reader {
       return element_of<F>(vector.codes.from(bit, CODE_STRIDE) >> nibble & ONES);
     }
   }
+//% endif
 };

@@ -89,10 +89,11 @@ def _kernel(
     variant: Variant, target: Target, schedule: Schedule, scheduler: Scheduler, aligned: bool, in_pairs: bool
 ) -> Kernel:
     shared_bytes, sources = _shared_bytes(variant, schedule), vectors.sources(variant, aligned)
+    copied = [[is_copied(variant, layout, is_wide) for layout in layouts] for layouts, is_wide in sources]
     module = variant.module(
         "prefill", "cuda/prefill.cu", target, *fields(variant, scheduler), scheduler=scheduler,
         schedule=schedule, v_parts=_v_parts(variant), shared_bytes=shared_bytes, writes_pairs=in_pairs,
-        copied=[[is_copied(variant, layout, is_wide) for layout in layouts] for layouts, is_wide in sources],
+        copied=copied, only_copies=all(map(all, copied)),
         widths=vectors.source_widths(variant, aligned), mask_stages=terms.print_stages(variant.spec),
         **tile_map.context(variant),
     )  # fmt: skip

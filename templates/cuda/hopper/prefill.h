@@ -43,8 +43,10 @@ INLINE void consume(const Args& args, const Split& split, HopperShared<C>& share
 
   Consumer<C> consumer(args, tile, uniform<C::THREADS>(shared), warpgroup);
   consumer.template attend<C>();
+//% if has.rotation
   if constexpr (Routed<typename C::V, true>::IS_INTERLEAVED) deinterleave(consumer.rows);
   if constexpr (C::V::IS_ROTATED) Basis<typename C::V, 2, 4>::rotate_rows_back(consumer.rows);
+//% endif
   float factor = output_factor<C>(args, tile);
   if constexpr (IS_CACHE<C>) {
     using S = Unquantized<C>;

@@ -47,12 +47,15 @@ struct Producer {
       ++keys;
       if ((has_next = bool(keys))) k.start(k_rows, places = Places<S>(keys, has_bad_page));
       turns.v.acquire();
+//% if has.rotation
       if constexpr (MAY_SHRINK<S>) finish_within_range(v, v_reader);
-      else v.finish(turns.v.stage(), v_reader);
+//% endif
+      if constexpr (!MAY_SHRINK<S>) v.finish(turns.v.stage(), v_reader);
       turns.v.template commit<v.IS_COPIED>();
     }
   }
 
+//% if has.rotation
   template <class Load, class Reader>
   INLINE void finish_within_range(Load& v, const Reader& reader) const {
     float shrink = 1;
@@ -70,4 +73,5 @@ struct Producer {
     }
     if (is_leader()) turns.v.note().is_shrunk = shrink != 1;
   }
+//% endif
 };

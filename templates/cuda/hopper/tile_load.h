@@ -1,9 +1,7 @@
 /*# Needs cuda/hopper/wgmma.h, cuda/vectors.h, cuda/unpack.h and cuda/routes.h. #*/
 //% include "cuda/hopper/pairs.h"
+//% if has.rotation
 //% include "cuda/hopper/code_hadamard.h"
-//% if not (k.format.rotate or v.format.rotate)
-/*# nvcc looks up is_negated even in a template that is never used. #*/
-//% include "common/rotation.h"
 //% endif
 // ---- A producer's way from packed rows to a swizzled tile (cuda/hopper/tile_load.h)
 //
@@ -78,6 +76,7 @@ struct TileDecode {
     UNROLL for (int run = 0; run < AHEAD; ++run) fetch(run);
   }
 
+//% if has.rotation
   // No value that this thread will store is larger.
   INLINE float bound(const Reader& reader) const {
     static_assert(KNOWS_BOUND);
@@ -89,14 +88,17 @@ struct TileDecode {
     return step * Pairs::REACH;
   }
 
+//% endif
   // The values are multiplied by `shrink`. If they stay rotated, this returns a bound on those that the thread stored.
   INLINE float finish(To& to, const Reader& reader, float shrink = 1) {
     const float inner = Factors<F>(reader.tensor.scale).inner * (shrink / HEADROOM);
     float largest = 0;
     UNROLL for (int i = 0; i < Places<S>::COUNT; ++i) {
+//% if has.rotation
       if constexpr (ROTATES_BACK && ROTATES_CODES) rotate_codes(to, i, inner * Row::FACTOR);
       else if constexpr (ROTATES_BACK) rotate_values(to, i, inner * Row::FACTOR);
-      else largest = fmaxf(largest, decode(to, i, inner));
+//% endif
+      if constexpr (!ROTATES_BACK) largest = fmaxf(largest, decode(to, i, inner));
     }
     return largest;
   }
@@ -108,8 +110,10 @@ struct TileDecode {
   static constexpr int LANE_CHANNELS = F::WIDTH / KEY_LANES;
   static constexpr int SAME_SCALE =  // This many vectors have the same scale.
       F::CHANNEL_BLOCK % (RUN_VECTORS * VECTOR) == 0 ? RUN_VECTORS : F::CHANNEL_BLOCK == 16 ? 2 : 1;
+//% if has.rotation
   static constexpr bool ROTATES_CODES =
       F::IS_INTEGER && F::IS_PRODUCT && F::SCALES_PER_ROW == 1 && CodeHadamard<F>::FITS;
+//% endif
   // Where a key's two lanes need the same scale and bias, each can load one, and they swap.
   // That costs a shuffle, so only MLA does it, to ask for each byte once.
   static constexpr bool SWAPS_SCALES =
@@ -149,6 +153,7 @@ struct TileDecode {
     return largest;
   }
 
+//% if has.rotation
   INLINE void rotate_values(To& to, int i, float inner) {
     float x[LANE_CHANNELS / VECTOR][VECTOR];
     for_vectors(i, [&](const Vector& vector, int panel, int v) {
@@ -188,6 +193,7 @@ struct TileDecode {
     }
   }
 
+//% endif
   static INLINE uint32 first_vector(int panel) { return (panel * KEY_LANES + threadIdx.x % KEY_LANES) * RUN_VECTORS; }
 
   // Passes and panels leave the swizzle as it is, and a run's vectors differ in two bits. So one address is kept,
