@@ -13,6 +13,8 @@ struct Dequantizer {
   static constexpr int VECTORS = ceil_div(ALONG_TOKENS ? F::WIDTH : C::KEYS, LANES);
   // `values` leaves this out, for the caller to fold into a factor that it applies anyway.
   static constexpr float FACTOR = ELEMENT_FACTOR<F> * (F::HAS_SCALE ? 1 : F::GAIN);
+  // Whether a product may take the elements alone, and a token's scale apart. Wider elements could overflow it.
+  static constexpr bool IS_SEPARABLE = F::HAS_SCALE && !F::HAS_BIAS && !ALONG_TOKENS && F::BITS <= 8;
   static constexpr bool IS_CENTRED = MEAN_BLOCK > 0;
   // A tile has this many means, each for this many vectors of tokens.
   static constexpr int MEANS = IS_CENTRED ? ceil_div(C::KEYS, shared_in_tile(F::TOKEN_UNIT)) : 1;
@@ -43,16 +45,17 @@ struct Dequantizer {
 
   // A token's values from `channel` on, over FACTOR. Lanes from COUNT on are finite.
   template <int COUNT = LANES>
-  INLINE Floats values(const char* codes, int token, int channel, Constant<COUNT> count = {}) const {
-    const Floats x = centred_values(codes, token, channel, count);
+  INLINE Floats values(const char* codes, int token, int channel, Constant<COUNT> = {}) const {
+    return with_mean(scaled(load_elements<F, COUNT>(codes, channel), token, channel), token, channel);
+  }
+
+  INLINE Floats with_mean(Floats x, int token, int channel) const {
     if constexpr (IS_CENTRED) return unfused(x) + means[unsigned(token) / MEAN_BLOCK][channel / LANES];
     else return x;
   }
 
-  // The same, less any mean.
-  template <int COUNT>
-  INLINE Floats centred_values(const char* codes, int token, int channel, Constant<COUNT>) const {
-    const Floats elements = load_elements<F, COUNT>(codes, channel);
+  // The values of some elements, less any mean.
+  INLINE Floats scaled(Floats elements, int token, int channel) const {
     if constexpr (!F::HAS_SCALE) return elements;
     const Floats product = elements * pick(scales, token, channel);
     if constexpr (!F::HAS_BIAS) return product;

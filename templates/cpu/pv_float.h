@@ -8,14 +8,23 @@ struct FloatPV {
   using V = typename C::V;
   static constexpr int GROUP = C::FRAGMENT_ROWS, VECTORS = ceil_div(V::WIDTH, LANES);
   static constexpr int CHANNELS = LANES * (ACCUMULATORS >= 8 * GROUP ? 8 : ACCUMULATORS >= 4 * GROUP ? 4 : 2);
+  static constexpr int TOKENS = IS_FP8<V> ? LANES : 2;
+  static constexpr bool SCALES_WEIGHTS = Dequantizer<C, V>::IS_SEPARABLE && V::MEAN_BLOCK == 0 &&
+                                         (V::SCALES_PER_ROW == 1 || V::CHANNEL_BLOCK % CHANNELS == 0);
 
   Floats sums[C::ROWS][VECTORS];
+  Scores<C> scaled_weights[GROUP];
   Dequantizer<C, V> dequantizer;
 
   INLINE void start(int rows) { __builtin_memset(sums, 0, round_up(rows, GROUP) * sizeof sums[0]); }
 
   INLINE void rescale(int row, float factor) {
     for (Floats& sum : sums[row]) sum *= factor;
+  }
+
+  INLINE void scale_weights(const Scores<C>* weights, int block, int vectors) {
+    for (int v = 0; v < vectors; v++)
+      UNROLL for (int r = 0; r < GROUP; r++) scaled_weights[r][v] = weights[r][v] * dequantizer.scales[block][v];
   }
 
   template <class Ahead>
@@ -25,18 +34,29 @@ struct FloatPV {
     dequantizer.load(tokens);
     for (int row = 0; row < rows; row += GROUP)
       for_steps<V::WIDTH, CHANNELS>([&](int channel, auto width) INLINE_LAMBDA {
-        constexpr int COUNT = ceil_div(width.VALUE, LANES), LAST = (COUNT - 1) * LANES;
+        constexpr int COUNT = ceil_div(width.VALUE, LANES);
+        if constexpr (SCALES_WEIGHTS)
+          if (channel % V::CHANNEL_BLOCK == 0) scale_weights(weights + row, channel / V::CHANNEL_BLOCK, vectors);
+        const Scores<C>* group = SCALES_WEIGHTS ? scaled_weights : weights + row;
         Floats added[GROUP][COUNT] = {};
-        for (int v = 0; v < vectors; v++) {
+        for (int64 v = 0; v < vectors; v++) {
           ahead.template prefetch<FRAGMENTS * STEPS>(channel / CHANNELS * STEPS + v);
-          NO_UNROLL for (int token = v * LANES; token < (v + 1) * LANES; token++) {
-            const char* codes = tokens.codes[token];
-            Floats x[COUNT];
-            UNROLL for (int c = 0; c < COUNT - 1; c++) x[c] = dequantizer.values(codes, token, channel + c * LANES);
-            x[COUNT - 1] = dequantizer.values(codes, token, channel + LAST, Constant<width.VALUE - LAST>{});
-            UNROLL for (int r = 0; r < GROUP; r++) {
-              const Floats weight = splat(floats_of(weights[row + r])[token]);
-              UNROLL for (int c = 0; c < COUNT; c++) add_product(added[r][c], weight, x[c]);
+          const char* const* codes = tokens.codes + v * LANES;
+          NO_UNROLL for (int64 first = 0; first < LANES; first += TOKENS) {
+            Elements<V, width.VALUE> elements[TOKENS];
+            UNROLL for (int t = 0; t < TOKENS; t++) elements[t].prepare(codes[first + t], channel);
+            UNROLL for (int t = 0; t < TOKENS; t++) {
+              const int token = v * LANES + (V::TOKEN_BLOCK > 1 ? 0 : first + t);  // Shared scales stay in registers.
+              Floats x[COUNT];
+              UNROLL for (int c = 0; c < COUNT; c++) {
+                x[c] = elements[t].vector(codes[first + t], channel, c);
+                if constexpr (!SCALES_WEIGHTS) x[c] = dequantizer.scaled(x[c], token, channel + c * LANES);
+                x[c] = dequantizer.with_mean(x[c], v * LANES, channel + c * LANES);
+              }
+              UNROLL for (int r = 0; r < GROUP; r++) {
+                const Floats weight = splat(floats_of(group[r] + v)[first + t]);
+                UNROLL for (int c = 0; c < COUNT; c++) add_product(added[r][c], weight, x[c]);
+              }
             }
           }
         }

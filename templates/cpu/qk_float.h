@@ -9,6 +9,7 @@ struct FloatQK {
   static constexpr int GROUP = C::FRAGMENT_ROWS;
   // A fragment is a GROUP of rows by this many tokens.
   static constexpr int TOKENS = ACCUMULATORS >= 4 * GROUP ? 4 : ACCUMULATORS >= 2 * GROUP ? 2 : 1;
+  static constexpr bool SCALES_SCORES = Dequantizer<C, K>::IS_SEPARABLE && K::SCALES_PER_ROW == 1;
 
   Floats q[C::ROWS][Q_VECTORS];
   Dequantizer<C, K> dequantizer;
@@ -31,17 +32,28 @@ struct FloatQK {
           const int token = v * LANES + first;
           ahead.template prefetch<C::KEYS / TOKENS>(token / TOKENS);
           Floats sums[GROUP][TOKENS] = {};
-          for_steps<K::WIDTH>([&](int channel, auto count) INLINE_LAMBDA {
-            Floats k[TOKENS];
-            UNROLL for (int t = 0; t < TOKENS; t++)
-              k[t] = dequantizer.centred_values(tokens.codes[token + t], token + t, channel, count);
-            UNROLL for (int r = 0; r < GROUP; r++)
-              UNROLL for (int t = 0; t < TOKENS; t++) add_product(sums[r][t], q[row + r][channel / LANES], k[t]);
+          for_steps<K::WIDTH, 32>([&](int channel, auto count) INLINE_LAMBDA {
+            const char* const* codes = tokens.codes + token;
+            const Floats* queries = q[row] + unsigned(channel) / LANES;
+            Elements<K, count.VALUE> elements[TOKENS];
+            UNROLL for (int t = 0; t < TOKENS; t++) elements[t].prepare(codes[t], channel);
+            UNROLL for (int c = 0; c < elements->VECTORS; c++) {
+              Floats k[TOKENS];
+              UNROLL for (int t = 0; t < TOKENS; t++) {
+                k[t] = elements[t].vector(codes[t], channel, c);
+                if constexpr (!SCALES_SCORES) k[t] = dequantizer.scaled(k[t], token + t, channel + c * LANES);
+              }
+              UNROLL for (int r = 0; r < GROUP; r++)
+                UNROLL for (int t = 0; t < TOKENS; t++) add_product(sums[r][t], queries[r * Q_VECTORS + c], k[t]);
+            }
           });
           UNROLL for (int r = 0; r < GROUP; r++)
             UNROLL for (int t = 0; t < TOKENS; t++) dots[r][first + t] = sums[r][t];
         }
-        NO_UNROLL for (int r = 0; r < GROUP; r++) scores[row + r][v] = sum_of_each(dots[r]);
+        NO_UNROLL for (int r = 0; r < GROUP; r++) {
+          scores[row + r][v] = sum_of_each(dots[r]);
+          if constexpr (SCALES_SCORES) scores[row + r][v] *= dequantizer.scales[0][v];
+        }
       }
     add_means(scores, rows, vectors);
   }

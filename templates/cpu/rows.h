@@ -86,6 +86,14 @@ INLINE V e4m3_as_float16(V sign_extended) {
   return moved ^ ((moved + 0x80) & 0x4000);
 }
 
+template <class F> constexpr bool IS_FP8 = F::ELEMENT == Element::E4M3 || F::ELEMENT == Element::E5M2;
+
+template <class F, class V>
+INLINE V fp8_as_float16(const char* codes) {
+  if constexpr (F::ELEMENT == Element::E5M2) return load_widened<V, uint8>(codes) << 8;
+  else return e4m3_as_float16(load_widened<V, int8>(codes));
+}
+
 // What load_elements' results must be multiplied by. Attention folds it into a scale.
 template <class F> constexpr float ELEMENT_FACTOR = F::ELEMENT == Element::E4M3 ? 256 : 1;
 
@@ -107,13 +115,30 @@ INLINE Floats load_elements(const char* row, int channel) {
     if constexpr (F::ELEMENT == Element::FLOAT32) return load_floats<Type::FLOAT32>(first);
     else if constexpr (F::ELEMENT == Element::FLOAT16) return load_floats<Type::FLOAT16>(first);
     else if constexpr (F::ELEMENT == Element::BFLOAT16) return load_floats<Type::BFLOAT16>(first);
-    else if constexpr (F::ELEMENT == Element::E5M2) return from_float16(load_widened<Halves, uint8>(first) << 8);
-    else if constexpr (F::ELEMENT == Element::E4M3)
-      return from_float16(e4m3_as_float16(load_widened<Halves, int8>(first)));
+    else if constexpr (IS_FP8<F>) return from_float16(fp8_as_float16<F, Halves>(first));
     else if constexpr (SIGNED) return to_floats(load_widened<Ints, int8>(first));
     else return to_floats(load_widened<Ints, uint8>(first) - F::ZERO);
   }
 }
+
+// The elements of COUNT channels, as several vectors. FP8 becomes float16 first, a full register at a time.
+template <class F, int COUNT>
+struct Elements {
+  static constexpr int VECTORS = ceil_div(COUNT, LANES), PAIRS = IS_FP8<F> ? COUNT / (2 * LANES) : 0;
+  char halves[max(PAIRS, 1) * VECTOR_BYTES];
+
+  INLINE void prepare(const char* row, int channel) {
+    if constexpr (PAIRS > 0)
+      UNROLL for (int i = 0; i < PAIRS; i++)
+        store(halves + i * VECTOR_BYTES, fp8_as_float16<F, Vec<uint16>>(row + code_byte<F>(channel + 2 * i * LANES)));
+  }
+
+  INLINE Floats vector(const char* row, int channel, int v) const {
+    if (v < 2 * PAIRS) return load_float16(halves + v * sizeof(Halves));
+    if (v < COUNT / LANES) return load_elements<F>(row, channel + v * LANES);
+    return load_elements<F, COUNT - (VECTORS - 1) * LANES>(row, channel + v * LANES);
+  }
+};
 
 // LANES consecutive scales or biases.
 template <Type TYPE, int COUNT = LANES>

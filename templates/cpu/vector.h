@@ -105,11 +105,11 @@ INLINE Floats minimum(Floats a, Floats b) {
 // Tells asm how much memory it reads. Were it a struct that is not yet instantiated, g++ would take that for none.
 template <int N> using Memory = char[N];
 
-// LANES narrow integers from memory, each extended to a lane of `Wide`.
+// Narrow integers from memory, each extended to a lane of `Wide`.
 template <class Wide, class Narrow>
 INLINE Wide load_widened(const char* address) {
-  const auto& memory = *reinterpret_cast<const Memory<LANES * sizeof(Narrow)>*>(address);
-  constexpr bool SIGNED = Narrow(-1) < 0, TO_HALVES = sizeof(Wide) == sizeof(Halves);
+  const auto& memory = *reinterpret_cast<const Memory<LENGTH<Wide> * sizeof(Narrow)>*>(address);
+  constexpr bool SIGNED = Narrow(-1) < 0, TO_HALVES = sizeof(Wide) == 2 * LENGTH<Wide>;
   Wide wide;
   if constexpr (sizeof(Narrow) == 2) asm("vpmovzxwd %1, %0" : "=" VREG(wide) : "m"(memory));
   else if constexpr (TO_HALVES && SIGNED) asm("vpmovsxbw %1, %0" : "=" VREG(wide) : "m"(memory));
@@ -122,6 +122,13 @@ INLINE Wide load_widened(const char* address) {
 INLINE Floats from_float16(Halves bits) {
   Floats result;
   asm("vcvtph2ps %1, %0" : "=" VREG(result) : VREG(bits));
+  return result;
+}
+
+// From memory, the conversion needs no shuffle, and is twice as fast.
+INLINE Floats load_float16(const char* address) {
+  Floats result;
+  asm("vcvtph2ps %1, %0" : "=" VREG(result) : "m"(*reinterpret_cast<const Memory<2 * LANES>*>(address)));
   return result;
 }
 
@@ -143,10 +150,10 @@ INLINE void add_product(Floats& sum, Floats a, Floats b) { sum += a * b; }
 INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Floats minimum(Floats a, Floats b) { return a < b ? a : b; }
 
-// LANES narrow integers from memory, each extended to a lane of `Wide`.
+// Narrow integers from memory, each extended to a lane of `Wide`.
 template <class Wide, class Narrow>
 INLINE Wide load_widened(const char* address) {
-  return __builtin_convertvector(load<Vec<Narrow, LANES>>(address), Wide);
+  return __builtin_convertvector(load<Vec<Narrow, LENGTH<Wide>>>(address), Wide);
 }
 
 INLINE Floats from_float16(Halves bits) {
@@ -154,6 +161,8 @@ INLINE Floats from_float16(Halves bits) {
   asm("fcvtl %0.4s, %1.4h" : "=w"(result) : "w"(bits));
   return result;
 }
+
+INLINE Floats load_float16(const char* address) { return from_float16(load<Halves>(address)); }
 
 INLINE Halves to_float16(Floats x) {
   Halves result;
@@ -190,7 +199,7 @@ INLINE Halves to_bfloat16(Floats x) { return narrow(bfloat16_bits(x)); }
 template <Type TYPE>
 INLINE Floats load_floats(const char* address) {
   if constexpr (TYPE == Type::FLOAT32) return load<Floats>(address);
-  else if constexpr (TYPE == Type::FLOAT16) return from_float16(load<Halves>(address));
+  else if constexpr (TYPE == Type::FLOAT16) return load_float16(address);
   else return Floats(load_widened<Uints, uint16>(address) << 16);
 }
 
