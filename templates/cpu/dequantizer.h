@@ -13,8 +13,9 @@ struct Dequantizer {
   static constexpr int VECTORS = ceil_div(ALONG_TOKENS ? F::WIDTH : C::KEYS, LANES);
   // `values` leaves this out, for the caller to fold into a factor that it applies anyway.
   static constexpr float FACTOR = ELEMENT_FACTOR<F> * (F::HAS_SCALE ? 1 : F::GAIN);
-  // Whether a product may take the elements alone, and a token's scale apart. Wider elements could overflow it.
-  static constexpr bool IS_SEPARABLE = F::HAS_SCALE && !F::HAS_BIAS && !ALONG_TOKENS && F::BITS <= 8;
+  // Whether a product may take the elements alone, and a token's scale apart. E4M3's are below 2 once over FACTOR,
+  // so neither part leaves the range of float32 sooner than the values do.
+  static constexpr bool IS_SEPARABLE = F::ELEMENT == Element::E4M3 && F::HAS_SCALE && !F::HAS_BIAS && !ALONG_TOKENS;
   static constexpr bool IS_CENTRED = MEAN_BLOCK > 0;
   // A tile has this many means, each for this many vectors of tokens.
   static constexpr int MEANS = IS_CENTRED ? ceil_div(C::KEYS, shared_in_tile(F::TOKEN_UNIT)) : 1;
@@ -140,7 +141,8 @@ struct Dequantizer {
           Floats x[TOGETHER];
           UNROLL for (int i = 0; i < TOGETHER; i++)
             x[i] = load_scales<F::SCALE>(copies[plane][v * LANES] + i * LANES * BYTES);
-          deinterleave<TOGETHER>(x);
+          if constexpr (TOGETHER == LANES) transpose(x);
+          else deinterleave<TOGETHER>(x);
           UNROLL for (int i = 0; i < TOGETHER; i++) table[plane + i][v] = x[i];
         }
     }

@@ -52,6 +52,10 @@ struct WordPV {
     // Residues average a quarter of a step, and seldom need to be summed.
     float error, inverse_error;  // The error is what a channel would get if each residue were a third of a step.
   } group[GROUP];
+  struct {
+    Scores<C> x;
+    Grid grid;
+  } limbs[SCALES];
   Floats sums[C::ROWS][VECTORS];
   Allowance allowances[C::ROWS];
   Dequantizer<C, V> dequantizer;
@@ -95,52 +99,67 @@ struct WordPV {
         }
   }
 
-  // Fills x with what a limb must hold of one block's weights, and returns its grid.
-  INLINE Grid load_limb(Floats* x, const Scores<C>& weights, int block, int vectors, int limb) const {
-    Ints magnitudes = {};
-    const auto keep = [&](int v, Floats value) INLINE_LAMBDA {
-      x[v] = value, magnitudes = maximum(magnitudes, magnitude(value));
-    };
-    for (int pair = 0; pair < vectors; pair += 2)
-      UNROLL for (int v = pair; v < pair + 2; v++)
-        keep(v, V::HAS_SCALE ? weights[v] * dequantizer.scales[block][v] : weights[v]);
-    Grid grid(magnitudes);
-    for (; __builtin_expect(limb > 0, false); limb--, grid = Grid(magnitudes)) {
-      magnitudes = Ints{};
-      for (int v = 0; v < vectors; v++) keep(v, grid.residue(x[v]));
-    }
-    return grid;
-  }
-
-  NOINLINE float sum_of_residues(const Scores<C>& weights, int vectors, int limb) const {
-    float most = 0;
+  // Fills `limbs` with what a limb must hold of a row's weights. No block waits for its grid before the next begins.
+  INLINE void load_limbs(const Scores<C>& weights, int vectors, int limb) {
     NO_UNROLL for (int block = 0; block < SCALES; block++) {
-      Floats x[KEYS / LANES], residues = {};
-      const Grid grid = load_limb(x, weights, block, vectors, limb);
-      for (int v = 0; v < vectors; v++) residues += absolute(grid.residue(x[v]));
-      most = max(most, sum_of_lanes(residues)[0]);
+      auto& [x, grid] = limbs[block];
+      Ints magnitudes = {};
+      const auto keep = [&](Floats& kept, Floats value) INLINE_LAMBDA {
+        kept = value, magnitudes = maximum(magnitudes, magnitude(value));
+      };
+      for (int64 pair = 0; pair < vectors; pair += 2)
+        UNROLL for (int i = 0; i < 2; i++)
+          keep(x[pair + i], V::HAS_SCALE ? weights[pair + i] * dequantizer.scales[block][pair + i] : weights[pair + i]);
+      grid = Grid(magnitudes);
+      for (int earlier = 0; __builtin_expect(earlier < limb, false); earlier++, grid = Grid(magnitudes)) {
+        magnitudes = Ints{};
+        for (int v = 0; v < vectors; v++) keep(x[v], grid.residue(x[v]));
+      }
     }
-    return most;
   }
 
-  INLINE void round_weights(Weights& rounded, const Scores<C>& weights, int vectors, int limb) const {
-    float coarsest = 0;
+  // The root mean square over a row's channels, of a size that each block's channels share.
+  static INLINE float over_channels(const float* sizes) {
+    if constexpr (SCALES == 1) return *sizes;
+    float largest = 0x1p-126f, sum = 0;
+    for (int block = 0; block < SCALES; block++) largest = max(largest, sizes[block]);
+    const float inverse = 1 / largest;
+    for (int block = 0; block < SCALES; block++) {
+      const float ratio = sizes[block] * inverse;
+      sum += ratio * ratio * min(V::CHANNEL_BLOCK, V::WIDTH - block * V::CHANNEL_BLOCK);
+    }
+    return largest * __builtin_sqrtf(sum * (1.0f / V::WIDTH));
+  }
+
+  NOINLINE float sum_of_residues(const Scores<C>& weights, int vectors, int limb) {
+    load_limbs(weights, vectors, limb);
+    float totals[SCALES];
+    NO_UNROLL for (int block = 0; block < SCALES; block++) {
+      Floats residues = {};
+      for (int v = 0; v < vectors; v++) residues += absolute(limbs[block].grid.residue(limbs[block].x[v]));
+      totals[block] = sum_of_lanes(residues)[0];
+    }
+    return over_channels(totals);
+  }
+
+  INLINE void round_weights(Weights& rounded, const Scores<C>& weights, int vectors, int limb) {
+    load_limbs(weights, vectors, limb);
     NO_UNROLL for (int block = 0; block < BLOCKS; block++) {
       const int stored = min(block, SCALES - 1);
-      Floats x[KEYS / LANES], offsets = {};
+      const Floats* x = limbs[stored].x;
+      const Grid grid = limbs[stored].grid;
+      Floats offsets = {};
       Ints starts = {};
-      const Grid grid = load_limb(x, weights, stored, vectors, limb);
-      for (int v = 0; v < vectors; v += 2) {
+      for (int64 step = 0, v = 0; v < vectors; step++, v += 2) {
         const Uints pairs = pair_of(grid.round(x[v]), grid.round(x[v + 1]));
-        rounded.pairs[block / TURNS][v / 2][block % TURNS] = pairs;
-        add_products(starts, pairs, OWN_CENTRES ? centres[stored][v / 2] : Uints(int16(-W::CENTRE) + Vec<int16>{}));
+        rounded.pairs[block / TURNS][step][block % TURNS] = pairs;
+        add_products(starts, pairs, OWN_CENTRES ? centres[stored][step] : Uints(int16(-W::CENTRE) + Vec<int16>{}));
         if constexpr (V::HAS_BIAS)
           offsets += weights[v] * dequantizer.biases[stored][v] + weights[v + 1] * dequantizer.biases[stored][v + 1];
       }
       rounded.starts[block] = sum_of_lanes(starts)[0];
       rounded.steps[block] = grid.step[0] * W::STEP, rounded.offsets[block] = limb ? 0 : sum_of_lanes(offsets)[0];
       if constexpr (V::HALF != 0) rounded.offsets[block] = rounded.starts[block] * (V::HALF / W::CENTRE) * grid.step[0];
-      coarsest = max(coarsest, grid.step[0]);
     }
     if constexpr (V::MEAN_BLOCK > 0)
       for (int block = 0; block < MEANS; block++) {
@@ -148,7 +167,8 @@ struct WordPV {
         for (int v = block * MEAN_VECTORS; v < min((block + 1) * MEAN_VECTORS, vectors); v++) total += weights[v];
         rounded.totals[block] = limb ? 0 : sum_of_lanes(total)[0];
       }
-    rounded.error = coarsest * (vectors * (LANES / 3.0f * TYPICAL_FIELD)), rounded.inverse_error = 1 / rounded.error;
+    rounded.error = over_channels(rounded.steps) * (vectors * (LANES / 3.0f * TYPICAL_FIELD / W::STEP));
+    rounded.inverse_error = 1 / rounded.error;
     if constexpr (TURNS > 1)
       for (auto& pairs : rounded.pairs)
         for (int v = 0; v < vectors; v += 2) interleave<TURNS>(pairs[v / 2]);

@@ -20,6 +20,7 @@ struct WordQK : FloatQK<C> {
   static constexpr int SEGMENT = min(K::HAS_SCALE && !ALONG_TOKENS ? K::CHANNEL_BLOCK : K::WIDTH, 256);
   static constexpr int SEGMENTS = ceil_div(K::WIDTH, SEGMENT), COLUMNS = 4 * W::QUADS;
   static constexpr int STRIDE = max(4 / W::FIELDS, 1);  // A loop's step takes enough columns to hide its overhead.
+  static constexpr int TOGETHER = ALONG_TOKENS ? GROUP : 1;  // Rows that are rounded together hide each other's latency.
   static constexpr int APART = W::channel_of(1, 0);  // The two channels of a pair lie this far apart.
   static constexpr unsigned pair_index(unsigned channel) { return channel / (2 * APART) * APART + channel % APART; }
 
@@ -33,8 +34,7 @@ struct WordQK : FloatQK<C> {
 
   INLINE void start(const Args& args, const RowTile& tile) {
     FloatQK<C>::start(args, tile);
-    if constexpr (!ALONG_TOKENS)
-      for (int row = 0; row < round_up(tile.rows, GROUP); row++) round_query(row, 0);
+    if constexpr (!ALONG_TOKENS) round_queries(tile.rows, 0);
   }
 
   template <class Ahead>
@@ -62,41 +62,61 @@ struct WordQK : FloatQK<C> {
     return false;
   }
 
-  NOINLINE void round_query(int row, int token_block) {
-    Floats x[round_up(Q_VECTORS, 2)], offsets = {};
-    Ints magnitudes = {};
-    x[round_up(Q_VECTORS, 2) - 1] = Floats{};
-    for (int v = 0; v < Q_VECTORS; v++) {
-      x[v] = ALONG_TOKENS ? q[row][v] * dequantizer.scales[token_block][v] : q[row][v];
-      if constexpr (ALONG_TOKENS && K::HAS_BIAS) offsets += q[row][v] * dequantizer.biases[token_block][v];
-      magnitudes = maximum(magnitudes, magnitude(x[v]));
-    }
-    const Grid grid(magnitudes);
-    Query& query = queries[row];
-    query.step = grid.step[0] * W::STEP, query.offset = sum_of_lanes(offsets)[0];
-    // Each channel's residue has a variance of 1/12. Channels that are alike round the same way, unless scaled apart.
-    query.error = query.step * __builtin_sqrtf(K::WIDTH / 12.0f);
-    if constexpr (!ALONG_TOKENS) {
-      Floats drift = {}, outward = {};  // They meet keys of one sign, and keys that have q's signs.
-      for (int v = 0; v < Q_VECTORS; v++) {
-        const Floats residue = grid.residue(x[v]);
-        drift += residue, outward += x[v] < 0 ? -residue : residue;
+  template <int... R>
+  NOINLINE void round_queries(int first, int token_block, Indices<R...>) {
+    Floats x[TOGETHER][round_up(Q_VECTORS, 2)], offsets[TOGETHER] = {};
+    Ints magnitudes[TOGETHER] = {};
+    UNROLL for (int r = 0; r < TOGETHER; r++) x[r][round_up(Q_VECTORS, 2) - 1] = Floats{};
+    const auto* rows = q + first;
+    for (int v = 0; v < Q_VECTORS; v++)
+      UNROLL for (int r = 0; r < TOGETHER; r++) {
+        x[r][v] = ALONG_TOKENS ? rows[r][v] * dequantizer.scales[token_block][v] : rows[r][v];
+        if constexpr (ALONG_TOKENS && K::HAS_BIAS) offsets[r] += rows[r][v] * dequantizer.biases[token_block][v];
+        magnitudes[r] = maximum(magnitudes[r], magnitude(x[r][v]));
       }
-      const Floats most = maximum(absolute(sum_of_lanes(drift)), absolute(sum_of_lanes(outward)));
-      query.error = max(query.error, most[0] * (W::STEP / 2));
+    const Grid grids[] = {Grid(magnitudes[R])...};
+    Query* group = queries + first;
+    UNROLL for (int r = 0; r < TOGETHER; r++) {
+      group[r].step = grids[r].step[0] * W::STEP, group[r].offset = sum_of_lanes(offsets[r])[0];
+      group[r].error = rounding_error(x[r], grids[r]);
     }
     for (int segment = 0, v = 0; segment < SEGMENTS; segment++) {
-      Floats sums = {};
+      Floats sums[TOGETHER] = {};
       for (; v < min((segment + 1) * SEGMENT / LANES, Q_VECTORS); v++)
-        sums += (x[v] = grid.round(x[v])) - ROUNDER;
-      sums = sum_of_lanes(sums);
-      query.starts[segment] = Uints(__builtin_convertvector(sums, Ints))[0] * -W::CENTRE;
-      query.sums[segment] = sums[0] * grid.step[0];
+        UNROLL for (int r = 0; r < TOGETHER; r++) sums[r] += (x[r][v] = grids[r].round(x[r][v])) - ROUNDER;
+      UNROLL for (int r = 0; r < TOGETHER; r++) {
+        const Floats sum = sum_of_lanes(sums[r]);
+        group[r].starts[segment] = Uints(__builtin_convertvector(sum, Ints))[0] * -W::CENTRE;
+        group[r].sums[segment] = sum[0] * grids[r].step[0];
+      }
     }
     for (int v = 0; v < Q_VECTORS; v += 2)
-      query.pairs[v / 2] =
-          pair_of(shuffle(x[v], x[v + 1], [](int i) { return i / APART * 2 * APART + i % APART; }),
-                  shuffle(x[v], x[v + 1], [](int i) { return (i / APART * 2 + 1) * APART + i % APART; }));
+      UNROLL for (int r = 0; r < TOGETHER; r++) group[r].pairs[v / 2] = paired(x[r][v], x[r][v + 1]);
+  }
+
+  INLINE void round_queries(int rows, int token_block) {
+    for (int row = 0; row < round_up(rows, GROUP); row += TOGETHER)
+      round_queries(row, token_block, typename CountTo<TOGETHER>::type{});
+  }
+
+  static INLINE Uints paired(Floats a, Floats b) {
+    Floats x[] = {a, b};
+    if constexpr (APART < SHUFFLE_RUN && SHUFFLE_RUN < LANES) zip<LANES, SHUFFLE_RUN, 2>(x);
+    if constexpr (APART < LANES) unzip<APART < SHUFFLE_RUN ? SHUFFLE_RUN : LANES, APART, 2>(x);
+    return pair_of(x[0], x[1]);
+  }
+
+  // Each channel's residue has a variance of 1/12. Channels that are alike round the same way, unless scaled apart.
+  static INLINE float rounding_error(const Floats* x, const Grid& grid) {
+    const float by_chance = grid.step[0] * W::STEP * __builtin_sqrtf(K::WIDTH / 12.0f);
+    if constexpr (ALONG_TOKENS) return by_chance;
+    Floats drift = {}, outward = {};  // They meet keys of one sign, and keys that have q's signs.
+    for (int v = 0; v < Q_VECTORS; v++) {
+      const Floats residue = grid.residue(x[v]);
+      drift += residue, outward += x[v] < 0 ? -residue : residue;
+    }
+    const Floats most = maximum(absolute(sum_of_lanes(drift)), absolute(sum_of_lanes(outward)));
+    return max(by_chance, most[0] * (W::STEP / 2));
   }
 
   // Column c is bytes 4c to 4c + 3 of each token's codes.
@@ -128,7 +148,7 @@ struct WordQK : FloatQK<C> {
       Uints columns[VECTORS][COLUMNS];
       NO_UNROLL for (int v = 0; v < VECTORS; v++) transpose_codes(columns[v], tokens.codes + (first + v) * LANES);
       if (ALONG_TOKENS && first * LANES % TOKEN_BLOCK == 0 && !tokens.repeats_scales(first * LANES / TOKEN_BLOCK)) {
-        for (int row = 0; row < round_up(rows, GROUP); row++) round_query(row, first * LANES / TOKEN_BLOCK);
+        round_queries(rows, first * LANES / TOKEN_BLOCK);
         if (is_too_coarse(rows, reach)) return false;
       }
 

@@ -153,8 +153,8 @@ INLINE Floats load_scales(const char* address) {
     const Floats root = to_floats(load_widened<Ints, int8>(address));
     return root * absolute(root);
   } else if constexpr (TYPE == Type::FLOAT8_E8M0FNU) {
-    const Uints byte = load_widened<Uints, uint8>(address);
-    return Floats(byte - 1 < 254 ? byte << 23 : byte << 23 | 0x400000);  // 0 is 2^-127 and 255 is NaN.
+    const Ints bits = load_widened<Ints, uint8>(address) << 23;
+    return Floats(maximum(bits, ((bits == 255 << 23) & bits) | 0x400000));  // 0 is 2^-127 and 255 is NaN.
   } else {
     return load_floats<TYPE>(address);
   }

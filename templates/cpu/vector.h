@@ -280,28 +280,46 @@ INLINE void transpose(Floats (&x)[LANES]) {
     }
 }
 
+// A cheap shuffle of two vectors stays within runs of this many lanes, or moves whole runs.
+constexpr int SHUFFLE_RUN = ${4 if target.arch == "avx2" else "LANES"};
+
+// Takes the even lanes of two vectors, or the odd ones, within each run of RUN lanes. With UNIT, lanes go in groups.
+template <int RUN, int UNIT, int N, class V>
+INLINE void unzip(V* x) {
+  const auto even = [](int i) {
+    const int from = i % RUN / UNIT * 2 * UNIT + i % UNIT;
+    return i / RUN * RUN + from % RUN + from / RUN * LANES;
+  };
+  V next[N];
+  UNROLL for (int n = 0; n < N / 2; n++) {
+    next[n] = shuffle(x[2 * n], x[2 * n + 1], even);
+    next[n + N / 2] = shuffle(x[2 * n], x[2 * n + 1], [=](int i) { return even(i) + UNIT; });
+  }
+  UNROLL for (int n = 0; n < N; n++) x[n] = next[n];
+}
+
+// The inverse.
+template <int RUN, int UNIT, int N, class V>
+INLINE void zip(V* x) {
+  const auto low = [](int i) { return i / RUN * RUN + i % RUN / (2 * UNIT) * UNIT + i % UNIT + i / UNIT % 2 * LANES; };
+  V next[N];
+  UNROLL for (int n = 0; n < N / 2; n++) {
+    next[2 * n] = shuffle(x[n], x[n + N / 2], low);
+    next[2 * n + 1] = shuffle(x[n], x[n + N / 2], [=](int i) { return low(i) + RUN / 2; });
+  }
+  UNROLL for (int n = 0; n < N; n++) x[n] = next[n];
+}
+
 // N vectors of interleaved values become N planes: lane l of x[n] is what was value l * N + n. N is a power of two.
 template <int N, class V>
 INLINE void deinterleave(V* x) {
-  UNROLL for (int round = 1; round < N; round *= 2) {
-    V next[N];
-    UNROLL for (int n = 0; n < N / 2; n++) {
-      next[n] = shuffle(x[2 * n], x[2 * n + 1], [](int i) { return 2 * i; });
-      next[n + N / 2] = shuffle(x[2 * n], x[2 * n + 1], [](int i) { return 2 * i + 1; });
-    }
-    UNROLL for (int n = 0; n < N; n++) x[n] = next[n];
-  }
+  if constexpr (N > 1 && SHUFFLE_RUN < LANES) zip<LANES, SHUFFLE_RUN, N>(x);
+  UNROLL for (int round = 1; round < N; round *= 2) unzip<SHUFFLE_RUN, 1, N>(x);
 }
 
 // The inverse.
 template <int N, class V>
 INLINE void interleave(V* x) {
-  UNROLL for (int round = 1; round < N; round *= 2) {
-    V next[N];
-    UNROLL for (int n = 0; n < N / 2; n++) {
-      next[2 * n] = shuffle(x[n], x[n + N / 2], [](int i) { return i / 2 + i % 2 * LENGTH<V>; });
-      next[2 * n + 1] = shuffle(x[n], x[n + N / 2], [](int i) { return (i + LENGTH<V>) / 2 + i % 2 * LENGTH<V>; });
-    }
-    UNROLL for (int n = 0; n < N; n++) x[n] = next[n];
-  }
+  UNROLL for (int round = 1; round < N; round *= 2) zip<SHUFFLE_RUN, 1, N>(x);
+  if constexpr (N > 1 && SHUFFLE_RUN < LANES) unzip<LANES, SHUFFLE_RUN, N>(x);
 }
