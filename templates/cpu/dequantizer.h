@@ -55,19 +55,20 @@ struct Dequantizer {
     else return x;
   }
 
-  // The values of some elements, less any mean.
-  INLINE Floats scaled(Floats elements, int token, int channel) const {
+  // The values of some elements, less any mean. They are vector v of a step of channels, which begins at `channel`.
+  INLINE Floats scaled(Floats elements, int token, int channel, int v = 0) const {
     if constexpr (!F::HAS_SCALE) return elements;
-    const Floats product = elements * pick(scales, token, channel);
+    const Floats product = elements * pick(scales, token, channel, v);
     if constexpr (!F::HAS_BIAS) return product;
     // The format rounds the product, so that a bias can cancel it exactly. Under a 16-bit scale it is exact anyway.
-    return (F::SCALE == Type::FLOAT32 ? unfused(product) : product) + pick(biases, token, channel);
+    return (F::SCALE == Type::FLOAT32 ? unfused(product) : product) + pick(biases, token, channel, v);
   }
 
  private:
-  static INLINE Floats pick(const Floats (*table)[VECTORS], unsigned token, unsigned channel) {
-    if constexpr (ALONG_TOKENS) return table[token / TOKEN_BLOCK][channel / LANES];
-    else return splat(floats_of(table[BLOCKS > 1 ? channel / F::CHANNEL_BLOCK : 0])[token]);
+  static INLINE Floats pick(const Floats (*table)[VECTORS], unsigned token, unsigned channel, int v) {
+    if constexpr (ALONG_TOKENS) return (table[token / TOKEN_BLOCK] + channel / LANES)[v];
+    else if constexpr (BLOCKS == 1) return splat(floats_of(*table)[token]);
+    else return splat(floats_of((table + channel / F::CHANNEL_BLOCK)[v * LANES / F::CHANNEL_BLOCK])[token]);
   }
 
   // This also gives the relative scales their units. A block with no present token may hold anything, and is not read.

@@ -43,14 +43,14 @@ struct FloatPV {
           ahead.template prefetch<FRAGMENTS * STEPS>(channel / CHANNELS * STEPS + v);
           const char* const* codes = tokens.codes + v * LANES;
           NO_UNROLL for (int64 first = 0; first < LANES; first += TOKENS) {
-            Elements<V, width.VALUE> elements[TOKENS];
-            UNROLL for (int t = 0; t < TOKENS; t++) elements[t].prepare(codes[first + t], channel);
+            Elements<V> elements[TOKENS];
+            UNROLL for (int t = 0; t < TOKENS; t++) elements[t].prepare(codes[first + t], channel, width);
             UNROLL for (int t = 0; t < TOKENS; t++) {
               const int token = v * LANES + (V::TOKEN_BLOCK > 1 ? 0 : first + t);  // Shared scales stay in registers.
               Floats x[COUNT];
               UNROLL for (int c = 0; c < COUNT; c++) {
-                x[c] = elements[t].vector(codes[first + t], channel, c);
-                if constexpr (!SCALES_WEIGHTS) x[c] = dequantizer.scaled(x[c], token, channel + c * LANES);
+                x[c] = elements[t].vector(codes[first + t], channel, width, c);
+                if constexpr (!SCALES_WEIGHTS) x[c] = dequantizer.scaled(x[c], token, channel, c);
                 x[c] = dequantizer.with_mean(x[c], v * LANES, channel + c * LANES);
               }
               UNROLL for (int r = 0; r < GROUP; r++) {

@@ -148,17 +148,18 @@ struct WordPV {
       const int stored = min(block, SCALES - 1);
       const Floats* x = limbs[stored].x;
       const Grid grid = limbs[stored].grid;
-      Floats offsets = {};
+      Floats offsets[2] = {};
       Ints starts = {};
       for (int64 step = 0, v = 0; v < vectors; step++, v += 2) {
         const Uints pairs = pair_of(grid.round(x[v]), grid.round(x[v + 1]));
         rounded.pairs[block / TURNS][step][block % TURNS] = pairs;
         add_products(starts, pairs, OWN_CENTRES ? centres[stored][step] : Uints(int16(-W::CENTRE) + Vec<int16>{}));
         if constexpr (V::HAS_BIAS)
-          offsets += weights[v] * dequantizer.biases[stored][v] + weights[v + 1] * dequantizer.biases[stored][v + 1];
+          UNROLL for (int i = 0; i < 2; i++) offsets[i] += weights[v + i] * dequantizer.biases[stored][v + i];
       }
       rounded.starts[block] = sum_of_lanes(starts)[0];
-      rounded.steps[block] = grid.step[0] * W::STEP, rounded.offsets[block] = limb ? 0 : sum_of_lanes(offsets)[0];
+      rounded.steps[block] = grid.step[0] * W::STEP;
+      rounded.offsets[block] = limb || !V::HAS_BIAS ? 0 : sum_of_lanes(offsets[0] + offsets[1])[0];
       if constexpr (V::HALF != 0) rounded.offsets[block] = rounded.starts[block] * (V::HALF / W::CENTRE) * grid.step[0];
     }
     if constexpr (V::MEAN_BLOCK > 0)

@@ -6,7 +6,7 @@
 template <class C>
 struct FloatQK {
   using K = typename C::K;
-  static constexpr int GROUP = C::FRAGMENT_ROWS;
+  static constexpr int GROUP = C::FRAGMENT_ROWS, STEP = 32;
   // A fragment is a GROUP of rows by this many tokens.
   static constexpr int TOKENS = ACCUMULATORS >= 4 * GROUP ? 4 : ACCUMULATORS >= 2 * GROUP ? 2 : 1;
   static constexpr bool SCALES_SCORES = Dequantizer<C, K>::IS_SEPARABLE && K::SCALES_PER_ROW == 1;
@@ -25,27 +25,31 @@ struct FloatQK {
   template <class Ahead>
   NOINLINE void multiply(Scores<C>* scores, int rows, const Tokens<C, K>& tokens, int vectors, const Ahead& ahead) {
     dequantizer.load(tokens);
+    Elements<K> elements[TOKENS];  // Each fragment prepares those of the next.
+    const auto prepare = [&](int token, int channel, auto count) INLINE_LAMBDA {
+      UNROLL for (int t = 0; t < TOKENS; t++) elements[t].prepare((tokens.codes + token)[t], channel, count);
+    };
+    for_steps<K::WIDTH, STEP>([&](int channel, auto count) INLINE_LAMBDA { prepare(0, channel, count); });
     for (int row = 0; row < rows; row += GROUP)
       for (int v = 0; v < vectors; v++) {
         Floats dots[GROUP][LANES];
         NO_UNROLL for (int first = 0; first < LANES; first += TOKENS) {
-          const int token = v * LANES + first;
+          const int token = v * LANES + first, next = token + TOKENS < vectors * LANES ? token + TOKENS : 0;
           ahead.template prefetch<C::KEYS / TOKENS>(token / TOKENS);
           Floats sums[GROUP][TOKENS] = {};
-          for_steps<K::WIDTH, 32>([&](int channel, auto count) INLINE_LAMBDA {
+          for_steps<K::WIDTH, STEP>([&](int channel, auto count) INLINE_LAMBDA {
             const char* const* codes = tokens.codes + token;
             const Floats* queries = q[row] + unsigned(channel) / LANES;
-            Elements<K, count.VALUE> elements[TOKENS];
-            UNROLL for (int t = 0; t < TOKENS; t++) elements[t].prepare(codes[t], channel);
-            UNROLL for (int c = 0; c < elements->VECTORS; c++) {
+            UNROLL for (int c = 0; c < ceil_div(count.VALUE, LANES); c++) {
               Floats k[TOKENS];
               UNROLL for (int t = 0; t < TOKENS; t++) {
-                k[t] = elements[t].vector(codes[t], channel, c);
-                if constexpr (!SCALES_SCORES) k[t] = dequantizer.scaled(k[t], token + t, channel + c * LANES);
+                k[t] = elements[t].vector(codes[t], channel, count, c);
+                if constexpr (!SCALES_SCORES) k[t] = dequantizer.scaled(k[t], token + t, channel, c);
               }
               UNROLL for (int r = 0; r < GROUP; r++)
                 UNROLL for (int t = 0; t < TOKENS; t++) add_product(sums[r][t], queries[r * Q_VECTORS + c], k[t]);
             }
+            prepare(next, channel, count);
           });
           UNROLL for (int r = 0; r < GROUP; r++)
             UNROLL for (int t = 0; t < TOKENS; t++) dots[r][first + t] = sums[r][t];

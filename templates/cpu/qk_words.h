@@ -154,6 +154,8 @@ struct WordQK : FloatQK<C> {
 
       for (int row = 0; row < rows; row += GROUP) {
         const Query* group = queries + row;
+        UNROLL for (int r = 0; r < GROUP; r++)
+          UNROLL for (int v = 0; v < VECTORS; v++) scores[row + r][first + v] = splat(group[r].offset);
         NO_UNROLL for (int segment = 0, column = 0; segment < SEGMENTS; segment++) {
           Ints dots[GROUP][VECTORS];
           UNROLL for (int r = 0; r < GROUP; r++)
@@ -165,10 +167,8 @@ struct WordQK : FloatQK<C> {
             UNROLL for (int i = 0; i < STRIDE; i++) add_column(dots, group, columns, column + i);
           }
           UNROLL for (int r = 0; r < GROUP; r++)
-            UNROLL for (int v = 0; v < VECTORS; v++) {
-              Floats& score = scores[row + r][first + v];
-              score = scaled(dots[r][v], group[r], segment, first + v) + (segment ? score : splat(group[r].offset));
-            }
+            UNROLL for (int v = 0; v < VECTORS; v++)
+              add_segment(scores[row + r][first + v], dots[r][v], group[r], segment, first + v);
         }
       }
     }
@@ -189,12 +189,11 @@ struct WordQK : FloatQK<C> {
     }
   }
 
-  INLINE Floats scaled(Ints dots, const Query& query, int segment, int v) const {
+  INLINE void add_segment(Floats& score, Ints dots, const Query& query, int segment, int v) const {
     const int block = K::SCALES_PER_ROW > 1 ? segment : 0;
     Floats x = to_floats(dots) * query.step;
     if constexpr (K::HALF != 0) x -= K::HALF * query.sums[segment];
-    if constexpr (!K::HAS_SCALE || ALONG_TOKENS) return x;
-    else if constexpr (!K::HAS_BIAS) return x * dequantizer.scales[block][v];
-    else return x * dequantizer.scales[block][v] + dequantizer.biases[block][v] * query.sums[segment];
+    if constexpr (K::HAS_BIAS && !ALONG_TOKENS) score += dequantizer.biases[block][v] * query.sums[segment];
+    score += K::HAS_SCALE && !ALONG_TOKENS ? x * dequantizer.scales[block][v] : x;
   }
 };

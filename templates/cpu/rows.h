@@ -10,6 +10,7 @@ INLINE uint64 load_bytes(const char* address) {
   else if constexpr (BYTES == 2) return load<uint16>(address);
   else if constexpr (BYTES == 3) return load_bytes<2>(address) | load_bytes<1>(address + 2) << 16;
   else if constexpr (BYTES == 4) return load<uint32>(address);
+  else if constexpr (BYTES == 8) return load<uint64>(address);
   else return load_bytes<4>(address) | load_bytes<4>(address + BYTES - 4) << 8 * (BYTES - 4);
 }
 
@@ -21,8 +22,11 @@ INLINE Uints by_eights(Uints low, Uints high) {
   return shuffle(low, high, [](int i) { return i + i / 8 * LANES; });
 }
 
+// A vector beside this one whose codes are in the row too, so that a load may overlap them.
+enum class Neighbour { NONE, NEXT, PREVIOUS };
+
 // Codes of fewer than 8 bits, each in the low bits of its lane, under whatever bits follow it.
-template <class F, int COUNT>
+template <class F, int COUNT, Neighbour NEIGHBOUR>
 INLINE Uints load_narrow_codes(const char* row, unsigned channel) {
   const char* first = row + code_byte<F>(channel);
   if constexpr (F::RECORD_BYTES != 0) {
@@ -39,16 +43,18 @@ INLINE Uints load_narrow_codes(const char* row, unsigned channel) {
     // Eight codes are BITS whole bytes: each eight lanes get a copy of theirs, and every lane shifts its own code down.
     const int skipped_bits = LANES < 8 ? code_bit<F>(channel) % 8 : 0;
     constexpr int BYTES = ceil_div(COUNT * F::BITS, 8), LOW_BYTES = min(BYTES, F::BITS);
-    const uint64 low = load_bytes<LOW_BYTES>(first) >> skipped_bits;
+    constexpr int LOADED = LANES == 8 && NEIGHBOUR != Neighbour::NONE ? round_up(F::BITS, 4) : LOW_BYTES;
+    constexpr int EARLY = NEIGHBOUR == Neighbour::PREVIOUS ? LOADED - LOW_BYTES : 0;
+    const uint64 low = load_bytes<LOADED>(first - EARLY) >> skipped_bits;
     const uint64 high = load_bytes<BYTES - LOW_BYTES>(first + LOW_BYTES);
     if constexpr (min(LANES, 8) * F::BITS <= 32) {
       const Uints copies = by_eights(uint32(low) + Uints{}, uint32(high) + Uints{});
-      return copies >> by_lane<Uints>([](unsigned i) { return i % 8 * F::BITS; });
+      return copies >> by_lane<Uints>([](unsigned i) { return i % 8 * F::BITS + 8 * EARLY; });
     } else {
       using Longs = Vec<uint64>;
       const auto copies = Vec<uint8>(by_eights(Uints(low + Longs{}), Uints(high + Longs{})));
-      const auto bytes = shuffle(copies, copies, [](int i) { return i / 16 * 16 + i / 4 % 8 * F::BITS / 8 + i % 2; });
-      return Uints(bytes) >> by_lane<Uints>([](unsigned i) { return i % 8 * F::BITS % 8; });
+      const auto pick = [](int i) { return i / 16 * 16 + i / 4 % 8 * F::BITS / 8 + EARLY + i % 2; };
+      return Uints(shuffle(copies, copies, pick)) >> by_lane<Uints>([](unsigned i) { return i % 8 * F::BITS % 8; });
     }
 //% endif
   }
@@ -98,11 +104,11 @@ INLINE V fp8_as_float16(const char* codes) {
 template <class F> constexpr float ELEMENT_FACTOR = F::ELEMENT == Element::E4M3 ? 256 : 1;
 
 // (element(code) - ZERO - HALF) / ELEMENT_FACTOR. Lanes from COUNT on are finite.
-template <class F, int COUNT = LANES>
+template <class F, int COUNT = LANES, Neighbour NEIGHBOUR = Neighbour::NONE>
 INLINE Floats load_elements(const char* row, int channel) {
   constexpr bool SIGNED = F::ELEMENT == Element::SIGNED, INTEGER = SIGNED || F::ELEMENT == Element::UNSIGNED;
   if constexpr (F::BITS < 8) {
-    const Uints codes = load_narrow_codes<F, COUNT>(row, channel);
+    const Uints codes = load_narrow_codes<F, COUNT, NEIGHBOUR>(row, channel);
     if constexpr (!INTEGER || 1 << F::BITS <= LANES) return look_up<F>(Ints(codes));
     else if constexpr (SIGNED) return to_floats(Ints(codes << (32 - F::BITS)) >> (32 - F::BITS));
     else return to_floats(Ints(codes & ((1 << F::BITS) - 1))) - (F::ZERO + F::HALF);
@@ -121,22 +127,29 @@ INLINE Floats load_elements(const char* row, int channel) {
   }
 }
 
-// The elements of COUNT channels, as several vectors. FP8 becomes float16 first, a full register at a time.
-template <class F, int COUNT>
+// A row's elements, in steps of COUNT channels. `prepare` turns a step's FP8 into float16, a full register at a time.
+// It is best called well before `vector`, which reads them back.
+template <class F>
 struct Elements {
-  static constexpr int VECTORS = ceil_div(COUNT, LANES), PAIRS = IS_FP8<F> ? COUNT / (2 * LANES) : 0;
-  char halves[max(PAIRS, 1) * VECTOR_BYTES];
+  alignas(VECTOR_BYTES) char halves[IS_FP8<F> ? 2 * F::WIDTH : 1];
 
-  INLINE void prepare(const char* row, int channel) {
-    if constexpr (PAIRS > 0)
-      UNROLL for (int i = 0; i < PAIRS; i++)
-        store(halves + i * VECTOR_BYTES, fp8_as_float16<F, Vec<uint16>>(row + code_byte<F>(channel + 2 * i * LANES)));
+  template <int COUNT>
+  INLINE void prepare(const char* row, int channel, Constant<COUNT>) {
+    if constexpr (IS_FP8<F>)
+      UNROLL for (int first = 0; first + 2 * LANES <= COUNT; first += 2 * LANES)
+        store(halves + 2 * int64(channel) + 2 * first,
+              fp8_as_float16<F, Vec<uint16>>(row + code_byte<F>(channel) + first));
   }
 
-  INLINE Floats vector(const char* row, int channel, int v) const {
-    if (v < 2 * PAIRS) return load_float16(halves + v * sizeof(Halves));
-    if (v < COUNT / LANES) return load_elements<F>(row, channel + v * LANES);
-    return load_elements<F, COUNT - (VECTORS - 1) * LANES>(row, channel + v * LANES);
+  template <int COUNT>
+  INLINE Floats vector(const char* row, int channel, Constant<COUNT>, int v) const {
+    const int first = channel + v * LANES;
+    if (v < COUNT / (2 * LANES) * 2) {
+      if constexpr (IS_FP8<F>) return load_float16(halves + 2 * int64(channel) + v * sizeof(Halves));
+      else if (v % 2 == 0) return load_elements<F, LANES, Neighbour::NEXT>(row, first);
+      else return load_elements<F, LANES, Neighbour::PREVIOUS>(row, first);
+    }
+    return v < COUNT / LANES ? load_elements<F>(row, first) : load_elements<F, (COUNT - 1) % LANES + 1>(row, first);
   }
 };
 
