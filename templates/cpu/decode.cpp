@@ -73,7 +73,11 @@ struct Decode {
 //% include "cpu/decode_config.h"
 
 KERNEL int decode(const Args& args, const Pool& pool, int threads) {
-  return run_tiles<${"OverCache<Decode, Config, RowsConfig>" if cache else "Decode<Config>"}>(args, pool, threads);
+//% if cache
+  return run_tiles<OverCache<Decode, Config, RowsConfig>>(args, pool, threads);
+//% else
+  return run_tiles<Decode<Config>, Config::PAGED && !Spec::KEY_BLOCKS>(args, pool, threads);
+//% endif
 }
 
 }  // namespace qgen

@@ -10,13 +10,16 @@
 // A long float32 sum drops the small terms that follow a large one. So a kernel gets at most MAX_RUN keys at a time,
 // and partials merge in a tree, at most FAN_IN at each node.
 //
+// The heads of a small page lie side by side, and share entries of the TLB. So BY_PAGES, a split has few pages, and one
+// thread takes it on every head in turn.
+//
 // A Kernel has attend(args, tile, partials), its Config, TASKS_PER_THREAD, and INVARIANT_SPLITS, which is the most
 // splits of a tile when their number must follow from the request alone.
 
-template <class Kernel>
+template <class Kernel, bool BY_PAGES>
 class TileScheduler {
   using C = typename Kernel::Config;
-  static constexpr int MIN_SPLIT_KEYS = 512;
+  static constexpr int MIN_SPLIT_KEYS = 512, SPLIT_PAGES = 128, MOST_PAGE_SPLITS = 64;
   static constexpr int MAX_RUN = C::KEYS * (Spec::Q_TYPE == Type::FLOAT32 ? 64 : 1024), FAN_IN = 32, LEVELS = 4;
   static_assert(int64(MAX_RUN) * FAN_IN * FAN_IN * FAN_IN * FAN_IN >= 1ll << 31 && Kernel::INVARIANT_SPLITS <= FAN_IN);
   static constexpr double MIN_THREAD_WORK = 1 << 18;  // Fewer multiplications end before another thread has woken.
@@ -63,7 +66,9 @@ class TileScheduler {
       next.request = served_request(args, index);
       const Extent extent(args, next.request);
       const int most = max(extent.keys / MIN_SPLIT_KEYS, 1);
-      const double fair = threads > 1 ? extent.tile_work() / work * threads * Kernel::TASKS_PER_THREAD : 1;
+      double fair = threads > 1 ? extent.tile_work() / work * threads * Kernel::TASKS_PER_THREAD : 1;
+      if (BY_PAGES && args.kv_heads > 1)
+        fair = max<double>(fair, min(extent.keys / SPLIT_PAGES / args.page_size, MOST_PAGE_SPLITS));
       next.splits = Spec::BATCH_INVARIANT ? min(most, Kernel::INVARIANT_SPLITS) : int(clamp<double>(fair, 1, most));
       next.tasks = fair >= 2 ? next.splits : 1;
       if (requests) requests[index] = next;
@@ -96,7 +101,10 @@ class TileScheduler {
 
   INLINE void run_task(int64 task, Scratch& own) const {
     const auto& [request, first_task, first_partial, first_counter, splits, tasks] = owner_of(task);
-    const int number = int((task - first_task) / tasks), row_tiles = count_row_tiles<C>(args, request);
+    const int row_tiles = count_row_tiles<C>(args, request);
+    int64 index = task - first_task;
+    if constexpr (BY_PAGES) index = index % args.kv_heads * row_tiles * tasks + index / args.kv_heads;
+    const int number = int(index / tasks);
     // Late queries go first, since under `causal` they take longest.
     const int first_row = first_row_of<C>(args, request, row_tiles - 1 - number % row_tiles);
     RowTile tile = row_tile<C>(args, request, number / row_tiles, first_row);
@@ -115,7 +123,7 @@ class TileScheduler {
         if (split) merge(merged, merged + C::ROWS, tile.rows);
       }
     } else {
-      const int split = int((task - first_task) % tasks), rows = min(rows_in_block(args, request), C::ROWS);
+      const int split = int(index % tasks), rows = min(rows_in_block(args, request), C::ROWS);
       merged = partials + first_partial + int64(number) * tasks * rows;
       if (split < shares) attend(args, split_of<C>(tile, split, shares), merged + split * rows, own);
       if (__atomic_add_fetch(counters + first_counter + number, 1, __ATOMIC_ACQ_REL) < tasks) return;
@@ -142,7 +150,7 @@ class TileScheduler {
     const int all_threads = threads;
     threads = int(clamp<double>(work / MIN_THREAD_WORK, 1, threads));
 
-    const RequestTasks needed = threads > 1 ? assign_tasks() : RequestTasks{};  // One thread has nothing to exchange.
+    const RequestTasks needed = threads > 1 || BY_PAGES ? assign_tasks() : RequestTasks{};
     const int64 bytes = needed.first_partial * sizeof(Partial) + args.batch * sizeof(RequestTasks);
     partials = static_cast<Partial*>(pool.shared_memory(bytes + needed.first_counter * sizeof(int)));
     if (!partials) return OUT_OF_MEMORY;
@@ -150,13 +158,17 @@ class TileScheduler {
     counters = reinterpret_cast<int*>(requests + args.batch);
     for (int64 i = 0; i < needed.first_counter; i++) counters[i] = 0;
 
-    const auto task = [this](int64 index, void* scratch) { run_task(index, *static_cast<Scratch*>(scratch)); };
-    const Status status = parallel_for(pool, threads, assign_tasks().first_task, sizeof(Scratch), true, task);
+    const int64 count = assign_tasks().first_task;
+    const int heads = BY_PAGES && count >= int64(args.kv_heads) * threads * 4 ? max(args.kv_heads, 1) : 1;
+    const auto task = [this, heads](int64 index, void* scratch) {
+      for (int head = 0; head < heads; head++) run_task(index * heads + head, *static_cast<Scratch*>(scratch));
+    };
+    const Status status = parallel_for(pool, threads, count / heads, sizeof(Scratch), true, task);
     return status == DONE ? clear_padding(args, pool, all_threads) : status;
   }
 };
 
-template <class Kernel>
+template <class Kernel, bool BY_PAGES = false>
 inline Status run_tiles(const Args& args, const Pool& pool, int threads) {
-  return TileScheduler<Kernel>(args, threads).run(pool);
+  return TileScheduler<Kernel, BY_PAGES>(args, threads).run(pool);
 }
