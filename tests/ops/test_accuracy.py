@@ -92,6 +92,11 @@ def test_channels_of_q_that_round_the_same_way_on_the_cpu(signs):
         check(signs * np.where(np.arange(128) == 3, loudest, np.full((1, 4, 1, 1), 0.1)), signs * k, v, "q8_0")
 
 
+def test_a_score_mod_that_magnifies_scores_on_the_cpu():
+    # These keys are exact in float16, so plain attention keeps the bound.
+    check(*unit_normal(), "mxfp4", score_mod=lambda score, b, h, q_pos, kv_pos: np.sin(score * 200) * 4)
+
+
 @pytest.mark.parametrize("gap", [9.5, 11])
 def test_two_kinds_of_weights_that_round_opposite_ways_on_the_cpu(gap):
     q, k, v = np.zeros((1, 4, 1, 128)), np.zeros((1, 1, 64, 128)), np.resize([-100.0, 100], (1, 1, 128, 64)).mT

@@ -39,9 +39,12 @@ def _fits_words(layout: RowLayout) -> bool:
 
 
 def _in_words(variant: Variant, target: Target) -> tuple[bool, bool]:
-    """For K and V. Sixteen bits are too few for float32 queries."""
+    """For K and V. Sixteen bits are too few for float32 queries, and a score_mod may magnify any error in a score."""
     is_allowed = variant.spec.dtype != "float32" and target.arch != "neon"
-    return is_allowed and _fits_words(variant.k), is_allowed and _fits_words(variant.v) and variant.v.token_block == 1
+    return (
+        is_allowed and _fits_words(variant.k) and variant.spec.score_program is None,
+        is_allowed and _fits_words(variant.v) and variant.v.token_block == 1,
+    )
 
 
 def _tile_lengths(k: RowLayout, v: RowLayout) -> list[int]:
