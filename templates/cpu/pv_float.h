@@ -8,7 +8,7 @@ struct FloatPV {
   using V = typename C::V;
   static constexpr int GROUP = C::FRAGMENT_ROWS, VECTORS = ceil_div(V::WIDTH, LANES);
   static constexpr int CHANNELS = LANES * (ACCUMULATORS >= 8 * GROUP ? 8 : ACCUMULATORS >= 4 * GROUP ? 4 : 2);
-  static constexpr int TOKENS = IS_FP8<V> ? LANES : 2;
+  static constexpr int TOKENS = IS_FP8<V> ? LANES : 2;  // These are prepared together.
   static constexpr bool SCALES_WEIGHTS = Dequantizer<C, V>::IS_SEPARABLE && V::MEAN_BLOCK == 0 &&
                                          (V::SCALES_PER_ROW == 1 || V::CHANNEL_BLOCK % CHANNELS == 0);
 

@@ -50,7 +50,7 @@ struct WordPV {
     float steps[BLOCKS], offsets[BLOCKS];
     float totals[MEANS];  // Each mean is multiplied by the total of its tokens' weights, in float32.
     // Residues average a quarter of a step, and seldom need to be summed.
-    float error, inverse_error;  // The error is what a channel would get if each residue were a third of a step.
+    float error, inverse_error;  // The error is a channel's root mean square, if each residue is a third of a step.
   } group[GROUP];
   struct {
     Scores<C> x;

@@ -20,7 +20,7 @@ struct WordQK : FloatQK<C> {
   static constexpr int SEGMENT = min(K::HAS_SCALE && !ALONG_TOKENS ? K::CHANNEL_BLOCK : K::WIDTH, 256);
   static constexpr int SEGMENTS = ceil_div(K::WIDTH, SEGMENT), COLUMNS = 4 * W::QUADS;
   static constexpr int STRIDE = max(4 / W::FIELDS, 1);  // A loop's step takes enough columns to hide its overhead.
-  static constexpr int TOGETHER = ALONG_TOKENS ? GROUP : 1;  // Rows that are rounded together hide each other's latency.
+  static constexpr int TOGETHER = ALONG_TOKENS ? GROUP : 1;  // Rows rounded together hide each other's latency.
   static constexpr int APART = W::channel_of(1, 0);  // The two channels of a pair lie this far apart.
   static constexpr unsigned pair_index(unsigned channel) { return channel / (2 * APART) * APART + channel % APART; }
 
@@ -62,6 +62,7 @@ struct WordQK : FloatQK<C> {
     return false;
   }
 
+  // Rounds the rows first + R, side by side.
   template <int... R>
   NOINLINE void round_queries(int first, int token_block, Indices<R...>) {
     Floats x[TOGETHER][round_up(Q_VECTORS, 2)], offsets[TOGETHER] = {};
@@ -99,6 +100,7 @@ struct WordQK : FloatQK<C> {
       round_queries(row, token_block, typename CountTo<TOGETHER>::type{});
   }
 
+  // Pairs the channels that lie APART in two vectors.
   static INLINE Uints paired(Floats a, Floats b) {
     Floats x[] = {a, b};
     if constexpr (APART < SHUFFLE_RUN && SHUFFLE_RUN < LANES) zip<LANES, SHUFFLE_RUN, 2>(x);

@@ -109,7 +109,8 @@ INLINE Floats load_elements(const char* row, int channel) {
   constexpr bool SIGNED = F::ELEMENT == Element::SIGNED, INTEGER = SIGNED || F::ELEMENT == Element::UNSIGNED;
   if constexpr (F::BITS < 8) {
     const Uints codes = load_narrow_codes<F, COUNT, NEIGHBOUR>(row, channel);
-    if constexpr (!INTEGER || 1 << F::BITS <= LANES) return look_up<F>(Ints(codes));
+    constexpr bool IS_CONVERTED_FASTER = LANES == 8 && !SIGNED && F::ZERO + F::HALF == 0;  // AVX2's look-up is slow.
+    if constexpr (!INTEGER || (1 << F::BITS <= LANES && !IS_CONVERTED_FASTER)) return look_up<F>(Ints(codes));
     else if constexpr (SIGNED) return to_floats(Ints(codes << (32 - F::BITS)) >> (32 - F::BITS));
     else return to_floats(Ints(codes & ((1 << F::BITS) - 1))) - (F::ZERO + F::HALF);
   } else if constexpr (COUNT < LANES) {

@@ -11,7 +11,7 @@
 // and partials merge in a tree, at most FAN_IN at each node.
 //
 // The heads of a small page lie side by side, and share entries of the TLB. So BY_PAGES, a split has few pages, and one
-// thread takes it on every head in turn.
+// thread takes it on every head in turn, unless that would leave others idle.
 //
 // A Kernel has attend(args, tile, partials), its Config, TASKS_PER_THREAD, and INVARIANT_SPLITS, which is the most
 // splits of a tile when their number must follow from the request alone.
@@ -54,13 +54,13 @@ class TileScheduler {
 
   const Args& args;
   int threads;
-  double work = 0;
+  double work = 0, largest_task = 0;
   RequestTasks* requests = nullptr;
   Partial* partials = nullptr;
   int* counters = nullptr;  // Each tile that is split between tasks counts those that have ended.
 
   // Fills `requests`, if it has been allocated. The result's first task, partial and counter are the totals.
-  NOINLINE RequestTasks assign_tasks() const {
+  NOINLINE RequestTasks assign_tasks() {
     RequestTasks next = {};
     for (int index = 0; index < args.batch; index++) {
       next.request = served_request(args, index);
@@ -68,9 +68,10 @@ class TileScheduler {
       const int most = max(extent.keys / MIN_SPLIT_KEYS, 1);
       double fair = threads > 1 ? extent.tile_work() / work * threads * Kernel::TASKS_PER_THREAD : 1;
       if (BY_PAGES && args.kv_heads > 1)
-        fair = max<double>(fair, min(extent.keys / SPLIT_PAGES / args.page_size, MOST_PAGE_SPLITS));
+        fair = max<double>(fair, min(extent.keys / SPLIT_PAGES / max(args.page_size, 1), MOST_PAGE_SPLITS));
       next.splits = Spec::BATCH_INVARIANT ? min(most, Kernel::INVARIANT_SPLITS) : int(clamp<double>(fair, 1, most));
       next.tasks = fair >= 2 ? next.splits : 1;
+      if (BY_PAGES && extent.tiles) largest_task = max(largest_task, extent.tile_work() / next.tasks);
       if (requests) requests[index] = next;
       next.first_task += extent.tiles * next.tasks;
       if (next.tasks == 1) continue;
@@ -150,6 +151,7 @@ class TileScheduler {
     const int all_threads = threads;
     threads = int(clamp<double>(work / MIN_THREAD_WORK, 1, threads));
 
+    // A lone thread has no partials to exchange, unless it leaves one head for another.
     const RequestTasks needed = threads > 1 || BY_PAGES ? assign_tasks() : RequestTasks{};
     const int64 bytes = needed.first_partial * sizeof(Partial) + args.batch * sizeof(RequestTasks);
     partials = static_cast<Partial*>(pool.shared_memory(bytes + needed.first_counter * sizeof(int)));
@@ -159,7 +161,8 @@ class TileScheduler {
     for (int64 i = 0; i < needed.first_counter; i++) counters[i] = 0;
 
     const int64 count = assign_tasks().first_task;
-    const int heads = BY_PAGES && count >= int64(args.kv_heads) * threads * 4 ? max(args.kv_heads, 1) : 1;
+    const bool is_balanced = threads == 1 || largest_task * args.kv_heads * threads * 4 <= work;
+    const int heads = BY_PAGES && is_balanced ? max(args.kv_heads, 1) : 1;
     const auto task = [this, heads](int64 index, void* scratch) {
       for (int head = 0; head < heads; head++) run_task(index * heads + head, *static_cast<Scratch*>(scratch));
     };

@@ -38,7 +38,7 @@ struct TokenRows {
       const int token = keys.runs[index].token, count = keys.runs[index].count;
       const RunRows run = rows_at<F>(args, tile, tensor, keys.runs[index].place);
       const int64 row = int64(run.codes.first), stride = run.codes.stride;
-      if constexpr (Spec::KEY_BLOCKS || C::PAGED)  // Runs lie far apart. Touched together, their TLB misses can overlap.
+      if constexpr (Spec::KEY_BLOCKS || C::PAGED)  // Touched together, the runs' TLB misses can overlap.
         __builtin_prefetch(run.codes.first), __builtin_prefetch(run.codes.first + (count - 1) * stride);
       Addresses rows = row + by_lane<Addresses>([](int i) { return i; }) * stride;
       int i = 0;

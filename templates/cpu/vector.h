@@ -283,7 +283,8 @@ INLINE void transpose(Floats (&x)[LANES]) {
 // A cheap shuffle of two vectors stays within runs of this many lanes, or moves whole runs.
 constexpr int SHUFFLE_RUN = ${4 if target.arch == "avx2" else "LANES"};
 
-// Takes the even lanes of two vectors, or the odd ones, within each run of RUN lanes. With UNIT, lanes go in groups.
+// Within each run of RUN lanes, the even units of two neighbours go to the first half of x, and the odd to the second.
+// A unit is UNIT lanes.
 template <int RUN, int UNIT, int N, class V>
 INLINE void unzip(V* x) {
   const auto even = [](int i) {

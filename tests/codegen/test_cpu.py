@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -70,6 +71,35 @@ def test_one_module_attends_over_two_formats(monkeypatch, kernel, kind, products
 def test_prefill_keeps_the_stores_of_rows_that_are_one_vector_wide():
     q, k, v = make_qkv("float32", "float32", heads=(2, 1), lengths=(18, 100), dims=(8, 8))
     assert relative_error(qgen.attention(q, k, v, backend="cpu"), reference.attention(q, k, v)) <= BOUNDS["float32"]
+
+
+@pytest.mark.parametrize("role", [0, 1], ids=["k", "v"])
+def test_decode_reads_every_fp8_code_under_extreme_scales(role):
+    """Request i has code i in one channel of one key. K and V are scaled by up to 2^80, and q by the inverse."""
+    q, k, v = make_qkv("float32", "mxfp8", batch=256, heads=(4, 1), lengths=(1, 40), dims=(64, 64))
+    requests, shifts = np.arange(256), np.resize([-80, 0, 80], (256, 1, 1, 1))
+    (k, v)[role].codes.view("u1")[requests, 0, requests % 40, requests % 64] = requests
+    k, v = (qgen.QTensor("mxfp8", x.codes, (x.scales + shifts).astype("u1"), dtype="float32") for x in (k, v))
+    q = (q * 2.0**-shifts).astype("f4")
+    out, expected = (
+        attend(q, k, v) * 2.0**-shifts for attend in (partial(qgen.attention, backend="cpu"), reference.attention)
+    )
+    has_nan = np.isnan(expected).any(axis=(1, 2, 3))
+    assert requests[has_nan].tolist() == [0x7F, 0xFF]
+    assert (np.isnan(out) == np.isnan(expected)).all()
+    assert relative_error(out[~has_nan], expected[~has_nan]) <= BOUNDS["float32"]
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("lengths", [[9000, 1, 0, 2500], [1500, 3]], ids=["heads together", "heads apart"])
+def test_decode_splits_small_pages_on_every_head(monkeypatch, threads, lengths):
+    monkeypatch.setenv("QGEN_NUM_THREADS", str(threads))
+    _, k, v = make_qkv("float16", "affine4_g64", batch=300, heads=(12, 3), lengths=(1, 4), dims=(128, 128))
+    q = normal(1, (len(lengths), 12, 2, 128)).astype("f2")
+    table = np.random.default_rng(0).integers(300, size=(len(lengths), 2250))
+    options = {"page_table": table, "seq_lens": lengths}
+    out = qgen.attention(q, k, v, backend="cpu", **options)
+    assert relative_error(out, reference.attention(q, k, v, **options)) <= BOUNDS["float16"]
 
 
 @pytest.mark.parametrize(
