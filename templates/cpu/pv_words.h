@@ -50,7 +50,7 @@ struct WordPV {
     float steps[BLOCKS], offsets[BLOCKS];
     float totals[MEANS];  // Each mean is multiplied by the total of its tokens' weights, in float32.
     // Residues average a quarter of a step, and seldom need to be summed.
-    float error, inverse_error;  // The error is a channel's root mean square, if each residue is a third of a step.
+    float error, inverse_error;  // The error is what a channel would get if each residue were a third of a step.
   } group[GROUP];
   struct {
     Scores<C> x;
@@ -118,32 +118,20 @@ struct WordPV {
     }
   }
 
-  // The root mean square over a row's channels, of a size that each block's channels share.
-  static INLINE float over_channels(const float* sizes) {
-    if constexpr (SCALES == 1) return *sizes;
-    float largest = 0x1p-126f, sum = 0;
-    for (int block = 0; block < SCALES; block++) largest = max(largest, sizes[block]);
-    const float inverse = 1 / largest;
-    for (int block = 0; block < SCALES; block++) {
-      const float ratio = sizes[block] * inverse;
-      sum += ratio * ratio * min(V::CHANNEL_BLOCK, V::WIDTH - block * V::CHANNEL_BLOCK);
-    }
-    return largest * __builtin_sqrtf(sum * (1.0f / V::WIDTH));
-  }
-
   NOINLINE float sum_of_residues(const Scores<C>& weights, int vectors, int limb) {
     load_limbs(weights, vectors, limb);
-    float totals[SCALES];
+    float most = 0;
     NO_UNROLL for (int block = 0; block < SCALES; block++) {
       Floats residues = {};
       for (int v = 0; v < vectors; v++) residues += absolute(limbs[block].grid.residue(limbs[block].x[v]));
-      totals[block] = sum_of_lanes(residues)[0];
+      most = max(most, sum_of_lanes(residues)[0]);
     }
-    return over_channels(totals);
+    return most;
   }
 
   INLINE void round_weights(Weights& rounded, const Scores<C>& weights, int vectors, int limb) {
     load_limbs(weights, vectors, limb);
+    float coarsest = 0;
     NO_UNROLL for (int block = 0; block < BLOCKS; block++) {
       const int stored = min(block, SCALES - 1);
       const Floats* x = limbs[stored].x;
@@ -161,6 +149,7 @@ struct WordPV {
       rounded.steps[block] = grid.step[0] * W::STEP;
       rounded.offsets[block] = limb || !V::HAS_BIAS ? 0 : sum_of_lanes(offsets[0] + offsets[1])[0];
       if constexpr (V::HALF != 0) rounded.offsets[block] = rounded.starts[block] * (V::HALF / W::CENTRE) * grid.step[0];
+      coarsest = max(coarsest, grid.step[0]);
     }
     if constexpr (V::MEAN_BLOCK > 0)
       for (int block = 0; block < MEANS; block++) {
@@ -168,8 +157,7 @@ struct WordPV {
         for (int v = block * MEAN_VECTORS; v < min((block + 1) * MEAN_VECTORS, vectors); v++) total += weights[v];
         rounded.totals[block] = limb ? 0 : sum_of_lanes(total)[0];
       }
-    rounded.error = over_channels(rounded.steps) * (vectors * (LANES / 3.0f * TYPICAL_FIELD / W::STEP));
-    rounded.inverse_error = 1 / rounded.error;
+    rounded.error = coarsest * (vectors * (LANES / 3.0f * TYPICAL_FIELD)), rounded.inverse_error = 1 / rounded.error;
     if constexpr (TURNS > 1)
       for (auto& pairs : rounded.pairs)
         for (int v = 0; v < vectors; v += 2) interleave<TURNS>(pairs[v / 2]);
