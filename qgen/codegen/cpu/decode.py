@@ -61,7 +61,9 @@ def schedules(variant: Variant, target: Target, is_single: bool) -> tuple[Schedu
     groups = sorted(range(1, target.vector_registers // 4 + 1), key=lambda n: -(-rows // n) * (n + 2))[:3]
     lengths = _tile_lengths(variant.k, variant.v)
     if variant.spec.dtype == "float16" and _in_words(variant, target)[1]:
-        lengths.sort(key=lambda keys: keys > _MOST_KEYS_IN_ONE_LIMB)
+        # Most E2M1 elements are small beside the largest, so a tile adds less to the output for the same rounding.
+        most = _MOST_KEYS_IN_ONE_LIMB // (2 if variant.v.format.element.name == "e2m1" else 1)
+        lengths.sort(key=lambda keys: keys > most)
     return tuple(
         Schedule(kernel="decode", rows=group, keys=keys, stages=stages, method=method)
         for method in (("words", "float32") if any(_in_words(variant, target)) else ("float32",))
