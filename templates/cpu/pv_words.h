@@ -4,9 +4,9 @@
 // A fragment takes LANES words of a row. A lane pairs one of them from two tokens LANES apart, and each field has sums
 // of its own, so channels are out of order until the end. Scales go into the weights before those are rounded.
 //
-// Weights that are alike round the same way, so a key tile's error is judged by the sum of its residues' magnitudes.
-// Where that is not small beside what the tile adds, as when the heaviest key has a quiet value, the residues are
-// rounded and multiplied in their turn. Each such limb gains 16 bits.
+// Weights that are alike round the same way, so a key tile's error is judged by the sum of its residues' magnitudes,
+// and by their signed sum. Where that is not small beside what the tile adds, as when the heaviest key has a quiet
+// value, the residues are rounded and multiplied in their turn. Each such limb gains 16 bits.
 
 // The error that a row may get from a key tile. Its heaviest tile lends half as much again to all those that need more,
 // most of which weigh nothing.
@@ -51,6 +51,7 @@ struct WordPV {
     float totals[MEANS];  // Each mean is multiplied by the total of its tokens' weights, in float32.
     // Residues average a quarter of a step, and seldom need to be summed.
     float error, inverse_error;  // The error is what a channel would get if each residue were a third of a step.
+    float drift;  // Residues of one sign add this much, if they all meet the widest field.
   } group[GROUP];
   struct {
     Scores<C> x;
@@ -61,6 +62,7 @@ struct WordPV {
   Dequantizer<C, V> dequantizer;
   // With a bias, a block is centred on its code nearest to 0, so that a rounded weight errs in proportion to a value.
   static constexpr bool OWN_CENTRES = V::HAS_BIAS && !W::IS_E2M1;
+  static constexpr float WIDEST_FIELD = OWN_CENTRES ? (1 << V::BITS) - 1 : W::REACH * W::STEP;
   Uints centres[SCALES][KEYS / (2 * LANES)];  // They are negated, and in pairs.
   Floats means[MEANS][V::MEAN_BLOCK > 0 ? VECTORS : 1];  // Their channels are in the order of `sums`.
 
@@ -131,17 +133,20 @@ struct WordPV {
 
   INLINE void round_weights(Weights& rounded, const Scores<C>& weights, int vectors, int limb) {
     load_limbs(weights, vectors, limb);
-    float coarsest = 0;
+    constexpr bool SUMS_APART = OWN_CENTRES || W::CENTRE == 0;  // Otherwise `starts` is a multiple of the weights' sum.
+    float coarsest = 0, drift = 0;
     NO_UNROLL for (int block = 0; block < BLOCKS; block++) {
       const int stored = min(block, SCALES - 1);
       const Floats* x = limbs[stored].x;
       const Grid grid = limbs[stored].grid;
-      Floats offsets[2] = {};
-      Ints starts = {};
+      Floats offsets[2] = {}, exact = {};
+      Ints starts = {}, whole = {};
       for (int64 step = 0, v = 0; v < vectors; step++, v += 2) {
         const Uints pairs = pair_of(grid.round(x[v]), grid.round(x[v + 1]));
         rounded.pairs[block / TURNS][step][block % TURNS] = pairs;
         add_products(starts, pairs, OWN_CENTRES ? centres[stored][step] : Uints(int16(-W::CENTRE) + Vec<int16>{}));
+        exact += x[v] + x[v + 1];
+        if constexpr (SUMS_APART) add_products(whole, pairs, Uints(int16(1) + Vec<int16>{}));
         if constexpr (V::HAS_BIAS)
           UNROLL for (int i = 0; i < 2; i++) offsets[i] += weights[v + i] * dequantizer.biases[stored][v + i];
       }
@@ -150,6 +155,8 @@ struct WordPV {
       rounded.offsets[block] = limb || !V::HAS_BIAS ? 0 : sum_of_lanes(offsets[0] + offsets[1])[0];
       if constexpr (V::HALF != 0) rounded.offsets[block] = rounded.starts[block] * (V::HALF / W::CENTRE) * grid.step[0];
       coarsest = max(coarsest, grid.step[0]);
+      const Floats total = SUMS_APART ? to_floats(whole) : to_floats(starts) * (-1.0f / max(W::CENTRE, 1));
+      drift = max(drift, __builtin_fabsf(sum_of_lanes(exact - total * grid.step)[0]));
     }
     if constexpr (V::MEAN_BLOCK > 0)
       for (int block = 0; block < MEANS; block++) {
@@ -158,6 +165,7 @@ struct WordPV {
         rounded.totals[block] = limb ? 0 : sum_of_lanes(total)[0];
       }
     rounded.error = coarsest * (vectors * (LANES / 3.0f * TYPICAL_FIELD)), rounded.inverse_error = 1 / rounded.error;
+    rounded.drift = drift * WIDEST_FIELD;
     if constexpr (TURNS > 1)
       for (auto& pairs : rounded.pairs)
         for (int v = 0; v < vectors; v += 2) interleave<TURNS>(pairs[v / 2]);
@@ -206,8 +214,9 @@ struct WordPV {
           const float added = group[r].error * __builtin_sqrtf(sum_of_lanes(squares[r])[0] * (1.0f / CHANNELS));
           Allowance& allowance = allowances[row + r];
           allowance.note(added, limb);
-          is_fine &= allowance.covers(group[r].error) || group[r].error < 0x1p-112f * KEYS ||  // No grid is finer.
-                     allowance.spend(sum_of_residues(weights[row + r], vectors, limb) * TYPICAL_FIELD);
+          const float error = group[r].error, drift = group[r].drift;
+          is_fine &= allowance.covers(max(error, drift)) || error < 0x1p-112f * KEYS ||  // No grid is finer.
+                     allowance.spend(max(sum_of_residues(weights[row + r], vectors, limb) * TYPICAL_FIELD, drift));
         }
       }
     }

@@ -105,13 +105,21 @@ def test_two_kinds_of_weights_that_round_opposite_ways_on_the_cpu(gap):
     check(q, k, v, "q8_0")
 
 
-@pytest.mark.parametrize("gap", [10, 11, 12])
-def test_light_weights_beside_a_key_whose_value_is_one_channel_on_the_cpu(gap):
+@pytest.mark.parametrize(("format", "gap"), [("q8_0", 10), ("q8_0", 11), ("q8_0", 12), ("int8", 12.625)])
+def test_light_weights_beside_a_key_whose_value_is_one_channel_on_the_cpu(format, gap):
     q, k, v = unit_normal()
     k, v = k / 100, v / 10 + 100
     q[..., 3], k[:, :, 0, 3] = 4, gap * 128**0.5 / 4
     v[:, :, 0] = 100 * (np.arange(128) == 5)
-    check(q, k, v, "q8_0")
+    check(q, k, v, format)
+
+
+def test_light_weights_on_the_widest_fields_beside_a_bias_on_the_cpu():
+    q, k, v = unit_normal()
+    k, v = k / 100, (v / 10 + 100) * (np.arange(128) % 64 != 0)
+    q[..., 3], k[:, :, 0, 3] = 4, 12.75 * 128**0.5 / 4
+    v[:, :, 0] = 100 * (np.arange(128) == 5)
+    check(q, k, v, "affine4_g64")
 
 
 @pytest.mark.parametrize("queries", [1, 40])
