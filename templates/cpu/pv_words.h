@@ -4,9 +4,9 @@
 // A fragment takes LANES words of a row. A lane pairs one of them from two tokens LANES apart, and each field has sums
 // of its own, so channels are out of order until the end. Scales go into the weights before those are rounded.
 //
-// Weights that are alike round the same way, so a key tile's error is judged by the sum of its residues' magnitudes.
-// Where that is not small beside what the tile adds, as when the heaviest key has a quiet value, the residues are
-// rounded and multiplied in their turn. Each such limb gains 16 bits.
+// Weights that are alike round the same way, so a key tile's error is judged by the sum of its residues' magnitudes,
+// and by their signed sum. Where that is not small beside what the tile adds, as when the heaviest key has a quiet
+// value, the residues are rounded and multiplied in their turn. Each such limb gains 16 bits.
 
 // The error that a row may get from a key tile. Its heaviest tile lends half as much again to all those that need more,
 // most of which weigh nothing.
@@ -51,12 +51,18 @@ struct WordPV {
     float totals[MEANS];  // Each mean is multiplied by the total of its tokens' weights, in float32.
     // Residues average a quarter of a step, and seldom need to be summed.
     float error, inverse_error;  // The error is what a channel would get if each residue were a third of a step.
+    float drift;  // Residues of one sign add this much, if they all meet the widest field.
   } group[GROUP];
+  struct {
+    Scores<C> x;
+    Grid grid;
+  } limbs[SCALES];
   Floats sums[C::ROWS][VECTORS];
   Allowance allowances[C::ROWS];
   Dequantizer<C, V> dequantizer;
   // With a bias, a block is centred on its code nearest to 0, so that a rounded weight errs in proportion to a value.
   static constexpr bool OWN_CENTRES = V::HAS_BIAS && !W::IS_E2M1;
+  static constexpr float WIDEST_FIELD = OWN_CENTRES ? (1 << V::BITS) - 1 : W::REACH * W::STEP;
   Uints centres[SCALES][KEYS / (2 * LANES)];  // They are negated, and in pairs.
   Floats means[MEANS][V::MEAN_BLOCK > 0 ? VECTORS : 1];  // Their channels are in the order of `sums`.
 
@@ -95,52 +101,62 @@ struct WordPV {
         }
   }
 
-  // Fills x with what a limb must hold of one block's weights, and returns its grid.
-  INLINE Grid load_limb(Floats* x, const Scores<C>& weights, int block, int vectors, int limb) const {
-    Ints magnitudes = {};
-    const auto keep = [&](int v, Floats value) INLINE_LAMBDA {
-      x[v] = value, magnitudes = maximum(magnitudes, magnitude(value));
-    };
-    for (int pair = 0; pair < vectors; pair += 2)
-      UNROLL for (int v = pair; v < pair + 2; v++)
-        keep(v, V::HAS_SCALE ? weights[v] * dequantizer.scales[block][v] : weights[v]);
-    Grid grid(magnitudes);
-    for (; __builtin_expect(limb > 0, false); limb--, grid = Grid(magnitudes)) {
-      magnitudes = Ints{};
-      for (int v = 0; v < vectors; v++) keep(v, grid.residue(x[v]));
+  // Fills `limbs` with what a limb must hold of a row's weights. No block waits for its grid before the next begins.
+  INLINE void load_limbs(const Scores<C>& weights, int vectors, int limb) {
+    NO_UNROLL for (int block = 0; block < SCALES; block++) {
+      auto& [x, grid] = limbs[block];
+      Ints magnitudes = {};
+      const auto keep = [&](Floats& kept, Floats value) INLINE_LAMBDA {
+        kept = value, magnitudes = maximum(magnitudes, magnitude(value));
+      };
+      for (int64 pair = 0; pair < vectors; pair += 2)
+        UNROLL for (int i = 0; i < 2; i++)
+          keep(x[pair + i], V::HAS_SCALE ? weights[pair + i] * dequantizer.scales[block][pair + i] : weights[pair + i]);
+      grid = Grid(magnitudes);
+      for (int earlier = 0; __builtin_expect(earlier < limb, false); earlier++, grid = Grid(magnitudes)) {
+        magnitudes = Ints{};
+        for (int v = 0; v < vectors; v++) keep(x[v], grid.residue(x[v]));
+      }
     }
-    return grid;
   }
 
-  NOINLINE float sum_of_residues(const Scores<C>& weights, int vectors, int limb) const {
+  NOINLINE float sum_of_residues(const Scores<C>& weights, int vectors, int limb) {
+    load_limbs(weights, vectors, limb);
     float most = 0;
     NO_UNROLL for (int block = 0; block < SCALES; block++) {
-      Floats x[KEYS / LANES], residues = {};
-      const Grid grid = load_limb(x, weights, block, vectors, limb);
-      for (int v = 0; v < vectors; v++) residues += absolute(grid.residue(x[v]));
+      Floats residues = {};
+      for (int v = 0; v < vectors; v++) residues += absolute(limbs[block].grid.residue(limbs[block].x[v]));
       most = max(most, sum_of_lanes(residues)[0]);
     }
     return most;
   }
 
-  INLINE void round_weights(Weights& rounded, const Scores<C>& weights, int vectors, int limb) const {
-    float coarsest = 0;
+  INLINE void round_weights(Weights& rounded, const Scores<C>& weights, int vectors, int limb) {
+    load_limbs(weights, vectors, limb);
+    constexpr bool SUMS_APART = OWN_CENTRES || W::CENTRE == 0;  // Otherwise `starts` is a multiple of the weights' sum.
+    float coarsest = 0, drift = 0;
     NO_UNROLL for (int block = 0; block < BLOCKS; block++) {
       const int stored = min(block, SCALES - 1);
-      Floats x[KEYS / LANES], offsets = {};
-      Ints starts = {};
-      const Grid grid = load_limb(x, weights, stored, vectors, limb);
-      for (int v = 0; v < vectors; v += 2) {
+      const Floats* x = limbs[stored].x;
+      const Grid grid = limbs[stored].grid;
+      Floats offsets[2] = {}, exact = {};
+      Ints starts = {}, whole = {};
+      for (int64 step = 0, v = 0; v < vectors; step++, v += 2) {
         const Uints pairs = pair_of(grid.round(x[v]), grid.round(x[v + 1]));
-        rounded.pairs[block / TURNS][v / 2][block % TURNS] = pairs;
-        add_products(starts, pairs, OWN_CENTRES ? centres[stored][v / 2] : Uints(int16(-W::CENTRE) + Vec<int16>{}));
+        rounded.pairs[block / TURNS][step][block % TURNS] = pairs;
+        add_products(starts, pairs, OWN_CENTRES ? centres[stored][step] : Uints(int16(-W::CENTRE) + Vec<int16>{}));
+        exact += x[v] + x[v + 1];
+        if constexpr (SUMS_APART) add_products(whole, pairs, Uints(int16(1) + Vec<int16>{}));
         if constexpr (V::HAS_BIAS)
-          offsets += weights[v] * dequantizer.biases[stored][v] + weights[v + 1] * dequantizer.biases[stored][v + 1];
+          UNROLL for (int i = 0; i < 2; i++) offsets[i] += weights[v + i] * dequantizer.biases[stored][v + i];
       }
       rounded.starts[block] = sum_of_lanes(starts)[0];
-      rounded.steps[block] = grid.step[0] * W::STEP, rounded.offsets[block] = limb ? 0 : sum_of_lanes(offsets)[0];
+      rounded.steps[block] = grid.step[0] * W::STEP;
+      rounded.offsets[block] = limb || !V::HAS_BIAS ? 0 : sum_of_lanes(offsets[0] + offsets[1])[0];
       if constexpr (V::HALF != 0) rounded.offsets[block] = rounded.starts[block] * (V::HALF / W::CENTRE) * grid.step[0];
       coarsest = max(coarsest, grid.step[0]);
+      const Floats total = SUMS_APART ? to_floats(whole) : to_floats(starts) * (-1.0f / max(W::CENTRE, 1));
+      drift = max(drift, __builtin_fabsf(sum_of_lanes(exact - total * grid.step)[0]));
     }
     if constexpr (V::MEAN_BLOCK > 0)
       for (int block = 0; block < MEANS; block++) {
@@ -149,6 +165,7 @@ struct WordPV {
         rounded.totals[block] = limb ? 0 : sum_of_lanes(total)[0];
       }
     rounded.error = coarsest * (vectors * (LANES / 3.0f * TYPICAL_FIELD)), rounded.inverse_error = 1 / rounded.error;
+    rounded.drift = drift * WIDEST_FIELD;
     if constexpr (TURNS > 1)
       for (auto& pairs : rounded.pairs)
         for (int v = 0; v < vectors; v += 2) interleave<TURNS>(pairs[v / 2]);
@@ -197,8 +214,9 @@ struct WordPV {
           const float added = group[r].error * __builtin_sqrtf(sum_of_lanes(squares[r])[0] * (1.0f / CHANNELS));
           Allowance& allowance = allowances[row + r];
           allowance.note(added, limb);
-          is_fine &= allowance.covers(group[r].error) || group[r].error < 0x1p-112f * KEYS ||  // No grid is finer.
-                     allowance.spend(sum_of_residues(weights[row + r], vectors, limb) * TYPICAL_FIELD);
+          const float error = group[r].error, drift = group[r].drift;
+          is_fine &= allowance.covers(max(error, drift)) || error < 0x1p-112f * KEYS ||  // No grid is finer.
+                     allowance.spend(max(sum_of_residues(weights[row + r], vectors, limb) * TYPICAL_FIELD, drift));
         }
       }
     }

@@ -38,10 +38,13 @@ def _fits_words(layout: RowLayout) -> bool:
     return is_small_integer and quad is not None and layout.width % quad == 0 and layout.row_bytes >= 16
 
 
-def _in_words(variant: Variant, target: Target) -> tuple[bool, bool]:
-    """For K and V. Sixteen bits are too few for float32 queries."""
+def in_words(variant: Variant, target: Target) -> tuple[bool, bool]:
+    """For K and V. Sixteen bits are too few for float32 queries, and a score_mod may magnify any error in a score."""
     is_allowed = variant.spec.dtype != "float32" and target.arch != "neon"
-    return is_allowed and _fits_words(variant.k), is_allowed and _fits_words(variant.v) and variant.v.token_block == 1
+    return (
+        is_allowed and _fits_words(variant.k) and variant.spec.score_program is None,
+        is_allowed and _fits_words(variant.v) and variant.v.token_block == 1,
+    )
 
 
 def _tile_lengths(k: RowLayout, v: RowLayout) -> list[int]:
@@ -57,11 +60,13 @@ def schedules(variant: Variant, target: Target, is_single: bool) -> tuple[Schedu
     # A group pays for decoding about as much as for two of its rows.
     groups = sorted(range(1, target.vector_registers // 4 + 1), key=lambda n: -(-rows // n) * (n + 2))[:3]
     lengths = _tile_lengths(variant.k, variant.v)
-    if variant.spec.dtype == "float16" and _in_words(variant, target)[1]:
-        lengths.sort(key=lambda keys: keys > _MOST_KEYS_IN_ONE_LIMB)
+    if variant.spec.dtype == "float16" and in_words(variant, target)[1]:
+        # Most E2M1 elements are small beside the largest, so a tile adds less to the output for the same rounding.
+        most = _MOST_KEYS_IN_ONE_LIMB // (2 if variant.v.format.element.name == "e2m1" else 1)
+        lengths.sort(key=lambda keys: keys > most)
     return tuple(
         Schedule(kernel="decode", rows=group, keys=keys, stages=stages, method=method)
-        for method in (("words", "float32") if any(_in_words(variant, target)) else ("float32",))
+        for method in (("words", "float32") if any(in_words(variant, target)) else ("float32",))
         for stages in (1, 0)
         for group in groups
         for keys in lengths
@@ -70,7 +75,7 @@ def schedules(variant: Variant, target: Target, is_single: bool) -> tuple[Schedu
 
 def _configs(variant: Variant, target: Target, schedule: Schedule, *roles: str) -> list[_Config]:
     """The schedule is that of a KVCache's pages. Its few unquantized tokens take their own default."""
-    methods = ("Word" if fits and schedule.method == "words" else "Float" for fits in _in_words(variant, target))
+    methods = ("Word" if fits and schedule.method == "words" else "Float" for fits in in_words(variant, target))
     configs = [_Config("", schedule.keys, dict(zip(roles, methods, strict=False)))]
     if cache := variant.cache:
         configs.append(_Config("Rows", _tile_lengths(cache.plain_k, cache.plain_v)[0], dict.fromkeys(roles, "Float")))
