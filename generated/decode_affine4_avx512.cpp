@@ -519,11 +519,11 @@ INLINE Floats minimum(Floats a, Floats b) {
 // Tells asm how much memory it reads. Were it a struct that is not yet instantiated, g++ would take that for none.
 template <int N> using Memory = char[N];
 
-// LANES narrow integers from memory, each extended to a lane of `Wide`.
+// Narrow integers from memory, each extended to a lane of `Wide`.
 template <class Wide, class Narrow>
 INLINE Wide load_widened(const char* address) {
-  const auto& memory = *reinterpret_cast<const Memory<LANES * sizeof(Narrow)>*>(address);
-  constexpr bool SIGNED = Narrow(-1) < 0, TO_HALVES = sizeof(Wide) == sizeof(Halves);
+  const auto& memory = *reinterpret_cast<const Memory<LENGTH<Wide> * sizeof(Narrow)>*>(address);
+  constexpr bool SIGNED = Narrow(-1) < 0, TO_HALVES = sizeof(Wide) == 2 * LENGTH<Wide>;
   Wide wide;
   if constexpr (sizeof(Narrow) == 2) asm("vpmovzxwd %1, %0" : "=" VREG(wide) : "m"(memory));
   else if constexpr (TO_HALVES && SIGNED) asm("vpmovsxbw %1, %0" : "=" VREG(wide) : "m"(memory));
@@ -536,6 +536,13 @@ INLINE Wide load_widened(const char* address) {
 INLINE Floats from_float16(Halves bits) {
   Floats result;
   asm("vcvtph2ps %1, %0" : "=" VREG(result) : VREG(bits));
+  return result;
+}
+
+// From memory, the conversion needs no shuffle, and is twice as fast.
+INLINE Floats load_float16(const char* address) {
+  Floats result;
+  asm("vcvtph2ps %1, %0" : "=" VREG(result) : "m"(*reinterpret_cast<const Memory<2 * LANES>*>(address)));
   return result;
 }
 
@@ -572,7 +579,7 @@ INLINE Halves to_bfloat16(Floats x) { return narrow(bfloat16_bits(x)); }
 template <Type TYPE>
 INLINE Floats load_floats(const char* address) {
   if constexpr (TYPE == Type::FLOAT32) return load<Floats>(address);
-  else if constexpr (TYPE == Type::FLOAT16) return from_float16(load<Halves>(address));
+  else if constexpr (TYPE == Type::FLOAT16) return load_float16(address);
   else return Floats(load_widened<Uints, uint16>(address) << 16);
 }
 
@@ -643,30 +650,59 @@ INLINE void transpose_fours(V& a, V& b, V& c, V& d) {
   c = shuffle(ac_high, bd_high, low), d = shuffle(ac_high, bd_high, high);
 }
 
+INLINE void transpose(Floats (&x)[LANES]) {
+  UNROLL for (int i = 0; i < LANES; i += 4) transpose_fours(x[i], x[i + 1], x[i + 2], x[i + 3]);
+  UNROLL for (int step = 4; step < LANES; step *= 2)
+    UNROLL for (int i = 0; i < LANES / 2; i++) {
+      Floats &a = x[i / step * 2 * step + i % step], &b = (&a)[step];
+      const Floats even = shuffle(a, b, [](int l) { return l / 4 * 8 + l % 4; });
+      b = shuffle(a, b, [](int l) { return l / 4 * 8 + l % 4 + 4; }), a = even;
+    }
+}
+
+// A cheap shuffle of two vectors stays within runs of this many lanes, or moves whole runs.
+constexpr int SHUFFLE_RUN = LANES;
+
+// Within each run of RUN lanes, the even units of two neighbours go to the first half of x, and the odd to the second.
+// A unit is UNIT lanes.
+template <int RUN, int UNIT, int N, class V>
+INLINE void unzip(V* x) {
+  const auto even = [](int i) {
+    const int from = i % RUN / UNIT * 2 * UNIT + i % UNIT;
+    return i / RUN * RUN + from % RUN + from / RUN * LANES;
+  };
+  V next[N];
+  UNROLL for (int n = 0; n < N / 2; n++) {
+    next[n] = shuffle(x[2 * n], x[2 * n + 1], even);
+    next[n + N / 2] = shuffle(x[2 * n], x[2 * n + 1], [=](int i) { return even(i) + UNIT; });
+  }
+  UNROLL for (int n = 0; n < N; n++) x[n] = next[n];
+}
+
+// The inverse.
+template <int RUN, int UNIT, int N, class V>
+INLINE void zip(V* x) {
+  const auto low = [](int i) { return i / RUN * RUN + i % RUN / (2 * UNIT) * UNIT + i % UNIT + i / UNIT % 2 * LANES; };
+  V next[N];
+  UNROLL for (int n = 0; n < N / 2; n++) {
+    next[2 * n] = shuffle(x[n], x[n + N / 2], low);
+    next[2 * n + 1] = shuffle(x[n], x[n + N / 2], [=](int i) { return low(i) + RUN / 2; });
+  }
+  UNROLL for (int n = 0; n < N; n++) x[n] = next[n];
+}
+
 // N vectors of interleaved values become N planes: lane l of x[n] is what was value l * N + n. N is a power of two.
 template <int N, class V>
 INLINE void deinterleave(V* x) {
-  UNROLL for (int round = 1; round < N; round *= 2) {
-    V next[N];
-    UNROLL for (int n = 0; n < N / 2; n++) {
-      next[n] = shuffle(x[2 * n], x[2 * n + 1], [](int i) { return 2 * i; });
-      next[n + N / 2] = shuffle(x[2 * n], x[2 * n + 1], [](int i) { return 2 * i + 1; });
-    }
-    UNROLL for (int n = 0; n < N; n++) x[n] = next[n];
-  }
+  if constexpr (N > 1 && SHUFFLE_RUN < LANES) zip<LANES, SHUFFLE_RUN, N>(x);
+  UNROLL for (int round = 1; round < N; round *= 2) unzip<SHUFFLE_RUN, 1, N>(x);
 }
 
 // The inverse.
 template <int N, class V>
 INLINE void interleave(V* x) {
-  UNROLL for (int round = 1; round < N; round *= 2) {
-    V next[N];
-    UNROLL for (int n = 0; n < N / 2; n++) {
-      next[2 * n] = shuffle(x[n], x[n + N / 2], [](int i) { return i / 2 + i % 2 * LENGTH<V>; });
-      next[2 * n + 1] = shuffle(x[n], x[n + N / 2], [](int i) { return (i + LENGTH<V>) / 2 + i % 2 * LENGTH<V>; });
-    }
-    UNROLL for (int n = 0; n < N; n++) x[n] = next[n];
-  }
+  UNROLL for (int round = 1; round < N; round *= 2) zip<SHUFFLE_RUN, 1, N>(x);
+  if constexpr (N > 1 && SHUFFLE_RUN < LANES) unzip<LANES, SHUFFLE_RUN, N>(x);
 }
 
 // ---- Threads (cpu/pool.h)
@@ -751,8 +787,11 @@ INLINE Floats tanh(Floats x) {
 // F is a struct of common/layout.h. `channel` is a multiple of LANES, so a vector never straddles a block, and COUNT is
 // below LANES only for the end of a row. No byte outside the row is touched.
 
+// A vector beside this one whose codes are in the row too, so that a load may overlap them.
+enum class Neighbour { NONE, NEXT, PREVIOUS };
+
 // Codes of fewer than 8 bits, each in the low bits of its lane, under whatever bits follow it.
-template <class F, int COUNT>
+template <class F, int COUNT, Neighbour NEIGHBOUR>
 INLINE Uints load_narrow_codes(const char* row, unsigned channel) {
   const char* first = row + code_byte<F>(channel);
   if constexpr (F::RECORD_BYTES != 0) {
@@ -799,16 +838,25 @@ INLINE V e4m3_as_float16(V sign_extended) {
   return moved ^ ((moved + 0x80) & 0x4000);
 }
 
+template <class F> constexpr bool IS_FP8 = F::ELEMENT == Element::E4M3 || F::ELEMENT == Element::E5M2;
+
+template <class F, class V>
+INLINE V fp8_as_float16(const char* codes) {
+  if constexpr (F::ELEMENT == Element::E5M2) return load_widened<V, uint8>(codes) << 8;
+  else return e4m3_as_float16(load_widened<V, int8>(codes));
+}
+
 // What load_elements' results must be multiplied by. Attention folds it into a scale.
 template <class F> constexpr float ELEMENT_FACTOR = F::ELEMENT == Element::E4M3 ? 256 : 1;
 
 // (element(code) - ZERO - HALF) / ELEMENT_FACTOR. Lanes from COUNT on are finite.
-template <class F, int COUNT = LANES>
+template <class F, int COUNT = LANES, Neighbour NEIGHBOUR = Neighbour::NONE>
 INLINE Floats load_elements(const char* row, int channel) {
   constexpr bool SIGNED = F::ELEMENT == Element::SIGNED, INTEGER = SIGNED || F::ELEMENT == Element::UNSIGNED;
   if constexpr (F::BITS < 8) {
-    const Uints codes = load_narrow_codes<F, COUNT>(row, channel);
-    if constexpr (!INTEGER || 1 << F::BITS <= LANES) return look_up<F>(Ints(codes));
+    const Uints codes = load_narrow_codes<F, COUNT, NEIGHBOUR>(row, channel);
+    constexpr bool IS_CONVERTED_FASTER = LANES == 8 && !SIGNED && F::ZERO + F::HALF == 0;  // AVX2's look-up is slow.
+    if constexpr (!INTEGER || (1 << F::BITS <= LANES && !IS_CONVERTED_FASTER)) return look_up<F>(Ints(codes));
     else if constexpr (SIGNED) return to_floats(Ints(codes << (32 - F::BITS)) >> (32 - F::BITS));
     else return to_floats(Ints(codes & ((1 << F::BITS) - 1))) - (F::ZERO + F::HALF);
   } else if constexpr (COUNT < LANES) {
@@ -820,13 +868,37 @@ INLINE Floats load_elements(const char* row, int channel) {
     if constexpr (F::ELEMENT == Element::FLOAT32) return load_floats<Type::FLOAT32>(first);
     else if constexpr (F::ELEMENT == Element::FLOAT16) return load_floats<Type::FLOAT16>(first);
     else if constexpr (F::ELEMENT == Element::BFLOAT16) return load_floats<Type::BFLOAT16>(first);
-    else if constexpr (F::ELEMENT == Element::E5M2) return from_float16(load_widened<Halves, uint8>(first) << 8);
-    else if constexpr (F::ELEMENT == Element::E4M3)
-      return from_float16(e4m3_as_float16(load_widened<Halves, int8>(first)));
+    else if constexpr (IS_FP8<F>) return from_float16(fp8_as_float16<F, Halves>(first));
     else if constexpr (SIGNED) return to_floats(load_widened<Ints, int8>(first));
     else return to_floats(load_widened<Ints, uint8>(first) - F::ZERO);
   }
 }
+
+// A row's elements, in steps of COUNT channels. `prepare` turns a step's FP8 into float16, a full register at a time.
+// It is best called well before `vector`, which reads them back.
+template <class F>
+struct Elements {
+  alignas(VECTOR_BYTES) char halves[IS_FP8<F> ? 2 * F::WIDTH : 1];
+
+  template <int COUNT>
+  INLINE void prepare(const char* row, int channel, Constant<COUNT>) {
+    if constexpr (IS_FP8<F>)
+      UNROLL for (int first = 0; first + 2 * LANES <= COUNT; first += 2 * LANES)
+        store(halves + 2 * int64(channel) + 2 * first,
+              fp8_as_float16<F, Vec<uint16>>(row + code_byte<F>(channel) + first));
+  }
+
+  template <int COUNT>
+  INLINE Floats vector(const char* row, int channel, Constant<COUNT>, int v) const {
+    const int first = channel + v * LANES;
+    if (v < COUNT / (2 * LANES) * 2) {
+      if constexpr (IS_FP8<F>) return load_float16(halves + 2 * int64(channel) + v * sizeof(Halves));
+      else if (v % 2 == 0) return load_elements<F, LANES, Neighbour::NEXT>(row, first);
+      else return load_elements<F, LANES, Neighbour::PREVIOUS>(row, first);
+    }
+    return v < COUNT / LANES ? load_elements<F>(row, first) : load_elements<F, (COUNT - 1) % LANES + 1>(row, first);
+  }
+};
 
 // LANES consecutive scales or biases.
 template <Type TYPE, int COUNT = LANES>
@@ -841,8 +913,8 @@ INLINE Floats load_scales(const char* address) {
     const Floats root = to_floats(load_widened<Ints, int8>(address));
     return root * absolute(root);
   } else if constexpr (TYPE == Type::FLOAT8_E8M0FNU) {
-    const Uints byte = load_widened<Uints, uint8>(address);
-    return Floats(byte - 1 < 254 ? byte << 23 : byte << 23 | 0x400000);  // 0 is 2^-127 and 255 is NaN.
+    const Ints bits = load_widened<Ints, uint8>(address) << 23;
+    return Floats(maximum(bits, ((bits == 255 << 23) & bits) | 0x400000));  // 0 is 2^-127 and 255 is NaN.
   } else {
     return load_floats<TYPE>(address);
   }
@@ -986,7 +1058,7 @@ struct TokenRows {
       const int token = keys.runs[index].token, count = keys.runs[index].count;
       const RunRows run = rows_at<F>(args, tile, tensor, keys.runs[index].place);
       const int64 row = int64(run.codes.first), stride = run.codes.stride;
-      if constexpr (Spec::KEY_BLOCKS)  // Listed blocks lie far apart. Touched together, their TLB misses can overlap.
+      if constexpr (Spec::KEY_BLOCKS || C::PAGED)  // Touched together, the runs' TLB misses can overlap.
         __builtin_prefetch(run.codes.first), __builtin_prefetch(run.codes.first + (count - 1) * stride);
       Addresses rows = row + by_lane<Addresses>([](int i) { return i; }) * stride;
       int i = 0;
@@ -1067,6 +1139,9 @@ struct Dequantizer {
   static constexpr int VECTORS = ceil_div(ALONG_TOKENS ? F::WIDTH : C::KEYS, LANES);
   // `values` leaves this out, for the caller to fold into a factor that it applies anyway.
   static constexpr float FACTOR = ELEMENT_FACTOR<F> * (F::HAS_SCALE ? 1 : F::GAIN);
+  // Whether a product may take the elements alone, and a token's scale apart. E4M3's are below 2 once over FACTOR,
+  // so neither part leaves the range of float32 sooner than the values do.
+  static constexpr bool IS_SEPARABLE = F::ELEMENT == Element::E4M3 && F::HAS_SCALE && !F::HAS_BIAS && !ALONG_TOKENS;
   static constexpr bool IS_CENTRED = MEAN_BLOCK > 0;
   // A tile has this many means, each for this many vectors of tokens.
   static constexpr int MEANS = IS_CENTRED ? ceil_div(C::KEYS, shared_in_tile(F::TOKEN_UNIT)) : 1;
@@ -1097,27 +1172,29 @@ struct Dequantizer {
 
   // A token's values from `channel` on, over FACTOR. Lanes from COUNT on are finite.
   template <int COUNT = LANES>
-  INLINE Floats values(const char* codes, int token, int channel, Constant<COUNT> count = {}) const {
-    const Floats x = centred_values(codes, token, channel, count);
+  INLINE Floats values(const char* codes, int token, int channel, Constant<COUNT> = {}) const {
+    return with_mean(scaled(load_elements<F, COUNT>(codes, channel), token, channel), token, channel);
+  }
+
+  INLINE Floats with_mean(Floats x, int token, int channel) const {
     if constexpr (IS_CENTRED) return unfused(x) + means[unsigned(token) / MEAN_BLOCK][channel / LANES];
     else return x;
   }
 
-  // The same, less any mean.
-  template <int COUNT>
-  INLINE Floats centred_values(const char* codes, int token, int channel, Constant<COUNT>) const {
-    const Floats elements = load_elements<F, COUNT>(codes, channel);
+  // The values of some elements, less any mean. They are vector v of a step of channels, which begins at `channel`.
+  INLINE Floats scaled(Floats elements, int token, int channel, int v = 0) const {
     if constexpr (!F::HAS_SCALE) return elements;
-    const Floats product = elements * pick(scales, token, channel);
+    const Floats product = elements * pick(scales, token, channel, v);
     if constexpr (!F::HAS_BIAS) return product;
     // The format rounds the product, so that a bias can cancel it exactly. Under a 16-bit scale it is exact anyway.
-    return (F::SCALE == Type::FLOAT32 ? unfused(product) : product) + pick(biases, token, channel);
+    return (F::SCALE == Type::FLOAT32 ? unfused(product) : product) + pick(biases, token, channel, v);
   }
 
  private:
-  static INLINE Floats pick(const Floats (*table)[VECTORS], unsigned token, unsigned channel) {
-    if constexpr (ALONG_TOKENS) return table[token / TOKEN_BLOCK][channel / LANES];
-    else return splat(floats_of(table[BLOCKS > 1 ? channel / F::CHANNEL_BLOCK : 0])[token]);
+  static INLINE Floats pick(const Floats (*table)[VECTORS], unsigned token, unsigned channel, int v) {
+    if constexpr (ALONG_TOKENS) return (table[token / TOKEN_BLOCK] + channel / LANES)[v];
+    else if constexpr (BLOCKS == 1) return splat(floats_of(*table)[token]);
+    else return splat(floats_of((table + channel / F::CHANNEL_BLOCK)[v * LANES / F::CHANNEL_BLOCK])[token]);
   }
 
   // This also gives the relative scales their units. A block with no present token may hold anything, and is not read.
@@ -1191,7 +1268,8 @@ struct Dequantizer {
           Floats x[TOGETHER];
           UNROLL for (int i = 0; i < TOGETHER; i++)
             x[i] = load_scales<F::SCALE>(copies[plane][v * LANES] + i * LANES * BYTES);
-          deinterleave<TOGETHER>(x);
+          if constexpr (TOGETHER == LANES) transpose(x);
+          else deinterleave<TOGETHER>(x);
           UNROLL for (int i = 0; i < TOGETHER; i++) table[plane + i][v] = x[i];
         }
     }
@@ -1473,9 +1551,10 @@ struct Words {
 template <class C>
 struct FloatQK {
   using K = typename C::K;
-  static constexpr int GROUP = C::FRAGMENT_ROWS;
+  static constexpr int GROUP = C::FRAGMENT_ROWS, STEP = 32;
   // A fragment is a GROUP of rows by this many tokens.
   static constexpr int TOKENS = ACCUMULATORS >= 4 * GROUP ? 4 : ACCUMULATORS >= 2 * GROUP ? 2 : 1;
+  static constexpr bool SCALES_SCORES = Dequantizer<C, K>::IS_SEPARABLE && K::SCALES_PER_ROW == 1;
 
   Floats q[C::ROWS][Q_VECTORS];
   Dequantizer<C, K> dequantizer;
@@ -1491,24 +1570,39 @@ struct FloatQK {
   template <class Ahead>
   NOINLINE void multiply(Scores<C>* scores, int rows, const Tokens<C, K>& tokens, int vectors, const Ahead& ahead) {
     dequantizer.load(tokens);
+    Elements<K> elements[TOKENS];  // Each fragment prepares those of the next.
+    const auto prepare = [&](int token, int channel, auto count) INLINE_LAMBDA {
+      UNROLL for (int t = 0; t < TOKENS; t++) elements[t].prepare((tokens.codes + token)[t], channel, count);
+    };
+    for_steps<K::WIDTH, STEP>([&](int channel, auto count) INLINE_LAMBDA { prepare(0, channel, count); });
     for (int row = 0; row < rows; row += GROUP)
       for (int v = 0; v < vectors; v++) {
         Floats dots[GROUP][LANES];
         NO_UNROLL for (int first = 0; first < LANES; first += TOKENS) {
-          const int token = v * LANES + first;
+          const int token = v * LANES + first, next = token + TOKENS < vectors * LANES ? token + TOKENS : 0;
           ahead.template prefetch<C::KEYS / TOKENS>(token / TOKENS);
           Floats sums[GROUP][TOKENS] = {};
-          for_steps<K::WIDTH>([&](int channel, auto count) INLINE_LAMBDA {
-            Floats k[TOKENS];
-            UNROLL for (int t = 0; t < TOKENS; t++)
-              k[t] = dequantizer.centred_values(tokens.codes[token + t], token + t, channel, count);
-            UNROLL for (int r = 0; r < GROUP; r++)
-              UNROLL for (int t = 0; t < TOKENS; t++) add_product(sums[r][t], q[row + r][channel / LANES], k[t]);
+          for_steps<K::WIDTH, STEP>([&](int channel, auto count) INLINE_LAMBDA {
+            const char* const* codes = tokens.codes + token;
+            const Floats* queries = q[row] + unsigned(channel) / LANES;
+            UNROLL for (int c = 0; c < ceil_div(count.VALUE, LANES); c++) {
+              Floats k[TOKENS];
+              UNROLL for (int t = 0; t < TOKENS; t++) {
+                k[t] = elements[t].vector(codes[t], channel, count, c);
+                if constexpr (!SCALES_SCORES) k[t] = dequantizer.scaled(k[t], token + t, channel, c);
+              }
+              UNROLL for (int r = 0; r < GROUP; r++)
+                UNROLL for (int t = 0; t < TOKENS; t++) add_product(sums[r][t], queries[r * Q_VECTORS + c], k[t]);
+            }
+            prepare(next, channel, count);
           });
           UNROLL for (int r = 0; r < GROUP; r++)
             UNROLL for (int t = 0; t < TOKENS; t++) dots[r][first + t] = sums[r][t];
         }
-        NO_UNROLL for (int r = 0; r < GROUP; r++) scores[row + r][v] = sum_of_each(dots[r]);
+        NO_UNROLL for (int r = 0; r < GROUP; r++) {
+          scores[row + r][v] = sum_of_each(dots[r]);
+          if constexpr (SCALES_SCORES) scores[row + r][v] *= dequantizer.scales[0][v];
+        }
       }
     add_means(scores, rows, vectors);
   }
@@ -1548,6 +1642,7 @@ struct WordQK : FloatQK<C> {
   static constexpr int SEGMENT = min(K::HAS_SCALE && !ALONG_TOKENS ? K::CHANNEL_BLOCK : K::WIDTH, 256);
   static constexpr int SEGMENTS = ceil_div(K::WIDTH, SEGMENT), COLUMNS = 4 * W::QUADS;
   static constexpr int STRIDE = max(4 / W::FIELDS, 1);  // A loop's step takes enough columns to hide its overhead.
+  static constexpr int TOGETHER = ALONG_TOKENS ? GROUP : 1;  // Rows rounded together hide each other's latency.
   static constexpr int APART = W::channel_of(1, 0);  // The two channels of a pair lie this far apart.
   static constexpr unsigned pair_index(unsigned channel) { return channel / (2 * APART) * APART + channel % APART; }
 
@@ -1561,8 +1656,7 @@ struct WordQK : FloatQK<C> {
 
   INLINE void start(const Args& args, const RowTile& tile) {
     FloatQK<C>::start(args, tile);
-    if constexpr (!ALONG_TOKENS)
-      for (int row = 0; row < round_up(tile.rows, GROUP); row++) round_query(row, 0);
+    if constexpr (!ALONG_TOKENS) round_queries(tile.rows, 0);
   }
 
   template <class Ahead>
@@ -1590,41 +1684,63 @@ struct WordQK : FloatQK<C> {
     return false;
   }
 
-  NOINLINE void round_query(int row, int token_block) {
-    Floats x[round_up(Q_VECTORS, 2)], offsets = {};
-    Ints magnitudes = {};
-    x[round_up(Q_VECTORS, 2) - 1] = Floats{};
-    for (int v = 0; v < Q_VECTORS; v++) {
-      x[v] = ALONG_TOKENS ? q[row][v] * dequantizer.scales[token_block][v] : q[row][v];
-      if constexpr (ALONG_TOKENS && K::HAS_BIAS) offsets += q[row][v] * dequantizer.biases[token_block][v];
-      magnitudes = maximum(magnitudes, magnitude(x[v]));
-    }
-    const Grid grid(magnitudes);
-    Query& query = queries[row];
-    query.step = grid.step[0] * W::STEP, query.offset = sum_of_lanes(offsets)[0];
-    // Each channel's residue has a variance of 1/12. Channels that are alike round the same way, unless scaled apart.
-    query.error = query.step * __builtin_sqrtf(K::WIDTH / 12.0f);
-    if constexpr (!ALONG_TOKENS) {
-      Floats drift = {}, outward = {};  // They meet keys of one sign, and keys that have q's signs.
-      for (int v = 0; v < Q_VECTORS; v++) {
-        const Floats residue = grid.residue(x[v]);
-        drift += residue, outward += x[v] < 0 ? -residue : residue;
+  // Rounds the rows first + R, side by side.
+  template <int... R>
+  NOINLINE void round_queries(int first, int token_block, Indices<R...>) {
+    Floats x[TOGETHER][round_up(Q_VECTORS, 2)], offsets[TOGETHER] = {};
+    Ints magnitudes[TOGETHER] = {};
+    UNROLL for (int r = 0; r < TOGETHER; r++) x[r][round_up(Q_VECTORS, 2) - 1] = Floats{};
+    const auto* rows = q + first;
+    for (int v = 0; v < Q_VECTORS; v++)
+      UNROLL for (int r = 0; r < TOGETHER; r++) {
+        x[r][v] = ALONG_TOKENS ? rows[r][v] * dequantizer.scales[token_block][v] : rows[r][v];
+        if constexpr (ALONG_TOKENS && K::HAS_BIAS) offsets[r] += rows[r][v] * dequantizer.biases[token_block][v];
+        magnitudes[r] = maximum(magnitudes[r], magnitude(x[r][v]));
       }
-      const Floats most = maximum(absolute(sum_of_lanes(drift)), absolute(sum_of_lanes(outward)));
-      query.error = max(query.error, most[0] * (W::STEP / 2));
+    const Grid grids[] = {Grid(magnitudes[R])...};
+    Query* group = queries + first;
+    UNROLL for (int r = 0; r < TOGETHER; r++) {
+      group[r].step = grids[r].step[0] * W::STEP, group[r].offset = sum_of_lanes(offsets[r])[0];
+      group[r].error = rounding_error(x[r], grids[r]);
     }
     for (int segment = 0, v = 0; segment < SEGMENTS; segment++) {
-      Floats sums = {};
+      Floats sums[TOGETHER] = {};
       for (; v < min((segment + 1) * SEGMENT / LANES, Q_VECTORS); v++)
-        sums += (x[v] = grid.round(x[v])) - ROUNDER;
-      sums = sum_of_lanes(sums);
-      query.starts[segment] = Uints(__builtin_convertvector(sums, Ints))[0] * -W::CENTRE;
-      query.sums[segment] = sums[0] * grid.step[0];
+        UNROLL for (int r = 0; r < TOGETHER; r++) sums[r] += (x[r][v] = grids[r].round(x[r][v])) - ROUNDER;
+      UNROLL for (int r = 0; r < TOGETHER; r++) {
+        const Floats sum = sum_of_lanes(sums[r]);
+        group[r].starts[segment] = Uints(__builtin_convertvector(sum, Ints))[0] * -W::CENTRE;
+        group[r].sums[segment] = sum[0] * grids[r].step[0];
+      }
     }
     for (int v = 0; v < Q_VECTORS; v += 2)
-      query.pairs[v / 2] =
-          pair_of(shuffle(x[v], x[v + 1], [](int i) { return i / APART * 2 * APART + i % APART; }),
-                  shuffle(x[v], x[v + 1], [](int i) { return (i / APART * 2 + 1) * APART + i % APART; }));
+      UNROLL for (int r = 0; r < TOGETHER; r++) group[r].pairs[v / 2] = paired(x[r][v], x[r][v + 1]);
+  }
+
+  INLINE void round_queries(int rows, int token_block) {
+    for (int row = 0; row < round_up(rows, GROUP); row += TOGETHER)
+      round_queries(row, token_block, typename CountTo<TOGETHER>::type{});
+  }
+
+  // Pairs the channels that lie APART in two vectors.
+  static INLINE Uints paired(Floats a, Floats b) {
+    Floats x[] = {a, b};
+    if constexpr (APART < SHUFFLE_RUN && SHUFFLE_RUN < LANES) zip<LANES, SHUFFLE_RUN, 2>(x);
+    if constexpr (APART < LANES) unzip<APART < SHUFFLE_RUN ? SHUFFLE_RUN : LANES, APART, 2>(x);
+    return pair_of(x[0], x[1]);
+  }
+
+  // Each channel's residue has a variance of 1/12. Channels that are alike round the same way, unless scaled apart.
+  static INLINE float rounding_error(const Floats* x, const Grid& grid) {
+    const float by_chance = grid.step[0] * W::STEP * __builtin_sqrtf(K::WIDTH / 12.0f);
+    if constexpr (ALONG_TOKENS) return by_chance;
+    Floats drift = {}, outward = {};  // They meet keys of one sign, and keys that have q's signs.
+    for (int v = 0; v < Q_VECTORS; v++) {
+      const Floats residue = grid.residue(x[v]);
+      drift += residue, outward += x[v] < 0 ? -residue : residue;
+    }
+    const Floats most = maximum(absolute(sum_of_lanes(drift)), absolute(sum_of_lanes(outward)));
+    return max(by_chance, most[0] * (W::STEP / 2));
   }
 
   // Column c is bytes 4c to 4c + 3 of each token's codes.
@@ -1656,12 +1772,14 @@ struct WordQK : FloatQK<C> {
       Uints columns[VECTORS][COLUMNS];
       NO_UNROLL for (int v = 0; v < VECTORS; v++) transpose_codes(columns[v], tokens.codes + (first + v) * LANES);
       if (ALONG_TOKENS && first * LANES % TOKEN_BLOCK == 0 && !tokens.repeats_scales(first * LANES / TOKEN_BLOCK)) {
-        for (int row = 0; row < round_up(rows, GROUP); row++) round_query(row, first * LANES / TOKEN_BLOCK);
+        round_queries(rows, first * LANES / TOKEN_BLOCK);
         if (is_too_coarse(rows, reach)) return false;
       }
 
       for (int row = 0; row < rows; row += GROUP) {
         const Query* group = queries + row;
+        UNROLL for (int r = 0; r < GROUP; r++)
+          UNROLL for (int v = 0; v < VECTORS; v++) scores[row + r][first + v] = splat(group[r].offset);
         NO_UNROLL for (int segment = 0, column = 0; segment < SEGMENTS; segment++) {
           Ints dots[GROUP][VECTORS];
           UNROLL for (int r = 0; r < GROUP; r++)
@@ -1673,10 +1791,8 @@ struct WordQK : FloatQK<C> {
             UNROLL for (int i = 0; i < STRIDE; i++) add_column(dots, group, columns, column + i);
           }
           UNROLL for (int r = 0; r < GROUP; r++)
-            UNROLL for (int v = 0; v < VECTORS; v++) {
-              Floats& score = scores[row + r][first + v];
-              score = scaled(dots[r][v], group[r], segment, first + v) + (segment ? score : splat(group[r].offset));
-            }
+            UNROLL for (int v = 0; v < VECTORS; v++)
+              add_segment(scores[row + r][first + v], dots[r][v], group[r], segment, first + v);
         }
       }
     }
@@ -1697,13 +1813,12 @@ struct WordQK : FloatQK<C> {
     }
   }
 
-  INLINE Floats scaled(Ints dots, const Query& query, int segment, int v) const {
+  INLINE void add_segment(Floats& score, Ints dots, const Query& query, int segment, int v) const {
     const int block = K::SCALES_PER_ROW > 1 ? segment : 0;
     Floats x = to_floats(dots) * query.step;
     if constexpr (K::HALF != 0) x -= K::HALF * query.sums[segment];
-    if constexpr (!K::HAS_SCALE || ALONG_TOKENS) return x;
-    else if constexpr (!K::HAS_BIAS) return x * dequantizer.scales[block][v];
-    else return x * dequantizer.scales[block][v] + dequantizer.biases[block][v] * query.sums[segment];
+    if constexpr (K::HAS_BIAS && !ALONG_TOKENS) score += dequantizer.biases[block][v] * query.sums[segment];
+    score += K::HAS_SCALE && !ALONG_TOKENS ? x * dequantizer.scales[block][v] : x;
   }
 };
 
@@ -1712,9 +1827,9 @@ struct WordQK : FloatQK<C> {
 // A fragment takes LANES words of a row. A lane pairs one of them from two tokens LANES apart, and each field has sums
 // of its own, so channels are out of order until the end. Scales go into the weights before those are rounded.
 //
-// Weights that are alike round the same way, so a key tile's error is judged by the sum of its residues' magnitudes.
-// Where that is not small beside what the tile adds, as when the heaviest key has a quiet value, the residues are
-// rounded and multiplied in their turn. Each such limb gains 16 bits.
+// Weights that are alike round the same way, so a key tile's error is judged by the sum of its residues' magnitudes,
+// and by their signed sum. Where that is not small beside what the tile adds, as when the heaviest key has a quiet
+// value, the residues are rounded and multiplied in their turn. Each such limb gains 16 bits.
 
 // The error that a row may get from a key tile. Its heaviest tile lends half as much again to all those that need more,
 // most of which weigh nothing.
@@ -1759,12 +1874,18 @@ struct WordPV {
     float totals[MEANS];  // Each mean is multiplied by the total of its tokens' weights, in float32.
     // Residues average a quarter of a step, and seldom need to be summed.
     float error, inverse_error;  // The error is what a channel would get if each residue were a third of a step.
+    float drift;  // Residues of one sign add this much, if they all meet the widest field.
   } group[GROUP];
+  struct {
+    Scores<C> x;
+    Grid grid;
+  } limbs[SCALES];
   Floats sums[C::ROWS][VECTORS];
   Allowance allowances[C::ROWS];
   Dequantizer<C, V> dequantizer;
   // With a bias, a block is centred on its code nearest to 0, so that a rounded weight errs in proportion to a value.
   static constexpr bool OWN_CENTRES = V::HAS_BIAS && !W::IS_E2M1;
+  static constexpr float WIDEST_FIELD = OWN_CENTRES ? (1 << V::BITS) - 1 : W::REACH * W::STEP;
   Uints centres[SCALES][KEYS / (2 * LANES)];  // They are negated, and in pairs.
   Floats means[MEANS][V::MEAN_BLOCK > 0 ? VECTORS : 1];  // Their channels are in the order of `sums`.
 
@@ -1803,52 +1924,62 @@ struct WordPV {
         }
   }
 
-  // Fills x with what a limb must hold of one block's weights, and returns its grid.
-  INLINE Grid load_limb(Floats* x, const Scores<C>& weights, int block, int vectors, int limb) const {
-    Ints magnitudes = {};
-    const auto keep = [&](int v, Floats value) INLINE_LAMBDA {
-      x[v] = value, magnitudes = maximum(magnitudes, magnitude(value));
-    };
-    for (int pair = 0; pair < vectors; pair += 2)
-      UNROLL for (int v = pair; v < pair + 2; v++)
-        keep(v, V::HAS_SCALE ? weights[v] * dequantizer.scales[block][v] : weights[v]);
-    Grid grid(magnitudes);
-    for (; __builtin_expect(limb > 0, false); limb--, grid = Grid(magnitudes)) {
-      magnitudes = Ints{};
-      for (int v = 0; v < vectors; v++) keep(v, grid.residue(x[v]));
+  // Fills `limbs` with what a limb must hold of a row's weights. No block waits for its grid before the next begins.
+  INLINE void load_limbs(const Scores<C>& weights, int vectors, int limb) {
+    NO_UNROLL for (int block = 0; block < SCALES; block++) {
+      auto& [x, grid] = limbs[block];
+      Ints magnitudes = {};
+      const auto keep = [&](Floats& kept, Floats value) INLINE_LAMBDA {
+        kept = value, magnitudes = maximum(magnitudes, magnitude(value));
+      };
+      for (int64 pair = 0; pair < vectors; pair += 2)
+        UNROLL for (int i = 0; i < 2; i++)
+          keep(x[pair + i], V::HAS_SCALE ? weights[pair + i] * dequantizer.scales[block][pair + i] : weights[pair + i]);
+      grid = Grid(magnitudes);
+      for (int earlier = 0; __builtin_expect(earlier < limb, false); earlier++, grid = Grid(magnitudes)) {
+        magnitudes = Ints{};
+        for (int v = 0; v < vectors; v++) keep(x[v], grid.residue(x[v]));
+      }
     }
-    return grid;
   }
 
-  NOINLINE float sum_of_residues(const Scores<C>& weights, int vectors, int limb) const {
+  NOINLINE float sum_of_residues(const Scores<C>& weights, int vectors, int limb) {
+    load_limbs(weights, vectors, limb);
     float most = 0;
     NO_UNROLL for (int block = 0; block < SCALES; block++) {
-      Floats x[KEYS / LANES], residues = {};
-      const Grid grid = load_limb(x, weights, block, vectors, limb);
-      for (int v = 0; v < vectors; v++) residues += absolute(grid.residue(x[v]));
+      Floats residues = {};
+      for (int v = 0; v < vectors; v++) residues += absolute(limbs[block].grid.residue(limbs[block].x[v]));
       most = max(most, sum_of_lanes(residues)[0]);
     }
     return most;
   }
 
-  INLINE void round_weights(Weights& rounded, const Scores<C>& weights, int vectors, int limb) const {
-    float coarsest = 0;
+  INLINE void round_weights(Weights& rounded, const Scores<C>& weights, int vectors, int limb) {
+    load_limbs(weights, vectors, limb);
+    constexpr bool SUMS_APART = OWN_CENTRES || W::CENTRE == 0;  // Otherwise `starts` is a multiple of the weights' sum.
+    float coarsest = 0, drift = 0;
     NO_UNROLL for (int block = 0; block < BLOCKS; block++) {
       const int stored = min(block, SCALES - 1);
-      Floats x[KEYS / LANES], offsets = {};
-      Ints starts = {};
-      const Grid grid = load_limb(x, weights, stored, vectors, limb);
-      for (int v = 0; v < vectors; v += 2) {
+      const Floats* x = limbs[stored].x;
+      const Grid grid = limbs[stored].grid;
+      Floats offsets[2] = {}, exact = {};
+      Ints starts = {}, whole = {};
+      for (int64 step = 0, v = 0; v < vectors; step++, v += 2) {
         const Uints pairs = pair_of(grid.round(x[v]), grid.round(x[v + 1]));
-        rounded.pairs[block / TURNS][v / 2][block % TURNS] = pairs;
-        add_products(starts, pairs, OWN_CENTRES ? centres[stored][v / 2] : Uints(int16(-W::CENTRE) + Vec<int16>{}));
+        rounded.pairs[block / TURNS][step][block % TURNS] = pairs;
+        add_products(starts, pairs, OWN_CENTRES ? centres[stored][step] : Uints(int16(-W::CENTRE) + Vec<int16>{}));
+        exact += x[v] + x[v + 1];
+        if constexpr (SUMS_APART) add_products(whole, pairs, Uints(int16(1) + Vec<int16>{}));
         if constexpr (V::HAS_BIAS)
-          offsets += weights[v] * dequantizer.biases[stored][v] + weights[v + 1] * dequantizer.biases[stored][v + 1];
+          UNROLL for (int i = 0; i < 2; i++) offsets[i] += weights[v + i] * dequantizer.biases[stored][v + i];
       }
       rounded.starts[block] = sum_of_lanes(starts)[0];
-      rounded.steps[block] = grid.step[0] * W::STEP, rounded.offsets[block] = limb ? 0 : sum_of_lanes(offsets)[0];
+      rounded.steps[block] = grid.step[0] * W::STEP;
+      rounded.offsets[block] = limb || !V::HAS_BIAS ? 0 : sum_of_lanes(offsets[0] + offsets[1])[0];
       if constexpr (V::HALF != 0) rounded.offsets[block] = rounded.starts[block] * (V::HALF / W::CENTRE) * grid.step[0];
       coarsest = max(coarsest, grid.step[0]);
+      const Floats total = SUMS_APART ? to_floats(whole) : to_floats(starts) * (-1.0f / max(W::CENTRE, 1));
+      drift = max(drift, __builtin_fabsf(sum_of_lanes(exact - total * grid.step)[0]));
     }
     if constexpr (V::MEAN_BLOCK > 0)
       for (int block = 0; block < MEANS; block++) {
@@ -1857,6 +1988,7 @@ struct WordPV {
         rounded.totals[block] = limb ? 0 : sum_of_lanes(total)[0];
       }
     rounded.error = coarsest * (vectors * (LANES / 3.0f * TYPICAL_FIELD)), rounded.inverse_error = 1 / rounded.error;
+    rounded.drift = drift * WIDEST_FIELD;
     if constexpr (TURNS > 1)
       for (auto& pairs : rounded.pairs)
         for (int v = 0; v < vectors; v += 2) interleave<TURNS>(pairs[v / 2]);
@@ -1905,8 +2037,9 @@ struct WordPV {
           const float added = group[r].error * __builtin_sqrtf(sum_of_lanes(squares[r])[0] * (1.0f / CHANNELS));
           Allowance& allowance = allowances[row + r];
           allowance.note(added, limb);
-          is_fine &= allowance.covers(group[r].error) || group[r].error < 0x1p-112f * KEYS ||  // No grid is finer.
-                     allowance.spend(sum_of_residues(weights[row + r], vectors, limb) * TYPICAL_FIELD);
+          const float error = group[r].error, drift = group[r].drift;
+          is_fine &= allowance.covers(max(error, drift)) || error < 0x1p-112f * KEYS ||  // No grid is finer.
+                     allowance.spend(max(sum_of_residues(weights[row + r], vectors, limb) * TYPICAL_FIELD, drift));
         }
       }
     }
@@ -2070,13 +2203,16 @@ inline Status clear_padding(const Args& args, const Pool& pool, int threads) {
 // A long float32 sum drops the small terms that follow a large one. So a kernel gets at most MAX_RUN keys at a time,
 // and partials merge in a tree, at most FAN_IN at each node.
 //
+// The heads of a small page lie side by side, and share entries of the TLB. So BY_PAGES, a split has few pages, and one
+// thread takes it on every head in turn, unless that would leave others idle.
+//
 // A Kernel has attend(args, tile, partials), its Config, TASKS_PER_THREAD, and INVARIANT_SPLITS, which is the most
 // splits of a tile when their number must follow from the request alone.
 
-template <class Kernel>
+template <class Kernel, bool BY_PAGES>
 class TileScheduler {
   using C = typename Kernel::Config;
-  static constexpr int MIN_SPLIT_KEYS = 512;
+  static constexpr int MIN_SPLIT_KEYS = 512, SPLIT_PAGES = 128, MOST_PAGE_SPLITS = 64;
   static constexpr int MAX_RUN = C::KEYS * (Spec::Q_TYPE == Type::FLOAT32 ? 64 : 1024), FAN_IN = 32, LEVELS = 4;
   static_assert(int64(MAX_RUN) * FAN_IN * FAN_IN * FAN_IN * FAN_IN >= 1ll << 31 && Kernel::INVARIANT_SPLITS <= FAN_IN);
   static constexpr double MIN_THREAD_WORK = 1 << 18;  // Fewer multiplications end before another thread has woken.
@@ -2111,21 +2247,24 @@ class TileScheduler {
 
   const Args& args;
   int threads;
-  double work = 0;
+  double work = 0, largest_task = 0;
   RequestTasks* requests = nullptr;
   Partial* partials = nullptr;
   int* counters = nullptr;  // Each tile that is split between tasks counts those that have ended.
 
   // Fills `requests`, if it has been allocated. The result's first task, partial and counter are the totals.
-  NOINLINE RequestTasks assign_tasks() const {
+  NOINLINE RequestTasks assign_tasks() {
     RequestTasks next = {};
     for (int index = 0; index < args.batch; index++) {
       next.request = served_request(args, index);
       const Extent extent(args, next.request);
       const int most = max(extent.keys / MIN_SPLIT_KEYS, 1);
-      const double fair = threads > 1 ? extent.tile_work() / work * threads * Kernel::TASKS_PER_THREAD : 1;
+      double fair = threads > 1 ? extent.tile_work() / work * threads * Kernel::TASKS_PER_THREAD : 1;
+      if (BY_PAGES && args.kv_heads > 1)
+        fair = max<double>(fair, min(extent.keys / SPLIT_PAGES / max(args.page_size, 1), MOST_PAGE_SPLITS));
       next.splits = Spec::BATCH_INVARIANT ? min(most, Kernel::INVARIANT_SPLITS) : int(clamp<double>(fair, 1, most));
       next.tasks = fair >= 2 ? next.splits : 1;
+      if (BY_PAGES && extent.tiles) largest_task = max(largest_task, extent.tile_work() / next.tasks);
       if (requests) requests[index] = next;
       next.first_task += extent.tiles * next.tasks;
       if (next.tasks == 1) continue;
@@ -2156,7 +2295,10 @@ class TileScheduler {
 
   INLINE void run_task(int64 task, Scratch& own) const {
     const auto& [request, first_task, first_partial, first_counter, splits, tasks] = owner_of(task);
-    const int number = int((task - first_task) / tasks), row_tiles = count_row_tiles<C>(args, request);
+    const int row_tiles = count_row_tiles<C>(args, request);
+    int64 index = task - first_task;
+    if constexpr (BY_PAGES) index = index % args.kv_heads * row_tiles * tasks + index / args.kv_heads;
+    const int number = int(index / tasks);
     // Late queries go first, since under `causal` they take longest.
     const int first_row = first_row_of<C>(args, request, row_tiles - 1 - number % row_tiles);
     RowTile tile = row_tile<C>(args, request, number / row_tiles, first_row);
@@ -2169,7 +2311,7 @@ class TileScheduler {
         if (split) merge(merged, merged + C::ROWS, tile.rows);
       }
     } else {
-      const int split = int((task - first_task) % tasks), rows = min(rows_in_block(args, request), C::ROWS);
+      const int split = int(index % tasks), rows = min(rows_in_block(args, request), C::ROWS);
       merged = partials + first_partial + int64(number) * tasks * rows;
       if (split < shares) attend(args, split_of<C>(tile, split, shares), merged + split * rows, own);
       if (__atomic_add_fetch(counters + first_counter + number, 1, __ATOMIC_ACQ_REL) < tasks) return;
@@ -2193,7 +2335,8 @@ class TileScheduler {
     const int all_threads = threads;
     threads = int(clamp<double>(work / MIN_THREAD_WORK, 1, threads));
 
-    const RequestTasks needed = threads > 1 ? assign_tasks() : RequestTasks{};  // One thread has nothing to exchange.
+    // A lone thread has no partials to exchange, unless it leaves one head for another.
+    const RequestTasks needed = threads > 1 || BY_PAGES ? assign_tasks() : RequestTasks{};
     const int64 bytes = needed.first_partial * sizeof(Partial) + args.batch * sizeof(RequestTasks);
     partials = static_cast<Partial*>(pool.shared_memory(bytes + needed.first_counter * sizeof(int)));
     if (!partials) return OUT_OF_MEMORY;
@@ -2201,15 +2344,20 @@ class TileScheduler {
     counters = reinterpret_cast<int*>(requests + args.batch);
     for (int64 i = 0; i < needed.first_counter; i++) counters[i] = 0;
 
-    const auto task = [this](int64 index, void* scratch) { run_task(index, *static_cast<Scratch*>(scratch)); };
-    const Status status = parallel_for(pool, threads, assign_tasks().first_task, sizeof(Scratch), true, task);
+    const int64 count = assign_tasks().first_task;
+    const bool is_balanced = threads == 1 || largest_task * args.kv_heads * threads * 4 <= work;
+    const int heads = BY_PAGES && is_balanced ? max(args.kv_heads, 1) : 1;
+    const auto task = [this, heads](int64 index, void* scratch) {
+      for (int head = 0; head < heads; head++) run_task(index * heads + head, *static_cast<Scratch*>(scratch));
+    };
+    const Status status = parallel_for(pool, threads, count / heads, sizeof(Scratch), true, task);
     return status == DONE ? clear_padding(args, pool, all_threads) : status;
   }
 };
 
-template <class Kernel>
+template <class Kernel, bool BY_PAGES = false>
 inline Status run_tiles(const Args& args, const Pool& pool, int threads) {
-  return TileScheduler<Kernel>(args, threads).run(pool);
+  return TileScheduler<Kernel, BY_PAGES>(args, threads).run(pool);
 }
 
 // ---- Attention for a few rows over many keys (cpu/decode.cpp)
@@ -2323,7 +2471,7 @@ struct Config : Source {
   using PV = WordPV<Config>;
 };
 KERNEL int decode(const Args& args, const Pool& pool, int threads) {
-  return run_tiles<Decode<Config>>(args, pool, threads);
+  return run_tiles<Decode<Config>, Config::PAGED && !Spec::KEY_BLOCKS>(args, pool, threads);
 }
 
 }  // namespace qgen

@@ -493,10 +493,10 @@ INLINE void add_product(Floats& sum, Floats a, Floats b) { sum += a * b; }
 // Where either is NaN, these give b.
 INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 
-// LANES narrow integers from memory, each extended to a lane of `Wide`.
+// Narrow integers from memory, each extended to a lane of `Wide`.
 template <class Wide, class Narrow>
 INLINE Wide load_widened(const char* address) {
-  return __builtin_convertvector(load<Vec<Narrow, LANES>>(address), Wide);
+  return __builtin_convertvector(load<Vec<Narrow, LENGTH<Wide>>>(address), Wide);
 }
 
 INLINE Floats from_float16(Halves bits) {
@@ -504,6 +504,8 @@ INLINE Floats from_float16(Halves bits) {
   asm("fcvtl %0.4s, %1.4h" : "=w"(result) : "w"(bits));
   return result;
 }
+
+INLINE Floats load_float16(const char* address) { return from_float16(load<Halves>(address)); }
 
 INLINE Halves to_float16(Floats x) {
   Halves result;
@@ -531,7 +533,7 @@ INLINE Halves to_bfloat16(Floats x) { return narrow(bfloat16_bits(x)); }
 template <Type TYPE>
 INLINE Floats load_floats(const char* address) {
   if constexpr (TYPE == Type::FLOAT32) return load<Floats>(address);
-  else if constexpr (TYPE == Type::FLOAT16) return from_float16(load<Halves>(address));
+  else if constexpr (TYPE == Type::FLOAT16) return load_float16(address);
   else return Floats(load_widened<Uints, uint16>(address) << 16);
 }
 
@@ -590,17 +592,63 @@ INLINE Floats sum_of_each(const Floats* x) {
   return reduce_each(x, [](Floats a, Floats b) INLINE_LAMBDA { return a + b; });
 }
 
+// Transposes the 4 x 4 matrices that lie side by side in four vectors.
+template <class V>
+INLINE void transpose_fours(V& a, V& b, V& c, V& d) {
+  const auto low = [](int i) { return i / 4 * 4 + i % 4 / 2 + i % 2 * LANES; };
+  const auto high = [](int i) { return i / 4 * 4 + i % 4 / 2 + i % 2 * LANES + 2; };
+  const V ac_low = shuffle(a, c, low), ac_high = shuffle(a, c, high);
+  const V bd_low = shuffle(b, d, low), bd_high = shuffle(b, d, high);
+  a = shuffle(ac_low, bd_low, low), b = shuffle(ac_low, bd_low, high);
+  c = shuffle(ac_high, bd_high, low), d = shuffle(ac_high, bd_high, high);
+}
+
+INLINE void transpose(Floats (&x)[LANES]) {
+  UNROLL for (int i = 0; i < LANES; i += 4) transpose_fours(x[i], x[i + 1], x[i + 2], x[i + 3]);
+  UNROLL for (int step = 4; step < LANES; step *= 2)
+    UNROLL for (int i = 0; i < LANES / 2; i++) {
+      Floats &a = x[i / step * 2 * step + i % step], &b = (&a)[step];
+      const Floats even = shuffle(a, b, [](int l) { return l / 4 * 8 + l % 4; });
+      b = shuffle(a, b, [](int l) { return l / 4 * 8 + l % 4 + 4; }), a = even;
+    }
+}
+
+// A cheap shuffle of two vectors stays within runs of this many lanes, or moves whole runs.
+constexpr int SHUFFLE_RUN = LANES;
+
+// Within each run of RUN lanes, the even units of two neighbours go to the first half of x, and the odd to the second.
+// A unit is UNIT lanes.
+template <int RUN, int UNIT, int N, class V>
+INLINE void unzip(V* x) {
+  const auto even = [](int i) {
+    const int from = i % RUN / UNIT * 2 * UNIT + i % UNIT;
+    return i / RUN * RUN + from % RUN + from / RUN * LANES;
+  };
+  V next[N];
+  UNROLL for (int n = 0; n < N / 2; n++) {
+    next[n] = shuffle(x[2 * n], x[2 * n + 1], even);
+    next[n + N / 2] = shuffle(x[2 * n], x[2 * n + 1], [=](int i) { return even(i) + UNIT; });
+  }
+  UNROLL for (int n = 0; n < N; n++) x[n] = next[n];
+}
+
+// The inverse.
+template <int RUN, int UNIT, int N, class V>
+INLINE void zip(V* x) {
+  const auto low = [](int i) { return i / RUN * RUN + i % RUN / (2 * UNIT) * UNIT + i % UNIT + i / UNIT % 2 * LANES; };
+  V next[N];
+  UNROLL for (int n = 0; n < N / 2; n++) {
+    next[2 * n] = shuffle(x[n], x[n + N / 2], low);
+    next[2 * n + 1] = shuffle(x[n], x[n + N / 2], [=](int i) { return low(i) + RUN / 2; });
+  }
+  UNROLL for (int n = 0; n < N; n++) x[n] = next[n];
+}
+
 // N vectors of interleaved values become N planes: lane l of x[n] is what was value l * N + n. N is a power of two.
 template <int N, class V>
 INLINE void deinterleave(V* x) {
-  UNROLL for (int round = 1; round < N; round *= 2) {
-    V next[N];
-    UNROLL for (int n = 0; n < N / 2; n++) {
-      next[n] = shuffle(x[2 * n], x[2 * n + 1], [](int i) { return 2 * i; });
-      next[n + N / 2] = shuffle(x[2 * n], x[2 * n + 1], [](int i) { return 2 * i + 1; });
-    }
-    UNROLL for (int n = 0; n < N; n++) x[n] = next[n];
-  }
+  if constexpr (N > 1 && SHUFFLE_RUN < LANES) zip<LANES, SHUFFLE_RUN, N>(x);
+  UNROLL for (int round = 1; round < N; round *= 2) unzip<SHUFFLE_RUN, 1, N>(x);
 }
 
 // ---- Threads (cpu/pool.h)
@@ -693,6 +741,7 @@ INLINE uint64 load_bytes(const char* address) {
   else if constexpr (BYTES == 2) return load<uint16>(address);
   else if constexpr (BYTES == 3) return load_bytes<2>(address) | load_bytes<1>(address + 2) << 16;
   else if constexpr (BYTES == 4) return load<uint32>(address);
+  else if constexpr (BYTES == 8) return load<uint64>(address);
   else return load_bytes<4>(address) | load_bytes<4>(address + BYTES - 4) << 8 * (BYTES - 4);
 }
 
@@ -701,8 +750,11 @@ INLINE Uints by_eights(Uints low, Uints high) {
   return shuffle(low, high, [](int i) { return i + i / 8 * LANES; });
 }
 
+// A vector beside this one whose codes are in the row too, so that a load may overlap them.
+enum class Neighbour { NONE, NEXT, PREVIOUS };
+
 // Codes of fewer than 8 bits, each in the low bits of its lane, under whatever bits follow it.
-template <class F, int COUNT>
+template <class F, int COUNT, Neighbour NEIGHBOUR>
 INLINE Uints load_narrow_codes(const char* row, unsigned channel) {
   const char* first = row + code_byte<F>(channel);
   if constexpr (F::RECORD_BYTES != 0) {
@@ -711,16 +763,18 @@ INLINE Uints load_narrow_codes(const char* row, unsigned channel) {
     // Eight codes are BITS whole bytes: each eight lanes get a copy of theirs, and every lane shifts its own code down.
     const int skipped_bits = LANES < 8 ? code_bit<F>(channel) % 8 : 0;
     constexpr int BYTES = ceil_div(COUNT * F::BITS, 8), LOW_BYTES = min(BYTES, F::BITS);
-    const uint64 low = load_bytes<LOW_BYTES>(first) >> skipped_bits;
+    constexpr int LOADED = LANES == 8 && NEIGHBOUR != Neighbour::NONE ? round_up(F::BITS, 4) : LOW_BYTES;
+    constexpr int EARLY = NEIGHBOUR == Neighbour::PREVIOUS ? LOADED - LOW_BYTES : 0;
+    const uint64 low = load_bytes<LOADED>(first - EARLY) >> skipped_bits;
     const uint64 high = load_bytes<BYTES - LOW_BYTES>(first + LOW_BYTES);
     if constexpr (min(LANES, 8) * F::BITS <= 32) {
       const Uints copies = by_eights(uint32(low) + Uints{}, uint32(high) + Uints{});
-      return copies >> by_lane<Uints>([](unsigned i) { return i % 8 * F::BITS; });
+      return copies >> by_lane<Uints>([](unsigned i) { return i % 8 * F::BITS + 8 * EARLY; });
     } else {
       using Longs = Vec<uint64>;
       const auto copies = Vec<uint8>(by_eights(Uints(low + Longs{}), Uints(high + Longs{})));
-      const auto bytes = shuffle(copies, copies, [](int i) { return i / 16 * 16 + i / 4 % 8 * F::BITS / 8 + i % 2; });
-      return Uints(bytes) >> by_lane<Uints>([](unsigned i) { return i % 8 * F::BITS % 8; });
+      const auto pick = [](int i) { return i / 16 * 16 + i / 4 % 8 * F::BITS / 8 + EARLY + i % 2; };
+      return Uints(shuffle(copies, copies, pick)) >> by_lane<Uints>([](unsigned i) { return i % 8 * F::BITS % 8; });
     }
   }
 }
@@ -757,16 +811,25 @@ INLINE V e4m3_as_float16(V sign_extended) {
   return moved ^ ((moved + 0x80) & 0x4000);
 }
 
+template <class F> constexpr bool IS_FP8 = F::ELEMENT == Element::E4M3 || F::ELEMENT == Element::E5M2;
+
+template <class F, class V>
+INLINE V fp8_as_float16(const char* codes) {
+  if constexpr (F::ELEMENT == Element::E5M2) return load_widened<V, uint8>(codes) << 8;
+  else return e4m3_as_float16(load_widened<V, int8>(codes));
+}
+
 // What load_elements' results must be multiplied by. Attention folds it into a scale.
 template <class F> constexpr float ELEMENT_FACTOR = F::ELEMENT == Element::E4M3 ? 256 : 1;
 
 // (element(code) - ZERO - HALF) / ELEMENT_FACTOR. Lanes from COUNT on are finite.
-template <class F, int COUNT = LANES>
+template <class F, int COUNT = LANES, Neighbour NEIGHBOUR = Neighbour::NONE>
 INLINE Floats load_elements(const char* row, int channel) {
   constexpr bool SIGNED = F::ELEMENT == Element::SIGNED, INTEGER = SIGNED || F::ELEMENT == Element::UNSIGNED;
   if constexpr (F::BITS < 8) {
-    const Uints codes = load_narrow_codes<F, COUNT>(row, channel);
-    if constexpr (!INTEGER || 1 << F::BITS <= LANES) return look_up<F>(Ints(codes));
+    const Uints codes = load_narrow_codes<F, COUNT, NEIGHBOUR>(row, channel);
+    constexpr bool IS_CONVERTED_FASTER = LANES == 8 && !SIGNED && F::ZERO + F::HALF == 0;  // AVX2's look-up is slow.
+    if constexpr (!INTEGER || (1 << F::BITS <= LANES && !IS_CONVERTED_FASTER)) return look_up<F>(Ints(codes));
     else if constexpr (SIGNED) return to_floats(Ints(codes << (32 - F::BITS)) >> (32 - F::BITS));
     else return to_floats(Ints(codes & ((1 << F::BITS) - 1))) - (F::ZERO + F::HALF);
   } else if constexpr (COUNT < LANES) {
@@ -778,13 +841,37 @@ INLINE Floats load_elements(const char* row, int channel) {
     if constexpr (F::ELEMENT == Element::FLOAT32) return load_floats<Type::FLOAT32>(first);
     else if constexpr (F::ELEMENT == Element::FLOAT16) return load_floats<Type::FLOAT16>(first);
     else if constexpr (F::ELEMENT == Element::BFLOAT16) return load_floats<Type::BFLOAT16>(first);
-    else if constexpr (F::ELEMENT == Element::E5M2) return from_float16(load_widened<Halves, uint8>(first) << 8);
-    else if constexpr (F::ELEMENT == Element::E4M3)
-      return from_float16(e4m3_as_float16(load_widened<Halves, int8>(first)));
+    else if constexpr (IS_FP8<F>) return from_float16(fp8_as_float16<F, Halves>(first));
     else if constexpr (SIGNED) return to_floats(load_widened<Ints, int8>(first));
     else return to_floats(load_widened<Ints, uint8>(first) - F::ZERO);
   }
 }
+
+// A row's elements, in steps of COUNT channels. `prepare` turns a step's FP8 into float16, a full register at a time.
+// It is best called well before `vector`, which reads them back.
+template <class F>
+struct Elements {
+  alignas(VECTOR_BYTES) char halves[IS_FP8<F> ? 2 * F::WIDTH : 1];
+
+  template <int COUNT>
+  INLINE void prepare(const char* row, int channel, Constant<COUNT>) {
+    if constexpr (IS_FP8<F>)
+      UNROLL for (int first = 0; first + 2 * LANES <= COUNT; first += 2 * LANES)
+        store(halves + 2 * int64(channel) + 2 * first,
+              fp8_as_float16<F, Vec<uint16>>(row + code_byte<F>(channel) + first));
+  }
+
+  template <int COUNT>
+  INLINE Floats vector(const char* row, int channel, Constant<COUNT>, int v) const {
+    const int first = channel + v * LANES;
+    if (v < COUNT / (2 * LANES) * 2) {
+      if constexpr (IS_FP8<F>) return load_float16(halves + 2 * int64(channel) + v * sizeof(Halves));
+      else if (v % 2 == 0) return load_elements<F, LANES, Neighbour::NEXT>(row, first);
+      else return load_elements<F, LANES, Neighbour::PREVIOUS>(row, first);
+    }
+    return v < COUNT / LANES ? load_elements<F>(row, first) : load_elements<F, (COUNT - 1) % LANES + 1>(row, first);
+  }
+};
 
 // LANES consecutive scales or biases.
 template <Type TYPE, int COUNT = LANES>
@@ -799,8 +886,8 @@ INLINE Floats load_scales(const char* address) {
     const Floats root = to_floats(load_widened<Ints, int8>(address));
     return root * absolute(root);
   } else if constexpr (TYPE == Type::FLOAT8_E8M0FNU) {
-    const Uints byte = load_widened<Uints, uint8>(address);
-    return Floats(byte - 1 < 254 ? byte << 23 : byte << 23 | 0x400000);  // 0 is 2^-127 and 255 is NaN.
+    const Ints bits = load_widened<Ints, uint8>(address) << 23;
+    return Floats(maximum(bits, ((bits == 255 << 23) & bits) | 0x400000));  // 0 is 2^-127 and 255 is NaN.
   } else {
     return load_floats<TYPE>(address);
   }
@@ -944,7 +1031,7 @@ struct TokenRows {
       const int token = keys.runs[index].token, count = keys.runs[index].count;
       const RunRows run = rows_at<F>(args, tile, tensor, keys.runs[index].place);
       const int64 row = int64(run.codes.first), stride = run.codes.stride;
-      if constexpr (Spec::KEY_BLOCKS)  // Listed blocks lie far apart. Touched together, their TLB misses can overlap.
+      if constexpr (Spec::KEY_BLOCKS || C::PAGED)  // Touched together, the runs' TLB misses can overlap.
         __builtin_prefetch(run.codes.first), __builtin_prefetch(run.codes.first + (count - 1) * stride);
       Addresses rows = row + by_lane<Addresses>([](int i) { return i; }) * stride;
       int i = 0;
@@ -1025,6 +1112,9 @@ struct Dequantizer {
   static constexpr int VECTORS = ceil_div(ALONG_TOKENS ? F::WIDTH : C::KEYS, LANES);
   // `values` leaves this out, for the caller to fold into a factor that it applies anyway.
   static constexpr float FACTOR = ELEMENT_FACTOR<F> * (F::HAS_SCALE ? 1 : F::GAIN);
+  // Whether a product may take the elements alone, and a token's scale apart. E4M3's are below 2 once over FACTOR,
+  // so neither part leaves the range of float32 sooner than the values do.
+  static constexpr bool IS_SEPARABLE = F::ELEMENT == Element::E4M3 && F::HAS_SCALE && !F::HAS_BIAS && !ALONG_TOKENS;
   static constexpr bool IS_CENTRED = MEAN_BLOCK > 0;
   // A tile has this many means, each for this many vectors of tokens.
   static constexpr int MEANS = IS_CENTRED ? ceil_div(C::KEYS, shared_in_tile(F::TOKEN_UNIT)) : 1;
@@ -1055,27 +1145,29 @@ struct Dequantizer {
 
   // A token's values from `channel` on, over FACTOR. Lanes from COUNT on are finite.
   template <int COUNT = LANES>
-  INLINE Floats values(const char* codes, int token, int channel, Constant<COUNT> count = {}) const {
-    const Floats x = centred_values(codes, token, channel, count);
+  INLINE Floats values(const char* codes, int token, int channel, Constant<COUNT> = {}) const {
+    return with_mean(scaled(load_elements<F, COUNT>(codes, channel), token, channel), token, channel);
+  }
+
+  INLINE Floats with_mean(Floats x, int token, int channel) const {
     if constexpr (IS_CENTRED) return unfused(x) + means[unsigned(token) / MEAN_BLOCK][channel / LANES];
     else return x;
   }
 
-  // The same, less any mean.
-  template <int COUNT>
-  INLINE Floats centred_values(const char* codes, int token, int channel, Constant<COUNT>) const {
-    const Floats elements = load_elements<F, COUNT>(codes, channel);
+  // The values of some elements, less any mean. They are vector v of a step of channels, which begins at `channel`.
+  INLINE Floats scaled(Floats elements, int token, int channel, int v = 0) const {
     if constexpr (!F::HAS_SCALE) return elements;
-    const Floats product = elements * pick(scales, token, channel);
+    const Floats product = elements * pick(scales, token, channel, v);
     if constexpr (!F::HAS_BIAS) return product;
     // The format rounds the product, so that a bias can cancel it exactly. Under a 16-bit scale it is exact anyway.
-    return (F::SCALE == Type::FLOAT32 ? unfused(product) : product) + pick(biases, token, channel);
+    return (F::SCALE == Type::FLOAT32 ? unfused(product) : product) + pick(biases, token, channel, v);
   }
 
  private:
-  static INLINE Floats pick(const Floats (*table)[VECTORS], unsigned token, unsigned channel) {
-    if constexpr (ALONG_TOKENS) return table[token / TOKEN_BLOCK][channel / LANES];
-    else return splat(floats_of(table[BLOCKS > 1 ? channel / F::CHANNEL_BLOCK : 0])[token]);
+  static INLINE Floats pick(const Floats (*table)[VECTORS], unsigned token, unsigned channel, int v) {
+    if constexpr (ALONG_TOKENS) return (table[token / TOKEN_BLOCK] + channel / LANES)[v];
+    else if constexpr (BLOCKS == 1) return splat(floats_of(*table)[token]);
+    else return splat(floats_of((table + channel / F::CHANNEL_BLOCK)[v * LANES / F::CHANNEL_BLOCK])[token]);
   }
 
   // This also gives the relative scales their units. A block with no present token may hold anything, and is not read.
@@ -1149,7 +1241,8 @@ struct Dequantizer {
           Floats x[TOGETHER];
           UNROLL for (int i = 0; i < TOGETHER; i++)
             x[i] = load_scales<F::SCALE>(copies[plane][v * LANES] + i * LANES * BYTES);
-          deinterleave<TOGETHER>(x);
+          if constexpr (TOGETHER == LANES) transpose(x);
+          else deinterleave<TOGETHER>(x);
           UNROLL for (int i = 0; i < TOGETHER; i++) table[plane + i][v] = x[i];
         }
     }
@@ -1314,9 +1407,10 @@ template <class C> using Scores = Floats[C::KEYS / LANES];
 template <class C>
 struct FloatQK {
   using K = typename C::K;
-  static constexpr int GROUP = C::FRAGMENT_ROWS;
+  static constexpr int GROUP = C::FRAGMENT_ROWS, STEP = 32;
   // A fragment is a GROUP of rows by this many tokens.
   static constexpr int TOKENS = ACCUMULATORS >= 4 * GROUP ? 4 : ACCUMULATORS >= 2 * GROUP ? 2 : 1;
+  static constexpr bool SCALES_SCORES = Dequantizer<C, K>::IS_SEPARABLE && K::SCALES_PER_ROW == 1;
 
   Floats q[C::ROWS][Q_VECTORS];
   Dequantizer<C, K> dequantizer;
@@ -1332,24 +1426,39 @@ struct FloatQK {
   template <class Ahead>
   NOINLINE void multiply(Scores<C>* scores, int rows, const Tokens<C, K>& tokens, int vectors, const Ahead& ahead) {
     dequantizer.load(tokens);
+    Elements<K> elements[TOKENS];  // Each fragment prepares those of the next.
+    const auto prepare = [&](int token, int channel, auto count) INLINE_LAMBDA {
+      UNROLL for (int t = 0; t < TOKENS; t++) elements[t].prepare((tokens.codes + token)[t], channel, count);
+    };
+    for_steps<K::WIDTH, STEP>([&](int channel, auto count) INLINE_LAMBDA { prepare(0, channel, count); });
     for (int row = 0; row < rows; row += GROUP)
       for (int v = 0; v < vectors; v++) {
         Floats dots[GROUP][LANES];
         NO_UNROLL for (int first = 0; first < LANES; first += TOKENS) {
-          const int token = v * LANES + first;
+          const int token = v * LANES + first, next = token + TOKENS < vectors * LANES ? token + TOKENS : 0;
           ahead.template prefetch<C::KEYS / TOKENS>(token / TOKENS);
           Floats sums[GROUP][TOKENS] = {};
-          for_steps<K::WIDTH>([&](int channel, auto count) INLINE_LAMBDA {
-            Floats k[TOKENS];
-            UNROLL for (int t = 0; t < TOKENS; t++)
-              k[t] = dequantizer.centred_values(tokens.codes[token + t], token + t, channel, count);
-            UNROLL for (int r = 0; r < GROUP; r++)
-              UNROLL for (int t = 0; t < TOKENS; t++) add_product(sums[r][t], q[row + r][channel / LANES], k[t]);
+          for_steps<K::WIDTH, STEP>([&](int channel, auto count) INLINE_LAMBDA {
+            const char* const* codes = tokens.codes + token;
+            const Floats* queries = q[row] + unsigned(channel) / LANES;
+            UNROLL for (int c = 0; c < ceil_div(count.VALUE, LANES); c++) {
+              Floats k[TOKENS];
+              UNROLL for (int t = 0; t < TOKENS; t++) {
+                k[t] = elements[t].vector(codes[t], channel, count, c);
+                if constexpr (!SCALES_SCORES) k[t] = dequantizer.scaled(k[t], token + t, channel, c);
+              }
+              UNROLL for (int r = 0; r < GROUP; r++)
+                UNROLL for (int t = 0; t < TOKENS; t++) add_product(sums[r][t], queries[r * Q_VECTORS + c], k[t]);
+            }
+            prepare(next, channel, count);
           });
           UNROLL for (int r = 0; r < GROUP; r++)
             UNROLL for (int t = 0; t < TOKENS; t++) dots[r][first + t] = sums[r][t];
         }
-        NO_UNROLL for (int r = 0; r < GROUP; r++) scores[row + r][v] = sum_of_each(dots[r]);
+        NO_UNROLL for (int r = 0; r < GROUP; r++) {
+          scores[row + r][v] = sum_of_each(dots[r]);
+          if constexpr (SCALES_SCORES) scores[row + r][v] *= dequantizer.scales[0][v];
+        }
       }
     add_means(scores, rows, vectors);
   }
@@ -1377,14 +1486,23 @@ struct FloatPV {
   using V = typename C::V;
   static constexpr int GROUP = C::FRAGMENT_ROWS, VECTORS = ceil_div(V::WIDTH, LANES);
   static constexpr int CHANNELS = LANES * (ACCUMULATORS >= 8 * GROUP ? 8 : ACCUMULATORS >= 4 * GROUP ? 4 : 2);
+  static constexpr int TOKENS = IS_FP8<V> ? LANES : 2;  // These are prepared together.
+  static constexpr bool SCALES_WEIGHTS = Dequantizer<C, V>::IS_SEPARABLE && V::MEAN_BLOCK == 0 &&
+                                         (V::SCALES_PER_ROW == 1 || V::CHANNEL_BLOCK % CHANNELS == 0);
 
   Floats sums[C::ROWS][VECTORS];
+  Scores<C> scaled_weights[GROUP];
   Dequantizer<C, V> dequantizer;
 
   INLINE void start(int rows) { __builtin_memset(sums, 0, round_up(rows, GROUP) * sizeof sums[0]); }
 
   INLINE void rescale(int row, float factor) {
     for (Floats& sum : sums[row]) sum *= factor;
+  }
+
+  INLINE void scale_weights(const Scores<C>* weights, int block, int vectors) {
+    for (int v = 0; v < vectors; v++)
+      UNROLL for (int r = 0; r < GROUP; r++) scaled_weights[r][v] = weights[r][v] * dequantizer.scales[block][v];
   }
 
   template <class Ahead>
@@ -1394,18 +1512,29 @@ struct FloatPV {
     dequantizer.load(tokens);
     for (int row = 0; row < rows; row += GROUP)
       for_steps<V::WIDTH, CHANNELS>([&](int channel, auto width) INLINE_LAMBDA {
-        constexpr int COUNT = ceil_div(width.VALUE, LANES), LAST = (COUNT - 1) * LANES;
+        constexpr int COUNT = ceil_div(width.VALUE, LANES);
+        if constexpr (SCALES_WEIGHTS)
+          if (channel % V::CHANNEL_BLOCK == 0) scale_weights(weights + row, channel / V::CHANNEL_BLOCK, vectors);
+        const Scores<C>* group = SCALES_WEIGHTS ? scaled_weights : weights + row;
         Floats added[GROUP][COUNT] = {};
-        for (int v = 0; v < vectors; v++) {
+        for (int64 v = 0; v < vectors; v++) {
           ahead.template prefetch<FRAGMENTS * STEPS>(channel / CHANNELS * STEPS + v);
-          NO_UNROLL for (int token = v * LANES; token < (v + 1) * LANES; token++) {
-            const char* codes = tokens.codes[token];
-            Floats x[COUNT];
-            UNROLL for (int c = 0; c < COUNT - 1; c++) x[c] = dequantizer.values(codes, token, channel + c * LANES);
-            x[COUNT - 1] = dequantizer.values(codes, token, channel + LAST, Constant<width.VALUE - LAST>{});
-            UNROLL for (int r = 0; r < GROUP; r++) {
-              const Floats weight = splat(floats_of(weights[row + r])[token]);
-              UNROLL for (int c = 0; c < COUNT; c++) add_product(added[r][c], weight, x[c]);
+          const char* const* codes = tokens.codes + v * LANES;
+          NO_UNROLL for (int64 first = 0; first < LANES; first += TOKENS) {
+            Elements<V> elements[TOKENS];
+            UNROLL for (int t = 0; t < TOKENS; t++) elements[t].prepare(codes[first + t], channel, width);
+            UNROLL for (int t = 0; t < TOKENS; t++) {
+              const int token = v * LANES + (V::TOKEN_BLOCK > 1 ? 0 : first + t);  // Shared scales stay in registers.
+              Floats x[COUNT];
+              UNROLL for (int c = 0; c < COUNT; c++) {
+                x[c] = elements[t].vector(codes[first + t], channel, width, c);
+                if constexpr (!SCALES_WEIGHTS) x[c] = dequantizer.scaled(x[c], token, channel, c);
+                x[c] = dequantizer.with_mean(x[c], v * LANES, channel + c * LANES);
+              }
+              UNROLL for (int r = 0; r < GROUP; r++) {
+                const Floats weight = splat(floats_of(group[r] + v)[first + t]);
+                UNROLL for (int c = 0; c < COUNT; c++) add_product(added[r][c], weight, x[c]);
+              }
             }
           }
         }
@@ -1525,13 +1654,16 @@ inline Status clear_padding(const Args& args, const Pool& pool, int threads) {
 // A long float32 sum drops the small terms that follow a large one. So a kernel gets at most MAX_RUN keys at a time,
 // and partials merge in a tree, at most FAN_IN at each node.
 //
+// The heads of a small page lie side by side, and share entries of the TLB. So BY_PAGES, a split has few pages, and one
+// thread takes it on every head in turn, unless that would leave others idle.
+//
 // A Kernel has attend(args, tile, partials), its Config, TASKS_PER_THREAD, and INVARIANT_SPLITS, which is the most
 // splits of a tile when their number must follow from the request alone.
 
-template <class Kernel>
+template <class Kernel, bool BY_PAGES>
 class TileScheduler {
   using C = typename Kernel::Config;
-  static constexpr int MIN_SPLIT_KEYS = 512;
+  static constexpr int MIN_SPLIT_KEYS = 512, SPLIT_PAGES = 128, MOST_PAGE_SPLITS = 64;
   static constexpr int MAX_RUN = C::KEYS * (Spec::Q_TYPE == Type::FLOAT32 ? 64 : 1024), FAN_IN = 32, LEVELS = 4;
   static_assert(int64(MAX_RUN) * FAN_IN * FAN_IN * FAN_IN * FAN_IN >= 1ll << 31 && Kernel::INVARIANT_SPLITS <= FAN_IN);
   static constexpr double MIN_THREAD_WORK = 1 << 18;  // Fewer multiplications end before another thread has woken.
@@ -1566,21 +1698,24 @@ class TileScheduler {
 
   const Args& args;
   int threads;
-  double work = 0;
+  double work = 0, largest_task = 0;
   RequestTasks* requests = nullptr;
   Partial* partials = nullptr;
   int* counters = nullptr;  // Each tile that is split between tasks counts those that have ended.
 
   // Fills `requests`, if it has been allocated. The result's first task, partial and counter are the totals.
-  NOINLINE RequestTasks assign_tasks() const {
+  NOINLINE RequestTasks assign_tasks() {
     RequestTasks next = {};
     for (int index = 0; index < args.batch; index++) {
       next.request = served_request(args, index);
       const Extent extent(args, next.request);
       const int most = max(extent.keys / MIN_SPLIT_KEYS, 1);
-      const double fair = threads > 1 ? extent.tile_work() / work * threads * Kernel::TASKS_PER_THREAD : 1;
+      double fair = threads > 1 ? extent.tile_work() / work * threads * Kernel::TASKS_PER_THREAD : 1;
+      if (BY_PAGES && args.kv_heads > 1)
+        fair = max<double>(fair, min(extent.keys / SPLIT_PAGES / max(args.page_size, 1), MOST_PAGE_SPLITS));
       next.splits = Spec::BATCH_INVARIANT ? min(most, Kernel::INVARIANT_SPLITS) : int(clamp<double>(fair, 1, most));
       next.tasks = fair >= 2 ? next.splits : 1;
+      if (BY_PAGES && extent.tiles) largest_task = max(largest_task, extent.tile_work() / next.tasks);
       if (requests) requests[index] = next;
       next.first_task += extent.tiles * next.tasks;
       if (next.tasks == 1) continue;
@@ -1611,7 +1746,10 @@ class TileScheduler {
 
   INLINE void run_task(int64 task, Scratch& own) const {
     const auto& [request, first_task, first_partial, first_counter, splits, tasks] = owner_of(task);
-    const int number = int((task - first_task) / tasks), row_tiles = count_row_tiles<C>(args, request);
+    const int row_tiles = count_row_tiles<C>(args, request);
+    int64 index = task - first_task;
+    if constexpr (BY_PAGES) index = index % args.kv_heads * row_tiles * tasks + index / args.kv_heads;
+    const int number = int(index / tasks);
     // Late queries go first, since under `causal` they take longest.
     const int first_row = first_row_of<C>(args, request, row_tiles - 1 - number % row_tiles);
     RowTile tile = row_tile<C>(args, request, number / row_tiles, first_row);
@@ -1624,7 +1762,7 @@ class TileScheduler {
         if (split) merge(merged, merged + C::ROWS, tile.rows);
       }
     } else {
-      const int split = int((task - first_task) % tasks), rows = min(rows_in_block(args, request), C::ROWS);
+      const int split = int(index % tasks), rows = min(rows_in_block(args, request), C::ROWS);
       merged = partials + first_partial + int64(number) * tasks * rows;
       if (split < shares) attend(args, split_of<C>(tile, split, shares), merged + split * rows, own);
       if (__atomic_add_fetch(counters + first_counter + number, 1, __ATOMIC_ACQ_REL) < tasks) return;
@@ -1648,7 +1786,8 @@ class TileScheduler {
     const int all_threads = threads;
     threads = int(clamp<double>(work / MIN_THREAD_WORK, 1, threads));
 
-    const RequestTasks needed = threads > 1 ? assign_tasks() : RequestTasks{};  // One thread has nothing to exchange.
+    // A lone thread has no partials to exchange, unless it leaves one head for another.
+    const RequestTasks needed = threads > 1 || BY_PAGES ? assign_tasks() : RequestTasks{};
     const int64 bytes = needed.first_partial * sizeof(Partial) + args.batch * sizeof(RequestTasks);
     partials = static_cast<Partial*>(pool.shared_memory(bytes + needed.first_counter * sizeof(int)));
     if (!partials) return OUT_OF_MEMORY;
@@ -1656,15 +1795,20 @@ class TileScheduler {
     counters = reinterpret_cast<int*>(requests + args.batch);
     for (int64 i = 0; i < needed.first_counter; i++) counters[i] = 0;
 
-    const auto task = [this](int64 index, void* scratch) { run_task(index, *static_cast<Scratch*>(scratch)); };
-    const Status status = parallel_for(pool, threads, assign_tasks().first_task, sizeof(Scratch), true, task);
+    const int64 count = assign_tasks().first_task;
+    const bool is_balanced = threads == 1 || largest_task * args.kv_heads * threads * 4 <= work;
+    const int heads = BY_PAGES && is_balanced ? max(args.kv_heads, 1) : 1;
+    const auto task = [this, heads](int64 index, void* scratch) {
+      for (int head = 0; head < heads; head++) run_task(index * heads + head, *static_cast<Scratch*>(scratch));
+    };
+    const Status status = parallel_for(pool, threads, count / heads, sizeof(Scratch), true, task);
     return status == DONE ? clear_padding(args, pool, all_threads) : status;
   }
 };
 
-template <class Kernel>
+template <class Kernel, bool BY_PAGES = false>
 inline Status run_tiles(const Args& args, const Pool& pool, int threads) {
-  return TileScheduler<Kernel>(args, threads).run(pool);
+  return TileScheduler<Kernel, BY_PAGES>(args, threads).run(pool);
 }
 
 // ---- Attention for a few rows over many keys (cpu/decode.cpp)
@@ -1778,7 +1922,7 @@ struct Config : Source {
   using PV = FloatPV<Config>;
 };
 KERNEL int decode(const Args& args, const Pool& pool, int threads) {
-  return run_tiles<Decode<Config>>(args, pool, threads);
+  return run_tiles<Decode<Config>, Config::PAGED && !Spec::KEY_BLOCKS>(args, pool, threads);
 }
 
 }  // namespace qgen

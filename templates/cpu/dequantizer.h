@@ -13,6 +13,9 @@ struct Dequantizer {
   static constexpr int VECTORS = ceil_div(ALONG_TOKENS ? F::WIDTH : C::KEYS, LANES);
   // `values` leaves this out, for the caller to fold into a factor that it applies anyway.
   static constexpr float FACTOR = ELEMENT_FACTOR<F> * (F::HAS_SCALE ? 1 : F::GAIN);
+  // Whether a product may take the elements alone, and a token's scale apart. E4M3's are below 2 once over FACTOR,
+  // so neither part leaves the range of float32 sooner than the values do.
+  static constexpr bool IS_SEPARABLE = F::ELEMENT == Element::E4M3 && F::HAS_SCALE && !F::HAS_BIAS && !ALONG_TOKENS;
   static constexpr bool IS_CENTRED = MEAN_BLOCK > 0;
   // A tile has this many means, each for this many vectors of tokens.
   static constexpr int MEANS = IS_CENTRED ? ceil_div(C::KEYS, shared_in_tile(F::TOKEN_UNIT)) : 1;
@@ -47,27 +50,29 @@ struct Dequantizer {
 
   // A token's values from `channel` on, over FACTOR. Lanes from COUNT on are finite.
   template <int COUNT = LANES>
-  INLINE Floats values(const char* codes, int token, int channel, Constant<COUNT> count = {}) const {
-    const Floats x = centred_values(codes, token, channel, count);
+  INLINE Floats values(const char* codes, int token, int channel, Constant<COUNT> = {}) const {
+    return with_mean(scaled(load_elements<F, COUNT>(codes, channel), token, channel), token, channel);
+  }
+
+  INLINE Floats with_mean(Floats x, int token, int channel) const {
     if constexpr (IS_CENTRED) return unfused(x) + means[unsigned(token) / MEAN_BLOCK][channel / LANES];
     else return x;
   }
 
-  // The same, less any mean.
-  template <int COUNT>
-  INLINE Floats centred_values(const char* codes, int token, int channel, Constant<COUNT>) const {
-    const Floats elements = load_elements<F, COUNT>(codes, channel);
+  // The values of some elements, less any mean. They are vector v of a step of channels, which begins at `channel`.
+  INLINE Floats scaled(Floats elements, int token, int channel, int v = 0) const {
     if constexpr (!F::HAS_SCALE) return elements;
-    const Floats product = elements * pick(scales, token, channel);
+    const Floats product = elements * pick(scales, token, channel, v);
     if constexpr (!F::HAS_BIAS) return product;
     // The format rounds the product, so that a bias can cancel it exactly. Under a 16-bit scale it is exact anyway.
-    return (F::SCALE == Type::FLOAT32 ? unfused(product) : product) + pick(biases, token, channel);
+    return (F::SCALE == Type::FLOAT32 ? unfused(product) : product) + pick(biases, token, channel, v);
   }
 
  private:
-  static INLINE Floats pick(const Floats (*table)[VECTORS], unsigned token, unsigned channel) {
-    if constexpr (ALONG_TOKENS) return table[token / TOKEN_BLOCK][channel / LANES];
-    else return splat(floats_of(table[BLOCKS > 1 ? channel / F::CHANNEL_BLOCK : 0])[token]);
+  static INLINE Floats pick(const Floats (*table)[VECTORS], unsigned token, unsigned channel, int v) {
+    if constexpr (ALONG_TOKENS) return (table[token / TOKEN_BLOCK] + channel / LANES)[v];
+    else if constexpr (BLOCKS == 1) return splat(floats_of(*table)[token]);
+    else return splat(floats_of((table + channel / F::CHANNEL_BLOCK)[v * LANES / F::CHANNEL_BLOCK])[token]);
   }
 
 //% if has.means
@@ -144,7 +149,8 @@ struct Dequantizer {
           Floats x[TOGETHER];
           UNROLL for (int i = 0; i < TOGETHER; i++)
             x[i] = load_scales<F::SCALE>(copies[plane][v * LANES] + i * LANES * BYTES);
-          deinterleave<TOGETHER>(x);
+          if constexpr (TOGETHER == LANES) transpose(x);
+          else deinterleave<TOGETHER>(x);
           UNROLL for (int i = 0; i < TOGETHER; i++) table[plane + i][v] = x[i];
         }
     }

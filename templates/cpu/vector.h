@@ -105,11 +105,11 @@ INLINE Floats minimum(Floats a, Floats b) {
 // Tells asm how much memory it reads. Were it a struct that is not yet instantiated, g++ would take that for none.
 template <int N> using Memory = char[N];
 
-// LANES narrow integers from memory, each extended to a lane of `Wide`.
+// Narrow integers from memory, each extended to a lane of `Wide`.
 template <class Wide, class Narrow>
 INLINE Wide load_widened(const char* address) {
-  const auto& memory = *reinterpret_cast<const Memory<LANES * sizeof(Narrow)>*>(address);
-  constexpr bool SIGNED = Narrow(-1) < 0, TO_HALVES = sizeof(Wide) == sizeof(Halves);
+  const auto& memory = *reinterpret_cast<const Memory<LENGTH<Wide> * sizeof(Narrow)>*>(address);
+  constexpr bool SIGNED = Narrow(-1) < 0, TO_HALVES = sizeof(Wide) == 2 * LENGTH<Wide>;
   Wide wide;
   if constexpr (sizeof(Narrow) == 2) asm("vpmovzxwd %1, %0" : "=" VREG(wide) : "m"(memory));
   else if constexpr (TO_HALVES && SIGNED) asm("vpmovsxbw %1, %0" : "=" VREG(wide) : "m"(memory));
@@ -122,6 +122,13 @@ INLINE Wide load_widened(const char* address) {
 INLINE Floats from_float16(Halves bits) {
   Floats result;
   asm("vcvtph2ps %1, %0" : "=" VREG(result) : VREG(bits));
+  return result;
+}
+
+// From memory, the conversion needs no shuffle, and is twice as fast.
+INLINE Floats load_float16(const char* address) {
+  Floats result;
+  asm("vcvtph2ps %1, %0" : "=" VREG(result) : "m"(*reinterpret_cast<const Memory<2 * LANES>*>(address)));
   return result;
 }
 
@@ -143,10 +150,10 @@ INLINE void add_product(Floats& sum, Floats a, Floats b) { sum += a * b; }
 INLINE Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 INLINE Floats minimum(Floats a, Floats b) { return a < b ? a : b; }
 
-// LANES narrow integers from memory, each extended to a lane of `Wide`.
+// Narrow integers from memory, each extended to a lane of `Wide`.
 template <class Wide, class Narrow>
 INLINE Wide load_widened(const char* address) {
-  return __builtin_convertvector(load<Vec<Narrow, LANES>>(address), Wide);
+  return __builtin_convertvector(load<Vec<Narrow, LENGTH<Wide>>>(address), Wide);
 }
 
 INLINE Floats from_float16(Halves bits) {
@@ -154,6 +161,8 @@ INLINE Floats from_float16(Halves bits) {
   asm("fcvtl %0.4s, %1.4h" : "=w"(result) : "w"(bits));
   return result;
 }
+
+INLINE Floats load_float16(const char* address) { return from_float16(load<Halves>(address)); }
 
 INLINE Halves to_float16(Floats x) {
   Halves result;
@@ -190,7 +199,7 @@ INLINE Halves to_bfloat16(Floats x) { return narrow(bfloat16_bits(x)); }
 template <Type TYPE>
 INLINE Floats load_floats(const char* address) {
   if constexpr (TYPE == Type::FLOAT32) return load<Floats>(address);
-  else if constexpr (TYPE == Type::FLOAT16) return from_float16(load<Halves>(address));
+  else if constexpr (TYPE == Type::FLOAT16) return load_float16(address);
   else return Floats(load_widened<Uints, uint16>(address) << 16);
 }
 
@@ -271,28 +280,47 @@ INLINE void transpose(Floats (&x)[LANES]) {
     }
 }
 
+// A cheap shuffle of two vectors stays within runs of this many lanes, or moves whole runs.
+constexpr int SHUFFLE_RUN = ${4 if target.arch == "avx2" else "LANES"};
+
+// Within each run of RUN lanes, the even units of two neighbours go to the first half of x, and the odd to the second.
+// A unit is UNIT lanes.
+template <int RUN, int UNIT, int N, class V>
+INLINE void unzip(V* x) {
+  const auto even = [](int i) {
+    const int from = i % RUN / UNIT * 2 * UNIT + i % UNIT;
+    return i / RUN * RUN + from % RUN + from / RUN * LANES;
+  };
+  V next[N];
+  UNROLL for (int n = 0; n < N / 2; n++) {
+    next[n] = shuffle(x[2 * n], x[2 * n + 1], even);
+    next[n + N / 2] = shuffle(x[2 * n], x[2 * n + 1], [=](int i) { return even(i) + UNIT; });
+  }
+  UNROLL for (int n = 0; n < N; n++) x[n] = next[n];
+}
+
+// The inverse.
+template <int RUN, int UNIT, int N, class V>
+INLINE void zip(V* x) {
+  const auto low = [](int i) { return i / RUN * RUN + i % RUN / (2 * UNIT) * UNIT + i % UNIT + i / UNIT % 2 * LANES; };
+  V next[N];
+  UNROLL for (int n = 0; n < N / 2; n++) {
+    next[2 * n] = shuffle(x[n], x[n + N / 2], low);
+    next[2 * n + 1] = shuffle(x[n], x[n + N / 2], [=](int i) { return low(i) + RUN / 2; });
+  }
+  UNROLL for (int n = 0; n < N; n++) x[n] = next[n];
+}
+
 // N vectors of interleaved values become N planes: lane l of x[n] is what was value l * N + n. N is a power of two.
 template <int N, class V>
 INLINE void deinterleave(V* x) {
-  UNROLL for (int round = 1; round < N; round *= 2) {
-    V next[N];
-    UNROLL for (int n = 0; n < N / 2; n++) {
-      next[n] = shuffle(x[2 * n], x[2 * n + 1], [](int i) { return 2 * i; });
-      next[n + N / 2] = shuffle(x[2 * n], x[2 * n + 1], [](int i) { return 2 * i + 1; });
-    }
-    UNROLL for (int n = 0; n < N; n++) x[n] = next[n];
-  }
+  if constexpr (N > 1 && SHUFFLE_RUN < LANES) zip<LANES, SHUFFLE_RUN, N>(x);
+  UNROLL for (int round = 1; round < N; round *= 2) unzip<SHUFFLE_RUN, 1, N>(x);
 }
 
 // The inverse.
 template <int N, class V>
 INLINE void interleave(V* x) {
-  UNROLL for (int round = 1; round < N; round *= 2) {
-    V next[N];
-    UNROLL for (int n = 0; n < N / 2; n++) {
-      next[2 * n] = shuffle(x[n], x[n + N / 2], [](int i) { return i / 2 + i % 2 * LENGTH<V>; });
-      next[2 * n + 1] = shuffle(x[n], x[n + N / 2], [](int i) { return (i + LENGTH<V>) / 2 + i % 2 * LENGTH<V>; });
-    }
-    UNROLL for (int n = 0; n < N; n++) x[n] = next[n];
-  }
+  UNROLL for (int round = 1; round < N; round *= 2) zip<SHUFFLE_RUN, 1, N>(x);
+  if constexpr (N > 1 && SHUFFLE_RUN < LANES) unzip<LANES, SHUFFLE_RUN, N>(x);
 }

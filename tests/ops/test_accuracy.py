@@ -95,6 +95,11 @@ def test_channels_of_q_that_round_the_same_way_on_the_cpu(queries, signs):
         check(signs * q, signs * k, v, "q8_0")
 
 
+def test_a_score_mod_that_magnifies_scores_on_the_cpu():
+    # These keys are exact in float16, so plain attention keeps the bound.
+    check(*unit_normal(), "mxfp4", score_mod=lambda score, b, h, q_pos, kv_pos: np.sin(score * 200) * 4)
+
+
 @pytest.mark.parametrize("gap", [9.5, 11])
 @pytest.mark.parametrize("queries", [1, 8])
 def test_two_kinds_of_weights_that_round_opposite_ways_on_the_cpu(queries, gap):
@@ -105,14 +110,23 @@ def test_two_kinds_of_weights_that_round_opposite_ways_on_the_cpu(queries, gap):
     check(q, k, v, "q8_0")
 
 
-@pytest.mark.parametrize("gap", [10, 11, 12])
+@pytest.mark.parametrize(("format", "gap"), [("q8_0", 10), ("q8_0", 11), ("q8_0", 12), ("int8", 12.625)])
 @pytest.mark.parametrize("queries", [1, 8])
-def test_light_weights_beside_a_key_whose_value_is_one_channel_on_the_cpu(queries, gap):
+def test_light_weights_beside_a_key_whose_value_is_one_channel_on_the_cpu(queries, format, gap):
     q, k, v = unit_normal(queries)
     k, v = k / 100, v / 10 + 100
     q[..., 3], k[:, :, 0, 3] = 4, gap * 128**0.5 / 4
     v[:, :, 0] = 100 * (np.arange(128) == 5)
-    check(q, k, v, "q8_0")
+    check(q, k, v, format)
+
+
+@pytest.mark.parametrize("queries", [1, 8])
+def test_light_weights_on_the_widest_fields_beside_a_bias_on_the_cpu(queries):
+    q, k, v = unit_normal(queries)
+    k, v = k / 100, (v / 10 + 100) * (np.arange(128) % 64 != 0)
+    q[..., 3], k[:, :, 0, 3] = 4, 12.75 * 128**0.5 / 4
+    v[:, :, 0] = 100 * (np.arange(128) == 5)
+    check(q, k, v, "affine4_g64")
 
 
 def test_values_that_cancel_in_a_draft_on_the_cpu():

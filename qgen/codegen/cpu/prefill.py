@@ -41,12 +41,12 @@ def schedules(variant: Variant, target: Target) -> tuple[Schedule, ...]:
 
 @lru_cache(maxsize=1024)
 def module(variant: Variant, target: Target, schedule: Schedule) -> Module:
-    in_words = schedule.method == "words"
+    has_words = schedule.method == "words"
     # A user's function could magnify the rounding of a score.
-    products = {"QK": in_words and not variant.spec.score_mod, "PV": in_words}
+    products = {"QK": has_words and not variant.spec.score_mod, "PV": has_words}
     return variant.module(
         "prefill", "cpu/prefill.cpp", target, *SERVED_QUERIES, schedule=schedule,
         products={role: "Word" if is_rounded else "Float" for role, is_rounded in products.items()},
         # A product of words passes through a register of its own.
-        fragment_vectors=2 if in_words and target.vector_registers == 16 else 3,
+        fragment_vectors=2 if has_words and target.vector_registers == 16 else 3,
     )  # fmt: skip
