@@ -89,7 +89,7 @@ INLINE void write_stream(const Output& output, char* address, Bytes codes, int c
   output.write(address, close_gaps<BITS>(codes), count * BITS / 8);
 }
 
-//% if has.wide_codes
+//% if has.wide_codes or has.token_blocks
 template <int BITS>
 INLINE void write_stream(const Output& output, char* address, const Codes& codes, int count) {
   if constexpr (BITS == 32) {

@@ -1,5 +1,6 @@
 import re
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,22 @@ def test_under_a_tenth_of_a_source_is_unreachable(rendered):
     assert [name for name, source in rendered.items() if unreachable_share(source) >= 0.1] == []
     without_kernel = rendered["dequantize_mxfp4_sm_90.cu"].rpartition("KERNEL(")[0]
     assert unreachable_share(without_kernel) > 0.1
+
+
+@pytest.mark.parametrize(
+    ("render", "function", "needs", "lacks"),
+    [
+        (partial(generate.attention, "avx2", "decode"), "load_narrow_codes", "affine3_g64", "q8_0"),
+        (partial(generate.attention, "avx2", "prefill"), "load_scales", "int8", "bfloat16"),
+        (partial(generate.attention, "sm_80", "decode"), "float_pair", "mxfp4", "affine4_g64"),
+        (partial(generate.attention, "sm_80", "prefill"), "value_at", "q8_0", "float16"),
+        (partial(generate.attention, "sm_90a", "prefill"), "CodeHadamard", "rot4", "affine4_g64"),
+        (partial(generate.conversion, "avx2", encodes=True), "TokenBlocks", "affine2_t32", "q4_0"),
+        (partial(generate.conversion, "sm_80", encodes=True), "PairwiseSum", "rot4", "affine4_g64"),
+    ],
+)
+def test_a_feature_is_only_in_the_sources_whose_formats_have_it(render, function, needs, lacks):
+    assert function in render(needs) and function not in render(lacks)
 
 
 def test_no_template_or_planner_names_a_format():

@@ -105,6 +105,25 @@ def test_a_hung_compiler_times_out(folder, tmp_path, monkeypatch):
         cxx.build_library("empty", "", Target("avx2"))
 
 
+@pytest.mark.parametrize("on_sigterm", ["'rm scratch; exit'", "''"])
+def test_a_stopped_compiler_may_clean_up_but_not_stay(folder, tmp_path, monkeypatch, on_sigterm):
+    script, scratch = tmp_path / "tidy", tmp_path / "scratch"
+    script.write_text(
+        f'#!/bin/sh\n[ "$1" = --version ] && exec echo tidy\ncd {tmp_path}\ntrap {on_sigterm} TERM\n'
+        "echo $$ > pid\n: > scratch\nsleep 60 &\nwait\n"
+    )
+    script.chmod(0o700)
+    monkeypatch.setenv("CXX", str(script))
+    with cxx.building("empty", "", Target("avx2")):
+        deadline = time.monotonic() + 30
+        while not scratch.exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+    assert scratch.exists() == (on_sigterm == "''")
+    with pytest.raises(ProcessLookupError):
+        os.kill(int((tmp_path / "pid").read_text()), 0)
+
+
 def test_a_failed_compile_keeps_its_source(folder, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     with pytest.raises(qgen.QgenError, match="the source is kept in") as caught:

@@ -10,7 +10,7 @@ from qgen.ir.options import INDICES, OPTIONS, Option
 _C_TYPES = {"int": "int64_t", "int64": "int64_t", "int32": "int32_t", "float": "float", "float32": "float"}
 _NOTES = {
     "scale": "Required, and not 0. The usual one is 1 / sqrt(head size).",
-    "window": "Required: a query sees this many of the latest keys.",
+    "window": "Required: a query sees no key that is this far before it, or farther.",
     "softcap": "Required: a score becomes softcap * tanh(score / softcap).",
     "seq_lens": "Each request's keys end here.",
     "kv_start": "Each request's keys begin here.",
