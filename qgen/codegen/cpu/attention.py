@@ -41,7 +41,7 @@ def plan(variant: Variant, problem: Problem, target: Target, preferred: Sequence
 
 
 def _most_decode_queries(variant: Variant, target: Target) -> int:
-    """Where only prefill multiplies in 16 bits, it overtakes decode sooner. But it never splits an invariant request."""
+    """Where only prefill multiplies in 16 bits, it overtakes decode sooner. But it splits no invariant request."""
     is_overtaken = prefill.methods(variant, target)[0] != "float32" and not all(decode.in_words(variant, target))
     rows = _MOST_FLOAT_ROWS if is_overtaken and not variant.spec.batch_invariant else decode.TILE_ROWS
     return rows // variant.spec.gqa
