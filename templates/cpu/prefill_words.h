@@ -84,7 +84,7 @@ struct WordTileQK : FloatTileQK<C> {
   Ints starts[C::ROWS / LANES];  // A row's sums start here, which takes K's dither out again.
   Floats key_pairs[C::KEYS][PITCH / LANES], key_steps[C::KEYS / LANES];
   float error;  // This estimates the largest error of a score, for a key whose step is 1.
-  bool is_rounded;  // This is said of the key tile.
+  bool is_rounded;  // Whether the key tile is in words.
 
   NOINLINE void start(const Args& args, const RowTile& tile, bool may_round) {
     Exact::start(args, tile, may_round);
@@ -104,7 +104,9 @@ struct WordTileQK : FloatTileQK<C> {
         q_pairs[n][i] = pack_words(rounded(c), rounded(c + LANES));
       }
       starts[n] = -__builtin_convertvector(dithered * inverse, Ints);
-      errors = maximum(errors, magnitude(square_root((squares / 2 + step * step * (WORD * WORD)) * Dither::VARIANCE)));
+      // K's rounding meets q's norm, and q's meets a key's. The square of a step alone could underflow.
+      const Floats variance = (squares / 2 + (step * WORD) * (step * WORD)) * Dither::VARIANCE;
+      errors = maximum(errors, magnitude(square_root(variance)));
     }
     error = may_round ? Floats(max_of_lanes(errors))[0] * DEVIATIONS : INF;
   }
@@ -156,23 +158,26 @@ struct WordTilePV : FloatTilePV<C> {
   Floats value_pairs[C::KEYS / 2][PITCH / LANES], value_steps[C::KEYS / LANES];
   Floats errors[C::ROWS / LANES];  // Each estimates the Euclidean norm of what rounding has added to a row's sums.
   bool is_rounded;
+  // Tiles that are alike would round alike. So each shifts the dither, by growing amounts that match no text's period.
+  unsigned tile_count, shift;
 
   INLINE void start(int vectors, bool may_round) {
     Exact::start(vectors, may_round);
-    is_rounded = may_round;
+    is_rounded = may_round, tile_count = shift = 0;
     for (int n = 0; n < vectors; n++) errors[n] = Floats{};
   }
 
   NOINLINE void load(const Tokens<C, V>& v, Span tokens, const FloatTileQK<C>& qk) {
     if (!is_rounded) return Exact::load(v, tokens, qk);
     Exact::dequantizer.load(v);
+    shift += tile_count++;
     for (int first = tokens.begin / LANES * LANES; first < tokens.end; first += LANES) {
       Floats rows[LANES][V_VECTORS];
       const Floats steps = value_steps[first / LANES] = load_rows<C, V>(rows, Exact::dequantizer, v, first);
       const Floats inverses[1] = {1 / steps};
       NO_UNROLL for (int i = 0; i < LANES; i += 2) {
         const Floats inverse[2] = {splat(floats_of(inverses)[i]), splat(floats_of(inverses)[i + 1])};
-        const Floats dither[2] = {DITHER.at(first + i), DITHER.at(first + i + 1)};
+        const Floats dither[2] = {dither_of(first + i), dither_of(first + i + 1)};
         for_channels<V_VECTORS * LANES>([&](int channel, auto) INLINE_LAMBDA {
           const int c = channel / LANES;
           value_pairs[(first + i) / 2][c] =
@@ -214,6 +219,8 @@ struct WordTilePV : FloatTilePV<C> {
   }
 
  private:
+  INLINE Floats dither_of(int token) const { return DITHER.at(token + shift); }
+
   // Packs the weights of a vector of rows in place, adds to their error, and returns their steps.
   NOINLINE Floats round_weights(Floats* x, Span tokens, Floats& error) const {
     Floats totals[2] = {}, maxima[2] = {};
@@ -226,14 +233,15 @@ struct WordTilePV : FloatTilePV<C> {
     const Floats total = totals[0] + totals[1], most = maximum(maxima[0], maxima[1]);
     const Floats step = maximum(splat(0x1p-120f), maximum(most, total / 2) * (1 / WORD)), inverse = 1 / step;
     for (int token = tokens.begin; token < tokens.end; token += 2)
-      x[token / 2] = pack_words(x[token] * inverse + DITHER.at(token), x[token + 1] * inverse + DITHER.at(token + 1));
+      x[token / 2] = pack_words(x[token] * inverse + dither_of(token), x[token + 1] * inverse + dither_of(token + 1));
 
     // V's rounding meets the weights' squares, which sum to at most `squares`, and theirs meets the tokens' norms.
     const Floats squares = most * inverse * (total * inverse);
     const Floats variance = (squares * V::WIDTH + (tokens.end - tokens.begin) * (WORD * WORD)) * Dither::VARIANCE;
     const Floats added = total == 0 ? Floats{} : square_root(variance) * step;
-    const Floats larger = maximum(error, added), ratio = minimum(error, added) / larger;
-    error = larger == 0 ? larger : larger * square_root(1 + ratio * ratio);
+    // This is the hypotenuse, without squares that could leave the range. A NaN in either stays.
+    const Floats both = error + added, share = added / both;
+    error = both == 0 ? both : both * square_root(share * share + (1 - share) * (1 - share));
     return step;
   }
 };

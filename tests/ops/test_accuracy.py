@@ -129,6 +129,28 @@ def test_quiet_channels_outlast_a_loud_one_that_cancels_on_the_cpu():
     check(q * 0, k, v, "float16")
 
 
+def test_tiles_that_are_alike_do_not_add_up_their_rounding_on_the_cpu():
+    """A repeated text has such values. The call is invariant so that threads do not split its keys."""
+    q, k, v = unit_normal(8, 64)
+    v = np.concatenate([v[:, :, :32], -v[:, :, :32]], axis=2) + 0.005 * v[:, :, -1]
+    q, k, v = (x.astype("f2") for x in (q * 0, k, v))
+    out = qgen.attention(q, np.tile(k, (256, 1)), np.tile(v, (256, 1)), batch_invariant=True, backend="cpu")
+    assert relative_error(out, reference.attention(q, k, v)) <= BOUNDS["float16"]
+
+
+def test_a_huge_value_before_keys_of_no_weight_on_the_cpu():
+    """Its square overflows, which the later tiles must not make the kernel forget."""
+    q, k, v = unit_normal(8)
+    q[..., 0], k[:, :, 0, 0], v[:, :, 0] = 4, 1000, v[:, :, 0] * 1e20
+    check(q, k, v, "bfloat16", "bfloat16")
+
+
+def test_tiny_queries_and_huge_keys_on_the_cpu():
+    q, k, v = unit_normal(8)
+    for size in (1e16, 1e17, 1e18, 1e20):
+        check(q / size, k * size, v, "bfloat16", "bfloat16")
+
+
 @pytest.mark.parametrize("channels", [1, 128])
 def test_the_largest_products_of_words_do_not_overflow_on_the_cpu(channels):
     alike = np.ones((1, 1, 64, 1)) * (np.arange(128) < channels) / channels**0.5
