@@ -11,7 +11,7 @@ from qgen.cli.output import print_json
 from qgen.cli.variant import VariantFlags
 from qgen.errors import ArgumentError
 from qgen.ir import spec_json, validate
-from qgen.ir.spec import FLAGS
+from qgen.ir.options import FLAGS
 from qgen.runtime.backend import Backend
 from qgen.runtime.select import backend_named
 from qgen.tuning.search import Search

@@ -114,5 +114,7 @@ OPTIONS = {
     "batch_invariant": Option(False, validate.flag, flag="batch_invariant"),
     "out_dtype": Option(check=float_dtype, flag="out_dtype"),
 }
+# The bools of AttentionSpec that options fill.
+FLAGS = tuple(row.flag for row in OPTIONS.values() if row.flag and (row.c_type or row.axes or row.default is False))
 # The options that can be arrays, by their fields of Args.
 ARRAYS = {option.field or name: (name, option) for name, option in OPTIONS.items() if option.axes}

@@ -12,12 +12,16 @@ from qgen.ir.dtypes import NAMES, NUMPY, float_dtype
 from qgen.ir.expr import Program
 from qgen.ir.format import Format
 from qgen.ir.mods import MAX_PARAM_AXES, MAX_PARAMS, Param, trace_mod
+from qgen.ir.options import FLAGS
 
 MAX_HEAD_DIM = 1024
 MAX_GQA = 4096
-FLAGS = ("causal", "window", "softcap", "mask", "bias", "alibi", "paged", "batch_invariant", "key_blocks")
-# Stored specs name these only where they are set, so that qgen 0.1 can read all others, and so a shared tuning file.
-_LATER_FLAGS = ("key_blocks", "v_in_k")
+# A stored spec names any other flag only where it is set, so that qgen 0.1 can still read a shared tuning file.
+_ALWAYS_STORED = (
+    "head_dim", "v_head_dim", "gqa", "dtype", "k_format", "v_format", "k_dtype", "v_dtype", "out_dtype", "causal",
+    "window", "softcap", "mask", "bias", "alibi", "paged", "batch_invariant",
+)  # fmt: skip
+_STORED = tuple(dict.fromkeys((*_ALWAYS_STORED, *FLAGS, "v_in_k")))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,18 +95,12 @@ class AttentionSpec:
     def to_json(self) -> str:
         if self.score_mod is not None or self.mask_mod is not None:
             raise ArgumentError("a spec with a score_mod or mask_mod cannot be written as JSON")
-        names = (name for name in _STORED if name not in _LATER_FLAGS or getattr(self, name))
+        names = (name for name in _STORED if name in _ALWAYS_STORED or getattr(self, name))
         return spec_json.dumps({name: getattr(self, name) for name in names})
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "AttentionSpec":
         return cls(**spec_json.loads(text, _STORED))
-
-
-_STORED = (
-    "head_dim", "v_head_dim", "gqa", "dtype", "k_format", "v_format", "k_dtype", "v_dtype", "out_dtype", *FLAGS,
-    "v_in_k",
-)  # fmt: skip
 
 
 def describe_params(params: Any) -> tuple[Param, ...]:

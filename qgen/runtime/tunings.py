@@ -14,8 +14,9 @@ from qgen.arrays.shapes import forget_shapes
 from qgen.codegen.variant import Variant, variant_of
 from qgen.errors import ArgumentError, FileError, QgenError
 from qgen.ir import spec_json, validate
+from qgen.ir.options import FLAGS
 from qgen.ir.schedule import CheckedSchedule, Schedule
-from qgen.ir.spec import FLAGS, AttentionSpec
+from qgen.ir.spec import AttentionSpec
 from qgen.runtime.backend import Backend
 
 VERSION = 1

@@ -19,6 +19,15 @@ result = sharded_attention(q, k, v, causal=True, sinks=sinks, kv_offset=first, q
 torch.save(result, f"{folder}/{rank}")
 torch.distributed.destroy_process_group()
 """
+NEW_ROWS = """
+import torch
+from qgen.ir.options import OPTIONS, Option
+OPTIONS |= {"heat": Option(c_type="float"), "reach": Option(c_type="int64")}
+from qgen.integrations.torch import custom_op
+custom_op.eager_attention = lambda q, k, v, heat=1, reach=0, **others: (q * heat + reach, q.sum(-1))
+for options in ({}, {"heat": 0.5}, {"heat": 2.0, "reach": 3}):
+    print(custom_op.attention(*torch.ones(3, 1, 1, 1, 1), **options).item())
+"""
 
 
 def inputs(keys=100):
@@ -52,6 +61,11 @@ def test_the_operator_passes_pytorchs_own_checks():
     arguments = q, [k], "", None, [v], "", None, 64, [None] * 10, None, True, 9, None, None, 0, "all", False
     results = torch.library.opcheck(torch.ops.qgen.attention, (*arguments, torch.float32, None))
     assert set(results.values()) == {"SUCCESS"}
+
+
+def test_a_new_scalar_option_reaches_the_operator_by_its_row_alone():
+    result = subprocess.run([sys.executable, "-c", NEW_ROWS], capture_output=True, text=True)
+    assert result.stdout.split() == ["1.0", "0.5", "5.0"], result.stderr
 
 
 def test_what_the_operator_cannot_take_is_refused():

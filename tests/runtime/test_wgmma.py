@@ -12,7 +12,7 @@ from qgen.cli.tune import has_succeeded
 from qgen.codegen.attention import plan_attention
 from qgen.codegen.variant import variant_of
 from qgen.errors import BackendUnavailableError, CompileError, TrialError
-from qgen.ir.spec import FLAGS
+from qgen.ir.options import FLAGS
 from qgen.ir.target import WGMMA
 from qgen.reference.accuracy import BOUNDS, relative_error
 from qgen.runtime import cuda, nvrtc, select, tunings

@@ -9,29 +9,35 @@ from qgen.arrays.qtensor import QTensor
 from qgen.errors import ArgumentTypeError
 from qgen.ir import spec_json
 from qgen.ir.dtypes import float_dtype
+from qgen.ir.options import OPTIONS
 from qgen.ops.attention import attention as eager_attention
 
 _ARRAYS = (
     "seq_lens", "kv_start", "mask", "bias", "alibi_slopes", "sinks", "page_table", "cu_seqlens_q", "q_offset",
     "kv_offset",
 )  # fmt: skip
-_SCHEMA = """(
+_POSITIONAL = """
     Tensor q, Tensor[] k, str k_format, float? k_scale, Tensor[] v, str v_format, float? v_scale, SymInt v_head_dim,
     Tensor?[] arrays, float? scale, bool causal, SymInt? window, float? softcap, SymInt? q_offset, SymInt kv_offset,
     str? return_weights, bool batch_invariant, ScalarType out_dtype, str? backend, SymInt? max_query_len=None,
     Tensor? k_head_scales=None, Tensor? v_head_scales=None, Tensor? key_blocks=None, int[]? block_size=None
-) -> Tensor[]"""
+"""
+_NAMES = [each.split()[1].partition("=")[0] for each in _POSITIONAL.split(",")]
+# Any other scalar option follows from its row. It goes by keyword, so that no argument ever moves.
+_KEYWORDS = {
+    name: f"{'float' if row.c_type == 'float' else 'SymInt'}? {name}={row.default}"
+    for name, row in OPTIONS.items()
+    if row.c_type and name not in _NAMES
+}
+_SCHEMA = f"({', '.join([' '.join(_POSITIONAL.split()), *['*'] * bool(_KEYWORDS), *_KEYWORDS.values()])}) -> Tensor[]"
 _format_from = lru_cache(maxsize=256)(spec_json.format_from_text)
 
 
 def _run(
     q: Any, k: Any, k_format: str, k_scale: Any, v: Any, v_format: str, v_scale: Any, v_head_dim: int, arrays: Any,
-    *values: Any,
+    *values: Any, **options: Any,
 ) -> list[Any]:  # fmt: skip
-    names = "scale", "causal", "window", "softcap", "q_offset", "kv_offset", "return_weights", "batch_invariant"
-    # The dispatcher leaves out trailing defaults.
-    added = "max_query_len", "k_head_scales", "v_head_scales", "key_blocks", "block_size"
-    options = dict(zip((*names, "out_dtype", "backend", *added), values, strict=False))
+    options |= zip(_NAMES[_NAMES.index("arrays") + 1 :], values, strict=False)  # The dispatcher drops last defaults.
     k_scale, v_scale = (
         scale if (each := options.pop(name, None)) is None else each
         for name, scale in (("k_head_scales", k_scale), ("v_head_scales", v_scale))
@@ -50,7 +56,7 @@ def _run(
 
 def _shapes(
     q: Any, k: Any, k_format: str, k_scale: Any, v: Any, v_format: str, v_scale: Any, v_head_dim: int, arrays: Any,
-    *values: Any,
+    *values: Any, **options: Any,
 ) -> list[Any]:  # fmt: skip
     form, _, out_dtype = values[6:9]
     results = [
@@ -64,7 +70,7 @@ def _shapes(
     return results
 
 
-_operator = torch.library.custom_op("qgen::attention", _run, mutates_args=(), schema=" ".join(_SCHEMA.split()))
+_operator = torch.library.custom_op("qgen::attention", _run, mutates_args=(), schema=_SCHEMA)
 _operator.register_fake(_shapes)
 
 
@@ -102,12 +108,14 @@ def attention(
     max_query_len: int | None = None,
     key_blocks: Any = None,
     block_size: tuple[int, int] | None = None,
-    **arrays: Any,
+    **others: Any,
 ) -> Any:
     """`qgen.attention` as the operator `torch.ops.qgen.attention`, which `torch.compile(fullgraph=True)` accepts.
 
     Every array must be a tensor. An operator cannot take `score_mod`, `mask_mod`, `params` or `out`.
     """
+    keywords = {name: given for name, given in others.items() if name in _KEYWORDS}
+    arrays = {name: given for name, given in others.items() if name not in _KEYWORDS}
     for name, given in arrays.items():
         if given is not None and (name not in _ARRAYS or not isinstance(given, torch.Tensor)):
             raise ArgumentTypeError(f"the operator takes no such {name}; its arrays are tensors: {', '.join(_ARRAYS)}")
@@ -124,7 +132,7 @@ def attention(
     out, lse, *weights = torch.ops.qgen.attention(
         q, *_taken_apart(k), *_taken_apart(v), v.shape[-1], [arrays.get(name) for name in _ARRAYS], scale, causal,
         window, softcap, q_offset, kv_offset, return_weights, batch_invariant, out_dtype, backend, max_query_len,
-        _head_scales("k", k), _head_scales("v", v), key_blocks, block_size,
+        _head_scales("k", k), _head_scales("v", v), key_blocks, block_size, **keywords,
     )  # fmt: skip
     extras = ([lse] if return_lse else []) + weights
     return (out, *extras) if extras else out
