@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import qgen
-from qgen.ir.schedule import Schedule
+from qgen.ir.schedule import CheckedSchedule, Schedule
 from qgen.runtime import tunings
-from tests.support import make_qkv
+from tests.support import make_qkv, normal
 
 ROOT = Path(__file__).parents[1]
 STORED = ROOT / "tests/stored"
@@ -67,6 +67,23 @@ def test_a_spec_with_a_users_format_opens():
     )
 
 
+def test_a_spec_with_rotated_formats_and_the_flags_of_0_2_opens():
+    spec = qgen.AttentionSpec.from_json((STORED / "spec_rotated_v1.json").read_text())
+    assert spec == qgen.AttentionSpec(head_dim=64, k_format=qgen.formats.get("rot4_m64"), key_blocks=True, v_in_k=True)
+
+
+def test_objects_that_0_2_pickled_load_unchanged():
+    loaded = pickle.loads((STORED / "objects_v2.pickle").read_bytes())
+    for name in ("rotated", "scaled_by_head"):
+        np.testing.assert_array_equal(qgen.reference.dequantize(loaded[name]), loaded[f"{name}.values"], strict=True)
+    assert loaded["policy"] == qgen.KVPolicy("rot4_m64", "rot3", keep_first=4, keep_recent=8)
+    assert (loaded["kernel"].spec, loaded["kernel"].target) == (qgen.AttentionSpec(head_dim=64), "cpu")
+    cache = loaded["cache"]
+    np.testing.assert_array_equal(cache.dequantize(), loaded["cache.values"])
+    cache.append(*normal(0, (2, 1, 1, 3, 32), "float16"))
+    assert cache.seq_lens.tolist() == [83]
+
+
 def test_policies_open():
     one, each = ((STORED / name).read_bytes() for name in ("policy_v1.json", "policy_layers_v1.json"))
     assert qgen.KVPolicy.from_json(one) == qgen.KVPolicy("rot4_m64", "rot3", keep_first=4, keep_recent=128)
@@ -78,6 +95,15 @@ def test_tunings_open(monkeypatch):
     (tuning,) = tunings.load("NVIDIA H100, sm_90")
     assert (tuning.spec.head_dim, tuning.spec.gqa, tuning.spec.v_format.name) == (128, 4, "affine4_g64")
     assert (tuning.schedule, tuning.seconds) == (Schedule(kernel="decode", rows=8, keys=128, warps=4, stages=4), 1.0)
+
+
+def test_tunings_of_wgmma_kernels_open_with_their_digests(monkeypatch):
+    monkeypatch.setattr(tunings, "path_for", lambda device: STORED / "tunings_wgmma_v1.json")
+    (tuning,) = tunings.load("NVIDIA H100, sm_90a")
+    assert (tuning.spec.head_dim, tuning.spec.gqa, tuning.spec.k_format.name) == (128, 4, "float16")
+    knobs = {"kernel": "wgmma_prefill", "rows": 128, "keys": 128, "warps": 12, "stages": 2}
+    digest = "47c0e688137cc4d18ffa6988592029bfff07ab26525abc05048895c04807a6fc"
+    assert tuning.schedule == CheckedSchedule(**knobs, digest=digest)
 
 
 @pytest.mark.parametrize(
