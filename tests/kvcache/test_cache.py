@@ -68,11 +68,11 @@ def test_a_sliding_cache_stops_growing(window):
     cache, sizes = KVCache("4bit", 1, 1, 64), []
     cache.append(tokens(0, 5000, 1, 1, 64), tokens(1, 5000, 1, 1, 64))
     whole = cache.nbytes
-    for step in range(60):
+    for step in range(200):
         cache.keep_last(window)
         cache.append(tokens(step, 40, 1, 1, 64), tokens(step, 40, 1, 1, 64))
         sizes.append(cache.nbytes)
-    assert max(sizes) < whole / 4
+    assert max(sizes[50:]) <= max(sizes[:50]) < whole / 4
 
 
 @pytest.mark.parametrize("form", ["last", "all", "sum"])
