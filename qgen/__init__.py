@@ -20,7 +20,7 @@ from qgen.ops.write_kv import write_kv
 if TYPE_CHECKING:
     from qgen import sim
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AttentionSpec",
