@@ -1,0 +1,98 @@
+"""Runs the tests and the docs' examples of release 0.1, unchanged, against this checkout.
+
+They come from git, so the clone needs its history. Other arguments go to pytest.
+"""
+
+import argparse
+import io
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+from types import ModuleType
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+RELEASE = "fe069c6"
+QUICK_CASES = 6
+
+# These files and tests are about what was never public.
+PRIVATE_FILES = {
+    "tests/codegen": "plans and sources",
+    "tests/runtime/test_cuda.py": "a mock of CuPy that patches the runtime",
+    "tests/runtime/test_faults.py": "the store and the compilers' drivers",
+    "tests/tuning": "the search and its schedules",
+    "tests/kvcache/test_machine.py": "each run ends by reading the pools' free lists",
+    "tests/test_interface.py": "it forbids additions; today's has its signatures",
+}
+PRIVATE_TESTS = {
+    "test_emit": "reads the generated source's own names",
+    "test_a_repeated_step_is_the_step": "patches Step",
+    "test_releasing_returns_the_memory": "reads KVCache._sealed",
+    "test_running_out_of_memory_leaves_the_cache_as_it_was": "patches Pool",
+}
+# The guess that read these files garbled others in silence, so UTF-16 now needs its byte order mark.
+CORRECTED = {f"test_a_text_file_however_it_was_saved[utf-16-{order}]" for order in ("le", "be")}
+
+
+class Selection:
+    """A pytest plugin that leaves out the private tests."""
+
+    def __init__(self, is_quick: bool) -> None:
+        self.is_quick = is_quick
+
+    def pytest_sessionstart(self) -> None:
+        import qgen
+
+        assert Path(qgen.__file__).resolve().is_relative_to(ROOT), f"{qgen.__file__} is not this checkout's"
+        # Pool is gone. Only a private test uses it, but the public ones in its file need the import to pass.
+        sys.modules["qgen.kvcache.pool"] = pool = ModuleType("pool")
+        pool.Pool = None
+
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Function]) -> None:
+        left_out = {item for item in items if item.originalname in PRIVATE_TESTS or item.name in CORRECTED}
+        if self.is_quick:
+            left_out |= costly_cases(items)
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
+
+
+def costly_cases(items: list[pytest.Function]) -> set[pytest.Function]:
+    """Most cases compile a kernel. These are the simulator's, and all but a spread of each test's on the CPU."""
+    costly, on_cpu = set(), defaultdict(list)
+    for item in items:
+        words = item.name.partition("[")[2].rstrip("]").split("-")
+        if any(word.startswith("sim") for word in words):
+            costly.add(item)
+        elif "cpu" in words:
+            on_cpu[item.function].append(item)
+    for cases in on_cpu.values():
+        costly |= set(cases) - {cases[at * len(cases) // QUICK_CASES] for at in range(QUICK_CASES)}
+    return costly
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument(
+        "--quick", action="store_true", help=f"run no case on the sim back end, and {QUICK_CASES} of a test's on cpu"
+    )
+    options, for_pytest = parser.parse_known_args()
+    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE], stdout=subprocess.PIPE)
+    if archive.returncode:
+        parser.error(f"git cannot give commit {RELEASE}; in a shallow clone, run: git fetch --unshallow")
+    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, [each for each in files if each.name.split("/")[0] != "qgen"], filter="data")
+        Path(folder, "qgen").symlink_to(ROOT / "qgen")
+        os.environ["PYTHONPATH"] = folder
+        os.environ.setdefault("QGEN_CACHE_DIR", str(ROOT / ".kernel_cache"))
+        os.chdir(folder)
+        ignored = [f"--ignore={path}" for path in PRIVATE_FILES]
+        return pytest.main(["--quiet", *ignored, *for_pytest], plugins=[Selection(options.quick)])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
