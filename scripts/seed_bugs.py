@@ -74,14 +74,14 @@ BUGS = {
     ),
     "beams that share an open page": Bug(
         "qgen/kvcache/allocator.py", "if request.table_end > request.quantized_end:", "if False:",
-        "kvcache/test_machine.py", "cpu",
+        "kvcache/test_cache.py", "beams_write",
     ),
     "a rotation undone in the wrong order": Bug(
         "templates/cpu/rotation.h", "hadamard<WIDTH>(row), flip_signs<WIDTH>(row);",
         "flip_signs<WIDTH>(row), hadamard<WIDTH>(row);", "ops/test_rotated_attention.py", "inside_a_block and cpu",
     ),
     "an interval that is less where it touches": Bug(
-        "templates/common/bounds.h", "{x.high < y.low,", "{x.high <= y.low,", "ops/test_skipping.py", "cpu"
+        "templates/common/bounds.h", "{x.high < y.low,", "{x.high <= y.low,", "ops/test_skipping.py", "edge and cpu"
     ),
     "scores read before their wgmma ends": Bug(
         "templates/cuda/hopper/prefill_consumer.h", "wgmma_wait<1>(rows.scores)", "wgmma_wait<2>(rows.scores)",
@@ -93,6 +93,7 @@ BUGS = {
 def first_failure(tree: Path, *arguments: str) -> str | None:
     """The id of the first default test that fails in `tree`. A kernel that does not compile is not a fair bug."""
     command = [sys.executable, "-m", "pytest", "-x", "-q", "-rf", "--tb=line", "--deselect", SNAPSHOT, *arguments]
+    command.append("--hypothesis-profile=unshrunk")  # Shrinking a failure would take minutes.
     environment = {"QGEN_CACHE_DIR": str(ROOT / ".kernel_cache")} | os.environ | {"PYTHONPATH": str(tree)}
     result = subprocess.run(command, cwd=tree, env=environment, capture_output=True, text=True)
     if result.returncode == 0:

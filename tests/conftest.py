@@ -9,13 +9,14 @@ from tests.emulated import EMULATORS, emulate
 from tests.support import has_gpu
 
 with contextlib.suppress(ModuleNotFoundError):  # scripts/gpu_check.py runs the other tests without it
-    from hypothesis import HealthCheck, settings
+    from hypothesis import HealthCheck, Phase, settings
 
     # Most examples compile a kernel, so each test says how few it needs; scripts/fuzz.py draws many.
     settings.register_profile(
         "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
     )
     settings.load_profile("seeded")
+    settings.register_profile("unshrunk", settings.default, phases=[Phase.explicit, Phase.generate])
 
 
 def pytest_addoption(parser):

@@ -176,6 +176,16 @@ def test_free_pages_do_not_count_against_max_bytes():
     assert cache.nbytes <= cache.max_bytes
 
 
+def test_beams_write_to_pages_of_their_own(cache):
+    cache.reorder([0, 0])
+    twin = cache.copy()
+    for each in (cache, twin):
+        each.append(tokens(4, 40), tokens(5, 40))
+    np.testing.assert_array_equal(cache.dequantize(), twin.dequantize())
+    for stored, seed in zip(cache.dequantize(), (4, 5), strict=True):
+        assert np.abs(stored[:, :, -40:] - tokens(seed, 40)).max() < 0.6
+
+
 def test_beams_that_come_to_share_their_pages_free_the_others():
     cache, new = KVCache("affine4_g32", 4, 2, 32), tokens(0, 2000, batch=4)
     cache.append(new, new)

@@ -44,6 +44,12 @@ def test_skipping_never_changes_a_result(backend, rounds):
     holds()
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_comparison_that_fails_only_at_the_edge_of_a_tile(backend):
+    options = {"q_offset": [15, 31, 63, 127, 255], "mask_mod": lambda b, h, q_pos, kv_pos: kv_pos < q_pos}
+    assert_sees_the_same_keys(backend, 5, (2, 1), (1, 330), **options)
+
+
 def patchwork(seed, shape, size=(40, 70)):
     """Patches that are hidden, kept, or hidden or kept but for one entry."""
     random = np.random.default_rng(seed)
