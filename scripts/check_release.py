@@ -30,13 +30,19 @@ PRIVATE_FILES = {
     "tests/test_interface.py": "it forbids additions; today's has its signatures",
 }
 PRIVATE_TESTS = {
+    "test_a_big_grid_is_legal": "reads a plan",
     "test_emit": "reads the generated source's own names",
     "test_a_repeated_step_is_the_step": "patches Step",
     "test_releasing_returns_the_memory": "reads KVCache._sealed",
     "test_running_out_of_memory_leaves_the_cache_as_it_was": "patches Pool",
 }
-# The guess that read these files garbled others in silence, so UTF-16 now needs its byte order mark.
-CORRECTED = {f"test_a_text_file_however_it_was_saved[utf-16-{order}]" for order in ("le", "be")}
+# The cases whose names begin like this hold what was changed on purpose.
+CORRECTED = (
+    # The guess that read UTF-16 with no byte order mark garbled other files in silence.
+    "test_a_text_file_however_it_was_saved[utf-16-",
+    # The simulator now knows wgmma, so it refuses this PTX for its target instead.
+    "test_ptx_that_cannot_run_is_refused[text4-",
+)
 
 
 class Selection:
@@ -54,7 +60,7 @@ class Selection:
         pool.Pool = None
 
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Function]) -> None:
-        left_out = {item for item in items if item.originalname in PRIVATE_TESTS or item.name in CORRECTED}
+        left_out = {item for item in items if item.originalname in PRIVATE_TESTS or item.name.startswith(CORRECTED)}
         if self.is_quick:
             left_out |= costly_cases(items)
         config.hook.pytest_deselected(items=list(left_out))
@@ -66,7 +72,7 @@ def costly_cases(items: list[pytest.Function]) -> set[pytest.Function]:
     costly, on_cpu = set(), defaultdict(list)
     for item in items:
         words = item.name.partition("[")[2].rstrip("]").split("-")
-        if any(word.startswith("sim") for word in words):
+        if "sim" in words:
             costly.add(item)
         elif "cpu" in words:
             on_cpu[item.function].append(item)
