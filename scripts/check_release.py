@@ -42,6 +42,10 @@ CORRECTED = (
     "test_a_text_file_however_it_was_saved[utf-16-",
     # The simulator now knows wgmma, so it refuses this PTX for its target instead.
     "test_ptx_that_cannot_run_is_refused[text4-",
+    # Each of those models is now served, by qgen's kernels or, after a warning, by its own attention.
+    "test_a_model_that_cannot_be_served_is_refused_and_left_alone",
+    # It draws from all built-in formats, and its bound does not hold for the rotated ones, which are new.
+    "test_a_round_trip_stays_within_a_step",
 )
 
 
