@@ -68,11 +68,11 @@ def test_a_sliding_window_frees_the_older_tokens(window):
     cache, sizes = KVCache("4bit", 1, 1, 64), []
     cache.append(tokens(0, 5000, 1, 1, 64), tokens(1, 5000, 1, 1, 64))
     whole = cache.nbytes
-    for step in range(60):
+    for step in range(200):
         cache.keep_last(window)
         cache.append(tokens(step, 40, 1, 1, 64), tokens(step, 40, 1, 1, 64))
         sizes.append(cache.nbytes)
-    assert max(sizes) < whole / 4
+    assert max(sizes[50:]) <= max(sizes[:50]) < whole / 4
 
 
 @pytest.mark.parametrize("form", ["last", "all", "sum"])
@@ -174,6 +174,16 @@ def test_free_pages_do_not_count_against_max_bytes():
     cache.crop([800, 0])
     cache.append(new, new, lengths=[0, 140])
     assert cache.nbytes <= cache.max_bytes
+
+
+def test_beams_write_to_pages_of_their_own(cache):
+    cache.reorder([0, 0])
+    twin = cache.copy()
+    for each in (cache, twin):
+        each.append(tokens(4, 40), tokens(5, 40))
+    np.testing.assert_array_equal(cache.dequantize(), twin.dequantize())
+    for stored, seed in zip(cache.dequantize(), (4, 5), strict=True):
+        assert np.abs(stored[:, :, -40:] - tokens(seed, 40)).max() < 0.6
 
 
 def test_beams_that_come_to_share_their_pages_free_the_others():
