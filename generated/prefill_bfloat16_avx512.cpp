@@ -1403,7 +1403,7 @@ NOINLINE inline void store_rows(const Args& args, const RowTile& tile, const Par
 // ---- Prefill's products in floating point (cpu/prefill_float.h)
 //
 // Each key tile is dequantized once into a buffer, from which a product broadcasts. `first` is a fragment's first
-// vector of rows, and it has `count` of them.
+// vector of rows, and it has VECTORS of them.
 
 // The scores or weights of a vector of rows. An odd length spreads a fragment's over the cache's sets.
 template <class C> using RowScores = Floats[C::KEYS + 1];

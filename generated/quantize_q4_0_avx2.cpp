@@ -1333,7 +1333,7 @@ FLATTEN void encode_spans(const Args& args, int64 first, int64 end, Output outpu
       for (; at < stop; at++) {
         const Span<F> span = row + at, share = row + at * F::TOKEN_BLOCK;
         const Prefetch<F> next{dense ? share.values + F::TOKEN_BLOCK * value_stride : nullptr,
-                            share.codes + F::TOKEN_BLOCK * code_stride};
+                               share.codes + F::TOKEN_BLOCK * code_stride};
         encode_token_blocks(span, span_channels<F>(args.width, at), code_stride,
                             [=](int token) { return span.values + token * value_stride; }, next);
       }

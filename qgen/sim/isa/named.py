@@ -82,5 +82,7 @@ def stalls(m: Machine, name: Array) -> Iterator[Stall]:
         if key in m.barriers:
             _complete(m, key)
         if len(stalled := own[m.tally[own] < 0]):
-            present = f"{m.barriers[key].arrived} of its {_needed(m, key)} threads"
-            yield Stall(stalled, f"barrier {key % _BARRIERS} has only {present}")
+            present = f"{m.barriers[key].arrived} of its {_needed(m, key)} threads, not as many as it counts"
+            has_rival = any(other != key and other // _BARRIERS == key // _BARRIERS for other in m.barriers)
+            cause = " (the block's threads name different barriers)" * has_rival
+            yield Stall(stalled, f"barrier {key % _BARRIERS} has only {present}{cause}")
