@@ -7,8 +7,9 @@ from typing import Any
 
 from qgen.codegen.conversion import Conversion
 from qgen.ir.layout import RowLayout
+from qgen.ir.options import FLAGS
 from qgen.ir.schedule import Schedule
-from qgen.ir.spec import FLAGS, AttentionSpec
+from qgen.ir.spec import AttentionSpec
 
 _COLUMNS, _LABEL_COLUMNS = 120, 10
 

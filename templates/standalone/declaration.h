@@ -92,7 +92,7 @@ typedef struct ${name}_args {
   qgen_input ${array.field};
 //% endfor
   ${member("float", tensor ~ "_tensor_scale", "A positive factor on every value; 0 stands for 1.")}
-  ${member("const float*", tensor ~ "_head_scales", "[kv_heads] or NULL. They replace that factor, and must be above 0.")}
+  ${member("const float*", tensor ~ "_head_scales", "[kv_heads] or NULL. Positive factors that take its place.")}
 //% endfor
 //% for option in options
   ${member(option.c_type, option.field, option.note)}
