@@ -99,8 +99,8 @@ struct Args {
   int listed_blocks;  // Each list has this many entries.
   float k_tensor_scale;
   float v_tensor_scale;
-  int min_queries;  // a launch serves the requests that have from this many queries
-  int max_queries;  // up to this many
+  int min_queries;  // A launch serves only the requests that have at least this many queries.
+  int max_queries;  // It serves none that has more than this many.
 };
 static_assert(sizeof(Args) == 920, "Python packs this struct");
 
@@ -763,25 +763,6 @@ INLINE Floats unfused(Floats product) {
   return product;
 }
 
-// Below this, a short polynomial is as good as tanh.
-constexpr float SMALL_TANH = 0.25f;
-
-INLINE Floats tanh_over_x(Floats x) {
-  const Floats square = x * x;
-  return 1 + square * (-0.33333259f + square * (0.13325396f + square * -0.05158517f));
-}
-
-// This goes by way of expm1 to stay accurate near 0, where a large softcap puts every score.
-INLINE Floats tanh(Floats x) {
-  constexpr float ROUND = 0x1.8p23f + 127;  // Adding it leaves a biased exponent in the low bits.
-  const Floats exponent = maximum(splat(-40), absolute(x) * (-2 * LOG2_E));
-  const Floats rounded = exponent + ROUND, f = exponent - (rounded - ROUND);
-  const Floats power = Floats(Uints(rounded) << 23);
-  const Floats tail = 0.055503573f + f * (0.009618238f + f * (0.0013390735f + f * 0.00015403512f));
-  const Floats expm1 = power * (f * (0.6931472f + f * (0.24022649f + f * tail))) + (power - 1);
-  return Floats(Ints(absolute(expm1 / (2 + expm1))) | (Ints(x) ^ Ints(absolute(x))));
-}
-
 // ---- Decoding a row of any format, a vector at a time (cpu/rows.h)
 //
 // F is a struct of common/layout.h. `channel` is a multiple of LANES, so a vector never straddles a block, and COUNT is
@@ -852,7 +833,8 @@ template <class F> constexpr float ELEMENT_FACTOR = F::ELEMENT == Element::E4M3 
 // (element(code) - ZERO - HALF) / ELEMENT_FACTOR. Lanes from COUNT on are finite.
 template <class F, int COUNT = LANES, Neighbour NEIGHBOUR = Neighbour::NONE>
 INLINE Floats load_elements(const char* row, int channel) {
-  constexpr bool SIGNED = F::ELEMENT == Element::SIGNED, INTEGER = SIGNED || F::ELEMENT == Element::UNSIGNED;
+  constexpr bool SIGNED = F::ELEMENT == Element::SIGNED;
+  constexpr bool INTEGER = SIGNED || F::ELEMENT == Element::UNSIGNED;
   if constexpr (F::BITS < 8) {
     const Uints codes = load_narrow_codes<F, COUNT, NEIGHBOUR>(row, channel);
     constexpr bool IS_CONVERTED_FASTER = LANES == 8 && !SIGNED && F::ZERO + F::HALF == 0;  // AVX2's look-up is slow.
@@ -922,7 +904,6 @@ INLINE Floats load_scales(const char* address) {
 
 template <int WIDTH> void rotate(Floats* row);  // Only branches that are compiled out name these.
 template <int WIDTH> void rotate_back(Floats* row);
-template <int WIDTH> struct BlockMean;
 
 // ---- Runs of keys that lie side by side (cpu/runs.h)
 //
@@ -1153,7 +1134,6 @@ struct Dequantizer {
   NOINLINE void load(const Tokens<C, F>& tokens) {
     if constexpr (F::HAS_SCALE) gather<false>(scales, tokens);
     if constexpr (F::HAS_BIAS) gather<true>(biases, tokens);
-    if constexpr (IS_CENTRED) load_means(tokens);
     if constexpr (F::HAS_SCALE && (F::GAIN != 1 || (F::HAS_BIAS && ELEMENT_FACTOR<F> != 1)))
       for_each(tokens, [&](int block, int v) INLINE_LAMBDA {
         scales[block][v] *= F::GAIN;
@@ -1195,25 +1175,6 @@ struct Dequantizer {
     if constexpr (ALONG_TOKENS) return (table[token / TOKEN_BLOCK] + channel / LANES)[v];
     else if constexpr (BLOCKS == 1) return splat(floats_of(*table)[token]);
     else return splat(floats_of((table + channel / F::CHANNEL_BLOCK)[v * LANES / F::CHANNEL_BLOCK])[token]);
-  }
-
-  // This also gives the relative scales their units. A block with no present token may hold anything, and is not read.
-  INLINE void load_means(const Tokens<C, F>& tokens) {
-    using Stored = BlockMean<F::WIDTH>;
-    if (tokens.has_gaps()) __builtin_memset(means, 0, sizeof means);
-    for (int i = 0; i < tokens.page_count; i++) {
-      const auto& page = tokens.pages[i];
-      const char* row = page.rows[1];
-      for (int block = page.token / MEAN_BLOCK; block * MEAN_BLOCK < page.token + page.count; block++) {
-        const float step = qgen::load<float>(row + __builtin_offsetof(Stored, step)) / ELEMENT_FACTOR<F>;
-        const float unit = qgen::load<float>(row + __builtin_offsetof(Stored, scale_unit));
-        for (int v = 0; v < F::WIDTH / LANES; v++)
-          means[block][v] = to_floats(load_widened<Ints, int8>(row + v * LANES)) * step;
-        for (int v = block * MEAN_VECTORS; v < min((block + 1) * MEAN_VECTORS, tokens.vectors()); v++)
-          scales[0][v] *= unit;
-        row += tokens.strides[1];
-      }
-    }
   }
 
   // There is a row for each block of tokens. This clears those that no present token fills.
@@ -1391,24 +1352,11 @@ INLINE void load_q(Floats* q, const Args& args, const RowTile& tile, int row, fl
   });
 }
 
-// Most caps are far above every score.
-inline void cap_scores(Floats* scores, int count, float cap) {
-  const float inverse = 1 / cap;
-  Ints magnitudes = {};
-  for (int i = 0; i < count; i++) magnitudes = maximum(magnitudes, magnitude(scores[i]));
-  if (Floats(max_of_lanes(magnitudes))[0] * inverse < SMALL_TANH) {
-    for (int i = 0; i < count; i++) scores[i] *= tanh_over_x(scores[i] * inverse);
-  } else {
-    for (int i = 0; i < count; i++) scores[i] = tanh(scores[i] * inverse) * cap;
-  }
-}
-
 // Does all that follows the scale, for a row whose lanes are tokens. Hidden ones become -inf.
 template <class C, class Tile>
 INLINE void finish_scores(Floats* scores, const Args& args, const RowTile& tile, const Tile& keys, int row,
                           Adjuster<C, Along::TOKENS>& adjuster) {
   const int vectors = keys.vectors(), tokens = vectors * LANES;
-  if constexpr (Spec::SOFTCAP) cap_scores(scores, vectors, args.softcap);
   adjuster.adjust(scores, args, tile, keys, row, {0, tokens});
   if constexpr (IS_SPARSE) {
     keys.hide_by_tokens(scores, row);

@@ -98,8 +98,8 @@ struct Args {
   int listed_blocks;  // Each list has this many entries.
   float k_tensor_scale;
   float v_tensor_scale;
-  int min_queries;  // a launch serves the requests that have from this many queries
-  int max_queries;  // up to this many
+  int min_queries;  // A launch serves only the requests that have at least this many queries.
+  int max_queries;  // It serves none that has more than this many.
 };
 static_assert(sizeof(Args) == 920, "Python packs this struct");
 
@@ -152,12 +152,6 @@ CONSTEXPR uint32 code_bit(uint32 channel) {
 }
 
 template <class F> CONSTEXPR int code_byte(uint32 channel) { return code_bit<F>(channel) / 8; }
-
-// The byte at which a block's scale or bias begins: in the row of codes for a record, and otherwise in its own row.
-template <class F, bool IS_BIAS = false>
-CONSTEXPR uint32 scale_byte(uint32 block) {
-  return F::RECORD_BYTES > 0 ? block * F::RECORD_BYTES + IS_BIAS * F::SCALE_BYTES : block * F::SCALE_BYTES;
-}
 
 // ---- The variant (common/attention.h)
 
@@ -484,7 +478,6 @@ INLINE V shuffle(V a, V b, Pick pick) {
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Ints lane_index() { return by_lane<Ints>([](int i) { return i; }); }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
-INLINE Floats absolute(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
 INLINE float* floats_of(Floats* vectors) { return reinterpret_cast<float*>(vectors); }
 INLINE const float* floats_of(const Floats* vectors) { return reinterpret_cast<const float*>(vectors); }
 
@@ -513,11 +506,6 @@ INLINE Halves to_float16(Floats x) {
   return result;
 }
 
-INLINE Floats permute(Floats table, Ints index) {  // Only the index's low bits count.
-  Floats result;
-  asm("tbl %0.16b, {%1.16b}, %2.16b" : "=w"(result) : "w"(table), "w"((index & 3) * 0x04040404 + 0x03020100));
-  return result;
-}
 // The low 16 bits of each lane.
 INLINE Halves narrow(Uints x) { return __builtin_convertvector(x, Halves); }
 
@@ -563,8 +551,6 @@ INLINE V reduce(V x, Combine combine) {
   else return x;
 }
 
-// Magnitudes order as their bits do, with NaN above all others.
-INLINE Ints magnitude(Floats x) { return Ints(absolute(x)); }
 INLINE Ints maximum(Ints a, Ints b) { return a > b ? a : b; }
 
 template <class V> INLINE V sum_of_lanes(V x) { return reduce(x, [](V a, V b) INLINE_LAMBDA { return a + b; }); }
@@ -590,65 +576,6 @@ INLINE Floats reduce_each(const Floats* x, Combine combine) {
 
 INLINE Floats sum_of_each(const Floats* x) {
   return reduce_each(x, [](Floats a, Floats b) INLINE_LAMBDA { return a + b; });
-}
-
-// Transposes the 4 x 4 matrices that lie side by side in four vectors.
-template <class V>
-INLINE void transpose_fours(V& a, V& b, V& c, V& d) {
-  const auto low = [](int i) { return i / 4 * 4 + i % 4 / 2 + i % 2 * LANES; };
-  const auto high = [](int i) { return i / 4 * 4 + i % 4 / 2 + i % 2 * LANES + 2; };
-  const V ac_low = shuffle(a, c, low), ac_high = shuffle(a, c, high);
-  const V bd_low = shuffle(b, d, low), bd_high = shuffle(b, d, high);
-  a = shuffle(ac_low, bd_low, low), b = shuffle(ac_low, bd_low, high);
-  c = shuffle(ac_high, bd_high, low), d = shuffle(ac_high, bd_high, high);
-}
-
-INLINE void transpose(Floats (&x)[LANES]) {
-  UNROLL for (int i = 0; i < LANES; i += 4) transpose_fours(x[i], x[i + 1], x[i + 2], x[i + 3]);
-  UNROLL for (int step = 4; step < LANES; step *= 2)
-    UNROLL for (int i = 0; i < LANES / 2; i++) {
-      Floats &a = x[i / step * 2 * step + i % step], &b = (&a)[step];
-      const Floats even = shuffle(a, b, [](int l) { return l / 4 * 8 + l % 4; });
-      b = shuffle(a, b, [](int l) { return l / 4 * 8 + l % 4 + 4; }), a = even;
-    }
-}
-
-// A cheap shuffle of two vectors stays within runs of this many lanes, or moves whole runs.
-constexpr int SHUFFLE_RUN = LANES;
-
-// Within each run of RUN lanes, the even units of two neighbours go to the first half of x, and the odd to the second.
-// A unit is UNIT lanes.
-template <int RUN, int UNIT, int N, class V>
-INLINE void unzip(V* x) {
-  const auto even = [](int i) {
-    const int from = i % RUN / UNIT * 2 * UNIT + i % UNIT;
-    return i / RUN * RUN + from % RUN + from / RUN * LANES;
-  };
-  V next[N];
-  UNROLL for (int n = 0; n < N / 2; n++) {
-    next[n] = shuffle(x[2 * n], x[2 * n + 1], even);
-    next[n + N / 2] = shuffle(x[2 * n], x[2 * n + 1], [=](int i) { return even(i) + UNIT; });
-  }
-  UNROLL for (int n = 0; n < N; n++) x[n] = next[n];
-}
-
-// The inverse.
-template <int RUN, int UNIT, int N, class V>
-INLINE void zip(V* x) {
-  const auto low = [](int i) { return i / RUN * RUN + i % RUN / (2 * UNIT) * UNIT + i % UNIT + i / UNIT % 2 * LANES; };
-  V next[N];
-  UNROLL for (int n = 0; n < N / 2; n++) {
-    next[2 * n] = shuffle(x[n], x[n + N / 2], low);
-    next[2 * n + 1] = shuffle(x[n], x[n + N / 2], [=](int i) { return low(i) + RUN / 2; });
-  }
-  UNROLL for (int n = 0; n < N; n++) x[n] = next[n];
-}
-
-// N vectors of interleaved values become N planes: lane l of x[n] is what was value l * N + n. N is a power of two.
-template <int N, class V>
-INLINE void deinterleave(V* x) {
-  if constexpr (N > 1 && SHUFFLE_RUN < LANES) zip<LANES, SHUFFLE_RUN, N>(x);
-  UNROLL for (int round = 1; round < N; round *= 2) unzip<SHUFFLE_RUN, 1, N>(x);
 }
 
 // ---- Threads (cpu/pool.h)
@@ -710,98 +637,13 @@ INLINE Floats unfused(Floats product) {
   return product;
 }
 
-// Below this, a short polynomial is as good as tanh.
-constexpr float SMALL_TANH = 0.25f;
-
-INLINE Floats tanh_over_x(Floats x) {
-  const Floats square = x * x;
-  return 1 + square * (-0.33333259f + square * (0.13325396f + square * -0.05158517f));
-}
-
-// This goes by way of expm1 to stay accurate near 0, where a large softcap puts every score.
-INLINE Floats tanh(Floats x) {
-  constexpr float ROUND = 0x1.8p23f + 127;  // Adding it leaves a biased exponent in the low bits.
-  const Floats exponent = maximum(splat(-40), absolute(x) * (-2 * LOG2_E));
-  const Floats rounded = exponent + ROUND, f = exponent - (rounded - ROUND);
-  const Floats power = Floats(Uints(rounded) << 23);
-  const Floats tail = 0.055503573f + f * (0.009618238f + f * (0.0013390735f + f * 0.00015403512f));
-  const Floats expm1 = power * (f * (0.6931472f + f * (0.24022649f + f * tail))) + (power - 1);
-  return Floats(Ints(absolute(expm1 / (2 + expm1))) | (Ints(x) ^ Ints(absolute(x))));
-}
-
 // ---- Decoding a row of any format, a vector at a time (cpu/rows.h)
 //
 // F is a struct of common/layout.h. `channel` is a multiple of LANES, so a vector never straddles a block, and COUNT is
 // below LANES only for the end of a row. No byte outside the row is touched.
 
-template <int BYTES>
-INLINE uint64 load_bytes(const char* address) {
-  if constexpr (BYTES == 0) return 0;
-  else if constexpr (BYTES == 1) return load<uint8>(address);
-  else if constexpr (BYTES == 2) return load<uint16>(address);
-  else if constexpr (BYTES == 3) return load_bytes<2>(address) | load_bytes<1>(address + 2) << 16;
-  else if constexpr (BYTES == 4) return load<uint32>(address);
-  else if constexpr (BYTES == 8) return load<uint64>(address);
-  else return load_bytes<4>(address) | load_bytes<4>(address + BYTES - 4) << 8 * (BYTES - 4);
-}
-
-// The first eight lanes of one, and any others of the other.
-INLINE Uints by_eights(Uints low, Uints high) {
-  return shuffle(low, high, [](int i) { return i + i / 8 * LANES; });
-}
-
 // A vector beside this one whose codes are in the row too, so that a load may overlap them.
 enum class Neighbour { NONE, NEXT, PREVIOUS };
-
-// Codes of fewer than 8 bits, each in the low bits of its lane, under whatever bits follow it.
-template <class F, int COUNT, Neighbour NEIGHBOUR>
-INLINE Uints load_narrow_codes(const char* row, unsigned channel) {
-  const char* first = row + code_byte<F>(channel);
-  if constexpr (F::RECORD_BYTES != 0) {
-    return load_widened<Uints, uint8>(first) >> code_bit<F>(channel) % 8;
-  } else {
-    // Eight codes are BITS whole bytes: each eight lanes get a copy of theirs, and every lane shifts its own code down.
-    const int skipped_bits = LANES < 8 ? code_bit<F>(channel) % 8 : 0;
-    constexpr int BYTES = ceil_div(COUNT * F::BITS, 8), LOW_BYTES = min(BYTES, F::BITS);
-    constexpr int LOADED = LANES == 8 && NEIGHBOUR != Neighbour::NONE ? round_up(F::BITS, 4) : LOW_BYTES;
-    constexpr int EARLY = NEIGHBOUR == Neighbour::PREVIOUS ? LOADED - LOW_BYTES : 0;
-    const uint64 low = load_bytes<LOADED>(first - EARLY) >> skipped_bits;
-    const uint64 high = load_bytes<BYTES - LOW_BYTES>(first + LOW_BYTES);
-    if constexpr (min(LANES, 8) * F::BITS <= 32) {
-      const Uints copies = by_eights(uint32(low) + Uints{}, uint32(high) + Uints{});
-      return copies >> by_lane<Uints>([](unsigned i) { return i % 8 * F::BITS + 8 * EARLY; });
-    } else {
-      using Longs = Vec<uint64>;
-      const auto copies = Vec<uint8>(by_eights(Uints(low + Longs{}), Uints(high + Longs{})));
-      const auto pick = [](int i) { return i / 16 * 16 + i / 4 % 8 * F::BITS / 8 + EARLY + i % 2; };
-      return Uints(shuffle(copies, copies, pick)) >> by_lane<Uints>([](unsigned i) { return i % 8 * F::BITS % 8; });
-    }
-  }
-}
-
-// The value of a code of at most 4 bits, less its zero.
-template <class F>
-constexpr float small_element(int code) {
-  code %= 1 << F::BITS;
-  if constexpr (F::ELEMENT == Element::TABLE) {
-    return F::level(code);
-  } else if constexpr (F::ELEMENT == Element::E2M1) {
-    constexpr float MAGNITUDES[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
-    return code < 8 ? MAGNITUDES[code] : -MAGNITUDES[code - 8];
-  } else {
-    return code - F::ZERO - F::HALF - (F::ELEMENT == Element::SIGNED ? code >> (F::BITS - 1) << F::BITS : 0);
-  }
-}
-
-template <class F, int FIRST = 0, int ENTRIES = 1 << F::BITS>
-INLINE Floats look_up(Ints codes) {
-  if constexpr (ENTRIES <= LANES) {
-    return permute(by_lane<Floats>([](int i) { return small_element<F>(FIRST + i); }), codes);
-  } else {
-    constexpr int HALF = ENTRIES / 2;
-    return (codes & HALF) != 0 ? look_up<F, FIRST + HALF, HALF>(codes) : look_up<F, FIRST, HALF>(codes);
-  }
-}
 
 // An E4M3 is a float16 of 1/256 its value, once its fields are moved into place. Adding 1 to the mantissa carries into
 // the top exponent bit just for the NaN code; there, the XOR also cancels the copy of the sign.
@@ -825,14 +667,8 @@ template <class F> constexpr float ELEMENT_FACTOR = F::ELEMENT == Element::E4M3 
 // (element(code) - ZERO - HALF) / ELEMENT_FACTOR. Lanes from COUNT on are finite.
 template <class F, int COUNT = LANES, Neighbour NEIGHBOUR = Neighbour::NONE>
 INLINE Floats load_elements(const char* row, int channel) {
-  constexpr bool SIGNED = F::ELEMENT == Element::SIGNED, INTEGER = SIGNED || F::ELEMENT == Element::UNSIGNED;
-  if constexpr (F::BITS < 8) {
-    const Uints codes = load_narrow_codes<F, COUNT, NEIGHBOUR>(row, channel);
-    constexpr bool IS_CONVERTED_FASTER = LANES == 8 && !SIGNED && F::ZERO + F::HALF == 0;  // AVX2's look-up is slow.
-    if constexpr (!INTEGER || (1 << F::BITS <= LANES && !IS_CONVERTED_FASTER)) return look_up<F>(Ints(codes));
-    else if constexpr (SIGNED) return to_floats(Ints(codes << (32 - F::BITS)) >> (32 - F::BITS));
-    else return to_floats(Ints(codes & ((1 << F::BITS) - 1))) - (F::ZERO + F::HALF);
-  } else if constexpr (COUNT < LANES) {
+  constexpr bool SIGNED = F::ELEMENT == Element::SIGNED;
+  if constexpr (COUNT < LANES) {
     char padded[VECTOR_BYTES] = {};
     __builtin_memcpy(padded, row + code_byte<F>(channel), COUNT * F::BITS / 8);
     return load_elements<F>(padded, 0);
@@ -873,29 +709,8 @@ struct Elements {
   }
 };
 
-// LANES consecutive scales or biases.
-template <Type TYPE, int COUNT = LANES>
-INLINE Floats load_scales(const char* address) {
-  if constexpr (COUNT < LANES) {
-    char padded[VECTOR_BYTES] = {};
-    __builtin_memcpy(padded, address, COUNT * size_of(TYPE));
-    return load_scales<TYPE>(padded);
-  } else if constexpr (TYPE == Type::FLOAT8_E4M3FN) {
-    return from_float16(e4m3_as_float16(load_widened<Halves, int8>(address))) * 256;
-  } else if constexpr (TYPE == Type::INT8) {  // A relative scale still lacks its block's unit.
-    const Floats root = to_floats(load_widened<Ints, int8>(address));
-    return root * absolute(root);
-  } else if constexpr (TYPE == Type::FLOAT8_E8M0FNU) {
-    const Ints bits = load_widened<Ints, uint8>(address) << 23;
-    return Floats(maximum(bits, ((bits == 255 << 23) & bits) | 0x400000));  // 0 is 2^-127 and 255 is NaN.
-  } else {
-    return load_floats<TYPE>(address);
-  }
-}
-
 template <int WIDTH> void rotate(Floats* row);  // Only branches that are compiled out name these.
 template <int WIDTH> void rotate_back(Floats* row);
-template <int WIDTH> struct BlockMean;
 
 // ---- Runs of keys that lie side by side (cpu/runs.h)
 //
@@ -1124,14 +939,6 @@ struct Dequantizer {
   Floats means[MEANS][IS_CENTRED ? F::WIDTH / LANES : 1];
 
   NOINLINE void load(const Tokens<C, F>& tokens) {
-    if constexpr (F::HAS_SCALE) gather<false>(scales, tokens);
-    if constexpr (F::HAS_BIAS) gather<true>(biases, tokens);
-    if constexpr (IS_CENTRED) load_means(tokens);
-    if constexpr (F::HAS_SCALE && (F::GAIN != 1 || (F::HAS_BIAS && ELEMENT_FACTOR<F> != 1)))
-      for_each(tokens, [&](int block, int v) INLINE_LAMBDA {
-        scales[block][v] *= F::GAIN;
-        if constexpr (F::HAS_BIAS) biases[block][v] /= ELEMENT_FACTOR<F>;
-      });
   }
 
   // Calls visit(block, v) for each vector that `load` has filled.
@@ -1170,83 +977,6 @@ struct Dequantizer {
     else return splat(floats_of((table + channel / F::CHANNEL_BLOCK)[v * LANES / F::CHANNEL_BLOCK])[token]);
   }
 
-  // This also gives the relative scales their units. A block with no present token may hold anything, and is not read.
-  INLINE void load_means(const Tokens<C, F>& tokens) {
-    using Stored = BlockMean<F::WIDTH>;
-    if (tokens.has_gaps()) __builtin_memset(means, 0, sizeof means);
-    for (int i = 0; i < tokens.page_count; i++) {
-      const auto& page = tokens.pages[i];
-      const char* row = page.rows[1];
-      for (int block = page.token / MEAN_BLOCK; block * MEAN_BLOCK < page.token + page.count; block++) {
-        const float step = qgen::load<float>(row + __builtin_offsetof(Stored, step)) / ELEMENT_FACTOR<F>;
-        const float unit = qgen::load<float>(row + __builtin_offsetof(Stored, scale_unit));
-        for (int v = 0; v < F::WIDTH / LANES; v++)
-          means[block][v] = to_floats(load_widened<Ints, int8>(row + v * LANES)) * step;
-        for (int v = block * MEAN_VECTORS; v < min((block + 1) * MEAN_VECTORS, tokens.vectors()); v++)
-          scales[0][v] *= unit;
-        row += tokens.strides[1];
-      }
-    }
-  }
-
-  // There is a row for each block of tokens. This clears those that no present token fills.
-  template <class Row>
-  static INLINE void clear_gaps(Row* rows, const Tokens<C, F>& tokens) {
-    if (!tokens.has_gaps()) return;
-    const int begin = tokens.present.begin / TOKEN_BLOCK;
-    const int end = Spec::KEY_BLOCKS && !ALONG_TOKENS ? 0 : ceil_div(tokens.present.end, TOKEN_BLOCK);
-    const int all = ceil_div(tokens.vectors() * LANES, TOKEN_BLOCK);
-    if (begin > 0) __builtin_memset(rows, 0, begin * sizeof(Row));
-    if (end < all) __builtin_memset(rows + end, 0, (all - end) * sizeof(Row));
-  }
-
-  template <bool IS_BIAS>
-  static INLINE void gather(Floats (&table)[BLOCKS][VECTORS], const Tokens<C, F>& tokens) {
-    constexpr int BYTES = F::SCALE_BYTES;
-    const int64 stride = tokens.strides[IS_BIAS];
-    const auto for_pages = [&](auto visit) INLINE_LAMBDA {
-      for (int i = 0; i < tokens.page_count; i++)
-        visit(tokens.pages[i].token, tokens.pages[i].count, tokens.pages[i].rows[IS_BIAS]);
-    };
-    if constexpr (ALONG_TOKENS) {
-      clear_gaps(table, tokens);
-      for_pages([&](int token, int count, const char* row) INLINE_LAMBDA {
-        for (int block = token / TOKEN_BLOCK; block * TOKEN_BLOCK < token + count; block++, row += stride)
-          for_steps<F::WIDTH>([&](int channel, auto width) INLINE_LAMBDA {
-            table[block][channel / LANES] = load_scales<F::SCALE, width.VALUE>(row + channel * BYTES);
-          });
-      });
-    } else {
-      // A token's few scales are copied together and parted by shuffles. Any other number is parted one by one.
-      constexpr int TOGETHER = !F::RECORD_BYTES && 8 % BLOCKS == 0 ? BLOCKS : 1, PLANES = BLOCKS / TOGETHER;
-      alignas(CACHE_LINE) char copies[PLANES][C::KEYS][TOGETHER * BYTES];
-      const auto copy = [&](int token, const char* row) INLINE_LAMBDA {
-        UNROLL for (int plane = 0; plane < PLANES; plane++)
-          __builtin_memcpy(copies[plane][token], row + scale_byte<F, IS_BIAS>(plane), TOGETHER * BYTES);
-      };
-      if constexpr (F::RECORD_BYTES != 0) {
-        for (int token = 0; token < C::KEYS; token++) copy(token, tokens.codes[token]);
-      } else {
-        for (auto& plane : copies) clear_gaps(plane, tokens);
-        for_pages([&](int token, int count, const char* row) INLINE_LAMBDA {
-          int i = 0;
-          if (PLANES == 1 && stride == BLOCKS * BYTES)
-            for (; i + 16 <= count; i += 16)
-              __builtin_memcpy(copies[0][token + i], row + i * BLOCKS * BYTES, 16 * BLOCKS * BYTES);
-          for (; i < count; i++) copy(token + i, row + i * stride);
-        });
-      }
-      NO_UNROLL for (int plane = 0; plane < PLANES; plane++)
-        for (int v = 0, vectors = tokens.vectors(); v < vectors; v++) {
-          Floats x[TOGETHER];
-          UNROLL for (int i = 0; i < TOGETHER; i++)
-            x[i] = load_scales<F::SCALE>(copies[plane][v * LANES] + i * LANES * BYTES);
-          if constexpr (TOGETHER == LANES) transpose(x);
-          else deinterleave<TOGETHER>(x);
-          UNROLL for (int i = 0; i < TOGETHER; i++) table[plane + i][v] = x[i];
-        }
-    }
-  }
 };
 
 // ---- The online softmax (cpu/softmax.h)
@@ -1364,24 +1094,11 @@ INLINE void load_q(Floats* q, const Args& args, const RowTile& tile, int row, fl
   });
 }
 
-// Most caps are far above every score.
-inline void cap_scores(Floats* scores, int count, float cap) {
-  const float inverse = 1 / cap;
-  Ints magnitudes = {};
-  for (int i = 0; i < count; i++) magnitudes = maximum(magnitudes, magnitude(scores[i]));
-  if (Floats(max_of_lanes(magnitudes))[0] * inverse < SMALL_TANH) {
-    for (int i = 0; i < count; i++) scores[i] *= tanh_over_x(scores[i] * inverse);
-  } else {
-    for (int i = 0; i < count; i++) scores[i] = tanh(scores[i] * inverse) * cap;
-  }
-}
-
 // Does all that follows the scale, for a row whose lanes are tokens. Hidden ones become -inf.
 template <class C, class Tile>
 INLINE void finish_scores(Floats* scores, const Args& args, const RowTile& tile, const Tile& keys, int row,
                           Adjuster<C, Along::TOKENS>& adjuster) {
   const int vectors = keys.vectors(), tokens = vectors * LANES;
-  if constexpr (Spec::SOFTCAP) cap_scores(scores, vectors, args.softcap);
   adjuster.adjust(scores, args, tile, keys, row, {0, tokens});
   if constexpr (IS_SPARSE) {
     keys.hide_by_tokens(scores, row);

@@ -400,22 +400,6 @@ struct KeyTile {
     return {is_in_pool ? int(entry.low) : -1, entry.slot};
   }
 
-  // Calls visit(i, count, place) for each run of present keys that lie side by side, from key first_key + i on.
-  template <class Visit>
-  INLINE void for_pages(Visit visit) const {
-    auto [i, end] = present();
-    if constexpr (C::PAGED) {
-      const int page_size = args.page_size;
-      int entry = uint32(first_key + i) / page_size, slot = uint32(first_key + i) % page_size;
-      for (int count; i < end; i += count, entry++, slot = 0) {
-        count = min(page_size - slot, end - i);
-        visit(i, count, place(load_entry(entry, slot)));
-      }
-    } else if (i < end) {
-      visit(i, end - i, Place{tile.request.index, first_key + i});
-    }
-  }
-
  private:
   INLINE PageEntry load_entry(uint32 entry, int slot) const {
     const char* number = args.page_table.at(tile.request.index, entry);
@@ -1345,16 +1329,6 @@ INLINE uint32 integer_pair(uint32 word, int field, uint32 powers = ONES<TYPE>) {
   }
 }
 
-// A mask alone makes an unsigned code a subnormal float16, which is worth code * 2^(position - 24).
-template <class F>
-CONSTEXPR int subnormal_position(int field) { return field % (10 / F::BITS) * F::BITS; }
-
-template <class F>
-INLINE uint32 subnormal_pair(uint32 word, int field) {
-  const int position = subnormal_position<F>(field);
-  return word >> (field * F::BITS - position) & twice(((1 << F::BITS) - 1) << position);
-}
-
 // A small float is a 16-bit one with fewer bits: move its sign and its magnitude into place, and the result is off
 // only by a power of two. That is left to float_factor where there is room for it, which is in float16.
 template <Element ELEMENT, Type TYPE>
@@ -1387,26 +1361,6 @@ CONSTEXPR float float_factor(Element element, Type type) {
   return element == Element::E4M3 && true ? 0x1p8f : 1;
 }
 
-// prmt looks up four codes among eight bytes. F::level_bytes(byte, i) has one byte of levels 4i to 4i + 3.
-template <class F>
-INLINE uint32 look_up(int byte, uint32 codes) {
-  const uint32 indices = F::BITS == 4 ? codes & 0x7777 : codes;
-  const uint32 first = prmt(F::level_bytes(byte, 0), F::level_bytes(byte, 1), indices);
-  if constexpr (F::BITS < 4) return first;
-  const uint32 second = prmt(F::level_bytes(byte, 2), F::level_bytes(byte, 3), indices);
-  return prmt(first, second, and_or(codes >> 1, 0x4444, 0x3210));
-}
-
-// Neighbouring fields share their look-ups.
-template <class F>
-INLINE uint32 table_pair(uint32 word, int field) {
-  constexpr uint32 MASK = twice((1 << F::BITS) - 1);
-  uint32 codes = word >> field / 2 * 2 * F::BITS;
-  if constexpr (F::BITS < 4) codes = and_or(codes << (4 - F::BITS), MASK << 4, codes & MASK);
-  codes = prmt(codes, 0, 0x4420);
-  return prmt(look_up<F>(0, codes), look_up<F>(1, codes), field % 2 ? 0x7351 : 0x6240);
-}
-
 // A power of two, in both halves of a register.
 template <Type TYPE>
 CONSTEXPR uint32 powers_of(float power) {
@@ -1419,9 +1373,7 @@ CONSTEXPR uint32 powers_of(float power) {
 // (element(code) - ZERO) / F::DIVISOR, for one field of both halves.
 template <class F, Type TYPE>
 INLINE uint32 element_pair(uint32 word, int field) {
-  if constexpr (F::ELEMENT == Element::TABLE) {
-    return table_pair<F>(word, field);
-  } else if constexpr (F::ELEMENT == Element::UNSIGNED || F::ELEMENT == Element::SIGNED) {
+  if constexpr (F::ELEMENT == Element::UNSIGNED || F::ELEMENT == Element::SIGNED) {
     constexpr uint32 POWERS = powers_of<TYPE>(1 / F::DIVISOR);
     return integer_pair<F, TYPE>(word, field, POWERS);
   } else {
@@ -1664,13 +1616,6 @@ INLINE float to_float(ScaleWord scale) {
     return float_from_bits(scale.word);
   } else if constexpr (size_of(TYPE) == 2) {
     return scale.position ? high_of<TYPE>(scale.word) : low_of<TYPE>(scale.word);
-  } else if constexpr (TYPE == Type::FLOAT8_E4M3FN) {
-    const uint32 pair = float_pair<Element::E4M3, Type::FLOAT16>(prmt(scale.word, 0, 0x4440 + scale.position), 0);
-    return low_of<Type::FLOAT16>(pair) * float_factor(Element::E4M3, Type::FLOAT16);
-  } else {
-    // The code is a float32's exponent. Code 255 then reads as infinity, and the fma makes that NaN.
-    const float power = float_from_bits(prmt(scale.word, 0, 0x4440 + scale.position) << 23);
-    return fmaf(power, 0, power);
   }
 }
 
@@ -1696,8 +1641,6 @@ struct Fragment {
       const uint32 row = shared_address(stage + F::Codes::row(first_token + lane % 16) + first_matrix * 16);
       if (count == 4) load_matrices(words, row + lane / 16 * 16);
       else load_matrices(reinterpret_cast<uint32(&)[2]>(words), row);
-    } else if constexpr (F::IN_RUNS) {
-      UNROLL for (int octet = 0; octet < 2; ++octet) load_run(first_matrix, octet);
     } else {
       UNROLL for (int i = 0; i < count; ++i)
         words[i] = prmt(load_column(first_matrix + i / 2, i % 2, 0), load_column(first_matrix + i / 2, i % 2, 1),
@@ -1720,21 +1663,6 @@ struct Fragment {
   static INLINE void load_matrices(uint32 (&matrices)[COUNT], uint32 row) {
     if constexpr (TRANSPOSED) ldmatrix_trans(matrices, row);
     else ldmatrix(matrices, row);
-  }
-
-  // Two matrices have six bytes of a run, three for each column. The second matrix begins in the middle of a byte.
-  INLINE void load_run(int first_matrix, int octet) {
-    const int pair = first_matrix % 4 / 2;
-    const auto pick = [&](int half, uint32 bytes) {
-      const char* run = stage + F::Codes::row(token(octet, half)) + first_matrix / 4 * 48 + column(0) / 2 * 12;
-      return prmt(load<uint32>(run + 4 * pair), load<uint32>(run + 4 * pair + 4), bytes + 0x2222 * pair);
-    };
-    if constexpr (TRANSPOSED) {
-      const uint32 bytes = column(0) % 2 ? 0x5443 : 0x2110, low = pick(0, bytes), high = pick(1, bytes);
-      words[octet] = prmt(low, high, 0x5410), words[2 + octet] = prmt(low, high, 0x7632) >> 4;
-    } else {
-      words[octet] = pick(0, 0x4310), words[2 + octet] = pick(0, 0x5421) >> 4;
-    }
   }
 
   // ldmatrix cannot reach the columns of a record, or those of fewer than 16 bits.
@@ -1783,10 +1711,7 @@ struct Fragment {
   INLINE uint32 pair(int row_field, int octet, float inner) const {
     const uint32 word = words[row_field / F::FIELDS % 2 * 2 + octet];
     const int field = row_field % F::FIELDS;
-    if constexpr (F::ROUTE == Route::ROTATED && !TRANSPOSED) {
-      if constexpr (F::ELEMENT == Element::UNSIGNED) return subnormal_pair<F>(word, field);
-      else return element_pair<F, Type::FLOAT16>(word, field);
-    } else if constexpr (F::ROUTE == Route::UNSCALED || F::ROUTE == Route::FACTORED || F::ROUTE == Route::ROTATED) {
+    if constexpr (F::ROUTE == Route::UNSCALED || F::ROUTE == Route::FACTORED) {
       return element_pair<F, TYPE>(word, field);
     } else if constexpr (F::ROUTE == Route::STORED) {
       const uint32 powers = TYPE == Type::FLOAT16 ? pack<TYPE>(inner, inner) : ONES<TYPE>;

@@ -184,19 +184,6 @@ INLINE float scale_from_bits(uint32 bits) {
 
 // ---- Decoding one value of any format (cuda/elements.h)
 
-// A tree of selects over 2^BITS levels from FIRST on. An array indexed at run time would lie in local memory.
-template <class F, int BITS, int FIRST = 0>
-INLINE float select_level(uint32 code) {
-  if constexpr (BITS == 0) {
-    constexpr float LEVEL = F::level(FIRST);
-    return LEVEL;
-  } else {
-    constexpr int HALF = 1 << (BITS - 1);
-    const float low = select_level<F, BITS - 1, FIRST>(code), high = select_level<F, BITS - 1, FIRST + HALF>(code);
-    return code & HALF ? high : low;
-  }
-}
-
 // element(code) - ZERO - HALF, for a code with no stray bits above it.
 template <class F>
 INLINE float element_of(uint32 code) {
@@ -208,7 +195,6 @@ INLINE float element_of(uint32 code) {
   else if constexpr (F::ELEMENT == Element::FLOAT16) return widen<Type::FLOAT16>(code);
   else if constexpr (F::ELEMENT == Element::BFLOAT16) return widen<Type::BFLOAT16>(code);
   else if constexpr (F::ELEMENT == Element::FLOAT32) return float_from_bits(code);
-  else return select_level<F, F::BITS>(code);
 }
 
 // ---- Arithmetic that nothing fuses or flushes (cuda/exact.h)

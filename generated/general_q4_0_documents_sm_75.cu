@@ -452,22 +452,6 @@ struct KeyTile {
     return {is_in_pool ? int(entry.low) : -1, entry.slot};
   }
 
-  // Calls visit(i, count, place) for each run of present keys that lie side by side, from key first_key + i on.
-  template <class Visit>
-  INLINE void for_pages(Visit visit) const {
-    auto [i, end] = present();
-    if constexpr (C::PAGED) {
-      const int page_size = args.page_size;
-      int entry = uint32(first_key + i) / page_size, slot = uint32(first_key + i) % page_size;
-      for (int count; i < end; i += count, entry++, slot = 0) {
-        count = min(page_size - slot, end - i);
-        visit(i, count, place(load_entry(entry, slot)));
-      }
-    } else if (i < end) {
-      visit(i, end - i, Place{tile.request.index, first_key + i});
-    }
-  }
-
  private:
   INLINE PageEntry load_entry(uint32 entry, int slot) const {
     const char* number = args.page_table.at(tile.request.index, entry);
@@ -575,10 +559,6 @@ INLINE void store_pair(void* address, float low, float high) {
   else store<uint32>(address, pack<TYPE>(low, high));
 }
 
-// The small floats are float16 with fewer bits, so a shift and a power of two decode them, subnormals included.
-INLINE float e2m1_to_float(uint32 code) { return half_to_float((code & 8) << 12 | (code & 7) << 9) * 0x1p14f; }
-INLINE float e5m2_to_float(uint32 code) { return half_to_float(code << 8); }
-
 INLINE float e4m3_to_float(uint32 code) {
   return (code & 0x7f) == 0x7f ? NOT_A_NUMBER : half_to_float((code & 0x80) << 8 | (code & 0x7f) << 7) * 0x1p8f;
 }
@@ -607,31 +587,11 @@ INLINE float load_scale(const char* address) {
 
 // ---- Decoding one value of any format (cuda/elements.h)
 
-// A tree of selects over 2^BITS levels from FIRST on. An array indexed at run time would lie in local memory.
-template <class F, int BITS, int FIRST = 0>
-INLINE float select_level(uint32 code) {
-  if constexpr (BITS == 0) {
-    constexpr float LEVEL = F::level(FIRST);
-    return LEVEL;
-  } else {
-    constexpr int HALF = 1 << (BITS - 1);
-    const float low = select_level<F, BITS - 1, FIRST>(code), high = select_level<F, BITS - 1, FIRST + HALF>(code);
-    return code & HALF ? high : low;
-  }
-}
-
 // element(code) - ZERO - HALF, for a code with no stray bits above it.
 template <class F>
 INLINE float element_of(uint32 code) {
   if constexpr (F::ELEMENT == Element::UNSIGNED) return float(int(code)) - (F::ZERO + F::HALF);
   else if constexpr (F::ELEMENT == Element::SIGNED) return float(int(code << (32 - F::BITS)) >> (32 - F::BITS));
-  else if constexpr (F::ELEMENT == Element::E2M1) return e2m1_to_float(code);
-  else if constexpr (F::ELEMENT == Element::E4M3) return e4m3_to_float(code);
-  else if constexpr (F::ELEMENT == Element::E5M2) return e5m2_to_float(code);
-  else if constexpr (F::ELEMENT == Element::FLOAT16) return widen<Type::FLOAT16>(code);
-  else if constexpr (F::ELEMENT == Element::BFLOAT16) return widen<Type::BFLOAT16>(code);
-  else if constexpr (F::ELEMENT == Element::FLOAT32) return float_from_bits(code);
-  else return select_level<F, F::BITS>(code);
 }
 
 // The code of one channel. Reads only the bytes that hold it.
@@ -1403,16 +1363,6 @@ INLINE RowTile numbered_tile(const Args& args, uint32 number, int kv_head) {
   return row_tile<C>(args, request, kv_head, first_row_of<C>(args, request, own));
 }
 
-// Counts the requests before `end` that this launch serves. The whole warp must call this.
-INLINE int count_served(const Args& args, int end) {
-  int count = 0;
-  for (int first = 0; first < end; first += WARP_SIZE) {
-    const int index = first + lane_index();
-    count += __popc(__ballot_sync(ALL_LANES, index < end && load_request(args, index).queries >= args.min_queries));
-  }
-  return count;
-}
-
 // Calls attend(split) for this block's split, if it has one.
 template <class C, class Attend>
 INLINE void for_splits(const Args& args, Attend attend) {
@@ -1422,13 +1372,7 @@ INLINE void for_splits(const Args& args, Attend attend) {
   const Request& request = whole.request;
   const int index = request.index;
 
-  // A padded batch is planned as if it had one long request. If it has more, they share that one's splits.
   int splits = args.splits, earlier_requests = index;
-  if (IS_CACHE<C> && !args.cu_seqlens_q.data && args.min_queries > 0 && splits > 1) {
-    splits = max(splits / count_served(args, args.batch), 1), earlier_requests = count_served(args, index);
-    if (blockIdx.y >= splits) return;
-  }
-
   const int64 earlier_queries = args.cu_seqlens_q.data ? request.first_query : int64(earlier_requests) * args.q_len;
   const int64 row = (earlier_queries * args.kv_heads + kv_head * request.queries) * Spec::GQA + whole.first_row;
   const RowTile tile = split_of<C>(whole, blockIdx.y, splits);

@@ -401,22 +401,6 @@ struct KeyTile {
     return {is_in_pool ? int(entry.low) : -1, entry.slot};
   }
 
-  // Calls visit(i, count, place) for each run of present keys that lie side by side, from key first_key + i on.
-  template <class Visit>
-  INLINE void for_pages(Visit visit) const {
-    auto [i, end] = present();
-    if constexpr (C::PAGED) {
-      const int page_size = args.page_size;
-      int entry = uint32(first_key + i) / page_size, slot = uint32(first_key + i) % page_size;
-      for (int count; i < end; i += count, entry++, slot = 0) {
-        count = min(page_size - slot, end - i);
-        visit(i, count, place(load_entry(entry, slot)));
-      }
-    } else if (i < end) {
-      visit(i, end - i, Place{tile.request.index, first_key + i});
-    }
-  }
-
  private:
   INLINE PageEntry load_entry(uint32 entry, int slot) const {
     const char* number = args.page_table.at(tile.request.index, entry);
@@ -436,13 +420,6 @@ constexpr uint32 ALL_LANES = 0xffffffffu;
 INLINE int lane_index() { return threadIdx.x % WARP_SIZE; }
 INLINE int warp_index() { return threadIdx.x / WARP_SIZE; }
 INLINE uint32 shared_address(const void* pointer) { return uint32(__cvta_generic_to_shared(pointer)); }
-
-// (x & mask) | bits, in one instruction even where both are constants.
-INLINE uint32 and_or(uint32 x, uint32 mask, uint32 bits) {
-  uint32 result;
-  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(x), "r"(mask), "r"(bits));
-  return result;
-}
 
 // (x & mask) ^ bits
 INLINE uint32 and_xor(uint32 x, uint32 mask, uint32 bits) {
@@ -570,10 +547,6 @@ INLINE void store_pair(void* address, float low, float high) {
   else store<uint32>(address, pack<TYPE>(low, high));
 }
 
-// The small floats are float16 with fewer bits, so a shift and a power of two decode them, subnormals included.
-INLINE float e2m1_to_float(uint32 code) { return half_to_float((code & 8) << 12 | (code & 7) << 9) * 0x1p14f; }
-INLINE float e5m2_to_float(uint32 code) { return half_to_float(code << 8); }
-
 INLINE float e4m3_to_float(uint32 code) {
   return (code & 0x7f) == 0x7f ? NOT_A_NUMBER : half_to_float((code & 0x80) << 8 | (code & 0x7f) << 7) * 0x1p8f;
 }
@@ -595,31 +568,11 @@ INLINE float scale_from_bits(uint32 bits) {
 
 // ---- Decoding one value of any format (cuda/elements.h)
 
-// A tree of selects over 2^BITS levels from FIRST on. An array indexed at run time would lie in local memory.
-template <class F, int BITS, int FIRST = 0>
-INLINE float select_level(uint32 code) {
-  if constexpr (BITS == 0) {
-    constexpr float LEVEL = F::level(FIRST);
-    return LEVEL;
-  } else {
-    constexpr int HALF = 1 << (BITS - 1);
-    const float low = select_level<F, BITS - 1, FIRST>(code), high = select_level<F, BITS - 1, FIRST + HALF>(code);
-    return code & HALF ? high : low;
-  }
-}
-
 // element(code) - ZERO - HALF, for a code with no stray bits above it.
 template <class F>
 INLINE float element_of(uint32 code) {
   if constexpr (F::ELEMENT == Element::UNSIGNED) return float(int(code)) - (F::ZERO + F::HALF);
   else if constexpr (F::ELEMENT == Element::SIGNED) return float(int(code << (32 - F::BITS)) >> (32 - F::BITS));
-  else if constexpr (F::ELEMENT == Element::E2M1) return e2m1_to_float(code);
-  else if constexpr (F::ELEMENT == Element::E4M3) return e4m3_to_float(code);
-  else if constexpr (F::ELEMENT == Element::E5M2) return e5m2_to_float(code);
-  else if constexpr (F::ELEMENT == Element::FLOAT16) return widen<Type::FLOAT16>(code);
-  else if constexpr (F::ELEMENT == Element::BFLOAT16) return widen<Type::BFLOAT16>(code);
-  else if constexpr (F::ELEMENT == Element::FLOAT32) return float_from_bits(code);
-  else return select_level<F, F::BITS>(code);
 }
 
 // Where one token's parts begin, in global or shared memory. Parts that the format lacks are never read.
@@ -1085,16 +1038,6 @@ INLINE RowTile numbered_tile(const Args& args, uint32 number, int kv_head) {
   return row_tile<C>(args, request, kv_head, first_row_of<C>(args, request, own));
 }
 
-// Counts the requests before `end` that this launch serves. The whole warp must call this.
-INLINE int count_served(const Args& args, int end) {
-  int count = 0;
-  for (int first = 0; first < end; first += WARP_SIZE) {
-    const int index = first + lane_index();
-    count += __popc(__ballot_sync(ALL_LANES, index < end && load_request(args, index).queries >= args.min_queries));
-  }
-  return count;
-}
-
 // Calls attend(split) for this block's split, if it has one.
 template <class C, class Attend>
 INLINE void for_splits(const Args& args, Attend attend) {
@@ -1104,13 +1047,7 @@ INLINE void for_splits(const Args& args, Attend attend) {
   const Request& request = whole.request;
   const int index = request.index;
 
-  // A padded batch is planned as if it had one long request. If it has more, they share that one's splits.
   int splits = args.splits, earlier_requests = index;
-  if (IS_CACHE<C> && !args.cu_seqlens_q.data && args.min_queries > 0 && splits > 1) {
-    splits = max(splits / count_served(args, args.batch), 1), earlier_requests = count_served(args, index);
-    if (blockIdx.y >= splits) return;
-  }
-
   const int64 earlier_queries = args.cu_seqlens_q.data ? request.first_query : int64(earlier_requests) * args.q_len;
   const int64 row = (earlier_queries * args.kv_heads + kv_head * request.queries) * Spec::GQA + whole.first_row;
   const RowTile tile = split_of<C>(whole, blockIdx.y, splits);
@@ -1319,12 +1256,6 @@ CONSTEXPR uint32 bits_of(int number) {
   return ((exponent + BIAS - 1) << MANTISSA) + (number << MANTISSA >> exponent);
 }
 
-// The bits of `set` under the mask, and those of `clear` elsewhere.
-INLINE uint32 blend(uint32 mask, uint32 set, uint32 clear) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(set) : "r"(clear), "r"(mask));
-  return set;
-}
-
 // Arithmetic on pairs. sm_80 has nothing but fma for bfloat16.
 template <Type TYPE>
 INLINE uint32 pair_fma(uint32 a, uint32 b, uint32 c) {
@@ -1370,58 +1301,6 @@ INLINE uint32 integer_pair(uint32 word, int field, uint32 powers = ONES<TYPE>) {
   }
 }
 
-// A small float is a 16-bit one with fewer bits: move its sign and its magnitude into place, and the result is off
-// only by a power of two. That is left to float_factor where there is room for it, which is in float16.
-template <Element ELEMENT, Type TYPE>
-INLINE uint32 float_pair(uint32 word, int field) {
-  if constexpr (ELEMENT == Element::FLOAT16 || ELEMENT == Element::BFLOAT16) {
-    return word;
-  } else if constexpr (ELEMENT == Element::E2M1 && TYPE == Type::FLOAT16) {
-    // In every byte, the sign goes six bits above the magnitude. Two fields share that step.
-    const uint32 spread = field % 2 ? blend(0x80808080, word, word >> 3) : blend(0x07070707, word, word << 3);
-    return spread << (field % 2 ? 0 : 1) << (field / 2 ? 0 : 8) & twice(0x8e00);
-  } else if constexpr (ELEMENT == Element::E2M1) {
-    // One multiplication makes two copies of the code: one for its magnitude, one for its sign.
-    const int position = field % 2 * 4;
-    const uint32 copies = (word >> field / 2 * 8 & twice(15 << position)) * (0x1040 >> position);
-    return pair_multiply<TYPE>(copies & twice(0x81c0), twice(0x7e80));  // 2^126
-  } else if constexpr (TYPE == Type::BFLOAT16) {
-    return half_pair_to_bfloat16(float_pair<ELEMENT, Type::FLOAT16>(word, field));
-  } else if constexpr (ELEMENT == Element::E5M2) {
-    return prmt(word, 0, field ? 0x3414 : 0x2404);
-  } else {
-    const uint16 codes = prmt(word, 0, 0x3120) >> 16 * field;
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(codes));
-    return word;
-  }
-}
-
-// What float_pair's results must be multiplied by.
-CONSTEXPR float float_factor(Element element, Type type) {
-  if (element == Element::E2M1 && type == Type::FLOAT16) return 0x1p14f;
-  return element == Element::E4M3 && false ? 0x1p8f : 1;
-}
-
-// prmt looks up four codes among eight bytes. F::level_bytes(byte, i) has one byte of levels 4i to 4i + 3.
-template <class F>
-INLINE uint32 look_up(int byte, uint32 codes) {
-  const uint32 indices = F::BITS == 4 ? codes & 0x7777 : codes;
-  const uint32 first = prmt(F::level_bytes(byte, 0), F::level_bytes(byte, 1), indices);
-  if constexpr (F::BITS < 4) return first;
-  const uint32 second = prmt(F::level_bytes(byte, 2), F::level_bytes(byte, 3), indices);
-  return prmt(first, second, and_or(codes >> 1, 0x4444, 0x3210));
-}
-
-// Neighbouring fields share their look-ups.
-template <class F>
-INLINE uint32 table_pair(uint32 word, int field) {
-  constexpr uint32 MASK = twice((1 << F::BITS) - 1);
-  uint32 codes = word >> field / 2 * 2 * F::BITS;
-  if constexpr (F::BITS < 4) codes = and_or(codes << (4 - F::BITS), MASK << 4, codes & MASK);
-  codes = prmt(codes, 0, 0x4420);
-  return prmt(look_up<F>(0, codes), look_up<F>(1, codes), field % 2 ? 0x7351 : 0x6240);
-}
-
 // A power of two, in both halves of a register.
 template <Type TYPE>
 CONSTEXPR uint32 powers_of(float power) {
@@ -1434,15 +1313,9 @@ CONSTEXPR uint32 powers_of(float power) {
 // (element(code) - ZERO) / F::DIVISOR, for one field of both halves.
 template <class F, Type TYPE>
 INLINE uint32 element_pair(uint32 word, int field) {
-  if constexpr (F::ELEMENT == Element::TABLE) {
-    return table_pair<F>(word, field);
-  } else if constexpr (F::ELEMENT == Element::UNSIGNED || F::ELEMENT == Element::SIGNED) {
+  if constexpr (F::ELEMENT == Element::UNSIGNED || F::ELEMENT == Element::SIGNED) {
     constexpr uint32 POWERS = powers_of<TYPE>(1 / F::DIVISOR);
     return integer_pair<F, TYPE>(word, field, POWERS);
-  } else {
-    constexpr uint32 POWERS = powers_of<TYPE>(float_factor(F::ELEMENT, TYPE) / F::DIVISOR);
-    const uint32 pair = float_pair<F::ELEMENT, TYPE>(word, field);
-    return POWERS == ONES<TYPE> ? pair : pair_multiply<TYPE>(pair, POWERS);
   }
 }
 
@@ -1948,126 +1821,6 @@ struct PairReader {
   }
 };
 
-// Puts in order the channels of sums of a V that IS_INTERLEAVED. A lane has pair lane % 4 of every vector.
-template <class Sums>
-INLINE void deinterleave(Sums& sums) {
-  const int own = lane_index() % 4, first = lane_index() - own + own % 2 * 2;
-  UNROLL for (int row = 0; row < Sums::ROWS; ++row)
-    UNROLL for (int i = 0; i < Sums::VALUES; i += 2) {
-      const float low = sums.value(row, i), high = sums.value(row, i + 1);
-      UNROLL for (int c = 0; c < 2; ++c) {
-        const float lower = __shfl_sync(ALL_LANES, low, first + c), higher = __shfl_sync(ALL_LANES, high, first + c);
-        sums.value(row, i + c) = own < 2 ? lower : higher;
-      }
-    }
-}
-
-// ---- The Hadamard transform of a row's bare codes, in integers (cuda/hopper/code_hadamard.h)
-//
-// Two neighbouring lanes hold a row, with a byte for each code. A lane first combines its own vectors, four bytes at a
-// time. The tensor cores then do the levels within a vector, and the one between the lanes. Nothing is rounded.
-
-template <class F>
-struct CodeHadamard {
-  static constexpr int VECTORS = F::WIDTH / VECTOR / 2;  // A lane holds this many.
-  static constexpr int LARGEST_SUM = VECTORS * ((1 << min(F::BITS, 8)) - 1);
-  static constexpr bool FITS = LARGEST_SUM < 256 && (VECTORS & VECTORS - 1) == 0;
-  // Conversions are slow. An integer sum that starts from this float's bits reads as the float MAGIC + sum.
-  static constexpr float MAGIC = 0x1.8p23f;
-  uint32 words[2][VECTORS];
-
-  template <class Codes>
-  INLINE void set(int v, const Codes& codes) {
-    constexpr uint32 ONES = (1 << F::BITS) - 1, FLIP = IS_SIGNED ? 0x01010101u << (F::BITS - 1) : 0;
-    UNROLL for (int w = 0; w < 2; ++w) {
-      uint32 word = codes.from(channel(w, 0) * F::BITS, F::BITS == 4 ? 32 - 4 * w : 4 * F::BITS);
-      if constexpr (F::BITS != 4) {
-        word = prmt(word, word >> 2 * F::BITS, 0x5410);
-        word = blend(twice(0xff), word, word << (8 - F::BITS));
-      }
-      words[w][v] = and_xor(word, 0x01010101 * ONES, FLIP | (v == 0 ? 0x01010101u * MIDDLE : 0));
-    }
-  }
-
-  // Bytes may borrow from each other on the way, since each ends between 0 and 255.
-  INLINE void combine_vectors() {
-    UNROLL for (auto& x : words) {
-      UNROLL for (int i = 0; i < VECTORS; i += 4) combine_four(x[i], x[i + 1], x[i + 2], x[i + 3]);
-      UNROLL for (int apart = 4; apart < VECTORS; apart *= 2)
-        UNROLL for (int i = 0; i < VECTORS; ++i)
-          if (!(i & apart)) combine_two(x[i], x[i + apart]);
-      x[0] -= 0x01010101u * MIDDLE;  // The plain sum needs the whole byte.
-    }
-  }
-
-  // Vectors v and v + 1 of the result, each item plus MAGIC. The whole warp must call this.
-  INLINE void finish(int v, float (&x)[2][VECTOR]) const {
-    UNROLL for (int n = 0; n < VECTOR / 2; ++n) {
-      uint32 sums[4];
-      asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9},"
-          " {%10, %10, %10, %10};"
-          : "=r"(sums[0]), "=r"(sums[1]), "=r"(sums[2]), "=r"(sums[3])
-          : "r"(words[0][v]), "r"(words[0][v + 1]), "r"(words[1][v]), "r"(words[1][v + 1]), "r"(signs(0, n)),
-            "r"(signs(1, n)), "r"(__float_as_uint(MAGIC)));
-      UNROLL for (int i = 0; i < 4; ++i) x[i / 2][2 * n + i % 2] = __uint_as_float(sums[i]);
-    }
-    // A constant in all the bytes turns into the first lane's first item.
-    const float is_first = lane_index() % 2 == 0;
-    UNROLL for (int i = 0; i < 2; ++i) x[i][0] = fmaf(is_first, -excess(v + i), x[i][0]);
-  }
-
- private:
-  static constexpr bool IS_SIGNED = F::ELEMENT == Element::SIGNED;
-  static constexpr int MIDDLE = 128;  // From vector 0 this reaches every result, and keeps differences positive.
-
-  // A mask picks every other nibble.
-  static CONSTEXPR int channel(int word, int byte) { return F::BITS == 4 ? 2 * byte + word : 4 * word + byte; }
-
-  // What the 16 bytes of two lanes' vector v hold beyond their elements' sums.
-  static CONSTEXPR int excess(int v) {
-    constexpr float ZERO = F::ZERO + F::HALF + (IS_SIGNED ? 1 << (F::BITS - 1) : 0);
-    return v == 0 ? int(ZERO * F::WIDTH) : MIDDLE * 2 * VECTOR;
-  }
-
-  // A row of mma's A has two keys, so B is two Hadamard matrices on a diagonal. Column c of product n goes to lane
-  // c / 2 of the four, as its channel 2n + c % 2.
-  static INLINE uint32 signs(int word, int n) {
-    const int from = lane_index() % 4, column = lane_index() / 4, to = column / 2;
-    uint32 even = 0, odd = 0;
-    UNROLL for (int byte = 0; byte < 4; ++byte) {
-      even |= (__popc(channel(word, byte) & 2 * n) % 2 ? 0xffu : 1) << 8 * byte;
-      odd |= (__popc(channel(word, byte) & (2 * n + 1)) % 2 ? 0xffu : 1) << 8 * byte;
-    }
-    return from / 2 != to / 2 ? 0 : (column % 2 ? odd : even) ^ (from & to & 1 ? 0xfefefefe : 0);
-  }
-
-  static INLINE void combine_two(uint32& a, uint32& b) {
-    const uint32 sum = a + b;
-    b = a - b, a = sum;
-  }
-
-  // An addition takes three terms, so two levels need only six. The compiler would regroup them into eight.
-  static INLINE void combine_four(uint32& a, uint32& b, uint32& c, uint32& d) {
-    asm("{.reg .b32 p, q, c, d; add.u32 p, %0, %1; sub.u32 q, %0, %1; mov.b32 c, %2; mov.b32 d, %3;"
-        " add.u32 %0, p, c; add.u32 %0, %0, d; add.u32 %1, q, c; sub.u32 %1, %1, d;"
-        " sub.u32 %2, p, c; sub.u32 %2, %2, d; sub.u32 %3, q, c; add.u32 %3, %3, d;}"
-        : "+r"(a), "+r"(b), "+r"(c), "+r"(d));
-  }
-};
-
-// ---- Rotated formats (common/rotation.h)
-//
-// A rotated row holds H (signs * x), where H is the orthonormal Hadamard matrix on each run of hadamard_size channels.
-// Where there are several runs, H also takes twice their mean from each: a reflection, which spreads a large run.
-// H is its own inverse. So attention rotates q as it would a key, and turns its output back by H and then the signs.
-
-// These are the Rudin-Shapiro signs, which spread even a constant row over all channels.
-CONSTEXPR bool is_negated(uint32 channel) {
-  uint32 pairs = channel & channel >> 1;
-  for (int shift = 8; shift > 0; shift /= 2) pairs ^= pairs >> shift;
-  return pairs & 1;
-}
-
 // ---- A producer's way from packed rows to a swizzled tile (cuda/hopper/tile_load.h)
 //
 // Two lanes share a key, and each takes a run of 32 channels from every panel. Eight lanes then store to all the banks.
@@ -2115,25 +1868,12 @@ struct TileDecode {
     UNROLL for (int run = 0; run < AHEAD; ++run) fetch(run);
   }
 
-  // No value that this thread will store is larger.
-  INLINE float bound(const Reader& reader) const {
-    static_assert(KNOWS_BOUND);
-    const float inner = Factors<F>(reader.tensor.scale).inner;
-    float step = 0;
-    UNROLL for (int run = 0; run < RUNS; run += F::SCALES_PER_ROW == 1 ? To::PANELS : 1)
-      UNROLL for (int v = 0; v < RUN_VECTORS; v += SAME_SCALE)
-        step = fmaxf(step, fabsf(Pairs::step(runs[run][v], inner)));
-    return step * Pairs::REACH;
-  }
-
   // The values are multiplied by `shrink`. If they stay rotated, this returns a bound on those that the thread stored.
   INLINE float finish(To& to, const Reader& reader, float shrink = 1) {
     const float inner = Factors<F>(reader.tensor.scale).inner * (shrink / HEADROOM);
     float largest = 0;
     UNROLL for (int i = 0; i < Places<S>::COUNT; ++i) {
-      if constexpr (ROTATES_BACK && ROTATES_CODES) rotate_codes(to, i, inner * Row::FACTOR);
-      else if constexpr (ROTATES_BACK) rotate_values(to, i, inner * Row::FACTOR);
-      else largest = fmaxf(largest, decode(to, i, inner));
+      if constexpr (!ROTATES_BACK) largest = fmaxf(largest, decode(to, i, inner));
     }
     return largest;
   }
@@ -2145,8 +1885,6 @@ struct TileDecode {
   static constexpr int LANE_CHANNELS = F::WIDTH / KEY_LANES;
   static constexpr int SAME_SCALE =  // This many vectors have the same scale.
       F::CHANNEL_BLOCK % (RUN_VECTORS * VECTOR) == 0 ? RUN_VECTORS : F::CHANNEL_BLOCK == 16 ? 2 : 1;
-  static constexpr bool ROTATES_CODES =
-      F::IS_INTEGER && F::IS_PRODUCT && F::SCALES_PER_ROW == 1 && CodeHadamard<F>::FITS;
   // Where a key's two lanes need the same scale and bias, each can load one, and they swap.
   // That costs a shuffle, so only MLA does it, to ask for each byte once.
   static constexpr bool SWAPS_SCALES =
@@ -2184,45 +1922,6 @@ struct TileDecode {
       }
     });
     return largest;
-  }
-
-  INLINE void rotate_values(To& to, int i, float inner) {
-    float x[LANE_CHANNELS / VECTOR][VECTOR];
-    for_vectors(i, [&](const Vector& vector, int panel, int v) {
-      Reader::decode(vector, first_vector(panel) + v, inner, x[panel * RUN_VECTORS + v]);
-    });
-    Row::rotate_scaled_back(reinterpret_cast<float(&)[LANE_CHANNELS]>(x));
-    UNROLL for (int n = 0; n < LANE_CHANNELS / VECTOR; ++n)
-      place(to, i, n / RUN_VECTORS, n % RUN_VECTORS) = packed(x[n]);
-  }
-
-  // The unscaled codes are rotated back exactly, and then multiplied by the row's one scale.
-  INLINE void rotate_codes(To& to, int i, float inner) {
-    CodeHadamard<F> row;
-    float step;
-    for_vectors(i, [&](const Vector& vector, int panel, int v) {
-      if (panel == 0 && v == 0) step = Pairs::step(vector, inner);
-      row.set(panel * RUN_VECTORS + v, vector.codes);
-    });
-    row.combine_vectors();
-    // Without its last two bits, the step times MAGIC is exact.
-    step = float_from_bits(__float_as_uint(step) & ~3u);
-    const float lane_step = float_from_bits(__float_as_uint(step) ^ threadIdx.x << 31);  // Odd lanes negate it.
-    UNROLL for (int first = 0; first < row.VECTORS; first += 2) {
-      float x[2][VECTOR];
-      row.finish(first, x);
-      UNROLL for (int n = first; n < first + 2; ++n) {
-        UNROLL for (int c = 0; c < VECTOR; ++c) {
-          const int channel = (n / RUN_VECTORS * KEY_LANES * RUN_VECTORS + n % RUN_VECTORS) * VECTOR + c;
-          const bool lanes_differ = is_negated(channel) != is_negated(channel + RUN_VECTORS * VECTOR);
-          const float own = lanes_differ ? lane_step : step, offset = own * row.MAGIC, sum = x[n % 2][c];
-          // With bfloat16's range, the offset could overflow.
-          if constexpr (TYPE == Type::BFLOAT16) x[n % 2][c] = (sum - row.MAGIC) * (is_negated(channel) ? -own : own);
-          else x[n % 2][c] = is_negated(channel) ? fmaf(sum, -own, offset) : fmaf(sum, own, -offset);
-        }
-        place(to, i, n / RUN_VECTORS, n % RUN_VECTORS) = packed(x[n % 2]);
-      }
-    }
   }
 
   static INLINE uint32 first_vector(int panel) { return (panel * KEY_LANES + threadIdx.x % KEY_LANES) * RUN_VECTORS; }
@@ -2430,29 +2129,11 @@ struct Producer {
       ++keys;
       if ((has_next = bool(keys))) k.start(k_rows, places = Places<S>(keys, has_bad_page));
       turns.v.acquire();
-      if constexpr (MAY_SHRINK<S>) finish_within_range(v, v_reader);
-      else v.finish(turns.v.stage(), v_reader);
+      if constexpr (!MAY_SHRINK<S>) v.finish(turns.v.stage(), v_reader);
       turns.v.template commit<v.IS_COPIED>();
     }
   }
 
-  template <class Load, class Reader>
-  INLINE void finish_within_range(Load& v, const Reader& reader) const {
-    float shrink = 1;
-    if constexpr (Load::KNOWS_BOUND) {
-      if (Barrier::any(v.bound(reader) > 65504)) shrink = ValuesNote::SHRINK;
-      v.finish(turns.v.stage(), reader, shrink);
-    } else {
-      bool overflows;
-      NO_UNROLL do {
-        pin(shrink);  // Otherwise the compiler copies the body for the second try.
-        if (shrink != 1) v.restart();
-        overflows = Barrier::any(v.finish(turns.v.stage(), reader, shrink) > 65504 && shrink == 1);
-        if (overflows) shrink = ValuesNote::SHRINK;
-      } while (overflows);
-    }
-    if (is_leader()) turns.v.note().is_shrunk = shrink != 1;
-  }
 };
 
 // ---- The warpgroups that multiply (cuda/hopper/prefill_consumer.h)
@@ -2644,8 +2325,6 @@ INLINE void consume(const Args& args, const Split& split, HopperShared<C>& share
 
   Consumer<C> consumer(args, tile, uniform<C::THREADS>(shared), warpgroup);
   consumer.template attend<C>();
-  if constexpr (Routed<typename C::V, true>::IS_INTERLEAVED) deinterleave(consumer.rows);
-  if constexpr (C::V::IS_ROTATED) Basis<typename C::V, 2, 4>::rotate_rows_back(consumer.rows);
   float factor = output_factor<C>(args, tile);
   if constexpr (IS_CACHE<C>) {
     using S = Unquantized<C>;

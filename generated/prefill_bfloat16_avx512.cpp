@@ -98,8 +98,8 @@ struct Args {
   int listed_blocks;  // Each list has this many entries.
   float k_tensor_scale;
   float v_tensor_scale;
-  int min_queries;  // a launch serves the requests that have from this many queries
-  int max_queries;  // up to this many
+  int min_queries;  // A launch serves only the requests that have at least this many queries.
+  int max_queries;  // It serves none that has more than this many.
 };
 static_assert(sizeof(Args) == 920, "Python packs this struct");
 
@@ -154,12 +154,6 @@ CONSTEXPR uint32 code_bit(uint32 channel) {
 }
 
 template <class F> CONSTEXPR int code_byte(uint32 channel) { return code_bit<F>(channel) / 8; }
-
-// The byte at which a block's scale or bias begins: in the row of codes for a record, and otherwise in its own row.
-template <class F, bool IS_BIAS = false>
-CONSTEXPR uint32 scale_byte(uint32 block) {
-  return F::RECORD_BYTES > 0 ? block * F::RECORD_BYTES + IS_BIAS * F::SCALE_BYTES : block * F::SCALE_BYTES;
-}
 
 // ---- The variant (common/attention.h)
 
@@ -485,7 +479,6 @@ INLINE V shuffle(V a, V b, Pick pick) {
 
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
-INLINE Floats absolute(Floats x) { return Floats(Ints(x) & 0x7fffffff); }
 INLINE float* floats_of(Floats* vectors) { return reinterpret_cast<float*>(vectors); }
 INLINE const float* floats_of(const Floats* vectors) { return reinterpret_cast<const float*>(vectors); }
 
@@ -543,11 +536,6 @@ INLINE Halves to_float16(Floats x) {
   return result;
 }
 
-INLINE Floats permute(Floats table, Ints index) {  // Only the index's low bits count.
-  Floats result;
-  asm("vpermps %2, %1, %0" : "=" VREG(result) : VREG(index), VREG(table));
-  return result;
-}
 // The low 16 bits of each lane.
 INLINE Halves narrow(Uints x) { return __builtin_convertvector(x, Halves); }
 
@@ -585,21 +573,8 @@ INLINE void store_floats(char* address, Floats x) {
   }
 }
 
-// Combines all lanes, and leaves the result in each.
-template <int DISTANCE = LANES / 2, class V, class Combine>
-INLINE V reduce(V x, Combine combine) {
-  x = combine(x, shuffle(x, x, [](int i) { return i ^ DISTANCE; }));
-  if constexpr (DISTANCE > 1) return reduce<DISTANCE / 2>(x, combine);
-  else return x;
-}
-
-// Magnitudes order as their bits do, with NaN above all others.
-INLINE Ints magnitude(Floats x) { return Ints(absolute(x)); }
 INLINE Ints maximum(Ints a, Ints b) { return a > b ? a : b; }
 INLINE Ints minimum(Ints a, Ints b) { return a < b ? a : b; }
-
-template <class V>
-INLINE V max_of_lanes(V x) { return reduce(x, [](V a, V b) INLINE_LAMBDA { return maximum(a, b); }); }
 
 // Transposes the 4 x 4 matrices that lie side by side in four vectors.
 template <class V>
@@ -620,44 +595,6 @@ INLINE void transpose(Floats (&x)[LANES]) {
       const Floats even = shuffle(a, b, [](int l) { return l / 4 * 8 + l % 4; });
       b = shuffle(a, b, [](int l) { return l / 4 * 8 + l % 4 + 4; }), a = even;
     }
-}
-
-// A cheap shuffle of two vectors stays within runs of this many lanes, or moves whole runs.
-constexpr int SHUFFLE_RUN = LANES;
-
-// Within each run of RUN lanes, the even units of two neighbours go to the first half of x, and the odd to the second.
-// A unit is UNIT lanes.
-template <int RUN, int UNIT, int N, class V>
-INLINE void unzip(V* x) {
-  const auto even = [](int i) {
-    const int from = i % RUN / UNIT * 2 * UNIT + i % UNIT;
-    return i / RUN * RUN + from % RUN + from / RUN * LANES;
-  };
-  V next[N];
-  UNROLL for (int n = 0; n < N / 2; n++) {
-    next[n] = shuffle(x[2 * n], x[2 * n + 1], even);
-    next[n + N / 2] = shuffle(x[2 * n], x[2 * n + 1], [=](int i) { return even(i) + UNIT; });
-  }
-  UNROLL for (int n = 0; n < N; n++) x[n] = next[n];
-}
-
-// The inverse.
-template <int RUN, int UNIT, int N, class V>
-INLINE void zip(V* x) {
-  const auto low = [](int i) { return i / RUN * RUN + i % RUN / (2 * UNIT) * UNIT + i % UNIT + i / UNIT % 2 * LANES; };
-  V next[N];
-  UNROLL for (int n = 0; n < N / 2; n++) {
-    next[2 * n] = shuffle(x[n], x[n + N / 2], low);
-    next[2 * n + 1] = shuffle(x[n], x[n + N / 2], [=](int i) { return low(i) + RUN / 2; });
-  }
-  UNROLL for (int n = 0; n < N; n++) x[n] = next[n];
-}
-
-// N vectors of interleaved values become N planes: lane l of x[n] is what was value l * N + n. N is a power of two.
-template <int N, class V>
-INLINE void deinterleave(V* x) {
-  if constexpr (N > 1 && SHUFFLE_RUN < LANES) zip<LANES, SHUFFLE_RUN, N>(x);
-  UNROLL for (int round = 1; round < N; round *= 2) unzip<SHUFFLE_RUN, 1, N>(x);
 }
 
 // ---- Threads (cpu/pool.h)
@@ -718,25 +655,6 @@ INLINE Floats unfused(Floats product) {
   return product;
 }
 
-// Below this, a short polynomial is as good as tanh.
-constexpr float SMALL_TANH = 0.25f;
-
-INLINE Floats tanh_over_x(Floats x) {
-  const Floats square = x * x;
-  return 1 + square * (-0.33333259f + square * (0.13325396f + square * -0.05158517f));
-}
-
-// This goes by way of expm1 to stay accurate near 0, where a large softcap puts every score.
-INLINE Floats tanh(Floats x) {
-  constexpr float ROUND = 0x1.8p23f + 127;  // Adding it leaves a biased exponent in the low bits.
-  const Floats exponent = maximum(splat(-40), absolute(x) * (-2 * LOG2_E));
-  const Floats rounded = exponent + ROUND, f = exponent - (rounded - ROUND);
-  const Floats power = Floats(Uints(rounded) << 23);
-  const Floats tail = 0.055503573f + f * (0.009618238f + f * (0.0013390735f + f * 0.00015403512f));
-  const Floats expm1 = power * (f * (0.6931472f + f * (0.24022649f + f * tail))) + (power - 1);
-  return Floats(Ints(absolute(expm1 / (2 + expm1))) | (Ints(x) ^ Ints(absolute(x))));
-}
-
 // ---- Decoding a row of any format, a vector at a time (cpu/rows.h)
 //
 // F is a struct of common/layout.h. `channel` is a multiple of LANES, so a vector never straddles a block, and COUNT is
@@ -744,46 +662,6 @@ INLINE Floats tanh(Floats x) {
 
 // A vector beside this one whose codes are in the row too, so that a load may overlap them.
 enum class Neighbour { NONE, NEXT, PREVIOUS };
-
-// Codes of fewer than 8 bits, each in the low bits of its lane, under whatever bits follow it.
-template <class F, int COUNT, Neighbour NEIGHBOUR>
-INLINE Uints load_narrow_codes(const char* row, unsigned channel) {
-  const char* first = row + code_byte<F>(channel);
-  if constexpr (F::RECORD_BYTES != 0) {
-    return load_widened<Uints, uint8>(first) >> code_bit<F>(channel) % 8;
-  } else {
-    constexpr int BYTES = ceil_div(COUNT * F::BITS, 8);
-    Vec<uint8> bytes;
-    asm("vmovdqu8 %1, %x0%{%2%}%{z%}"
-        : "=v"(bytes) : "m"(*reinterpret_cast<const Memory<BYTES>*>(first)), "Yk"(uint16((1 << BYTES) - 1)));
-    bytes = shuffle(bytes, bytes, [](int i) { return i / 4 * F::BITS / 8 + i % 2; });
-    return Uints(bytes) >> by_lane<Uints>([](unsigned i) { return i * F::BITS % 8; });
-  }
-}
-
-// The value of a code of at most 4 bits, less its zero.
-template <class F>
-constexpr float small_element(int code) {
-  code %= 1 << F::BITS;
-  if constexpr (F::ELEMENT == Element::TABLE) {
-    return F::level(code);
-  } else if constexpr (F::ELEMENT == Element::E2M1) {
-    constexpr float MAGNITUDES[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6};
-    return code < 8 ? MAGNITUDES[code] : -MAGNITUDES[code - 8];
-  } else {
-    return code - F::ZERO - F::HALF - (F::ELEMENT == Element::SIGNED ? code >> (F::BITS - 1) << F::BITS : 0);
-  }
-}
-
-template <class F, int FIRST = 0, int ENTRIES = 1 << F::BITS>
-INLINE Floats look_up(Ints codes) {
-  if constexpr (ENTRIES <= LANES) {
-    return permute(by_lane<Floats>([](int i) { return small_element<F>(FIRST + i); }), codes);
-  } else {
-    constexpr int HALF = ENTRIES / 2;
-    return (codes & HALF) != 0 ? look_up<F, FIRST + HALF, HALF>(codes) : look_up<F, FIRST, HALF>(codes);
-  }
-}
 
 // An E4M3 is a float16 of 1/256 its value, once its fields are moved into place. Adding 1 to the mantissa carries into
 // the top exponent bit just for the NaN code; there, the XOR also cancels the copy of the sign.
@@ -807,14 +685,8 @@ template <class F> constexpr float ELEMENT_FACTOR = F::ELEMENT == Element::E4M3 
 // (element(code) - ZERO - HALF) / ELEMENT_FACTOR. Lanes from COUNT on are finite.
 template <class F, int COUNT = LANES, Neighbour NEIGHBOUR = Neighbour::NONE>
 INLINE Floats load_elements(const char* row, int channel) {
-  constexpr bool SIGNED = F::ELEMENT == Element::SIGNED, INTEGER = SIGNED || F::ELEMENT == Element::UNSIGNED;
-  if constexpr (F::BITS < 8) {
-    const Uints codes = load_narrow_codes<F, COUNT, NEIGHBOUR>(row, channel);
-    constexpr bool IS_CONVERTED_FASTER = LANES == 8 && !SIGNED && F::ZERO + F::HALF == 0;  // AVX2's look-up is slow.
-    if constexpr (!INTEGER || (1 << F::BITS <= LANES && !IS_CONVERTED_FASTER)) return look_up<F>(Ints(codes));
-    else if constexpr (SIGNED) return to_floats(Ints(codes << (32 - F::BITS)) >> (32 - F::BITS));
-    else return to_floats(Ints(codes & ((1 << F::BITS) - 1))) - (F::ZERO + F::HALF);
-  } else if constexpr (COUNT < LANES) {
+  constexpr bool SIGNED = F::ELEMENT == Element::SIGNED;
+  if constexpr (COUNT < LANES) {
     char padded[VECTOR_BYTES] = {};
     __builtin_memcpy(padded, row + code_byte<F>(channel), COUNT * F::BITS / 8);
     return load_elements<F>(padded, 0);
@@ -829,29 +701,8 @@ INLINE Floats load_elements(const char* row, int channel) {
   }
 }
 
-// LANES consecutive scales or biases.
-template <Type TYPE, int COUNT = LANES>
-INLINE Floats load_scales(const char* address) {
-  if constexpr (COUNT < LANES) {
-    char padded[VECTOR_BYTES] = {};
-    __builtin_memcpy(padded, address, COUNT * size_of(TYPE));
-    return load_scales<TYPE>(padded);
-  } else if constexpr (TYPE == Type::FLOAT8_E4M3FN) {
-    return from_float16(e4m3_as_float16(load_widened<Halves, int8>(address))) * 256;
-  } else if constexpr (TYPE == Type::INT8) {  // A relative scale still lacks its block's unit.
-    const Floats root = to_floats(load_widened<Ints, int8>(address));
-    return root * absolute(root);
-  } else if constexpr (TYPE == Type::FLOAT8_E8M0FNU) {
-    const Ints bits = load_widened<Ints, uint8>(address) << 23;
-    return Floats(maximum(bits, ((bits == 255 << 23) & bits) | 0x400000));  // 0 is 2^-127 and 255 is NaN.
-  } else {
-    return load_floats<TYPE>(address);
-  }
-}
-
 template <int WIDTH> void rotate(Floats* row);  // Only branches that are compiled out name these.
 template <int WIDTH> void rotate_back(Floats* row);
-template <int WIDTH> struct BlockMean;
 
 // ---- Runs of keys that lie side by side (cpu/runs.h)
 //
@@ -1076,14 +927,6 @@ struct Dequantizer {
   Floats means[MEANS][IS_CENTRED ? F::WIDTH / LANES : 1];
 
   NOINLINE void load(const Tokens<C, F>& tokens) {
-    if constexpr (F::HAS_SCALE) gather<false>(scales, tokens);
-    if constexpr (F::HAS_BIAS) gather<true>(biases, tokens);
-    if constexpr (IS_CENTRED) load_means(tokens);
-    if constexpr (F::HAS_SCALE && (F::GAIN != 1 || (F::HAS_BIAS && ELEMENT_FACTOR<F> != 1)))
-      for_each(tokens, [&](int block, int v) INLINE_LAMBDA {
-        scales[block][v] *= F::GAIN;
-        if constexpr (F::HAS_BIAS) biases[block][v] /= ELEMENT_FACTOR<F>;
-      });
   }
 
   // Calls visit(block, v) for each vector that `load` has filled.
@@ -1122,83 +965,6 @@ struct Dequantizer {
     else return splat(floats_of((table + channel / F::CHANNEL_BLOCK)[v * LANES / F::CHANNEL_BLOCK])[token]);
   }
 
-  // This also gives the relative scales their units. A block with no present token may hold anything, and is not read.
-  INLINE void load_means(const Tokens<C, F>& tokens) {
-    using Stored = BlockMean<F::WIDTH>;
-    if (tokens.has_gaps()) __builtin_memset(means, 0, sizeof means);
-    for (int i = 0; i < tokens.page_count; i++) {
-      const auto& page = tokens.pages[i];
-      const char* row = page.rows[1];
-      for (int block = page.token / MEAN_BLOCK; block * MEAN_BLOCK < page.token + page.count; block++) {
-        const float step = qgen::load<float>(row + __builtin_offsetof(Stored, step)) / ELEMENT_FACTOR<F>;
-        const float unit = qgen::load<float>(row + __builtin_offsetof(Stored, scale_unit));
-        for (int v = 0; v < F::WIDTH / LANES; v++)
-          means[block][v] = to_floats(load_widened<Ints, int8>(row + v * LANES)) * step;
-        for (int v = block * MEAN_VECTORS; v < min((block + 1) * MEAN_VECTORS, tokens.vectors()); v++)
-          scales[0][v] *= unit;
-        row += tokens.strides[1];
-      }
-    }
-  }
-
-  // There is a row for each block of tokens. This clears those that no present token fills.
-  template <class Row>
-  static INLINE void clear_gaps(Row* rows, const Tokens<C, F>& tokens) {
-    if (!tokens.has_gaps()) return;
-    const int begin = tokens.present.begin / TOKEN_BLOCK;
-    const int end = Spec::KEY_BLOCKS && !ALONG_TOKENS ? 0 : ceil_div(tokens.present.end, TOKEN_BLOCK);
-    const int all = ceil_div(tokens.vectors() * LANES, TOKEN_BLOCK);
-    if (begin > 0) __builtin_memset(rows, 0, begin * sizeof(Row));
-    if (end < all) __builtin_memset(rows + end, 0, (all - end) * sizeof(Row));
-  }
-
-  template <bool IS_BIAS>
-  static INLINE void gather(Floats (&table)[BLOCKS][VECTORS], const Tokens<C, F>& tokens) {
-    constexpr int BYTES = F::SCALE_BYTES;
-    const int64 stride = tokens.strides[IS_BIAS];
-    const auto for_pages = [&](auto visit) INLINE_LAMBDA {
-      for (int i = 0; i < tokens.page_count; i++)
-        visit(tokens.pages[i].token, tokens.pages[i].count, tokens.pages[i].rows[IS_BIAS]);
-    };
-    if constexpr (ALONG_TOKENS) {
-      clear_gaps(table, tokens);
-      for_pages([&](int token, int count, const char* row) INLINE_LAMBDA {
-        for (int block = token / TOKEN_BLOCK; block * TOKEN_BLOCK < token + count; block++, row += stride)
-          for_steps<F::WIDTH>([&](int channel, auto width) INLINE_LAMBDA {
-            table[block][channel / LANES] = load_scales<F::SCALE, width.VALUE>(row + channel * BYTES);
-          });
-      });
-    } else {
-      // A token's few scales are copied together and parted by shuffles. Any other number is parted one by one.
-      constexpr int TOGETHER = !F::RECORD_BYTES && 8 % BLOCKS == 0 ? BLOCKS : 1, PLANES = BLOCKS / TOGETHER;
-      alignas(CACHE_LINE) char copies[PLANES][C::KEYS][TOGETHER * BYTES];
-      const auto copy = [&](int token, const char* row) INLINE_LAMBDA {
-        UNROLL for (int plane = 0; plane < PLANES; plane++)
-          __builtin_memcpy(copies[plane][token], row + scale_byte<F, IS_BIAS>(plane), TOGETHER * BYTES);
-      };
-      if constexpr (F::RECORD_BYTES != 0) {
-        for (int token = 0; token < C::KEYS; token++) copy(token, tokens.codes[token]);
-      } else {
-        for (auto& plane : copies) clear_gaps(plane, tokens);
-        for_pages([&](int token, int count, const char* row) INLINE_LAMBDA {
-          int i = 0;
-          if (PLANES == 1 && stride == BLOCKS * BYTES)
-            for (; i + 16 <= count; i += 16)
-              __builtin_memcpy(copies[0][token + i], row + i * BLOCKS * BYTES, 16 * BLOCKS * BYTES);
-          for (; i < count; i++) copy(token + i, row + i * stride);
-        });
-      }
-      NO_UNROLL for (int plane = 0; plane < PLANES; plane++)
-        for (int v = 0, vectors = tokens.vectors(); v < vectors; v++) {
-          Floats x[TOGETHER];
-          UNROLL for (int i = 0; i < TOGETHER; i++)
-            x[i] = load_scales<F::SCALE>(copies[plane][v * LANES] + i * LANES * BYTES);
-          if constexpr (TOGETHER == LANES) transpose(x);
-          else deinterleave<TOGETHER>(x);
-          UNROLL for (int i = 0; i < TOGETHER; i++) table[plane + i][v] = x[i];
-        }
-    }
-  }
 };
 
 // ---- The online softmax (cpu/softmax.h)
@@ -1290,18 +1056,6 @@ INLINE void load_q(Floats* q, const Args& args, const RowTile& tile, int row, fl
   for_steps<Spec::HEAD_DIM>([&](int channel, auto count) INLINE_LAMBDA {
     q[channel / LANES] = load_floats<Spec::Q_TYPE, count.VALUE>(address + channel * size_of(Spec::Q_TYPE)) * factor;
   });
-}
-
-// Most caps are far above every score.
-inline void cap_scores(Floats* scores, int count, float cap) {
-  const float inverse = 1 / cap;
-  Ints magnitudes = {};
-  for (int i = 0; i < count; i++) magnitudes = maximum(magnitudes, magnitude(scores[i]));
-  if (Floats(max_of_lanes(magnitudes))[0] * inverse < SMALL_TANH) {
-    for (int i = 0; i < count; i++) scores[i] *= tanh_over_x(scores[i] * inverse);
-  } else {
-    for (int i = 0; i < count; i++) scores[i] = tanh(scores[i] * inverse) * cap;
-  }
 }
 
 // ---- Matrix products in registers (cpu/gemm.h)
@@ -1849,7 +1603,6 @@ struct Prefill {
   // Turns the scores of the rows in vector n into weights, and returns the factors that rescale their sums.
   NOINLINE Floats online_softmax(Floats* x, const Args& args, const RowTile& tile, const Tile& keys, int n,
                                  Span tokens) {
-    if constexpr (Spec::SOFTCAP) cap_scores(x + tokens.begin, tokens.end - tokens.begin, args.softcap);
     adjuster.adjust(x, args, tile, keys, n * LANES, tokens);
     if constexpr (IS_SPARSE) {
       keys.hide_by_rows(x, n, tokens);

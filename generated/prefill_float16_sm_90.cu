@@ -9,7 +9,6 @@
 
 namespace qgen {
 
-using int8 = signed char;
 using uint8 = unsigned char;
 using uint16 = unsigned short;
 using int32 = int;
@@ -148,14 +147,6 @@ CONSTEXPR uint32 code_bit(uint32 channel) {
   if constexpr (F::RECORD_BYTES == 0) return channel * F::BITS;
   const uint32 first = 8 * (channel / 32 * F::RECORD_BYTES + F::HEADER_BYTES);
   return first + (HAS_SPLIT_NIBBLES<F> ? channel % 16 * 8 + channel % 32 / 16 * 4 : channel % 32 * F::BITS);
-}
-
-template <class F> CONSTEXPR int code_byte(uint32 channel) { return code_bit<F>(channel) / 8; }
-
-// The byte at which a block's scale or bias begins: in the row of codes for a record, and otherwise in its own row.
-template <class F, bool IS_BIAS = false>
-CONSTEXPR uint32 scale_byte(uint32 block) {
-  return F::RECORD_BYTES > 0 ? block * F::RECORD_BYTES + IS_BIAS * F::SCALE_BYTES : block * F::SCALE_BYTES;
 }
 
 // ---- The variant (common/attention.h)
@@ -401,22 +392,6 @@ struct KeyTile {
     return {is_in_pool ? int(entry.low) : -1, entry.slot};
   }
 
-  // Calls visit(i, count, place) for each run of present keys that lie side by side, from key first_key + i on.
-  template <class Visit>
-  INLINE void for_pages(Visit visit) const {
-    auto [i, end] = present();
-    if constexpr (C::PAGED) {
-      const int page_size = args.page_size;
-      int entry = uint32(first_key + i) / page_size, slot = uint32(first_key + i) % page_size;
-      for (int count; i < end; i += count, entry++, slot = 0) {
-        count = min(page_size - slot, end - i);
-        visit(i, count, place(load_entry(entry, slot)));
-      }
-    } else if (i < end) {
-      visit(i, end - i, Place{tile.request.index, first_key + i});
-    }
-  }
-
  private:
   INLINE PageEntry load_entry(uint32 entry, int slot) const {
     const char* number = args.page_table.at(tile.request.index, entry);
@@ -437,25 +412,6 @@ INLINE int lane_index() { return threadIdx.x % WARP_SIZE; }
 INLINE int warp_index() { return threadIdx.x / WARP_SIZE; }
 INLINE uint32 shared_address(const void* pointer) { return uint32(__cvta_generic_to_shared(pointer)); }
 
-// (x & mask) ^ bits
-INLINE uint32 and_xor(uint32 x, uint32 mask, uint32 bits) {
-  uint32 result;
-  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(x), "r"(mask), "r"(bits));
-  return result;
-}
-
-// Each nibble of the selector picks one of the eight bytes of (low, high); its top bit asks for that byte's sign.
-INLINE uint32 prmt(uint32 low, uint32 high, uint32 selector) {
-  uint32 result;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
-  return result;
-}
-
-// Conversions are slow. A byte at the end of 2^23's mantissa adds its value. Flipping its sign makes it unsigned.
-INLINE float signed_byte(uint32 word, int index) {
-  return float_from_bits(prmt(word ^ 0x80808080, 0x4b000000, 0x7440 + index)) - (0x1p23f + 128);
-}
-
 INLINE float ex2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -472,17 +428,6 @@ INLINE float fast_tanh(float x) {
   const float square = x * x;
   const float series = fmaf(x * square, fmaf(square, 2.0f / 15, -1.0f / 3), x);
   return square < 0.02f ? series : fmaf(reciprocal(ex2(x * (2 * LOG2_E)) + 1), -2.0f, 1.0f);
-}
-
-// Correctly rounded, never fused, and keeping the subnormals that CuPy's -ftz=true flushes in plain arithmetic.
-INLINE float ieee_multiply(float a, float b) {
-  asm("mul.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
-}
-
-INLINE float ieee_add(float a, float b) {
-  asm("add.rn.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
 }
 
 // Over the lanes whose indices differ only in the bits from FIRST up to, but without, LAST. Every lane gets the result.
@@ -573,11 +518,6 @@ INLINE uint16 narrow(float x) {
   return bits;
 }
 
-template <Type TYPE>
-INLINE float widen(uint16 bits) {
-  return TYPE == Type::FLOAT16 ? half_to_float(bits) : float_from_bits(uint32(bits) << 16);
-}
-
 // Two 16-bit floats in a register.
 template <Type TYPE>
 INLINE uint32 pack(float low, float high) {
@@ -600,99 +540,12 @@ INLINE void store_pair(void* address, float low, float high) {
   else store<uint32>(address, pack<TYPE>(low, high));
 }
 
-// The small floats are float16 with fewer bits, so a shift and a power of two decode them, subnormals included.
-INLINE float e2m1_to_float(uint32 code) { return half_to_float((code & 8) << 12 | (code & 7) << 9) * 0x1p14f; }
-INLINE float e5m2_to_float(uint32 code) { return half_to_float(code << 8); }
-
-INLINE float e4m3_to_float(uint32 code) {
-  return (code & 0x7f) == 0x7f ? NOT_A_NUMBER : half_to_float((code & 0x80) << 8 | (code & 0x7f) << 7) * 0x1p8f;
-}
-
-// Code 0 is 2^-127, a subnormal: only ieee_multiply keeps it.
-INLINE float e8m0_to_float(uint32 code) {
-  return float_from_bits(code == 0xff ? 0x7fffffffu : max(code << 23, 1u << 22));
-}
-
-// A scale, a bias or an unquantized value, from its bits or its address.
-template <Type TYPE>
-INLINE float scale_from_bits(uint32 bits) {
-  if constexpr (TYPE == Type::FLOAT8_E8M0FNU) return e8m0_to_float(bits);
-  else if constexpr (TYPE == Type::INT8) return int8(bits) * fabsf(int8(bits));  // It still lacks its block's unit.
-  else if constexpr (TYPE == Type::FLOAT8_E4M3FN) return e4m3_to_float(bits);
-  else if constexpr (TYPE == Type::FLOAT32) return float_from_bits(bits);
-  else return widen<TYPE>(bits);
-}
-
-template <Type TYPE>
-INLINE float load_scale(const char* address) {
-  if constexpr (size_of(TYPE) == 1) return scale_from_bits<TYPE>(load<uint8>(address));
-  else if constexpr (size_of(TYPE) == 2) return scale_from_bits<TYPE>(load<uint16>(address));
-  else return load<float>(address);
-}
-
 // ---- Decoding one value of any format (cuda/elements.h)
-
-// A tree of selects over 2^BITS levels from FIRST on. An array indexed at run time would lie in local memory.
-template <class F, int BITS, int FIRST = 0>
-INLINE float select_level(uint32 code) {
-  if constexpr (BITS == 0) {
-    constexpr float LEVEL = F::level(FIRST);
-    return LEVEL;
-  } else {
-    constexpr int HALF = 1 << (BITS - 1);
-    const float low = select_level<F, BITS - 1, FIRST>(code), high = select_level<F, BITS - 1, FIRST + HALF>(code);
-    return code & HALF ? high : low;
-  }
-}
-
-// element(code) - ZERO - HALF, for a code with no stray bits above it.
-template <class F>
-INLINE float element_of(uint32 code) {
-  if constexpr (F::ELEMENT == Element::UNSIGNED) return float(int(code)) - (F::ZERO + F::HALF);
-  else if constexpr (F::ELEMENT == Element::SIGNED) return float(int(code << (32 - F::BITS)) >> (32 - F::BITS));
-  else if constexpr (F::ELEMENT == Element::E2M1) return e2m1_to_float(code);
-  else if constexpr (F::ELEMENT == Element::E4M3) return e4m3_to_float(code);
-  else if constexpr (F::ELEMENT == Element::E5M2) return e5m2_to_float(code);
-  else if constexpr (F::ELEMENT == Element::FLOAT16) return widen<Type::FLOAT16>(code);
-  else if constexpr (F::ELEMENT == Element::BFLOAT16) return widen<Type::BFLOAT16>(code);
-  else if constexpr (F::ELEMENT == Element::FLOAT32) return float_from_bits(code);
-  else return select_level<F, F::BITS>(code);
-}
-
-// The code of one channel. Reads only the bytes that hold it.
-template <class F>
-INLINE uint32 code_at(const char* row, int channel) {
-  const uint32 bit = code_bit<F>(channel);
-  if constexpr (F::BITS == 32) return load<uint32>(row + bit / 8);
-  if constexpr (F::BITS == 16) return load<uint16>(row + bit / 8);
-  uint32 bits = load<uint8>(row + bit / 8);
-  if (8 % F::BITS != 0 && bit % 8 + F::BITS > 8) bits |= load<uint8>(row + bit / 8 + 1) << 8;
-  return bits >> bit % 8 & ~0u >> (32 - F::BITS);
-}
 
 // Where one token's parts begin, in global or shared memory. Parts that the format lacks are never read.
 struct PackedRow {
   const char *codes, *scales, *biases;
 };
-
-// Where a channel's scale or bias lies.
-template <class F, bool IS_BIAS = false>
-INLINE const char* scale_address(const PackedRow& row, uint32 channel) {
-  const char* start = F::RECORD_BYTES > 0 ? row.codes : IS_BIAS ? row.biases : row.scales;
-  return start + scale_byte<F, IS_BIAS>(channel / F::CHANNEL_BLOCK);
-}
-
-// One decoded value. The tensor scale is a factor on both the block's scale and its bias.
-template <class F>
-INLINE float value_at(const PackedRow& row, int channel, float tensor_scale) {
-  float step = tensor_scale;
-  if constexpr (F::HAS_SCALE) step = ieee_multiply(load_scale<F::SCALE>(scale_address<F>(row, channel)), step);
-  float value = ieee_multiply(element_of<F>(code_at<F>(row.codes, channel)), step);
-  if constexpr (F::GAIN != 1) value = ieee_multiply(value, F::GAIN);
-  if constexpr (F::HAS_BIAS)
-    value = ieee_add(value, ieee_multiply(load_scale<F::SCALE>(scale_address<F, true>(row, channel)), tensor_scale));
-  return value;
-}
 
 // ---- Finishing a row (cuda/rows.h)
 
@@ -1146,16 +999,6 @@ INLINE RowTile numbered_tile(const Args& args, uint32 number, int kv_head) {
   return row_tile<C>(args, request, kv_head, first_row_of<C>(args, request, own));
 }
 
-// Counts the requests before `end` that this launch serves. The whole warp must call this.
-INLINE int count_served(const Args& args, int end) {
-  int count = 0;
-  for (int first = 0; first < end; first += WARP_SIZE) {
-    const int index = first + lane_index();
-    count += __popc(__ballot_sync(ALL_LANES, index < end && load_request(args, index).queries >= args.min_queries));
-  }
-  return count;
-}
-
 // Calls attend(split) for this block's split, if it has one.
 template <class C, class Attend>
 INLINE void for_splits(const Args& args, Attend attend) {
@@ -1165,13 +1008,7 @@ INLINE void for_splits(const Args& args, Attend attend) {
   const Request& request = whole.request;
   const int index = request.index;
 
-  // A padded batch is planned as if it had one long request. If it has more, they share that one's splits.
   int splits = args.splits, earlier_requests = index;
-  if (IS_CACHE<C> && !args.cu_seqlens_q.data && args.min_queries > 0 && splits > 1) {
-    splits = max(splits / count_served(args, args.batch), 1), earlier_requests = count_served(args, index);
-    if (blockIdx.y >= splits) return;
-  }
-
   const int64 earlier_queries = args.cu_seqlens_q.data ? request.first_query : int64(earlier_requests) * args.q_len;
   const int64 row = (earlier_queries * args.kv_heads + kv_head * request.queries) * Spec::GQA + whole.first_row;
   const RowTile tile = split_of<C>(whole, blockIdx.y, splits);
@@ -1306,60 +1143,6 @@ struct Reader {
   template <class CachePlace>
   INLINE PackedRow row(CachePlace place) const { return F::row(place); }
 
-  INLINE static Vector fetch(const PackedRow& row, uint32 index) {
-    Vector vector;
-    vector.codes.fetch(row.codes + (F::RECORD_BYTES > 0 ? code_byte<F>(index * VECTOR) : index * CODE_BYTES));
-    if constexpr (F::HAS_SCALE) vector.scales.fetch(scale_address<F>(row, index * VECTOR));
-    if constexpr (F::HAS_BIAS) vector.biases.fetch(scale_address<F, true>(row, index * VECTOR));
-    if constexpr (F::MEAN_BLOCK > 0) {
-      vector.mean.fetch(row.biases + index * VECTOR);
-      vector.units.fetch(row.biases + F::WIDTH);
-    }
-    return vector;
-  }
-
-  INLINE static void decode(const Vector& vector, uint32 index, float tensor_scale, float (&values)[VECTOR]) {
-    UNROLL for (int i = 0; i < VECTOR; ++i) {
-      const int bit = IS_ALONG_TOKENS ? 8 * F::SCALE_BYTES * i : 0;
-      float step = tensor_scale, bias = 0;
-      if constexpr (F::MEAN_BLOCK > 0) step *= float_from_bits(vector.units.parts[1]);
-      if constexpr (F::HAS_SCALE) step = ieee_multiply(scale(vector.scales, bit), step);
-      if constexpr (F::HAS_BIAS) bias = scale(vector.biases, bit) * tensor_scale;
-      if constexpr (F::GAIN != 1) step *= F::GAIN;
-      // A bias can cancel the product, and leave only its rounding. With a 16-bit scale there is none.
-      const float x = element(vector, index, i);
-      values[i] = !F::HAS_BIAS ? x * step : F::SCALE_BYTES == 4 ? __fmul_rn(x, step) + bias : fmaf(x, step, bias);
-      if constexpr (F::MEAN_BLOCK > 0) {
-        const float mean_step = float_from_bits(vector.units.parts[0]) * tensor_scale;
-        values[i] = fmaf(signed_byte(vector.mean.parts[i / 4], i % 4), mean_step, values[i]);
-      }
-    }
-  }
-
- private:
-  template <class Scales>
-  INLINE static float scale(const Scales& scales, int bit) {
-    return scale_from_bits<F::SCALE>(scales.from(bit, 8 * F::SCALE_BYTES) & ~0u >> (32 - 8 * max(1, F::SCALE_BYTES)));
-  }
-
-  INLINE static float element(const Vector& vector, uint32 index, int i) {
-    constexpr uint32 ONES = ~0u >> (32 - F::BITS);
-    constexpr bool IS_SIGNED = F::ELEMENT == Element::SIGNED;
-    const int bit = i * CODE_STRIDE, nibble = HAS_SPLIT_NIBBLES<F> ? code_bit<F>(index * VECTOR) % 8 : 0;
-    if constexpr (IS_SIGNED || F::ELEMENT == Element::UNSIGNED) {
-      // Conversions are slow. A code at bit `low` of the mantissa, under an exponent of 23 - low, adds its own value.
-      // Flipping a sign bit makes a code unsigned.
-      constexpr int OFFSET = IS_SIGNED ? 1 << (F::BITS - 1) : F::ZERO;
-      const int low = bit % 16;
-      const uint32 field = vector.codes.from(bit - low, low + CODE_STRIDE) >> nibble;
-      const uint32 exponent = (127 + 23 - low) << 23, sign = IS_SIGNED ? OFFSET << low : 0;
-      const float with_magic = float_from_bits(and_xor(field, ONES << low, exponent | sign));
-      const float offset = (1 << (23 - low)) + OFFSET;
-      return F::HALF > 0 && low == 0 ? with_magic - offset - F::HALF : with_magic - (offset + F::HALF);
-    } else {
-      return element_of<F>(vector.codes.from(bit, CODE_STRIDE) >> nibble & ONES);
-    }
-  }
 };
 
 // ---- Tiles of q, K and V in shared memory, in q's type (cuda/prefill_tiles.h)
@@ -1420,37 +1203,10 @@ struct TileLoad {
 
   INLINE void finish(To& to, const Reader& reader) const {
     if (is_idle) return cp_async_wait<0>();
-    if constexpr (ROTATES_BACK)
-      UNROLL for (int i = 0; i < THREAD_KEYS; ++i) finish_rotated(to, reader, i);
-    else if constexpr (!IS_COPIED)
-      for_vectors([&](int i, int j, int vector, bool is_whole) {
-        float x[VECTOR] = {};
-        if (is_whole) reader.decode(vectors[i][j], vector, reader.tensor.scale / HEADROOM, x);
-        else if (vector * VECTOR < F::WIDTH)
-          UNROLL for (int c = 0; c < F::WIDTH % VECTOR; ++c)
-            x[c] = value_at<F>(rows[i], vector * VECTOR + c, reader.tensor.scale / HEADROOM);
-        to.vectors[key(i)][vector] = packed(x);
-      });
     cp_async_wait<0>();
   }
 
-  // This is `finish` for rows that stay rotated, whose values may be 16 times the originals. A tile that would pass
-  // float16's range is multiplied by SHRINK, and then this returns true. The whole block must call it.
   static constexpr float SHRINK = 1.0f / 16;
-  INLINE bool finish_within_range(To& to, const Reader& reader) const {
-    static_assert(F::WIDTH <= 256);
-    float x[THREAD_KEYS][KEY_VECTORS][VECTOR] = {}, largest = 0;
-    for_vectors([&](int i, int j, int vector, bool is_whole) {
-      if (is_whole) reader.decode(vectors[i][j], vector, reader.tensor.scale / HEADROOM, x[i][j]);
-      UNROLL for (const float each : x[i][j]) largest = fmaxf(largest, fabsf(each));
-    });
-    const bool is_shrunk = __syncthreads_or(largest > 65504);
-    for_vectors([&](int i, int j, int vector, bool) {
-      UNROLL for (float& each : x[i][j]) each *= is_shrunk ? SHRINK : 1;
-      to.vectors[key(i)][vector] = packed(x[i][j]);
-    });
-    return is_shrunk;
-  }
 
  private:
   static INLINE uint4 packed(const float* x) {
@@ -1458,18 +1214,6 @@ struct TileLoad {
     return {pack<TYPE>(x[0], x[1]), pack<TYPE>(x[2], x[3]), pack<TYPE>(x[4], x[5]), pack<TYPE>(x[6], x[7])};
   }
 
-  INLINE void finish_rotated(To& to, const Reader& reader, int own) const {
-    using Row = Basis<F, VECTOR, KEY_THREADS>;
-    float x[KEY_VECTORS][VECTOR] = {};
-    const float factor = reader.tensor.scale * (Row::FACTOR / HEADROOM);
-    for_vectors([&](int i, int j, int vector, bool is_whole) {
-      if (i == own && is_whole) reader.decode(vectors[i][j], vector, factor, x[j]);
-    });
-    Row::rotate_scaled_back(reinterpret_cast<float(&)[KEY_VECTORS * VECTOR]>(x));
-    for_vectors([&](int i, int j, int vector, bool) {
-      if (i == own) to.vectors[key(i)][vector] = packed(x[j]);
-    });
-  }
 };
 
 // ---- is_kept in stages (cuda/terms.h)

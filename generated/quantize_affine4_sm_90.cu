@@ -188,10 +188,8 @@ using Int = int;
 using Bool = bool;
 
 INLINE Real real(float x) { return {x}; }
-INLINE Int integer(int x) { return x; }
 INLINE Int bits_of(Real x) { return __float_as_int(x.value); }
 INLINE Real from_bits(Int bits) { return {__int_as_float(bits)}; }
-INLINE Int lower(Int x, Int y) { return min(x, y); }
 INLINE Int higher(Int x, Int y) { return max(x, y); }
 INLINE Int wrapping_add(Int x, int y) { return uint32(x) + uint32(y); }
 
@@ -251,7 +249,6 @@ INLINE Real clip(Real x, float bound) {
 
 // The bits of the nearest float16, bfloat16 or float32, and its value.
 template <Type TYPE> INLINE Int bits_as(Real x) { return TYPE == Type::FLOAT32 ? bits_of(x) : narrow<TYPE>(x.value); }
-template <Type TYPE> INLINE Real nearest(Real x) { return {widen<TYPE>(narrow<TYPE>(x.value))}; }
 
 namespace exact {
 // A NaN stays. Which zero a tie of zeros gives is open.
@@ -277,7 +274,6 @@ INLINE Bool where(Bool condition, Bool x, Bool y) { return condition ? x : y; }
 
 INLINE Real absolute(Real x) { return from_bits(bits_of(x) & MAGNITUDE); }
 INLINE Real negative(Real x) { return from_bits(bits_of(x) ^ SIGN); }
-INLINE Real copysign(Real x, Real y) { return from_bits((bits_of(x) & MAGNITUDE) | (bits_of(y) & SIGN)); }
 INLINE Bool isnan(Real x) { return x != x; }
 INLINE Bool isinf(Real x) { return absolute(x) == real(INF); }
 
@@ -291,29 +287,6 @@ INLINE Real saturate(Real x) {
                                                 : 0x1p127f);
 }
 
-// The power of two whose last place is that of a small float next to `magnitude`. Adding it rounds to that place.
-template <int MANTISSA_BITS, int LEAST_EXPONENT>
-INLINE Int rounder(Real magnitude) {
-  return higher(bits_of(magnitude) & EXPONENT, integer((127 + LEAST_EXPONENT) << 23)) + ((23 - MANTISSA_BITS) << 23);
-}
-
-template <Type TYPE>
-INLINE Real round_to(Real unbounded) {
-  const Real x = saturate<TYPE>(unbounded);
-  if constexpr (TYPE == Type::FLOAT32) {
-    return x;
-  } else if constexpr (TYPE == Type::FLOAT8_E4M3FN) {
-    const Real big = from_bits(rounder<3, -6>(x));
-    return copysign(absolute(x) + big - big, x);
-  } else if constexpr (TYPE == Type::FLOAT8_E8M0FNU) {
-    constexpr int LEAST = 1 << 22;  // This is 2^-127, a subnormal.
-    const Int bits = lower(bits_of(x) & MAGNITUDE, integer(EXPONENT));
-    return isnan(x) ? x : from_bits(bits > LEAST ? (bits + 0x7fffff) & EXPONENT : integer(LEAST));
-  } else {
-    return nearest<TYPE>(x);
-  }
-}
-
 }  // namespace exact
 
 // ---- From values to codes (common/encoder.h)
@@ -323,31 +296,9 @@ INLINE Real round_to(Real unbounded) {
 // A tie has an even last bit, so setting that bit pushes ties, and only ties, over the edge.
 template <class F> INLINE Real break_ties(Real x) { return F::TIES_AWAY ? from_bits(bits_of(x) | 1) : x; }
 
-// The code of a small float of the given magnitude, which must be in range.
-template <int MANTISSA_BITS, int LEAST_EXPONENT>
-INLINE Int small_float(Real magnitude) {
-  // The sum's low bits count steps within the binade, its implicit one included, and the binades below are added to
-  // that. The constant that makes the least binade count 0 rides in the rounder. It is even, so ties go as they would.
-  constexpr int LEAST_BINADE = (127 + LEAST_EXPONENT + 23 - MANTISSA_BITS) << MANTISSA_BITS;
-  const Int big = exact::rounder<MANTISSA_BITS, LEAST_EXPONENT>(magnitude) + (-LEAST_BINADE & 0xff);
-  return bits_of(magnitude + from_bits(big)) + (big >> (23 - MANTISSA_BITS));
-}
-
-template <int MANTISSA_BITS, int LEAST_EXPONENT>
-INLINE Int float8(Real x, float largest) {
-  // A NaN passes the first bound. The second makes it the number whose code would be 0x7f, which is NaN's.
-  constexpr int ALL_ONES = (0x7f + ((126 + LEAST_EXPONENT) << MANTISSA_BITS)) << (23 - MANTISSA_BITS);
-  const Real magnitude = exact::absolute(x), bounded = real(largest) < magnitude ? real(largest) : magnitude;
-  const Int code = small_float<MANTISSA_BITS, LEAST_EXPONENT>(from_bits(lower(bits_of(bounded), integer(ALL_ONES))));
-  return code | (bits_of(x) >> 24 & 0x80);
-}
-
 template <Type TYPE>
 INLINE Int stored_scale(Real x) {
-  if constexpr (TYPE == Type::FLOAT8_E4M3FN) return float8<3, -6>(x, 448);
-  else if constexpr (TYPE == Type::FLOAT8_E8M0FNU) return bits_of(exact::round_to<TYPE>(x)) >> 23;
-  else if constexpr (TYPE == Type::INT8) return bits_of(x);  // A later pass makes it relative.
-  else return bits_as<TYPE>(exact::saturate<TYPE>(x));
+  return bits_as<TYPE>(exact::saturate<TYPE>(x));
 }
 
 template <class F>
@@ -355,18 +306,6 @@ INLINE Int nearest_code(Real x) {
   const Real number = exact::isnan(x) ? real(0) : x;
   if constexpr (F::ELEMENT == Element::TABLE) {
     return F::nearest_level(number);
-  } else if constexpr (F::BITS > 8) {
-    constexpr Type TYPE = F::BITS == 32                    ? Type::FLOAT32
-                          : F::ELEMENT == Element::FLOAT16 ? Type::FLOAT16
-                                                           : Type::BFLOAT16;
-    return bits_as<TYPE>(exact::isinf(x) ? x : exact::saturate<TYPE>(x));
-  } else if constexpr (F::ELEMENT == Element::E4M3) {
-    return float8<3, -6>(x, 448);
-  } else if constexpr (F::ELEMENT == Element::E5M2) {
-    return float8<2, -14>(x, F::SATURATES ? 57344 : 65536);
-  } else if constexpr (F::ELEMENT == Element::E2M1) {
-    const Int code = small_float<1, 0>(break_ties<F>(at_most(at_least(exact::absolute(x), 0), 6)));
-    return x < real(0) ? code | 8 : code;
   } else {
     constexpr int CODES = 1 << F::BITS % 32, LOWEST = F::ELEMENT == Element::SIGNED ? -CODES / 2 : 0;
     const Real inside = at_most(at_least(LOWEST == 0 ? x : number, LOWEST), LOWEST + CODES - 1);
@@ -396,40 +335,6 @@ INLINE Real block_max(Blocks& blocks, Term term) {
 template <class Blocks, class Term>
 INLINE Real block_min(Blocks& blocks, Term term) {
   return exact::negative(block_max(blocks, [&](Real x, auto own) { return exact::negative(term(x, own)); }));
-}
-
-// Adds up to MOST terms, which come in order: neighbours in pairs, then those sums, and so on. It counts in binary, and
-// each set bit of the count has a sum that waits for its neighbour. In an unrolled loop only the additions remain.
-template <int MOST>
-struct PairwiseSum {
-  static CONSTEXPR int digits(int count) { return count > 1 ? 1 + digits(count / 2) : 1; }
-  static constexpr int LEVELS = digits(MOST);
-  Real waiting[LEVELS] = {};
-  int count = 0;
-
-  INLINE void add(Real term) {
-    bool carries = true;
-    UNROLL for (int level = 0; level < LEVELS; level++) {
-      if (!carries) continue;
-      carries = count >> level & 1;
-      if (carries) term = waiting[level] + term;
-      else waiting[level] = term;
-    }
-    count++;
-  }
-
-  INLINE Real total() const {
-    Real sum = real(0);
-    UNROLL for (int level = 0; level < LEVELS; level++) sum = count >> level & 1 ? waiting[level] + sum : sum;
-    return sum;
-  }
-};
-
-// The same for a power of two of terms that are all at hand. Their sum may be -0.
-template <int COUNT>
-INLINE Real pairwise_sum(const Real* terms) {
-  if constexpr (COUNT == 1) return *terms;
-  else return pairwise_sum<COUNT / 2>(terms) + pairwise_sum<COUNT / 2>(terms + COUNT / 2);
 }
 
 // ---- A thread's fragment of a span (cuda/fragments.h)
@@ -620,13 +525,6 @@ INLINE Int highest_of_lanes(Int key) {
   return key;
 }
 
-// Neighbouring lanes are added first, and every lane gets the same bits.
-template <class F>
-INLINE Real sum_of_lanes(Real x) {
-  UNROLL for (int bit = 1; bit < F::LANES; bit *= 2) x = x + real(__shfl_xor_sync(ALL_LANES, x.value, bit));
-  return x;
-}
-
 // One block along the row. It stays in registers, unless it is a very long row, which is read again for each pass.
 template <class F>
 struct ChannelBlock {
@@ -676,18 +574,6 @@ struct ChannelBlock {
     return highest_of_lanes<F>(lane_max);
   }
 
-  template <class Term>
-  INLINE Real sum(Term term) const {
-    PairwiseSum<F::VECTORS> vectors;
-    for_vectors([&](int v, const Vector<F>& vector) {
-      Real terms[F::VECTOR];
-      UNROLL for (int i = 0; i < F::VECTOR; ++i)
-        terms[i] = WHOLE || i < fragment.count(v) ? term(vector.x[i], Own{}) : real(0);
-      vectors.add(sum_of_lanes<F>(pairwise_sum<F::VECTOR>(terms)));
-    });
-    return vectors.total();
-  }
-
   INLINE Real size() const { return real(F::RAGGED ? fragment.channels : F::WIDTH); }
 
   INLINE void write_scale(char* address, Real scale) const {
@@ -712,73 +598,12 @@ struct ChannelBlock {
   }
 };
 
-// F::VECTOR blocks along the tokens, scale by scale. They are encoded one `channel` after another.
-template <class F>
-struct TokenBlocks {
-  static constexpr int SCALE_BITS = 8 * F::SCALE_BYTES;
-  const Fragment<F> fragment;
-  Vector<F> rows[F::VECTORS];
-  Bytes<CODE_BYTES<F>> codes[F::VECTORS];
-  Bytes<F::VECTOR * F::SCALE_BYTES> scales, biases;
-  int channel;
-
-  INLINE int token(int v) const { return v * F::LANES + fragment.lane; }
-  INLINE int count(int v) const { return token(v) < fragment.span.tokens ? fragment.channels : 0; }
-
-  template <class Key>
-  INLINE Int highest(Key key) const {
-    Int lane_max = exact::SIGN;
-    UNROLL for (int v = 0; v < F::VECTORS; ++v)
-      lane_max = higher(lane_max, count(v) > 0 ? key(rows[v].x[channel], Own{}, token(v)) : lane_max);
-    return highest_of_lanes<F>(lane_max);
-  }
-
-  template <class Term>
-  INLINE Real sum(Term term) const {
-    PairwiseSum<F::VECTORS> vectors;
-    UNROLL for (int v = 0; v < F::VECTORS; ++v)
-      vectors.add(sum_of_lanes<F>(count(v) > 0 ? term(rows[v].x[channel], Own{}) : real(0)));
-    return vectors.total();
-  }
-
-  INLINE Real size() const { return real(fragment.span.tokens); }
-
-  template <class Element>
-  INLINE void finish(Real scale, Real bias, Element element) {
-    scales.put(channel * SCALE_BITS, SCALE_BITS, stored_scale<F::SCALE>(scale));
-    if constexpr (F::HAS_BIAS) biases.put(channel * SCALE_BITS, SCALE_BITS, stored_scale<F::SCALE>(bias));
-    UNROLL for (int v = 0; v < F::VECTORS; ++v)
-      codes[v].put(code_bit<F>(channel), F::BITS, nearest_code<F>(element(rows[v].x[channel], Own{})));
-  }
-};
-
 // These two are called by whole warps.
 template <class F>
 INLINE void encode_channel_block(const Fragment<F>& fragment) {
   ChannelBlock<F> block(fragment);
   if constexpr (F::IS_ROTATED) encode_rotated_row(block);
   else F::encode(block);
-}
-
-// `values(token)` is where the span begins in that token's row.
-template <class F, class Values>
-INLINE void encode_token_blocks(const Fragment<F>& fragment, int64 code_stride, Values values) {
-  constexpr int VECTOR_BYTES = F::VECTOR * F::VALUE_BYTES;
-  TokenBlocks<F> blocks{fragment};
-  const Span<F>& span = fragment.span;
-  Bytes<VECTOR_BYTES> rows[F::VECTORS];
-  UNROLL for (int v = 0; v < F::VECTORS; ++v)
-    rows[v] = read_alone<VECTOR_BYTES, F::VALUE_BYTES>(values(blocks.token(v)), blocks.count(v) * F::VALUE_BYTES);
-  UNROLL for (int v = 0; v < F::VECTORS; ++v) blocks.rows[v].widen(rows[v], span.tensor_scale);
-  UNROLL for (int channel = 0; channel < F::VECTOR; ++channel) {
-    blocks.channel = channel;
-    F::encode(blocks);
-  }
-  UNROLL for (int v = 0; v < F::VECTORS; ++v)
-    write_alone<1>(span.codes + blocks.token(v) * code_stride, blocks.count(v) * F::BITS / 8, blocks.codes[v]);
-  const int scale_bytes = fragment.lane == 0 ? fragment.channels * F::SCALE_BYTES : 0;
-  write_alone<F::SCALE_BYTES>(span.scales, scale_bytes, blocks.scales);
-  if constexpr (F::HAS_BIAS) write_alone<F::SCALE_BYTES>(span.biases, scale_bytes, blocks.biases);
 }
 
 // ---- The rows of a whole tensor (common/tensor.h)
@@ -802,12 +627,7 @@ template <class F>
 INLINE void encode_span(const Args& args) {
   const Fragment<F> fragment =
       fragment_in_rows<F>(blockIdx.x, args.width, [&](int64 row) { return first_span<F>(args, row); });
-  if constexpr (F::TOKEN_BLOCK == 1) {
-    encode_channel_block(fragment);
-  } else {
-    encode_token_blocks(fragment, args.codes.stride[2],
-                        [&](int token) { return fragment.span.values + token * args.values.stride[2]; });
-  }
+  encode_channel_block(fragment);
 }
 
 struct ConfigLayout {

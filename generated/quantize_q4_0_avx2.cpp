@@ -344,10 +344,6 @@ INLINE Floats reduce_each(const Floats* x, Combine combine) {
   }
 }
 
-INLINE Floats sum_of_each(const Floats* x) {
-  return reduce_each(x, [](Floats a, Floats b) INLINE_LAMBDA { return a + b; });
-}
-
 // ---- Arithmetic that nothing fuses or flushes (cpu/exact.h)
 //
 // These kernels are compiled with -ffp-contract=off, and their tasks keep subnormals, so C++'s operators are exact.
@@ -360,18 +356,10 @@ INLINE Real real(float x) { return splat(x); }
 INLINE Int integer(int x) { return x + Ints{}; }
 INLINE Int bits_of(Real x) { return Int(x); }
 INLINE Real from_bits(Int bits) { return Real(bits); }
-INLINE Int lower(Int x, Int y) { return x < y ? x : y; }
 INLINE Int higher(Int x, Int y) { return x > y ? x : y; }
-
-// a * b + c, rounded once. Encoders ask for it only where the product is exact.
-INLINE Real fused(Real a, Real b, Real c) {
-  asm("vfmadd231ps %2, %1, %0" : "+" VREG(c) : VREG(a), VREG "m"(b));
-  return c;
-}
 
 // A NaN gives the bound.
 INLINE Real at_least(Real x, float bound) { return maximum(x, real(bound)); }
-INLINE Real at_most(Real x, float bound) { return minimum(x, real(bound)); }
 
 // A NaN stays. Which zero a tie of zeros gives is open.
 namespace exact {
@@ -387,11 +375,6 @@ INLINE Int bits_as(Real x) {
   if constexpr (TYPE == Type::FLOAT32) return Int(x);
   else if constexpr (TYPE == Type::FLOAT16) return __builtin_convertvector(to_float16(x), Int);
   else return Int(bfloat16_bits(x));
-}
-
-template <Type TYPE>
-INLINE Real nearest(Real x) {
-  return TYPE == Type::FLOAT16 ? from_float16(to_float16(x)) : Real(Uints(bits_as<TYPE>(x)) << 16);
 }
 
 namespace exact {
@@ -429,29 +412,6 @@ INLINE Real saturate(Real x) {
                                                 : 0x1p127f);
 }
 
-// The power of two whose last place is that of a small float next to `magnitude`. Adding it rounds to that place.
-template <int MANTISSA_BITS, int LEAST_EXPONENT>
-INLINE Int rounder(Real magnitude) {
-  return higher(bits_of(magnitude) & EXPONENT, integer((127 + LEAST_EXPONENT) << 23)) + ((23 - MANTISSA_BITS) << 23);
-}
-
-template <Type TYPE>
-INLINE Real round_to(Real unbounded) {
-  const Real x = saturate<TYPE>(unbounded);
-  if constexpr (TYPE == Type::FLOAT32) {
-    return x;
-  } else if constexpr (TYPE == Type::FLOAT8_E4M3FN) {
-    const Real big = from_bits(rounder<3, -6>(x));
-    return copysign(absolute(x) + big - big, x);
-  } else if constexpr (TYPE == Type::FLOAT8_E8M0FNU) {
-    constexpr int LEAST = 1 << 22;  // This is 2^-127, a subnormal.
-    const Int bits = lower(bits_of(x) & MAGNITUDE, integer(EXPONENT));
-    return isnan(x) ? x : from_bits(bits > LEAST ? (bits + 0x7fffff) & EXPONENT : integer(LEAST));
-  } else {
-    return nearest<TYPE>(x);
-  }
-}
-
 }  // namespace exact
 
 // ---- From values to codes (common/encoder.h)
@@ -461,55 +421,9 @@ INLINE Real round_to(Real unbounded) {
 // A tie has an even last bit, so setting that bit pushes ties, and only ties, over the edge.
 template <class F> INLINE Real break_ties(Real x) { return F::TIES_AWAY ? from_bits(bits_of(x) | 1) : x; }
 
-// The code of a small float of the given magnitude, which must be in range.
-template <int MANTISSA_BITS, int LEAST_EXPONENT>
-INLINE Int small_float(Real magnitude) {
-  // The sum's low bits count steps within the binade, its implicit one included, and the binades below are added to
-  // that. The constant that makes the least binade count 0 rides in the rounder. It is even, so ties go as they would.
-  constexpr int LEAST_BINADE = (127 + LEAST_EXPONENT + 23 - MANTISSA_BITS) << MANTISSA_BITS;
-  const Int big = exact::rounder<MANTISSA_BITS, LEAST_EXPONENT>(magnitude) + (-LEAST_BINADE & 0xff);
-  return bits_of(magnitude + from_bits(big)) + (big >> (23 - MANTISSA_BITS));
-}
-
-template <int MANTISSA_BITS, int LEAST_EXPONENT>
-INLINE Int float8(Real x, float largest) {
-  // A NaN passes the first bound. The second makes it the number whose code would be 0x7f, which is NaN's.
-  constexpr int ALL_ONES = (0x7f + ((126 + LEAST_EXPONENT) << MANTISSA_BITS)) << (23 - MANTISSA_BITS);
-  const Real magnitude = exact::absolute(x), bounded = real(largest) < magnitude ? real(largest) : magnitude;
-  const Int code = small_float<MANTISSA_BITS, LEAST_EXPONENT>(from_bits(lower(bits_of(bounded), integer(ALL_ONES))));
-  return code | (bits_of(x) >> 24 & 0x80);
-}
-
 template <Type TYPE>
 INLINE Int stored_scale(Real x) {
-  if constexpr (TYPE == Type::FLOAT8_E4M3FN) return float8<3, -6>(x, 448);
-  else if constexpr (TYPE == Type::FLOAT8_E8M0FNU) return bits_of(exact::round_to<TYPE>(x)) >> 23;
-  else if constexpr (TYPE == Type::INT8) return bits_of(x);  // A later pass makes it relative.
-  else return bits_as<TYPE>(exact::saturate<TYPE>(x));
-}
-
-template <class F>
-INLINE Int nearest_code(Real x) {
-  const Real number = exact::isnan(x) ? real(0) : x;
-  if constexpr (F::ELEMENT == Element::TABLE) {
-    return F::nearest_level(number);
-  } else if constexpr (F::BITS > 8) {
-    constexpr Type TYPE = F::BITS == 32                    ? Type::FLOAT32
-                          : F::ELEMENT == Element::FLOAT16 ? Type::FLOAT16
-                                                           : Type::BFLOAT16;
-    return bits_as<TYPE>(exact::isinf(x) ? x : exact::saturate<TYPE>(x));
-  } else if constexpr (F::ELEMENT == Element::E4M3) {
-    return float8<3, -6>(x, 448);
-  } else if constexpr (F::ELEMENT == Element::E5M2) {
-    return float8<2, -14>(x, F::SATURATES ? 57344 : 65536);
-  } else if constexpr (F::ELEMENT == Element::E2M1) {
-    const Int code = small_float<1, 0>(break_ties<F>(at_most(at_least(exact::absolute(x), 0), 6)));
-    return x < real(0) ? code | 8 : code;
-  } else {
-    constexpr int CODES = 1 << F::BITS % 32, LOWEST = F::ELEMENT == Element::SIGNED ? -CODES / 2 : 0;
-    const Real inside = at_most(at_least(LOWEST == 0 ? x : number, LOWEST), LOWEST + CODES - 1);
-    return bits_of(break_ties<F>(inside) + real(0x1.8p23f));  // This leaves the nearest integer in the low bits.
-  }
+  return bits_as<TYPE>(exact::saturate<TYPE>(x));
 }
 
 INLINE Real unscaled(Real x, float tensor_scale) {
@@ -537,45 +451,9 @@ INLINE Real first_largest(Blocks& blocks, Term term) {
   return ((first & 1) != 0 ? exact::negative(largest) : largest) + real(0);
 }
 
-// Adds up to MOST terms, which come in order: neighbours in pairs, then those sums, and so on. It counts in binary, and
-// each set bit of the count has a sum that waits for its neighbour. In an unrolled loop only the additions remain.
-template <int MOST>
-struct PairwiseSum {
-  static CONSTEXPR int digits(int count) { return count > 1 ? 1 + digits(count / 2) : 1; }
-  static constexpr int LEVELS = digits(MOST);
-  Real waiting[LEVELS] = {};
-  int count = 0;
-
-  INLINE void add(Real term) {
-    bool carries = true;
-    UNROLL for (int level = 0; level < LEVELS; level++) {
-      if (!carries) continue;
-      carries = count >> level & 1;
-      if (carries) term = waiting[level] + term;
-      else waiting[level] = term;
-    }
-    count++;
-  }
-
-  INLINE Real total() const {
-    Real sum = real(0);
-    UNROLL for (int level = 0; level < LEVELS; level++) sum = count >> level & 1 ? waiting[level] + sum : sum;
-    return sum;
-  }
-};
-
-// The same for a power of two of terms that are all at hand. Their sum may be -0.
-template <int COUNT>
-INLINE Real pairwise_sum(const Real* terms) {
-  if constexpr (COUNT == 1) return *terms;
-  else return pairwise_sum<COUNT / 2>(terms) + pairwise_sum<COUNT / 2>(terms + COUNT / 2);
-}
-
 // ---- Walking over spans, sixteen channels at a time (cpu/spans.h)
 
 #define FLATTEN __attribute__((flatten))
-#define PRAGMA(text) _Pragma(#text)
-#define UNROLL_BY(times) PRAGMA(GCC unroll times)
 
 // Sixteen codes of any size fill whole bytes, and lie in one block.
 constexpr int FRAGMENT = 16, VECTORS = FRAGMENT / LANES;
@@ -673,56 +551,6 @@ INLINE Bytes in_order(Bytes packed) {
   return Bytes(shuffle(quarters, quarters, [](int i) { return i / 2 + i % 2 * 2; }));
 }
 
-// The same swap, on lanes that are still wide.
-INLINE void swap_quarters(Codes& x) {
-  const Int a = x[0], b = x[VECTORS - 1];
-  x[0] = shuffle(a, b, [](int i) { return i % 4 + i / 4 % 2 * LANES; });
-  x[VECTORS - 1] = shuffle(a, b, [](int i) { return (i % 4 + 4) % LANES + i / 4 % 2 * LANES; });
-}
-
-INLINE Bytes low_bytes(const Codes& x) {
-  Codes low;
-  UNROLL for (int v = 0; v < VECTORS; v++) low[v] = x[v] & 0xff;
-  return in_order(unsigned_bytes(shorts(low)));
-}
-
-// Every SIZE bytes of `fields` hold BITS bits of the stream, and zeros. Neighbours are joined until they fill bytes.
-template <int BITS, int SIZE = 1>
-INLINE Bytes close_gaps(Bytes fields) {
-  if constexpr (BITS % 8 == 0) {
-    return shuffle(fields, fields, [](int i) { return (i / (BITS / 8) * SIZE + i % (BITS / 8)) % 16; });
-  } else {
-    const auto join = [](auto pairs) {
-      constexpr auto ONES = decltype(pairs[0] + 0u)((1 << BITS) - 1);
-      return Bytes((pairs & ONES) | pairs >> 8 * SIZE << BITS);
-    };
-    if constexpr (SIZE == 4) fields = join(Vec<uint64, 2>(fields));
-    else if constexpr (SIZE == 1)
-      asm("vpmaddubsw %0, %1, %0" : "+x"(fields) : "x"(uint16(1 | 256 << BITS) + Vec<uint16, 8>{}));
-    else asm("vpmaddwd %1, %0, %0" : "+x"(fields) : "x"(int32(1 | 65536u << BITS % 16) + Vec<int32, 4>{}));
-    return close_gaps<2 * BITS, 2 * SIZE>(fields);
-  }
-}
-
-// Writes the first `count` of a fragment's codes, each of which has a byte with nothing else in it.
-template <int BITS>
-INLINE void write_stream(const Output& output, char* address, Bytes codes, int count) {
-  output.write(address, close_gaps<BITS>(codes), count * BITS / 8);
-}
-
-template <int BITS>
-INLINE void write_stream(const Output& output, char* address, const Codes& codes, int count) {
-  if constexpr (BITS == 32) {
-    output.write(address, codes, 4 * count);
-  } else if constexpr (BITS == 16) {
-    Halves halves[VECTORS];
-    UNROLL for (int v = 0; v < VECTORS; v++) halves[v] = narrow(Uints(codes[v]));
-    output.write(address, halves, 2 * count);
-  } else {
-    write_stream<8>(output, address, low_bytes(codes), count);
-  }
-}
-
 // ---- The nearest codes of a fragment (cpu/codes.h)
 //
 // They are those of `nearest_code`, but what can wait is done once the lanes are narrow, or by the narrowing itself.
@@ -734,51 +562,6 @@ INLINE Int nearest_integer(Real x) {
   Int result;
   asm("vcvtps2dq %1, %0" : "=" VREG(result) : VREG(x));
   return result;
-}
-
-// FACTOR times each lane's low half, plus its high half. Both are positive.
-template <int FACTOR>
-INLINE Int join_halves(Int x) {
-  asm("vpmaddwd %1, %0, %0" : "+" VREG(x) : VREG "m"(integer(1 << 16 | FACTOR)));
-  return x;
-}
-
-// The codes of small floats of the given magnitudes, which must be in range.
-template <int MANTISSA_BITS, int LEAST_EXPONENT>
-INLINE Shorts small_floats(const Fragment& magnitudes) {
-  constexpr int LEAST = 127 + LEAST_EXPONENT, SHIFT = 7 - MANTISSA_BITS;
-  Codes joined;
-  UNROLL for (int v = 0; v < VECTORS; v++) {
-    // The sum's high half is the binade, and its low half counts the steps within it, the implicit one included.
-    const Real binade = from_bits(higher(bits_of(magnitudes[v]) & exact::EXPONENT, integer(LEAST << 23)));
-    joined[v] = join_halves<1 << SHIFT>(bits_of(fused(magnitudes[v], real(0x1p-23f * (1 << MANTISSA_BITS)), binade)));
-  }
-  return (shorts(joined) >> SHIFT) - int16(LEAST << MANTISSA_BITS);
-}
-
-template <int MANTISSA_BITS, int LEAST_EXPONENT>
-INLINE Bytes float8_codes(const Fragment& x, float largest) {
-  // A NaN passes the first bound. The second makes it the number whose code would be 0x7f, which is NaN's.
-  constexpr int ALL_ONES = (0x7f + ((126 + LEAST_EXPONENT) << MANTISSA_BITS)) << (23 - MANTISSA_BITS);
-  Fragment magnitudes;
-  Codes signs;
-  UNROLL for (int v = 0; v < VECTORS; v++) {
-    const Real bounded = exact::clip_above(exact::absolute(x[v]), real(largest));
-    magnitudes[v] = from_bits(lower(bits_of(bounded), integer(ALL_ONES)));
-    signs[v] = bits_of(x[v]);
-  }
-  return unsigned_bytes(small_floats<MANTISSA_BITS, LEAST_EXPONENT>(magnitudes) | (shorts(signs) >> 8 & 0x80));
-}
-
-template <class F>
-INLINE Bytes float4_codes(const Fragment& x) {
-  Fragment magnitudes;
-  Codes negative;
-  UNROLL for (int v = 0; v < VECTORS; v++) {
-    magnitudes[v] = break_ties<F>(at_most(at_least(exact::absolute(x[v]), 0), 6));
-    negative[v] = x[v] < real(0);
-  }
-  return unsigned_bytes(small_floats<1, 0>(magnitudes) | (shorts(negative) & 8));
 }
 
 template <class F>
@@ -798,31 +581,10 @@ INLINE Bytes integer_codes(const Fragment& x) {
 template <class F, bool SWAPPED>
 INLINE Bytes nearest_codes(const Fragment& x) {
   Bytes bytes;
-  if constexpr (F::ELEMENT == Element::E4M3) {
-    bytes = float8_codes<3, -6>(x, 448);
-  } else if constexpr (F::ELEMENT == Element::E5M2) {
-    bytes = float8_codes<2, -14>(x, F::SATURATES ? 57344 : 65536);
-  } else if constexpr (F::ELEMENT == Element::E2M1) {
-    bytes = float4_codes<F>(x);
-  } else if constexpr (F::ELEMENT == Element::TABLE) {
-    Codes codes;
-    UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = nearest_code<F>(x[v]);
-    bytes = unsigned_bytes(shorts(codes));
-  } else {
+  if constexpr (F::ELEMENT == Element::UNSIGNED || F::ELEMENT == Element::SIGNED) {
     bytes = integer_codes<F>(x);
   }
   return SWAPPED ? bytes : in_order(bytes);
-}
-
-template <class F, bool SWAPPED = false>
-INLINE void write_codes(const Output& output, char* address, const Fragment& x, int count) {
-  if constexpr (F::BITS <= 8) {
-    write_stream<F::BITS>(output, address, nearest_codes<F, SWAPPED>(x), count);
-  } else {
-    Codes codes;
-    UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = nearest_code<F>(x[v]);
-    write_stream<F::BITS>(output, address, codes, count);
-  }
 }
 
 // ---- The extremes of blocks' own values (cpu/extremes.h)
@@ -1054,34 +816,6 @@ struct BlockGroup : Encodable<F, BlockGroup<F>> {
     return bits_of(reduce_each(maxima, [](Real a, Real b) { return from_bits(higher(bits_of(a), bits_of(b))); }));
   }
 
-  // Neighbours lie in one vector, so the blocks' vectors are summed together, and those sums are in the blocks' lanes.
-  template <class Term>
-  INLINE Real sum(Term term) const {
-    constexpr bool WHOLE = !F::RAGGED && F::WIDTH % FRAGMENT == 0;
-    constexpr int RUN = F::WIDTH % (4 * FRAGMENT) == 0 ? 4 : F::WIDTH % (2 * FRAGMENT) == 0 ? 2 : 1;  // fragments
-    PairwiseSum<ceil_div(F::WIDTH, RUN * FRAGMENT)> runs;
-    Real terms[RUN * VECTORS][LANES], sums[RUN * VECTORS];
-    for (int block = count; block < LANES; block++)
-      for (auto& term_of_each : terms) term_of_each[block] = real(0);
-    NO_UNROLL for (int first = 0; first < F::WIDTH; first += RUN * FRAGMENT) {
-      NO_UNROLL for (int block = 0; block < count; block++) {
-        char* const address = values[block] + first * F::VALUE_BYTES;
-        UNROLL for (int at = 0; at < RUN; at++) {
-          const int present = WHOLE ? FRAGMENT : clamp(channels_of(block) - first - at * FRAGMENT, 0, FRAGMENT);
-          Fragment x;
-          read.fragment(x, address + at * FRAGMENT * F::VALUE_BYTES, present);
-          UNROLL for (int v = 0; v < VECTORS; v++) {
-            const Real each = term(x[v], Own{block, address + (at * VECTORS + v) * LANES * F::VALUE_BYTES});
-            terms[at * VECTORS + v][block] = WHOLE ? each : lane_index() + v * LANES < present ? each : real(0);
-          }
-        }
-      }
-      NO_UNROLL for (int v = 0; v < RUN * VECTORS; v++) sums[v] = sum_of_each(terms[v]);
-      runs.add(pairwise_sum<RUN * VECTORS>(sums));
-    }
-    return runs.total();
-  }
-
   INLINE Real size() const { return F::RAGGED ? to_floats(load<Int>(channels)) : real(F::WIDTH); }
 };
 
@@ -1151,7 +885,7 @@ struct ChannelBlocks {
   template <class Element>
   INLINE void write(const Reader<F> read, const Encoding<Element>& encoding, int first, int blocks) const {
     constexpr bool SWAPPED = Reader<F>::CAN_SWAP;
-    const Output to{output.streams && F::RECORD_BYTES == 0};
+    [[maybe_unused]] const Output to{output.streams && F::RECORD_BYTES == 0};
     NO_UNROLL for (int lane = 0; lane < blocks; lane++) {
       const int block = first + lane, scale = encoding.scales[lane], bias = encoding.biases[lane];
       char *const from = values.at[block], *const row = codes.at[block];
@@ -1163,9 +897,7 @@ struct ChannelBlocks {
         Fragment x;
         read.template fragment<SWAPPED>(x, from + channel * F::VALUE_BYTES, present);
         UNROLL for (int v = 0; v < VECTORS; v++) x[v] = encoding.element(x[v], typename BlockGroup<F>::Own{lane});
-        if constexpr (!HAS_SPLIT_NIBBLES<F>) {
-          write_codes<F, SWAPPED>(to, row + code_byte<F>(channel), x, present);
-        } else {  // The record's two fragments go into the same bytes.
+        if constexpr (HAS_SPLIT_NIBBLES<F>) {  // The record's two fragments go into the same bytes.
           nibbles |= Bytes(Vec<uint16, 8>(nearest_codes<F, SWAPPED>(x)) << code_bit<F>(channel) % 8);
           if (channel > 0) store(row + code_byte<F>(channel), nibbles);
         }
@@ -1173,100 +905,6 @@ struct ChannelBlocks {
     }
   }
 };
-
-// ---- Encoding blocks along tokens (cpu/token_encoder.h)
-
-// One vector of a fragment's blocks along the tokens, with a block in each lane.
-template <class F>
-struct TokenBlocks : Encodable<F, TokenBlocks<F>> {
-  const Fragment* x;
-  int tokens, vector;
-
-  struct Own {
-    template <class V> INLINE V operator()(V shared) const { return shared; }
-  };
-
-  template <Order... ORDERS>
-  INLINE void find_extremes(Real (&found)[sizeof...(ORDERS)]) const {
-    Int best[] = {Extreme<ORDERS, false>::neutral()...};
-    UNROLL_BY(4) for (int token = 0; token < F::TOKEN_BLOCK; token++) {
-      Int* to = best;
-      (Extreme<ORDERS, false>::take(*to++, bits_of(x[token][vector])), ...);
-    }
-    UNROLL for (unsigned n = 0; n < sizeof...(ORDERS); n++) found[n] = from_bits(best[n]);
-  }
-
-  template <class Key>
-  INLINE Int highest(Key key) const {
-    Int best = integer(exact::SIGN);
-    for (int token = 0; token < tokens; token++) best = higher(best, key(x[token][vector], Own{}, integer(token)));
-    return best;
-  }
-
-  template <class Term>
-  INLINE Real sum(Term term) const {
-    PairwiseSum<F::TOKEN_BLOCK> terms;
-    for (int token = 0; token < tokens; token++) terms.add(term(x[token][vector], Own{}));
-    return terms.total();
-  }
-
-  INLINE Real size() const { return real(tokens); }
-};
-
-// Values and codes that a later call will need. It asks for a piece of each with every fragment that it writes.
-template <class F>
-struct Prefetch {
-  const char *values, *codes;
-
-  INLINE void next() {
-    if (!values) return;
-    __builtin_prefetch(values, 0, 2), __builtin_prefetch(codes, 0, 2);
-    values += FRAGMENT * F::VALUE_BYTES, codes += code_byte<F>(FRAGMENT);
-  }
-};
-
-// `values(token)` is where the span begins in that token's row. All its scales are begun before any is needed.
-template <class F, class Values>
-INLINE void encode_token_blocks(const Span<F>& span, int channels, int64 code_stride, Values values,
-                                Prefetch<F> prefetch = {}) {
-  constexpr bool SWAPPED = Reader<F>::CAN_SWAP;
-  constexpr Output CACHED{false};  // A fragment fills only part of each line.
-  const Reader<F> read{span.tensor_scale};
-  const int tokens = span.tokens;
-  Fragment x[F::WIDTH / FRAGMENT][F::TOKEN_BLOCK];
-  for_fragments<F>(channels, [&](int channel, int count) INLINE_LAMBDA {
-    Fragment* const column = x[channel / FRAGMENT];
-    for (int token = 0; token < tokens; token++)
-      read.template fragment<SWAPPED>(column[token], values(token) + channel * F::VALUE_BYTES, count);
-    // Copies of the first token change no extreme.
-    for (int token = tokens; token < F::TOKEN_BLOCK; token++) __builtin_memcpy(column + token, column, sizeof *column);
-  });
-
-  TokenBlocks<F> blocks{{}, nullptr, tokens};
-  Slots<decltype(F::encode(blocks)), F::WIDTH / LANES> encodings;
-  NO_UNROLL for (int v = 0; v < ceil_div(channels, FRAGMENT) * VECTORS; v++) {
-    blocks.x = x[v / VECTORS], blocks.vector = v % VECTORS;
-    encodings.set(v, F::encode(blocks));
-  }
-
-  for_fragments<F>(channels, [&](int channel, int count) INLINE_LAMBDA {
-    const auto* const own = &encodings[channel / LANES];
-    char* codes = span.codes + code_byte<F>(channel);
-    for (int token = 0; token < tokens; token++, codes += code_stride) {
-      prefetch.next();
-      Fragment elements;
-      UNROLL for (int v = 0; v < VECTORS; v++)
-        elements[v] = own[v].element(x[channel / FRAGMENT][token][v], typename TokenBlocks<F>::Own{});
-      write_codes<F, SWAPPED>(CACHED, codes, elements, count);
-    }
-    Codes scales, biases;
-    UNROLL for (int v = 0; v < VECTORS; v++) scales[v] = own[v].scales, biases[v] = own[v].biases;
-    if constexpr (SWAPPED) swap_quarters(scales), swap_quarters(biases);
-    const int at = channel * F::SCALE_BYTES;
-    write_stream<8 * F::SCALE_BYTES>(CACHED, span.scales + at, scales, count);
-    if constexpr (F::HAS_BIAS) write_stream<8 * F::SCALE_BYTES>(CACHED, span.biases + at, biases, count);
-  });
-}
 
 // ---- The rows of a whole tensor (common/tensor.h)
 
@@ -1318,27 +956,11 @@ INLINE void for_rows(const Args& args, int64 first, int64 end, Visit visit) {
 
 template <class F>
 FLATTEN void encode_spans(const Args& args, int64 first, int64 end, Output output) {
-  if constexpr (F::TOKEN_BLOCK == 1) {
-    ChannelBlocks<F> blocks(output);
-    for_rows<F>(args, first, end, [&](const Span<F>& row, int64 at, int64 stop) INLINE_LAMBDA {
-      blocks.add(row, args.width, at, stop);
-    });
-    blocks.flush();
-  } else {
-    const int64 value_stride = args.values.stride[2], code_stride = args.codes.stride[2];
-    // A span goes down a tile of tokens, which memory serves slowly. So where rows lie end to end, each span fetches
-    // a share of the next tile in the order of its addresses.
-    const bool dense = value_stride == args.width * F::VALUE_BYTES && 8 * code_stride == args.width * F::BITS;
-    for_rows<F>(args, first, end, [&](const Span<F>& row, int64 at, int64 stop) INLINE_LAMBDA {
-      for (; at < stop; at++) {
-        const Span<F> span = row + at, share = row + at * F::TOKEN_BLOCK;
-        const Prefetch<F> next{dense ? share.values + F::TOKEN_BLOCK * value_stride : nullptr,
-                               share.codes + F::TOKEN_BLOCK * code_stride};
-        encode_token_blocks(span, span_channels<F>(args.width, at), code_stride,
-                            [=](int token) { return span.values + token * value_stride; }, next);
-      }
-    });
-  }
+  ChannelBlocks<F> blocks(output);
+  for_rows<F>(args, first, end, [&](const Span<F>& row, int64 at, int64 stop) INLINE_LAMBDA {
+    blocks.add(row, args.width, at, stop);
+  });
+  blocks.flush();
 }
 
 struct ConfigLayout {
