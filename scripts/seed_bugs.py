@@ -76,9 +76,9 @@ BUGS = {
         "qgen/kvcache/allocator.py", "if request.table_end > request.quantized_end:", "if False:",
         "kvcache/test_cache.py", "beams_write",
     ),
-    "a rotation undone in the wrong order": Bug(
-        "templates/cpu/rotation.h", "hadamard<WIDTH>(row), flip_signs<WIDTH>(row);",
-        "flip_signs<WIDTH>(row), hadamard<WIDTH>(row);", "ops/test_rotated_attention.py", "inside_a_block and cpu",
+    "a rotation undone with the wrong signs": Bug(
+        "templates/cpu/rotation.h", "Uints(signed_factors<WIDTH>(v))",
+        "Uints(signed_factors<WIDTH>(0))", "ops/test_rotated_attention.py", "inside_a_block and cpu",
     ),
     "an interval that is less where it touches": Bug(
         "templates/common/bounds.h", "{x.high < y.low,", "{x.high <= y.low,", "ops/test_skipping.py", "edge and cpu"

@@ -40,7 +40,8 @@ struct FloatQK {
           for_steps<K::WIDTH, STEP>([&](int channel, auto count) INLINE_LAMBDA {
             const char* const* codes = tokens.codes + token;
             const Floats* queries = q[row] + unsigned(channel) / LANES;
-            UNROLL for (int c = 0; c < ceil_div(count.VALUE, LANES); c++) {
+            constexpr int COUNT = ceil_div(count.VALUE, LANES);
+            UNROLL for (int c = 0; c < COUNT; c++) {
               Floats k[TOKENS];
               UNROLL for (int t = 0; t < TOKENS; t++) {
                 k[t] = elements[t].vector(codes[t], channel, count, c);
