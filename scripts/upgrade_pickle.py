@@ -51,7 +51,9 @@ class KVCache(Record):
         metadata = io.metadata_of(vars(self) | {"max_bytes": None})
         geometry = qgen.KVCache(**io.settings_of(metadata), batch=0)._keeper.state.geometry
         layout, requests, entries, pages = geometry.layout, [], [], []
-        unquantized = [np.empty((self.kv_heads, 0, layout.plain_k.row_bytes + layout.plain_v.row_bytes), np.uint8)]
+        unquantized = [
+            np.empty((self.kv_heads, 0, layout.residual_k.row_bytes + layout.residual_v.row_bytes), np.uint8)
+        ]
         for b, request in enumerate(self._requests):
             length, runs, dropped = request.arguments
             quantized_end, before = geometry.keep_first, len(entries)

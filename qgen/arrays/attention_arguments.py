@@ -14,9 +14,8 @@ from qgen.arrays.view import View
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.ir import validate
 from qgen.ir.cache_layout import CacheLayout
-from qgen.ir.mods import trace_mod
+from qgen.ir.mods import describe_params, trace_mod
 from qgen.ir.options import ARRAYS, OPTIONS, SCORES
-from qgen.ir.spec import describe_params
 
 _NUMBERS = (int, float, np.generic)
 _OVER_KEYS = frozenset(field for field, (_, option) in ARRAYS.items() if option.axes is SCORES)

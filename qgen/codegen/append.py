@@ -21,8 +21,8 @@ def _tile_rows(cache: CacheLayout) -> int:
 @lru_cache(maxsize=1024)
 def _module(cache: CacheLayout, fields: tuple[Field, ...], target: Target) -> Module:
     signature = Signature(fields, (_TASK_HEADS,) if target.is_cuda else ())
-    k = conversion_of(cache.k, cache.plain_k.format.name, target, encodes=True)
-    v = conversion_of(cache.v, cache.plain_v.format.name, target, encodes=True)
+    k = conversion_of(cache.k, cache.residual_k.format.name, target, encodes=True)
+    v = conversion_of(cache.v, cache.residual_v.format.name, target, encodes=True)
     source = render(
         "cuda/append.cu" if target.is_cuda else "cpu/append.cpp",
         target=target,

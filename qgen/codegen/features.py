@@ -67,4 +67,4 @@ def features_of(context: Mapping[str, Any]) -> Features:
     if "spec" not in context:
         return Features(tuple(each.span for each in context.get("conversions", ())))
     cache = context.get("cache")
-    return Features((context["k"], context["v"], *((cache.plain_k, cache.plain_v) if cache else ())))
+    return Features((context["k"], context["v"], *((cache.residual_k, cache.residual_v) if cache else ())))

@@ -21,8 +21,8 @@ class CacheLayout:
 
     k: RowLayout
     v: RowLayout
-    plain_k: RowLayout  # These two are the unquantized tokens'.
-    plain_v: RowLayout
+    residual_k: RowLayout  # These two are the unquantized tokens'.
+    residual_v: RowLayout
     page_tokens: int
 
     @cached_property
@@ -41,8 +41,8 @@ class CacheLayout:
 
     @cached_property
     def slot_v_offset(self) -> int:
-        return _aligned(self.plain_k.row_bytes)
+        return _aligned(self.residual_k.row_bytes)
 
     @cached_property
     def slot_bytes(self) -> int:
-        return self.slot_v_offset + _aligned(self.plain_v.row_bytes)
+        return self.slot_v_offset + _aligned(self.residual_v.row_bytes)

@@ -4,9 +4,11 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from qgen.errors import ArgumentError, ArgumentTypeError, TraceError
 from qgen.ir.advice import explain_failures
-from qgen.ir.dtypes import NUMPY
+from qgen.ir.dtypes import NAMES, NUMPY
 from qgen.ir.expr import REDUCTIONS, Program
 from qgen.ir.trace import Graph, Traced, TracedArray, dtype_of, traced_dtype
 
@@ -24,6 +26,33 @@ class Param(NamedTuple):
     name: str
     dtype: str
     ndim: int
+
+
+def describe_params(params: Any) -> tuple[Param, ...]:
+    """The name, dtype and rank of each entry of `params`, sorted by name."""
+    if params is None or (isinstance(params, tuple) and all(isinstance(param, Param) for param in params)):
+        return params or ()
+    if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
+        raise ArgumentTypeError(f"params is a {type(params).__name__}; it must be a dict with string keys")
+    if len(params) > MAX_PARAMS:
+        raise ArgumentError(f"params has {len(params)} entries; at most {MAX_PARAMS} are allowed")
+    return tuple(_describe(name, params[name]) for name in sorted(params))
+
+
+def _describe(name: str, value: Any) -> Param:
+    if not hasattr(value, "dtype"):
+        try:
+            value = np.asarray(value)
+        except ValueError as error:
+            raise ArgumentError(f"params[{name!r}] is not a rectangular array: {error}") from None
+    dtype = NAMES.get(value.dtype) if isinstance(value.dtype, np.dtype) else str(value.dtype).rpartition(".")[2]
+    if dtype not in NUMPY or dtype.startswith("float8"):
+        raise ArgumentTypeError(f"params[{name!r}] has dtype {value.dtype}; it must hold bools, integers or floats")
+    ndim = len(value.shape)
+    if ndim > MAX_PARAM_AXES:
+        raise ArgumentError(f"params[{name!r}] has {ndim} axes; at most {MAX_PARAM_AXES} are allowed")
+    # A scalar is converted on the host, so one kernel serves every kind of float.
+    return Param(name, "float32" if ndim == 0 and "float" in dtype else dtype, ndim)
 
 
 class Pretraced(NamedTuple):

@@ -1,17 +1,15 @@
 """What an attention kernel computes."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.ir import spec_json, validate
-from qgen.ir.dtypes import NAMES, NUMPY, float_dtype
+from qgen.ir.dtypes import float_dtype
 from qgen.ir.expr import Program
 from qgen.ir.format import Format
-from qgen.ir.mods import MAX_PARAM_AXES, MAX_PARAMS, Param, trace_mod
+from qgen.ir.mods import describe_params, trace_mod
 from qgen.ir.options import FLAGS
 
 MAX_HEAD_DIM = 1024
@@ -101,30 +99,3 @@ class AttentionSpec:
     @classmethod
     def from_json(cls, text: str | bytes) -> "AttentionSpec":
         return cls(**spec_json.loads(text, _STORED))
-
-
-def describe_params(params: Any) -> tuple[Param, ...]:
-    """The name, dtype and rank of each entry of `params`, sorted by name."""
-    if params is None or (isinstance(params, tuple) and all(isinstance(param, Param) for param in params)):
-        return params or ()
-    if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
-        raise ArgumentTypeError(f"params is a {type(params).__name__}; it must be a dict with string keys")
-    if len(params) > MAX_PARAMS:
-        raise ArgumentError(f"params has {len(params)} entries; at most {MAX_PARAMS} are allowed")
-    return tuple(_describe(name, params[name]) for name in sorted(params))
-
-
-def _describe(name: str, value: Any) -> Param:
-    if not hasattr(value, "dtype"):
-        try:
-            value = np.asarray(value)
-        except ValueError as error:
-            raise ArgumentError(f"params[{name!r}] is not a rectangular array: {error}") from None
-    dtype = NAMES.get(value.dtype) if isinstance(value.dtype, np.dtype) else str(value.dtype).rpartition(".")[2]
-    if dtype not in NUMPY or dtype.startswith("float8"):
-        raise ArgumentTypeError(f"params[{name!r}] has dtype {value.dtype}; it must hold bools, integers or floats")
-    ndim = len(value.shape)
-    if ndim > MAX_PARAM_AXES:
-        raise ArgumentError(f"params[{name!r}] has {ndim} axes; at most {MAX_PARAM_AXES} are allowed")
-    # A scalar is converted on the host, so one kernel serves every kind of float.
-    return Param(name, "float32" if ndim == 0 and "float" in dtype else dtype, ndim)

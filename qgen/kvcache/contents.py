@@ -93,4 +93,6 @@ def copied(state: State, to: Place, max_bytes: int | None) -> State:
 def _value_bytes(geometry: Geometry) -> Array:
     """The positions of a slot's bytes that are not padding."""
     layout = geometry.layout
-    return np.append(np.arange(layout.plain_k.row_bytes), layout.slot_v_offset + np.arange(layout.plain_v.row_bytes))
+    return np.append(
+        np.arange(layout.residual_k.row_bytes), layout.slot_v_offset + np.arange(layout.residual_v.row_bytes)
+    )

@@ -43,7 +43,7 @@ def _stretches(state: State, request: Request) -> Iterator[tuple[int, list[QTens
     for first, slot, count in state.geometry.unquantized(request.quantized_end, request.length):
         assert request.residual
         start = slot * layout.slot_bytes
-        both = (layout.plain_k, start), (layout.plain_v, start + layout.slot_v_offset)
+        both = (layout.residual_k, start), (layout.residual_v, start + layout.slot_v_offset)
         yield first, [_of_residual(each, request.residual, start, count) for each, start in both]
 
 

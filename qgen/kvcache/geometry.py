@@ -49,5 +49,7 @@ class Geometry:
 @lru_cache(maxsize=256)
 def geometry_of(policy: KVPolicy, heads: int, widths: tuple[int, int], dtype: str, page_tokens: int) -> Geometry:
     k, v = (row_layout(format, width, dtype) for format, width in zip((policy.k, policy.v), widths, strict=True))
-    plain_k, plain_v = (row_layout(dtype, width, dtype) for width in widths)
-    return Geometry(CacheLayout(k, v, plain_k, plain_v, page_tokens), heads, policy.keep_first, policy.keep_recent)
+    residual_k, residual_v = (row_layout(dtype, width, dtype) for width in widths)
+    return Geometry(
+        CacheLayout(k, v, residual_k, residual_v, page_tokens), heads, policy.keep_first, policy.keep_recent
+    )

@@ -113,7 +113,7 @@ def check_contents(tensors: Mapping[str, Array], geometry: Geometry) -> Contents
     forms = {
         "requests": ("int64", (5,)),
         "entries": ("int64", (3,)),
-        "unquantized": ("uint8", (geometry.heads, layout.plain_k.row_bytes + layout.plain_v.row_bytes)),
+        "unquantized": ("uint8", (geometry.heads, layout.residual_k.row_bytes + layout.residual_v.row_bytes)),
         "pages": ("uint8", (geometry.heads, layout.head_bytes)),
     }
     found = {name: (str(tensor.dtype), tensor.shape[1:]) for name, tensor in tensors.items()}

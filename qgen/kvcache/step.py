@@ -139,11 +139,11 @@ def _check_new(state: State, k: Any, v: Any, q: View, is_packed: bool) -> tuple[
     keys, values = view_of("k", k, q), view_of("v", v, q)
     rows = q.shape[0] if is_packed else keys.shape[2] if len(keys.shape) == 4 else -1
     leading = (rows, heads) if is_packed else (len(state.requests), heads, rows)
-    for name, view, plain in (("k", keys, layout.plain_k), ("v", values, layout.plain_v)):
+    for name, view, residual in (("k", keys, layout.residual_k), ("v", values, layout.residual_v)):
         state.place.check(name, view)
-        if view.shape != (*leading, plain.width):
-            wanted = str([*leading, plain.width]).replace("-1", "n")
+        if view.shape != (*leading, residual.width):
+            wanted = str([*leading, residual.width]).replace("-1", "n")
             raise ArgumentError(f"{name} has shape {view.shape}; this cache takes {wanted}")
-        if view.dtype != plain.code_dtype:
-            raise ArgumentTypeError(f"{name} has dtype {view.dtype}; this cache takes {plain.code_dtype}")
+        if view.dtype != residual.code_dtype:
+            raise ArgumentTypeError(f"{name} has dtype {view.dtype}; this cache takes {residual.code_dtype}")
     return {"k_new": keys, "v_new": values}, rows

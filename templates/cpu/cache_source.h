@@ -12,7 +12,7 @@ struct Source {
   static INLINE PageTensor v(const Args&, const RowTile&) { return {V_OFFSETS}; }
 };
 
-${describe_both("Residual", cache.plain_k, cache.plain_v)}
+${describe_both("Residual", cache.residual_k, cache.residual_v)}
 struct RowsSource {
   using K = ResidualKFormat;
   using V = ResidualVFormat;

@@ -4,7 +4,7 @@
 //% from "common/layout.h" import describe_both
 // ---- A KVCache's two sources (cuda/source.h)
 
-${describe_both("Residual", cache.plain_k, cache.plain_v)}
+${describe_both("Residual", cache.residual_k, cache.residual_v)}
 struct PageSource : Source {
   using K = InPages<KFormat, false>;
   using V = InPages<VFormat, true>;

@@ -8,8 +8,7 @@ import numpy as np
 import qgen
 from qgen.errors import TraceError
 from qgen.ir.dtypes import FLOATS, INTEGERS, NUMPY
-from qgen.ir.mods import trace_mod
-from qgen.ir.spec import describe_params
+from qgen.ir.mods import describe_params, trace_mod
 from tests.support import run_on
 
 SAMPLES = 128

@@ -78,7 +78,9 @@ def _configs(variant: Variant, target: Target, schedule: Schedule, *roles: str) 
     methods = ("Word" if fits and schedule.method == "words" else "Float" for fits in in_words(variant, target))
     configs = [_Config("", schedule.keys, dict(zip(roles, methods, strict=False)))]
     if cache := variant.cache:
-        configs.append(_Config("Rows", _tile_lengths(cache.plain_k, cache.plain_v)[0], dict.fromkeys(roles, "Float")))
+        configs.append(
+            _Config("Rows", _tile_lengths(cache.residual_k, cache.residual_v)[0], dict.fromkeys(roles, "Float"))
+        )
     return configs
 
 

@@ -65,7 +65,7 @@ def _stagings(variant: Variant, warp_keys: int, sizes: VectorBytes) -> list[Stag
     """One for each source of keys, or none if the kernel cannot read them all."""
     stagings = [stage((variant.k, variant.v), variant.spec.dtype, warp_keys, sizes[:2], variant.spec.v_in_k)]
     if cache := variant.cache:
-        stagings.append(stage((cache.plain_k, cache.plain_v), variant.spec.dtype, _UNQUANTIZED_KEYS, sizes[2:]))
+        stagings.append(stage((cache.residual_k, cache.residual_v), variant.spec.dtype, _UNQUANTIZED_KEYS, sizes[2:]))
     return [each for each in stagings if each] if all(stagings) else []
 
 

@@ -63,7 +63,7 @@ def vector_bytes(variant: Variant, problem: Problem) -> VectorBytes:
     )
     if not (cache := variant.cache):
         return sizes
-    new = {"k_new": cache.plain_k, "v_new": cache.plain_v}
+    new = {"k_new": cache.residual_k, "v_new": cache.residual_v}
     return sizes + tuple((math.gcd(layout.row_bytes, problem.alignment.get(name, 16)),) for name, layout in new.items())
 
 

@@ -41,7 +41,7 @@ def registers(layout: RowLayout, aligned: bool = True) -> int:
 def sources(variant: Variant, aligned: bool) -> list[tuple[tuple[RowLayout, RowLayout], bool]]:
     """K and V of each source of keys, and whether they allow the wide loads. A cache's pages always do."""
     if cache := variant.cache:
-        return [((cache.k, cache.v), True), ((cache.plain_k, cache.plain_v), aligned)]
+        return [((cache.k, cache.v), True), ((cache.residual_k, cache.residual_v), aligned)]
     return [((variant.k, variant.v), aligned)]
 
 
@@ -52,7 +52,10 @@ def source_widths(variant: Variant, aligned: bool) -> list[list[Widths]]:
 @lru_cache(maxsize=1024)
 def _wanted_alignment(variant: Variant) -> dict[str, int]:
     if cache := variant.cache:
-        return {"k_new": widths(cache.plain_k, aligned=True).codes, "v_new": widths(cache.plain_v, aligned=True).codes}
+        return {
+            "k_new": widths(cache.residual_k, aligned=True).codes,
+            "v_new": widths(cache.residual_v, aligned=True).codes,
+        }
     wanted: dict[str, int] = {}
     for name, layout in (("k", variant.k), ("v", variant.v)):
         codes, scales = widths(layout, aligned=True)
