@@ -23,6 +23,8 @@ needs_nvrtc = pytest.mark.skipif(not HAS_NVRTC, reason="needs NVRTC, which exist
 SIM = pytest.param("sim", marks=needs_nvrtc)
 HOST_BACKENDS = ["cpu", SIM]
 BACKENDS = [*HOST_BACKENDS, pytest.param("cuda", marks=pytest.mark.gpu)]
+# For a test that takes long in the simulator, and whose features quicker ones cover there.
+BACKENDS_SLOW_SIM = ["cpu", pytest.param("sim", marks=[needs_nvrtc, pytest.mark.slow]), BACKENDS[-1]]
 
 
 @cache

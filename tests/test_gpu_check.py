@@ -210,7 +210,11 @@ def benchmarks(standin, monkeypatch):
 @pytest.mark.parametrize(
     ("race", "wanted"),
     [
-        ("calls", ["eager, CuPy", "prepared, CuPy", "eager, captured", "prepared, captured", "KVCache step, 4bit"]),
+        pytest.param(
+            "calls",
+            ["eager, CuPy", "prepared, CuPy", "eager, captured", "prepared, captured", "KVCache step, 4bit"],
+            marks=pytest.mark.slow,
+        ),
         pytest.param("ragged", ["affine4_g64, ragged", "affine4_g64, equal lengths"], marks=pytest.mark.slow),
         pytest.param("wgmma-prefill", ["affine4_g64, cuda:sm_90a", "float16, cuda"], marks=pytest.mark.slow),
         pytest.param("wgmma-mla", ["fp8_e4m3, cuda:sm_90a", "bfloat16, cuda"], marks=pytest.mark.slow),

@@ -26,6 +26,7 @@ def run(capsys, monkeypatch):
 
 
 @needs_nvrtc
+@pytest.mark.slow
 def test_run_does_the_main_job(run):
     report = run("run", "--json")
     assert (report["q_heads"], report["kv_heads"], report["head_dim"]) == (32, 8, 128)

@@ -28,7 +28,7 @@ BUDGETS = dict.fromkeys(
 BUDGETS |= dict.fromkeys(["affine2_g64", "kvfp4", "nvfp4", "q8_0", "q4_0"], 0.31)
 BUDGETS |= {"rot4": 0.15, "rot3": 0.22, "rot2": 0.28}
 QUICK_BUDGETS = [("bfloat16", 4, True)]  # This is the tightest for most formats.
-QUICK_FORMATS = ["same as q", "int8", "affine4_g64", "affine4_t64", "nvfp4", "q4_0", "rot4", "rot3"]  # one of each kind
+QUICK_FORMATS = ["same as q", "affine4_g64", "nvfp4", "rot4"]
 
 
 def spec_of(format, dtype="float16", **fields):
@@ -79,7 +79,7 @@ def test_every_quantized_format_takes_the_tensor_cores(dtype):
 
 
 @pytest.mark.parametrize("arch", ["sm_80", pytest.param("sm_90", marks=SLOW)])
-@pytest.mark.parametrize("format", ["affine4_g64", "affine8_g64", "float16"])
+@pytest.mark.parametrize("format", ["affine4_g64", pytest.param("affine8_g64", marks=SLOW), "float16"])
 def test_decode_copies_asynchronously_and_reads_each_byte_once(format, arch):
     workload, schedule = default_of(spec_of(format), arch, "decode")
     launch, target = static.launch_of(workload, schedule), workload.backend.target

@@ -12,7 +12,9 @@ import qgen
 from qgen import AttentionSpec, reference, sim
 from qgen.cli.explain import parse_lengths
 from qgen.codegen.attention import candidates, plan_attention
+from qgen.codegen.features import Features
 from qgen.codegen.variant import Problem, variant_of
+from qgen.formats.catalogue import row_layout
 from qgen.ir.target import Target
 from qgen.reference.accuracy import relative_error
 from qgen.runtime import nvrtc
@@ -146,6 +148,8 @@ KERNEL(Config::THREADS) both(const Args first, const Args second, char* partials
 def test_one_kernel_attends_over_two_configs(monkeypatch):
     # Each config needs what the other's module drops. No other test has these variants, so no cache holds them.
     monkeypatch.setattr("qgen.codegen.render.pruned", lambda source: source)
+    both = Features(tuple(row_layout(format, 64, "float16") for format in ("affine4_g64", "float16")))
+    monkeypatch.setattr("qgen.codegen.render.features_of", lambda context: both)
     q, k, v = make_qkv(heads=(13, 1), lengths=(1, 208))
     *pools, table = to_pages(k, v, 16)
     _, recent_k, recent_v = make_qkv(k="float16", heads=(13, 1), lengths=(1, 50), seed=1)

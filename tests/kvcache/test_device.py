@@ -37,7 +37,10 @@ def assert_same_tokens(cache, other):
 
 @pytest.mark.parametrize(
     "preset",
-    [pytest.param(name, marks=pytest.mark.slow) if name in ("4bit-rot", "2bit-rot") else name for name in PRESETS],
+    [
+        pytest.param(name, marks=pytest.mark.slow) if name in ("4bit-rot", "2bit-rot", "2bit", "k8v4") else name
+        for name in PRESETS
+    ],
 )
 def test_a_step_within_the_reserve_is_two_launches_and_nothing_else(standin, preset):
     standin.simulates = False

@@ -11,9 +11,9 @@ import qgen
 from qgen.reference.accuracy import relative_error
 from tests.golden_cases import assert_same_bytes
 from tests.strategies import seeds
-from tests.support import BACKENDS, make_qkv, normal, run_on, to_pages
+from tests.support import BACKENDS, BACKENDS_SLOW_SIM, make_qkv, normal, run_on, to_pages
 
-pytestmark = pytest.mark.parametrize("backend", BACKENDS)
+everywhere = pytest.mark.parametrize("backend", BACKENDS)
 few = settings(max_examples=6)
 queries = st.sampled_from([1, 3, 40])
 
@@ -24,6 +24,7 @@ def tensors(seed, q_len, kv_len, batch=1):
 
 @few
 @given(seed=seeds, q_len=queries, page_size=st.sampled_from([16, 48, 192]), length=st.integers(0, 384))
+@pytest.mark.parametrize("backend", BACKENDS_SLOW_SIM)
 def test_paged_equals_contiguous(backend, seed, q_len, page_size, length):
     q, k, v = tensors(seed, q_len, 384)
     *pools, table = to_pages(k, v, page_size, seed)
@@ -33,6 +34,7 @@ def test_paged_equals_contiguous(backend, seed, q_len, page_size, length):
 
 @few
 @given(seed=seeds, q_len=queries, cuts=st.lists(st.integers(0, 12), max_size=10))
+@everywhere
 def test_split_and_merged_equals_whole(backend, seed, q_len, cuts):
     (q, k, v), edges = tensors(seed, q_len, 192), [0, *sorted(16 * cut for cut in cuts), 192]
     options = {"causal": True, "q_offset": 150, "return_lse": True}
@@ -47,6 +49,7 @@ def test_split_and_merged_equals_whole(backend, seed, q_len, cuts):
 
 @few
 @given(seed=seeds, chunk=st.sampled_from([33, 4, 64]))
+@everywhere
 def test_chunked_prefill_equals_one_pass(backend, seed, chunk):
     q, k, v = tensors(seed, 70, 70)
     chunks = [
@@ -58,6 +61,7 @@ def test_chunked_prefill_equals_one_pass(backend, seed, chunk):
 
 @few
 @given(seed=seeds, q_len=queries, scale=st.sampled_from([0.1, 3.0]))
+@pytest.mark.parametrize("backend", BACKENDS_SLOW_SIM)
 def test_weights_sum_to_one_and_give_the_output(backend, seed, q_len, scale):
     q, k, v = tensors(seed, q_len, 150)
     (out, every), (_, last), (_, summed) = (
@@ -74,6 +78,7 @@ def test_weights_sum_to_one_and_give_the_output(backend, seed, q_len, scale):
 @given(
     seed=seeds, q_len=st.sampled_from([1, 3, 9]), length=st.sampled_from([2100, 1025, 40]), threads=st.integers(2, 9)
 )
+@everywhere
 def test_a_request_is_the_same_in_any_batch(backend, seed, q_len, length, threads):
     q, k, v = make_qkv(batch=2, lengths=(q_len, 2200), seed=seed)
     options = {"causal": True, "batch_invariant": True, "out_dtype": "float32"}

@@ -7,7 +7,7 @@ from hypothesis import Phase, given, settings
 import qgen
 from qgen import reference
 from tests import strategies
-from tests.support import BACKENDS, assert_matches_reference, make_qkv, normal, run_on, to_pages
+from tests.support import BACKENDS, BACKENDS_SLOW_SIM, assert_matches_reference, make_qkv, normal, run_on, to_pages
 
 SLOW = pytest.mark.slow
 REQUESTS = 8
@@ -83,7 +83,7 @@ def test_a_hidden_tile_is_not_read(backend, queries):
         np.testing.assert_allclose(run_on(backend, qgen.attention, q, k, v, **options), true, atol=2e-3)
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", BACKENDS_SLOW_SIM)
 @pytest.mark.parametrize("format", ["affine4_t16", pytest.param("rot4_m64", marks=SLOW)])
 def test_skipping_over_pages_of_packed_requests(backend, format):
     _, k, v = make_qkv(k=format, v="affine8_g32", batch=3, heads=(2, 1), lengths=(1, 448), dims=(32, 32))

@@ -138,6 +138,7 @@ def test_with_no_gpu_it_ranks_by_estimate_and_says_so(file, capsys, monkeypatch)
     assert "nothing was timed, and nothing is stored" in capsys.readouterr().out and not file.exists()
 
 
+@pytest.mark.slow
 def test_the_cuda_search_runs_end_to_end(standin, file, capsys, monkeypatch):
     monkeypatch.setattr("qgen.runtime.stopwatch._CALLS_IN_A_GRAPH", 1)
     monkeypatch.setattr("qgen.tuning.workload._MAX_COPIES", 1)
