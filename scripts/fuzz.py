@@ -1,8 +1,6 @@
 """Holds a back end to the reference on drawn cases for a given time. A failure is shrunk and printed as a program."""
 
 import argparse
-import ctypes
-import mmap
 import os
 import random
 import subprocess
@@ -14,30 +12,16 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-import numpy as np
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from qgen import QgenError
-from qgen.arrays.libraries import view_of
 from qgen.ir.target import CUDA_ARCHS
 from qgen.runtime.select import backend_named
 from tests import emulated, sequences, strategies, support
+from tests.guard_page import before_a_guard_page
 
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
-
-
-def before_a_guard_page(array: np.ndarray) -> np.ndarray:
-    """A copy with the same strides, whose last byte is the last that can be read."""
-    if not array.size:
-        return array
-    view = view_of("array", array)
-    low, high = view.extent
-    size = high - low + -(high - low) % mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + size), mmap.PAGESIZE, 0) == 0
-    ctypes.memmove(memory.ctypes.data + size - (high - low), low, high - low)
-    return np.ndarray(array.shape, array.dtype, memory, size - (high - view.address), array.strides)
 
 
 def sanitizer_environment() -> dict[str, str]:
@@ -80,9 +64,10 @@ def fuzz(backend: str, number: int, deadline: float, move, counts: Counter) -> s
             try:
                 with strategies.schedule_number(schedule), support.wgmma_used() as wgmma:
                     case.check(backend, move)
-            except Exception:
+            except Exception as error:
                 if len(failed) == 1:  # Shrinking can take many minutes.
-                    print(f"seed {number} fails; shrinking this:\n{strategies.reproducer(case, schedule, backend)}")
+                    print(f"seed {number} fails with {type(error).__name__}: {error!s:.300}")
+                    print(f"shrinking this:\n{strategies.reproducer(case, schedule, backend)}")
                     sys.stdout.flush()
                 raise
             failed.pop()

@@ -43,7 +43,9 @@ INLINE Uints load_narrow_codes(const char* row, unsigned channel) {
     // Eight codes are BITS whole bytes: each eight lanes get a copy of theirs, and every lane shifts its own code down.
     const int skipped_bits = LANES < 8 ? code_bit<F>(channel) % 8 : 0;
     constexpr int BYTES = ceil_div(COUNT * F::BITS, 8), LOW_BYTES = min(BYTES, F::BITS);
-    constexpr int LOADED = LANES == 8 && NEIGHBOUR != Neighbour::NONE ? round_up(F::BITS, 4) : LOW_BYTES;
+    // One load of a whole register is the cheapest, if it stays within this vector's codes and its neighbour's.
+    constexpr bool OVERLAPS = LANES == 8 && NEIGHBOUR != Neighbour::NONE && round_up(F::BITS, 4) <= 2 * F::BITS;
+    constexpr int LOADED = OVERLAPS ? round_up(F::BITS, 4) : LOW_BYTES;
     constexpr int EARLY = NEIGHBOUR == Neighbour::PREVIOUS ? LOADED - LOW_BYTES : 0;
     const uint64 low = load_bytes<LOADED>(first - EARLY) >> skipped_bits;
     const uint64 high = load_bytes<BYTES - LOW_BYTES>(first + LOW_BYTES);

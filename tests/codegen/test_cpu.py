@@ -12,6 +12,8 @@ from qgen.codegen.variant import Problem, variant_of
 from qgen.ir.options import BlockLists
 from qgen.ir.target import Target
 from qgen.reference.accuracy import BOUNDS, relative_error
+from tests.guard_page import before_a_guard_page
+from tests.strategies import new_format
 from tests.support import make_qkv, normal
 
 # The second source has no pages, and takes the call's V for its K and the call's K for its V.
@@ -66,6 +68,15 @@ def test_one_module_attends_over_two_formats(monkeypatch, kernel, kind, products
     (k0, k1), (v0, v1) = reference.dequantize(k), reference.dequantize(v)
     expected = reference.attention(q, np.concatenate([k1, v0], 1)[None], np.concatenate([v1, k0], 1)[None])
     assert relative_error(out, expected) <= BOUNDS["float32"]
+
+
+@pytest.mark.parametrize("bits", [(1, 3), (5, 1), (2, 6)])
+def test_decode_reads_no_byte_past_a_row_of_narrow_codes(bits):
+    q, *values = make_qkv("float32", "float32", heads=(4, 1), lengths=(1, 64))
+    formats = (new_format(element=f"uint{n}", block=32, scale="float16", zero=2 ** (n - 1)) for n in bits)
+    k, v = map(reference.quantize, values, formats)
+    guarded = (qgen.QTensor(x.format, before_a_guard_page(x.codes), x.scales) for x in (k, v))
+    assert relative_error(qgen.attention(q, *guarded, backend="cpu"), reference.attention(q, k, v)) <= BOUNDS["float32"]
 
 
 def test_prefill_keeps_the_stores_of_rows_that_are_one_vector_wide():
