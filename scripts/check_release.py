@@ -11,6 +11,7 @@ import sys
 import tarfile
 import tempfile
 from collections import defaultdict
+from collections.abc import Generator
 from pathlib import Path
 from types import ModuleType
 
@@ -44,8 +45,6 @@ CORRECTED = (
     "test_ptx_that_cannot_run_is_refused[text4-",
     # Each of those models is now served, by qgen's kernels or, after a warning, by its own attention.
     "test_a_model_that_cannot_be_served_is_refused_and_left_alone",
-    # It draws from all built-in formats, and its bound does not hold for the rotated ones, which are new.
-    "test_a_round_trip_stays_within_a_step",
 )
 
 
@@ -62,6 +61,17 @@ class Selection:
         # Pool is gone. Only a private test uses it, but the public ones in its file need the import to pass.
         sys.modules["qgen.kvcache.pool"] = pool = ModuleType("pool")
         pool.Pool = None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        """Drawn tests keep to the release's formats. They would take a rotated format's means for biases."""
+        from qgen import formats
+
+        with pytest.MonkeyPatch.context() as patch:
+            if item.path.parent.name == "ops":
+                released = [name for name in formats.names() if not formats.get(name).rotate]
+                patch.setattr(formats, "names", lambda: released)
+            yield
 
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Function]) -> None:
         left_out = {item for item in items if item.originalname in PRIVATE_TESTS or item.name.startswith(CORRECTED)}
