@@ -148,7 +148,7 @@ struct Elements {
     if constexpr (IS_FP8<F>)
       UNROLL for (int first = 0; first + 2 * LANES <= COUNT; first += 2 * LANES)
         store(halves + 2 * int64(channel) + 2 * first,
-              fp8_as_float16<F, Vec<uint16>>(row + code_byte<F>(channel) + first));
+              fp8_as_float16<F, Vec<uint16>>(row + code_byte<F>(channel + first)));
   }
 
   template <int COUNT>

@@ -11,6 +11,7 @@ from qgen.codegen.attention import plan_attention
 from qgen.codegen.variant import Problem, variant_of
 from qgen.ir.dtypes import NUMPY
 from qgen.ir.target import Target
+from tests.strategies import new_format
 from tests.support import BACKENDS, HOST_BACKENDS, assert_matches_reference, make_qkv, map_parts, run_on
 
 # Each reaches another kernel: decode, prefill, and float32's.
@@ -127,6 +128,12 @@ def test_odd_ratios(backend, heads, kv_heads):
 @pytest.mark.parametrize("dim", [80, 100, 7])
 def test_odd_head_sizes(backend, dim, queries):
     assert_matches_reference(backend, *make_qkv(k="float16", dims=(dim, dim), lengths=(queries, 70)))
+
+
+@pytest.mark.parametrize("element", ["e4m3", "e5m2"])
+def test_a_lone_row_takes_several_records_at_a_step(element):
+    format = new_format(element=element, block=32, scale="float16", layout="records")
+    assert_matches_reference("cpu", *make_qkv(k=format, heads=(1, 1), dims=(128, 128)))
 
 
 def test_strided_views(backend):
