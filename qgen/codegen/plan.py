@@ -10,13 +10,14 @@ from qgen.codegen.signature import Signature, Value
 
 @dataclass(frozen=True, eq=False)
 class Module:
-    """One translation unit. Generators cache theirs, and back ends key what they have loaded on its identity."""
+    """One source file. Generators cache theirs, and back ends key what they have loaded on its identity."""
 
     name: str
     source: str
     signature: Signature
     exact: bool = False  # On the CPU, this forbids fusing a multiply and an add.
     has_wgmma: bool = False  # It is written for sm_90a, and must be compiled for that.
+    units: tuple[str, ...] = ()  # On the CPU, it may be compiled once with each of these macros, and then linked.
 
     @cached_property
     def digest(self) -> str:

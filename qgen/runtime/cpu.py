@@ -50,7 +50,10 @@ def open_library(binary: bytes) -> ctypes.CDLL:
 def _build(modules: Sequence[Module], target: Target, with_pool: bool) -> list[bytes]:
     """The libraries of `modules`, after the pool's if that is wanted. Their compilers all run at once."""
     with contextlib.ExitStack() as stack:
-        waits = [stack.enter_context(cxx.building(each.name, each.source, target, each.exact)) for each in modules]
+        waits = [
+            stack.enter_context(cxx.building(each.name, each.source, target, each.exact, each.units))
+            for each in modules
+        ]
         if with_pool:
             common = Target("neon" if target.arch == "neon" else "avx2")  # One build serves every x86 CPU.
             waits.insert(0, stack.enter_context(cxx.building("pool", render("cpu/pool.cpp", target=common), common)))

@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -138,8 +138,13 @@ def build_library(name: str, source: str, target: Target, exact: bool = False) -
 
 
 @contextlib.contextmanager
-def building(name: str, source: str, target: Target, exact: bool = False) -> Iterator[Callable[[], bytes]]:
-    """Gives what waits for the library. The compiler runs beside the block, and no longer than it."""
+def building(
+    name: str, source: str, target: Target, exact: bool = False, units: Sequence[str] = ()
+) -> Iterator[Callable[[], bytes]]:
+    """Gives what waits for the library. Compilers run beside the block, and no longer than it.
+
+    With `units`, one compiles the source under each of those macros, and their objects are linked.
+    """
     # Kernels call only a few libc and libm functions, which the Python process has loaded already.
     link = ("-shared",) if sys.platform == "darwin" else ("-shared", "-nodefaultlibs", "-lc", "-lm")
     chosen, flags = _chosen_command(), compile_flags(target, exact)
@@ -152,14 +157,23 @@ def building(name: str, source: str, target: Target, exact: bool = False) -> Ite
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="qgen-"))
         source_file, library = Path(folder, f"{name}.cpp"), Path(folder, f"{name}.so")
         source_file.write_bytes(source.encode())
-        command += [*flags, "-pipe", "-x", "c++", str(source_file), *link, "-o", str(library)]
-        process = stack.enter_context(_started(command))
+        command += flags
+        objects = {str(Path(folder, f"{unit}.o")): f"-D{unit}" for unit in units or ("WHOLE",)}
+        compiles = [
+            stack.enter_context(_started([*command, macro, "-pipe", "-c", str(source_file), "-o", path]))
+            for path, macro in objects.items()
+        ]
 
-        def wait() -> bytes:
+        def finish(process: subprocess.Popen[str], result: str | Path) -> None:
             status, output = _outcome(process)
-            if status != 0 or not library.exists():
+            if status != 0 or not os.path.exists(result):
                 outcome = f"timed out after {TIMEOUT_S:g} s" if status is None else "failed"
                 raise compile_failure(f"{compiler.command[0]} {outcome} on the {name} kernel", source, ".cpp", output)
+
+        def wait() -> bytes:
+            for process, path in zip(compiles, objects, strict=True):
+                finish(process, path)
+            finish(stack.enter_context(_started([*command, *objects, *link, "-o", str(library)])), library)
             timer.close()
             return library.read_bytes()
 

@@ -16,6 +16,36 @@
 //
 // Lanes are rows, so the softmax needs no sum across lanes.
 
+// The two matrix products, by whichever methods the config names. A fragment has `count` vectors of rows from `first`
+// on, and may prefetch the rows `ahead`.
+template <class C>
+struct Products {
+  using KRows = Tokens<C, typename C::K>;
+  using VRows = Tokens<C, typename C::V>;
+
+  typename C::QK qk;
+  typename C::PV pv;
+  RowScores<C> scores[C::FRAGMENT_VECTORS];  // The softmax turns them into weights, in place.
+
+  NOINLINE void start(const Args& args, const RowTile& tile, bool may_round) {
+    qk.start(args, tile, may_round), pv.start(ceil_div(tile.rows, LANES), may_round);
+  }
+
+  NOINLINE void load(const KRows& k, const VRows& v, Span tokens) { qk.load(k, tokens), pv.load(v, tokens, qk); }
+
+  NOINLINE void multiply_keys(int first, int count, Span tokens, const KRows* ahead) {
+    with_constant<C::FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA {
+      qk.template multiply<n.VALUE>(scores, first, tokens, ahead);
+    });
+  }
+
+  NOINLINE void multiply_values(const Floats* rescale, int first, int count, Span tokens, const VRows* ahead) {
+    with_constant<C::FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA {
+      pv.template multiply<n.VALUE>(scores, rescale, first, tokens, ahead);
+    });
+  }
+};
+
 template <class C>
 struct Prefill {
   using Config = C;
@@ -25,11 +55,9 @@ struct Prefill {
   static constexpr int TASKS_PER_THREAD = 2, INVARIANT_SPLITS = 1;
   static constexpr int ROW_VECTORS = C::ROWS / LANES, FRAGMENT_VECTORS = C::FRAGMENT_VECTORS;
 
-  typename C::QK qk;
-  typename C::PV pv;
+  Products<C> products;
   Floats row_max[ROW_VECTORS], row_sum[ROW_VECTORS];
   Ints seen_begin[ROW_VECTORS], seen_end[ROW_VECTORS];  // These are each row's keys_seen.
-  RowScores<C> scores[FRAGMENT_VECTORS];
   KeyTiles<C, Along::ROWS> tiles;
   Adjuster<C, Along::ROWS> adjuster;
   Tokens<C, K> k;
@@ -40,7 +68,7 @@ struct Prefill {
     // A pass whose rounding turns out too coarse is done again without it.
     for (bool may_round = true;; may_round = false) {
       if (!accumulate(args, tile, may_round)) return clear(partials, tile.rows);
-      if (pv.is_fine(vectors)) break;
+      if (products.pv.is_fine(vectors)) break;
     }
     for (int n = 0; n < vectors; n++) write(partials + n * LANES, n, tile, C::v(args, tile).scale);
   }
@@ -58,11 +86,11 @@ struct Prefill {
     };
     const Tile* next = locate_next();
     if (!*next) return false;
-    start(args, tile), qk.start(args, tile, may_round), pv.start(vectors, may_round);
+    start(args, tile), products.start(args, tile, may_round);
     while (*next) {
       const Tile& keys = *next;
       if (const Span tokens = tokens_seen(keys, 0, vectors); tokens.begin < tokens.end)
-        qk.load(k, tokens), pv.load(${"k" if spec.v_in_k else "v"}, tokens, qk);
+        products.load(k, ${"k" if spec.v_in_k else "v"}, tokens);
       adjuster.set_keys(args, tile, keys);
       next = locate_next();
 
@@ -71,14 +99,11 @@ struct Prefill {
         const Span tokens = tokens_seen(keys, first, first + count);
         if (tokens.begin == tokens.end) continue;
         const bool prefetches = *next && first + count == vectors;
-        with_constant<FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA {
-          qk.template multiply<n.VALUE>(scores, first, tokens, prefetches ? &k : nullptr);
-        });
+        products.multiply_keys(first, count, tokens, prefetches ? &k : nullptr);
         Floats rescale[FRAGMENT_VECTORS];
-        for (int n = 0; n < count; n++) rescale[n] = online_softmax(scores[n], args, tile, keys, first + n, tokens);
-        with_constant<FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA {
-          pv.template multiply<n.VALUE>(scores, rescale, first, tokens, prefetches && !Spec::V_IN_K ? &v : nullptr);
-        });
+        for (int n = 0; n < count; n++)
+          rescale[n] = online_softmax(products.scores[n], args, tile, keys, first + n, tokens);
+        products.multiply_values(rescale, first, count, tokens, prefetches && !Spec::V_IN_K ? &v : nullptr);
       }
     }
     return true;
@@ -147,7 +172,7 @@ struct Prefill {
     NO_UNROLL for (int c = 0; c < V_VECTORS; c++) {
       Floats square[LANES];
       UNROLL for (int i = 0; i < LANES; i++)
-        square[i] = pv.sums[n][c * LANES + i] * inverse * pv.dequantizer.FACTOR * tensor_scale;
+        square[i] = products.pv.sums[n][c * LANES + i] * inverse * products.pv.dequantizer.FACTOR * tensor_scale;
       transpose(square);
       UNROLL for (int lane = 0; lane < LANES; lane++)
         if (lane < count) partials[lane].out[c] = square[lane];
@@ -174,9 +199,5 @@ struct ${prefix}Config : ${prefix}Source {
 //% endfor
 };
 //% endfor
-
-KERNEL int prefill(const Args& args, const Pool& pool, int threads) {
-  return run_tiles<${"OverCache<Prefill, Config, RowsConfig>" if cache else "Prefill<Config>"}>(args, pool, threads);
-}
-
-}  // namespace qgen
+//% set entry, tiles = "prefill", "OverCache<Prefill, Config, RowsConfig>" if cache else "Prefill<Config>"
+//% include "cpu/units.h"

@@ -151,7 +151,7 @@ class TileScheduler {
     const int all_threads = threads;
     threads = int(clamp<double>(work / MIN_THREAD_WORK, 1, threads));
 
-    // A lone thread has no partials to exchange, unless it leaves one head for another.
+    // A lone thread needs no shared partials, unless BY_PAGES gives a tile several tasks.
     const RequestTasks needed = threads > 1 || BY_PAGES ? assign_tasks() : RequestTasks{};
     const int64 bytes = needed.first_partial * sizeof(Partial) + args.batch * sizeof(RequestTasks);
     partials = static_cast<Partial*>(pool.shared_memory(bytes + needed.first_counter * sizeof(int)));
@@ -161,6 +161,7 @@ class TileScheduler {
     for (int64 i = 0; i < needed.first_counter; i++) counters[i] = 0;
 
     const int64 count = assign_tasks().first_task;
+    // A thread takes a split on all heads only if each gets four such turns, so that none waits long for the last.
     const bool is_balanced = threads == 1 || largest_task * args.kv_heads * threads * 4 <= work;
     const int heads = BY_PAGES && is_balanced ? max(args.kv_heads, 1) : 1;
     const auto task = [this, heads](int64 index, void* scratch) {

@@ -98,7 +98,8 @@ struct Words {
   }
   static constexpr unsigned channel_of(int word, int field) { return channel_of_code<F>(word * FIELDS + field); }
 
-  // The picks that put word word_at(i) of a quad in word i. Their own quad 1 serves `next`, and the others `quad`.
+  // The picks that put word word_at(i) of a quad in word i. The vector's second quad was loaded from the row's quad
+  // number `next`, and all its others from number `quad`.
   template <class WordAt>
   static INLINE Uints spreading(int quad, int next, WordAt word_at) {
     const auto picks = by_lane<Vec<uint8>>([=](int i) { return uint8(word_at(i / 2) % 8 * USED / 8 + i % 2); });

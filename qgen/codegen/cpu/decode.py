@@ -3,6 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+from qgen.codegen.cpu.products import UNITS, may_round
 from qgen.codegen.plan import Module
 from qgen.codegen.signature import scalar
 from qgen.codegen.variant import SERVED_QUERIES, Variant
@@ -39,12 +40,9 @@ def _fits_words(layout: RowLayout) -> bool:
 
 
 def in_words(variant: Variant, target: Target) -> tuple[bool, bool]:
-    """For K and V. Sixteen bits are too few for float32 queries, and a score_mod may magnify any error in a score."""
-    is_allowed = variant.spec.dtype != "float32" and target.arch != "neon"
-    return (
-        is_allowed and _fits_words(variant.k) and variant.spec.score_program is None,
-        is_allowed and _fits_words(variant.v) and variant.v.token_block == 1,
-    )
+    """For K and V."""
+    scores, weights = may_round(variant, target)
+    return scores and _fits_words(variant.k), weights and _fits_words(variant.v) and variant.v.token_block == 1
 
 
 def _tile_lengths(k: RowLayout, v: RowLayout) -> list[int]:
@@ -88,8 +86,9 @@ def _configs(variant: Variant, target: Target, schedule: Schedule, *roles: str) 
 def module(variant: Variant, target: Target, schedule: Schedule) -> Module:
     configs = _configs(variant, target, schedule, "QK", "PV")
     return variant.module(
-        "decode", "cpu/decode.cpp", target, *SERVED_QUERIES, schedule=schedule, configs=configs, tile_rows=TILE_ROWS
-    )
+        "decode", "cpu/decode.cpp", target, *SERVED_QUERIES, units=UNITS, schedule=schedule, configs=configs,
+        tile_rows=TILE_ROWS,
+    )  # fmt: skip
 
 
 @lru_cache(maxsize=1024)

@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 
+from qgen.codegen.cpu.products import UNITS, may_round
 from qgen.codegen.plan import Module
 from qgen.codegen.variant import SERVED_QUERIES, Variant
 from qgen.ir.schedule import Schedule
@@ -12,8 +13,8 @@ _LEAST_WORD_CHANNELS = 64  # With fewer in K and V together, rounding costs more
 
 
 def methods(variant: Variant, target: Target) -> tuple[str, ...]:
-    """The best comes first. Sixteen bits are too few for float32 queries."""
-    if variant.spec.dtype == "float32" or target.arch == "neon":
+    """The best comes first."""
+    if not any(may_round(variant, target)):
         return ("float32",)
     dot = ("bfloat16",) if variant.spec.dtype == "bfloat16" and "bf16" in target.features else ()
     is_wide = variant.k.width + variant.v.width >= _LEAST_WORD_CHANNELS
@@ -42,11 +43,10 @@ def schedules(variant: Variant, target: Target) -> tuple[Schedule, ...]:
 @lru_cache(maxsize=1024)
 def module(variant: Variant, target: Target, schedule: Schedule) -> Module:
     has_words = schedule.method == "words"
-    # A user's function could magnify the rounding of a score.
-    products = {"QK": has_words and not variant.spec.score_mod, "PV": has_words}
+    qk, pv = ("Word" if has_words and may else "Float" for may in may_round(variant, target))
     return variant.module(
-        "prefill", "cpu/prefill.cpp", target, *SERVED_QUERIES, schedule=schedule,
-        products={role: "Word" if is_rounded else "Float" for role, is_rounded in products.items()},
+        "prefill", "cpu/prefill.cpp", target, *SERVED_QUERIES, units=UNITS, schedule=schedule,
+        products={"QK": qk, "PV": pv},
         # A product of words passes through a register of its own.
         fragment_vectors=2 if has_words and target.vector_registers == 16 else 3,
     )  # fmt: skip
