@@ -1,4 +1,4 @@
-"""A format's encoding rule, as the statements of `encode` in common/encoder.h."""
+"""A format's encoding rule, as the statements of `encode` in common/conversion.h."""
 
 from dataclasses import dataclass, replace
 

@@ -1,4 +1,4 @@
-/*# Turns a Conversion into the config `F` of spans and encoders. It follows common/encoder.h if it encodes. #*/
+/*# Turns a Conversion into the config `F` of spans and encoders. It follows the target's encoder.h if it encodes. #*/
 //% from "common/layout.h" import describe
 //% macro configure(name, conversion)
 //% set format, threads = conversion.span.format, conversion.threads

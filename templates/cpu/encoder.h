@@ -4,6 +4,7 @@
 //% include "cpu/exact.h"
 //% include "common/exact.h"
 //% include "common/encoder.h"
+//% include "common/reductions.h"
 //% include "cpu/spans.h"
 //% include "cpu/packing.h"
 //% include "cpu/codes.h"

@@ -1,4 +1,4 @@
-/*# Needs common/encoder.h. #*/
+/*# Needs common/reductions.h. #*/
 // ---- The extremes of blocks' own values (cpu/extremes.h)
 //
 // They are found on the values' bits, taken as integers of their own width, with one instruction for each order.

@@ -5,6 +5,7 @@
 //% include "cuda/exact.h"
 //% include "common/exact.h"
 //% include "common/encoder.h"
+//% include "common/reductions.h"
 //% include "cuda/fragments.h"
 //% include "cuda/bytes.h"
 
@@ -23,7 +24,7 @@ struct Vector {
   }
 };
 
-// This is the `own` of common/encoder.h. A thread works on one block at a time, so it is the identity.
+// This is the `own` of common/reductions.h. A thread works on one block at a time, so it is the identity.
 struct Own {
   template <class T> INLINE T operator()(T shared) const { return shared; }
 };
