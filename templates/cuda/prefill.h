@@ -99,12 +99,6 @@ struct PrefillWarp : WarpRows<C> {
   }
 };
 
-// The output must still be multiplied by this after a pass over source S.
-template <class S>
-INLINE float output_factor(const Args& args, const RowTile& tile) {
-  return PrefillShared<S>::VLoad::outer({S::v(args, tile), tile.kv_head});
-}
-
 //% if spec.v_in_k
 // Adds a piece of source S to the warp's rows. The tile is a copy, so that it stays in registers.
 template <class S, class C>
@@ -176,9 +170,9 @@ INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile t
     else values.finish(shared.v, v);
     __syncthreads();
     const KLoad next_keys(shared.k, k, next_tile(keys), has_bad_page);
-    if (is_shrunk) warp.scale_output(VLoad::SHRINK);
+    if (is_shrunk) warp.scale_output(SHRINK);
     if (has_rows) warp.multiply_values(shared.v, shift);
-    if (is_shrunk) warp.scale_output(1 / VLoad::SHRINK);
+    if (is_shrunk) warp.scale_output(1 / SHRINK);
     next_keys.finish(shared.k, k);
     carry.take(warp, ++tiles);
     if constexpr (!SKIPS) ++keys;
@@ -198,12 +192,13 @@ INLINE void attend_prefill(const Args& args, const Split& split) {
   if (tile.keys.begin < tile.keys.end) load_q<C>(shared_memory<PrefillShared<C>>().q, args, tile);
   for_pieces<C>(args, tile, [&](const RowTile& piece) { attend_piece<C>(warp, args, piece, shift, has_bad_page); });
   if constexpr (PrefillShared<C>::IS_OUTPUT_ROTATED) Basis<typename C::V, 2, 4>::rotate_rows_back(warp);
-  float factor = output_factor<C>(args, tile);
+  float factor = output_factor<C, typename PrefillShared<C>::VLoad>(args, tile);
   if constexpr (IS_CACHE<C>) {
     using S = Unquantized<C>;
-    warp.scale_output(factor / output_factor<S>(args, tile));
+    using VLoad = typename PrefillShared<S>::VLoad;
+    warp.scale_output(factor / output_factor<S, VLoad>(args, tile));
     for_pieces<S>(args, tile, [&](const RowTile& piece) { attend_piece<S>(warp, args, piece, shift, has_bad_page); });
-    factor = output_factor<S>(args, tile);
+    factor = output_factor<S, VLoad>(args, tile);
   }
   if constexpr (C::PAGED) has_bad_page = __syncthreads_or(has_bad_page);
   warp.finish_rows(args, split, shift, factor, has_bad_page);

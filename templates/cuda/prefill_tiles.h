@@ -69,17 +69,15 @@ struct TileLoad {
         else if (vector * VECTOR < F::WIDTH)
           UNROLL for (int c = 0; c < F::WIDTH % VECTOR; ++c)
             x[c] = value_at<F>(rows[i], vector * VECTOR + c, reader.tensor.scale / HEADROOM);
-        to.vectors[key(i)][vector] = packed(x);
+        to.vectors[key(i)][vector] = pack_vector(x);
       });
 //% endif
     cp_async_wait<0>();
   }
-
-  static constexpr float SHRINK = 1.0f / 16;
-
 //% if has.rotation
-  // This is `finish` for rows that stay rotated, whose values may be 16 times the originals. A tile that would pass
-  // float16's range is multiplied by SHRINK, and then this returns true. The whole block must call it.
+${""}
+  // This is `finish` for rows that stay rotated. It returns whether it multiplied the tile by SHRINK. The whole block
+  // must call it.
   INLINE bool finish_within_range(To& to, const Reader& reader) const {
     static_assert(F::WIDTH <= 256);
     float x[THREAD_KEYS][KEY_VECTORS][VECTOR] = {}, largest = 0;
@@ -90,19 +88,12 @@ struct TileLoad {
     const bool is_shrunk = __syncthreads_or(largest > 65504);
     for_vectors([&](int i, int j, int vector, bool) {
       UNROLL for (float& each : x[i][j]) each *= is_shrunk ? SHRINK : 1;
-      to.vectors[key(i)][vector] = packed(x[i][j]);
+      to.vectors[key(i)][vector] = pack_vector(x[i][j]);
     });
     return is_shrunk;
   }
 
-//% endif
  private:
-  static INLINE uint4 packed(const float* x) {
-    constexpr Type TYPE = Spec::Q_TYPE;
-    return {pack<TYPE>(x[0], x[1]), pack<TYPE>(x[2], x[3]), pack<TYPE>(x[4], x[5]), pack<TYPE>(x[6], x[7])};
-  }
-
-//% if has.rotation
   INLINE void finish_rotated(To& to, const Reader& reader, int own) const {
     using Row = Basis<F, VECTOR, KEY_THREADS>;
     float x[KEY_VECTORS][VECTOR] = {};
@@ -112,7 +103,7 @@ struct TileLoad {
     });
     Row::rotate_scaled_back(reinterpret_cast<float(&)[KEY_VECTORS * VECTOR]>(x));
     for_vectors([&](int i, int j, int vector, bool) {
-      if (i == own) to.vectors[key(i)][vector] = packed(x[j]);
+      if (i == own) to.vectors[key(i)][vector] = pack_vector(x[j]);
     });
   }
 //% endif

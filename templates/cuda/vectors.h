@@ -3,6 +3,15 @@
 
 constexpr int VECTOR = 8;  // Eight codes of any size fill whole bytes, and lie in one block.
 
+// Rows that stay rotated may be 16 times the originals. This scales a tile of them that would pass float16's range.
+constexpr float SHRINK = 1.0f / 16;
+
+// A vector's values in q's type, as the tensor cores take them.
+INLINE uint4 pack_vector(const float* x) {
+  constexpr Type TYPE = Spec::Q_TYPE;
+  return {pack<TYPE>(x[0], x[1]), pack<TYPE>(x[2], x[3]), pack<TYPE>(x[4], x[5]), pack<TYPE>(x[6], x[7])};
+}
+
 // A place that may be read, and has finite values unless its page is bad. The first page stands in for a bad one.
 template <class C>
 INLINE auto readable_place(const SeenKeys<C>& keys, int i, bool& has_bad_page) {

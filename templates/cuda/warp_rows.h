@@ -20,6 +20,12 @@ INLINE void load_q(To& to, const Args& args, const RowTile& tile) {
   }
 }
 
+// The output must still be multiplied by this after a pass over source S, whose values VLoad loads.
+template <class S, class VLoad>
+INLINE float output_factor(const Args& args, const RowTile& tile) {
+  return VLoad::outer({S::v(args, tile), tile.kv_head});
+}
+
 // Warps that have the same rows, and divide V's channels, are neighbours. Or else each warpgroup has one part of V.
 template <class C, bool BY_WARPGROUP = false>
 struct WarpRows {

@@ -29,12 +29,6 @@ INLINE void produce(const Args& args, const RowTile& tile, HopperShared<C>& shar
   cp_async_wait<0>();
 }
 
-// The output must still be multiplied by this after a pass over source S.
-template <class S>
-INLINE float output_factor(const Args& args, const RowTile& tile) {
-  return S::template VLoad<S>::outer({S::v(args, tile), tile.kv_head});
-}
-
 template <class C>
 INLINE void consume(const Args& args, const Split& split, HopperShared<C>& shared, int warpgroup) {
   raise_registers<C::CONSUMER_REGISTERS>();
@@ -47,12 +41,13 @@ INLINE void consume(const Args& args, const Split& split, HopperShared<C>& share
   if constexpr (Routed<typename C::V, true>::IS_INTERLEAVED) deinterleave(consumer.rows);
   if constexpr (C::V::IS_ROTATED) Basis<typename C::V, 2, 4>::rotate_rows_back(consumer.rows);
 //% endif
-  float factor = output_factor<C>(args, tile);
+  float factor = output_factor<C, typename C::template VLoad<C>>(args, tile);
   if constexpr (IS_CACHE<C>) {
     using S = Unquantized<C>;
-    consumer.rows.scale_output(factor / output_factor<S>(args, tile));
+    using VLoad = typename S::template VLoad<S>;
+    consumer.rows.scale_output(factor / output_factor<S, VLoad>(args, tile));
     consumer.template attend<S>();
-    factor = output_factor<S>(args, tile);
+    factor = output_factor<S, VLoad>(args, tile);
   }
   Merger<C> merger(split);
   consumer.rows.finish_rows(args, split, consumer.shift, factor, C::PAGED && consumer.has_bad_page);

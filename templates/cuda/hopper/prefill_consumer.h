@@ -57,7 +57,7 @@ struct Consumer {
     const bool is_shrunk = shrink_output<S>();
     start_values();
     finish_values(turns.v);
-    if (is_shrunk) rows.scale_output(1 / ValuesNote::SHRINK);
+    if (is_shrunk) rows.scale_output(1 / SHRINK);
     ++turns.v;
     carry.give_back(rows, tiles);
   }
@@ -95,7 +95,7 @@ struct Consumer {
   template <class S>
   INLINE bool shrink_output() {
     const bool is_shrunk = MAY_SHRINK<S> && __any_sync(ALL_LANES, turns.v.note().is_shrunk);
-    if (is_shrunk) rows.scale_output(ValuesNote::SHRINK);
+    if (is_shrunk) rows.scale_output(SHRINK);
     return is_shrunk;
   }
 
@@ -143,7 +143,7 @@ struct Consumer {
   INLINE void rescale_output(bool is_shrunk) {
     if (!has_new_max && !is_shrunk) return;
     UNROLL for (int i = 0; i < 2; ++i) {
-      const float factor = (has_new_max ? rescales[i] : 1) * (is_shrunk ? 1 / ValuesNote::SHRINK : 1);
+      const float factor = (has_new_max ? rescales[i] : 1) * (is_shrunk ? 1 / SHRINK : 1);
       UNROLL for (int n = 0; n < Rows::VALUES; ++n) rows.value(i, n) *= factor;
     }
   }

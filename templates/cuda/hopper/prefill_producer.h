@@ -60,7 +60,7 @@ struct Producer {
   INLINE void finish_within_range(Load& v, const Reader& reader) const {
     float shrink = 1;
     if constexpr (Load::KNOWS_BOUND) {
-      if (Barrier::any(v.bound(reader) > 65504)) shrink = ValuesNote::SHRINK;
+      if (Barrier::any(v.bound(reader) > 65504)) shrink = SHRINK;
       v.finish(turns.v.stage(), reader, shrink);
     } else {
       bool overflows;
@@ -68,7 +68,7 @@ struct Producer {
         pin(shrink);  // Otherwise the compiler copies the body for the second try.
         if (shrink != 1) v.restart();
         overflows = Barrier::any(v.finish(turns.v.stage(), reader, shrink) > 65504 && shrink == 1);
-        if (overflows) shrink = ValuesNote::SHRINK;
+        if (overflows) shrink = SHRINK;
       } while (overflows);
     }
     if (is_leader()) turns.v.note().is_shrunk = shrink != 1;

@@ -1,10 +1,8 @@
 /*# Needs cuda/hopper/pipeline.h and cuda/hopper/keys_note.h. #*/
 // ---- What prefill's producer hands to its consumers (cuda/hopper/prefill_stages.h)
 
-// Rows that stay rotated may be 16 times the originals. A tile of them that would pass float16's range is shrunk.
 struct ValuesNote {
-  static constexpr float SHRINK = 1.0f / 16;
-  bool is_shrunk;
+  bool is_shrunk;  // The tile was multiplied by SHRINK.
 };
 
 template <class S> constexpr bool MAY_SHRINK = S::V::IS_ROTATED && Spec::Q_TYPE == Type::FLOAT16;

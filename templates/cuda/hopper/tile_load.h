@@ -143,7 +143,7 @@ struct TileDecode {
         float x[VECTOR];
         Reader::decode(vector, first_vector(panel) + v, inner, x);
         UNROLL for (const float each : x) largest = fmaxf(largest, fabsf(each));
-        place(to, i, panel, v) = packed(x);
+        place(to, i, panel, v) = pack_vector(x);
       } else {
         const auto pair = [&](int n) { return Pairs::values(vector, v, n, inner); };
         if constexpr (F::IS_ROTATED) largest = fmaxf(largest, fabsf(Pairs::step(vector, inner)) * Pairs::REACH);
@@ -161,7 +161,7 @@ struct TileDecode {
     });
     Row::rotate_scaled_back(reinterpret_cast<float(&)[LANE_CHANNELS]>(x));
     UNROLL for (int n = 0; n < LANE_CHANNELS / VECTOR; ++n)
-      place(to, i, n / RUN_VECTORS, n % RUN_VECTORS) = packed(x[n]);
+      place(to, i, n / RUN_VECTORS, n % RUN_VECTORS) = pack_vector(x[n]);
   }
 
   // The unscaled codes are rotated back exactly, and then multiplied by the row's one scale.
@@ -188,7 +188,7 @@ struct TileDecode {
           if constexpr (TYPE == Type::BFLOAT16) x[n % 2][c] = (sum - row.MAGIC) * (is_negated(channel) ? -own : own);
           else x[n % 2][c] = is_negated(channel) ? fmaf(sum, -own, offset) : fmaf(sum, own, -offset);
         }
-        place(to, i, n / RUN_VECTORS, n % RUN_VECTORS) = packed(x[n % 2]);
+        place(to, i, n / RUN_VECTORS, n % RUN_VECTORS) = pack_vector(x[n % 2]);
       }
     }
   }
@@ -202,10 +202,6 @@ struct TileDecode {
     const uint32 key = Places<S>::key(0), offset = (panel * S::KEYS + i * PASS_KEYS) * 8;
     if constexpr (Spec::V_IN_K) return (&to.at(key, first_vector(0) + v))[offset];
     else return static_cast<uint4*>(__cvta_shared_to_generic(to.address(key, first_vector(0)) ^ v * 16))[offset];
-  }
-
-  static INLINE uint4 packed(const float* x) {
-    return {pack<TYPE>(x[0], x[1]), pack<TYPE>(x[2], x[3]), pack<TYPE>(x[4], x[5]), pack<TYPE>(x[6], x[7])};
   }
 
   // The compiler drops those of the Reader's loads that are replaced here.
