@@ -1,5 +1,6 @@
 """Attention as a PyTorch operator."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -33,16 +34,21 @@ _SCHEMA = f"({', '.join([' '.join(_POSITIONAL.split()), *['*'] * bool(_KEYWORDS)
 _format_from = lru_cache(maxsize=256)(spec_json.format_from_text)
 
 
+def _options(arrays: Sequence[Any], values: Sequence[Any], keywords: dict[str, Any]) -> dict[str, Any]:
+    """The operator's arguments from `arrays` on, by name. The dispatcher drops the last ones if they are defaults."""
+    options = keywords | dict(zip(_NAMES[_NAMES.index("arrays") + 1 :], values, strict=False))
+    return options | {name: array for name, array in zip(_ARRAYS, arrays, strict=True) if array is not None}
+
+
 def _run(
     q: Any, k: Any, k_format: str, k_scale: Any, v: Any, v_format: str, v_scale: Any, v_head_dim: int, arrays: Any,
-    *values: Any, **options: Any,
+    *values: Any, **keywords: Any,
 ) -> list[Any]:  # fmt: skip
-    options |= zip(_NAMES[_NAMES.index("arrays") + 1 :], values, strict=False)  # The dispatcher drops last defaults.
+    options = _options(arrays, values, keywords)
     k_scale, v_scale = (
         scale if (each := options.pop(name, None)) is None else each
         for name, scale in (("k_head_scales", k_scale), ("v_head_scales", v_scale))
     )
-    options |= {name: array for name, array in zip(_ARRAYS, arrays, strict=True) if array is not None}
     k, v = (
         QTensor(
             _format_from(format), **dict(zip(("codes", "scales", "biases"), parts, strict=False)), tensor_scale=scale
@@ -56,15 +62,15 @@ def _run(
 
 def _shapes(
     q: Any, k: Any, k_format: str, k_scale: Any, v: Any, v_format: str, v_scale: Any, v_head_dim: int, arrays: Any,
-    *values: Any, **options: Any,
+    *values: Any, **keywords: Any,
 ) -> list[Any]:  # fmt: skip
-    form, _, out_dtype = values[6:9]
+    options = _options(arrays, values, keywords)
     results = [
-        q.new_empty((*q.shape[:-1], v_head_dim), dtype=out_dtype),
+        q.new_empty((*q.shape[:-1], v_head_dim), dtype=options["out_dtype"]),
         q.new_empty(q.shape[:-1], dtype=torch.float32),
     ]
-    if form:
-        table = arrays[_ARRAYS.index("page_table")]
+    if form := options["return_weights"]:
+        table = options.get("page_table")
         keys = k[0].shape[2] * (1 if table is None else table.shape[1])
         results.append(q.new_empty((*q.shape[: 3 if form == "all" else 2], keys), dtype=torch.float32))
     return results
