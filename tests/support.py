@@ -15,7 +15,7 @@ from qgen.arrays.qtensor import packed_of
 from qgen.arrays.view import wrap_memory
 from qgen.ir.dtypes import NAMES, NUMPY
 from qgen.reference.accuracy import BOUNDS, relative_error
-from qgen.runtime.executable import Program
+from qgen.runtime.executable import LoadedPlan
 from tests import standin
 
 HAS_NVRTC = importlib.util.find_spec("cuda") is not None
@@ -115,13 +115,13 @@ def run_on(backend, function, *args, **options):
 @contextmanager
 def wgmma_used():
     """Collects the names of the wgmma kernels that calls within the block take."""
-    used, bind = set(), Program.bind
+    used, bind = set(), LoadedPlan.bind
 
-    def noting(program, *arguments):
-        used.update(each.module.name for each in program.plan.launches if "wgmma.mma_async" in each.module.source)
-        return bind(program, *arguments)
+    def noting(loaded, *arguments):
+        used.update(each.module.name for each in loaded.plan.launches if "wgmma.mma_async" in each.module.source)
+        return bind(loaded, *arguments)
 
-    with mock.patch.object(Program, "bind", noting):
+    with mock.patch.object(LoadedPlan, "bind", noting):
         yield used
 
 

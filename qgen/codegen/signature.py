@@ -38,7 +38,7 @@ class Axis(int):
     """In place of a stride, it stands for that of this axis of the call's array."""
 
 
-class Operand(NamedTuple):
+class ArrayDescriptor(NamedTuple):
     """How a field of Args sees one of a call's arrays, which has `rank` axes."""
 
     rank: int
@@ -75,7 +75,7 @@ class Signature:
         self._call_size = self.offsets[last.name] + last.size
 
     def call_packer(
-        self, arrays: Mapping[str, Operand], scalars: Sequence[str], constants: Mapping[str, Value]
+        self, arrays: Mapping[str, ArrayDescriptor], scalars: Sequence[str], constants: Mapping[str, Value]
     ) -> Packer:
         """A function to the call's part of the struct, from views and numbers in the order of `arrays` and `scalars`.
 

@@ -18,7 +18,7 @@ from qgen.ir.options import ARRAYS, INDICES, LISTS, OPTIONS, SCORES
 from qgen.ir.schedule import Schedule
 from qgen.runtime import tunings
 from qgen.runtime.backend import Backend
-from qgen.runtime.executable import Executable, Program
+from qgen.runtime.executable import Executable, LoadedPlan
 from qgen.runtime.operands import Operands
 from qgen.runtime.select import select_backend
 
@@ -67,14 +67,14 @@ def bind_attention(
         result = check_out(out, shape.out_shape, shape.spec.out_dtype, q)
         out_form = result.row_alignment(), result.overlaps(views)
     key = shape, backend, processors, preferred, out_form
-    program = _program(key, arguments, shape, backend, processors, preferred, result, out_form)
+    loaded = _load_plan(key, arguments, shape, backend, processors, preferred, result, out_form)
 
     views.append(result)
     results = result.array
     if shape.return_lse or shape.return_weights:
         views += (others := _other_results(shape, arguments.scalars["kv_len"], q))
         results = results, *[view.array for view in others]
-    return program.bind(views, arguments.scalars.values(), q), results
+    return loaded.bind(views, arguments.scalars.values(), q), results
 
 
 def _other_results(shape: AttentionShape, kv_len: int, q: View) -> list[View]:
@@ -86,7 +86,7 @@ def _other_results(shape: AttentionShape, kv_len: int, q: View) -> list[View]:
 
 
 @by_shape
-def _program(
+def _load_plan(
     arguments: AttentionArguments,
     shape: AttentionShape,
     backend: Backend,
@@ -94,7 +94,7 @@ def _program(
     preferred: Sequence[Schedule],
     out: View,
     out_form: tuple[int, bool] | None,
-) -> Program:
+) -> LoadedPlan:
     operands, is_ragged = Operands(backend, processors), "cu_seqlens_q" in arguments.arrays
     rows = _PACKED_ROWS if is_ragged else _ROWS
     alignment = {"q": operands.rows("q", arguments.q, rows)}
@@ -131,7 +131,7 @@ def _program(
         )  # fmt: skip
         plan = plan_attention(variant, problem, backend.target, preferred or tunings.preferred(variant, backend))
     check = indices.check_contents if has_host_indices else None
-    return Program(plan, operands, tuple(arguments.scalars), shape.constants, check)
+    return LoadedPlan(plan, operands, tuple(arguments.scalars), shape.constants, check)
 
 
 def _take_array(operands: Operands, field: str, view: View) -> bool:

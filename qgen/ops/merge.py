@@ -12,7 +12,7 @@ from qgen.codegen.plan import Plan
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.ir.dtypes import ITEMSIZE, float_dtype
 from qgen.runtime.backend import Backend
-from qgen.runtime.executable import Program
+from qgen.runtime.executable import LoadedPlan
 from qgen.runtime.operands import Operands
 from qgen.runtime.select import select_backend
 
@@ -60,14 +60,14 @@ def _check(views: list[View]) -> None:
 
 def _merged(views: list[View], dtype: str, backend: Backend) -> list[View]:
     like, processors = views[0], backend.processors
-    program = _program((dtype, backend, processors, *map(View.whole_form, views)), views, dtype, backend, processors)
+    loaded = _load_plan((dtype, backend, processors, *map(View.whole_form, views)), views, dtype, backend, processors)
     results = [like.empty(like.shape, dtype), like.empty(like.shape[:-1], "float32")]
-    program.bind(views + results, (), like).run()
+    loaded.bind(views + results, (), like).run()
     return results
 
 
 @by_shape
-def _program(views: list[View], dtype: str, backend: Backend, processors: int) -> Program:
+def _load_plan(views: list[View], dtype: str, backend: Backend, processors: int) -> LoadedPlan:
     _check(views)
     operands, (*leading, width) = Operands(backend, processors), views[0].shape
     for at, view in enumerate(views):
@@ -77,4 +77,4 @@ def _program(views: list[View], dtype: str, backend: Backend, processors: int) -
     operands.result("lse", len(leading), "float32", (4,))
     rows = math.prod(leading)
     plan = plan_merge(dtype, backend.target, rows) if rows else Plan(())
-    return Program(plan, operands, (), {"rows": rows, "width": width, "parts": len(views) // 2})
+    return LoadedPlan(plan, operands, (), {"rows": rows, "width": width, "parts": len(views) // 2})

@@ -19,7 +19,7 @@ from qgen.ir.format import Format
 from qgen.ir.layout import RowLayout
 from qgen.ops.folding import Folded, along_heads, fold
 from qgen.runtime.backend import Backend
-from qgen.runtime.executable import Program
+from qgen.runtime.executable import LoadedPlan
 from qgen.runtime.operands import Operands
 from qgen.runtime.select import select_backend
 
@@ -47,7 +47,7 @@ def quantize(
     processors, scales = machine.processors, given.head_scales if given else head_scales
     out_form = (given.whole_form, overlaps) if given else scales and scales.strides
     shape = format._text, values.whole_form(), machine, processors, out_form
-    program, layout, parts = _encoder(shape, values, format, scales, given, overlaps, machine, processors)
+    loaded, layout, parts = _encoder(shape, values, format, scales, given, overlaps, machine, processors)
     if out is None or given is None:
         views = {name: values.empty(*sizes) for name, sizes in parts.items()}
         given = Packed(layout, values.shape, views, factor, values.dtype, head_scales)
@@ -59,7 +59,7 @@ def quantize(
                 "you want"
             )
         check_destination("out", out, given)
-    program.bind([values, *given.operands], (given.factor,), values).run()
+    loaded.bind([values, *given.operands], (given.factor,), values).run()
     return out
 
 
@@ -73,8 +73,8 @@ def dequantize(tensor: QTensor, dtype: Any = None, out: Any = None, backend: str
     values = like.empty(packed.shape, dtype) if out is None else check_out(out, packed.shape, dtype, like)
     overlaps, processors = None if out is None else values.overlaps(packed.views), machine.processors
     shape = packed.whole_form, values.whole_form(), overlaps, machine, processors
-    program = _decoder(shape, packed, values, overlaps, machine, processors)
-    program.bind([values, *packed.operands], (packed.factor,), like).run()
+    loaded = _decoder(shape, packed, values, overlaps, machine, processors)
+    loaded.bind([values, *packed.operands], (packed.factor,), like).run()
     return values.array
 
 
@@ -87,7 +87,7 @@ def _encoder(
     overlaps: bool | None,
     backend: Backend,
     processors: int,
-) -> tuple[Program, RowLayout, dict[str, tuple[tuple[int, ...], str]]]:
+) -> tuple[LoadedPlan, RowLayout, dict[str, tuple[tuple[int, ...], str]]]:
     """Also returns the result's layout, and the shape and dtype of each of its parts."""
     if values.dtype not in FLOATS:
         raise ArgumentTypeError(f"x has dtype {values.dtype}; it must be float16, bfloat16 or float32")
@@ -105,7 +105,7 @@ def _encoder(
 
 
 @by_shape
-def _decoder(packed: Packed, values: View, overlaps: bool | None, backend: Backend, processors: int) -> Program:
+def _decoder(packed: Packed, values: View, overlaps: bool | None, backend: Backend, processors: int) -> LoadedPlan:
     views = {"values": values, **packed.parts}
     return _converter(packed.layout, views, ("values",), packed.head_scales, overlaps, Operands(backend, processors))
 
@@ -117,7 +117,7 @@ def _converter(
     head_scales: View | None,
     overlaps: bool | None,
     operands: Operands,
-) -> Program:
+) -> LoadedPlan:
     """`overlaps` says whether the arrays that are written may share memory with the others; None if they are new."""
     copied = {field for field, view in views.items() if not operands.has_usable_rows(view)}
     copied.update(written if overlaps else ())
@@ -143,7 +143,7 @@ def _converter(
     values, plan = views["values"], Plan(())
     if 0 not in values.shape:
         plan = plan_conversion(layout, values.dtype, operands.backend.target, "codes" in written, axes.shape)
-    return Program(plan, operands, ("tensor_scale",), {})
+    return LoadedPlan(plan, operands, ("tensor_scale",), {})
 
 
 def _dense(like: View, shape: tuple[int, ...], dtype: str) -> View:

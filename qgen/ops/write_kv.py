@@ -17,7 +17,7 @@ from qgen.codegen.write_kv import plan_write_kv
 from qgen.errors import ArgumentError, ArgumentTypeError
 from qgen.ir.dtypes import FLOATS
 from qgen.runtime.backend import Backend
-from qgen.runtime.executable import Program
+from qgen.runtime.executable import LoadedPlan
 from qgen.runtime.operands import Operands
 from qgen.runtime.select import select_backend
 
@@ -39,24 +39,24 @@ def write_kv(k: Any, v: Any, k_pool: Any, v_pool: Any, slots: Any, backend: str 
         keys.whole_form(), values.whole_form(), k_packed.whole_form, v_packed.whole_form,
         indices.shape, indices.dtype, indices.device, indices.is_aligned(), overlaps, machine, processors,
     )  # fmt: skip
-    program = _program(shape, (keys, values), (k_packed, v_packed), indices, overlaps, machine, processors)
+    loaded = _load_plan(shape, (keys, values), (k_packed, v_packed), indices, overlaps, machine, processors)
     _check_writable("k_pool", k_pool, k_packed)
     _check_writable("v_pool", v_pool, v_packed)
     if any(part.overlaps(v_packed.views) and share_bytes(part, v_packed.views) for part in k_packed.views):
         raise ArgumentError("k_pool and v_pool share memory")
     views = [keys, *k_packed.operands, values, *v_packed.operands, indices]
-    program.bind(views, (k_packed.factor, v_packed.factor), keys).run()
+    loaded.bind(views, (k_packed.factor, v_packed.factor), keys).run()
 
 
 @by_shape
-def _program(
+def _load_plan(
     inputs: tuple[View, View],
     pools: tuple[Packed, Packed],
     slots: View,
     overlaps: tuple[bool, bool],
     backend: Backend,
     processors: int,
-) -> Program:
+) -> LoadedPlan:
     operands = Operands(backend, processors)
     for name, values, pool, is_overwritten in zip("kv", inputs, pools, overlaps, strict=True):
         _check_pair(name, values, pool, inputs[0])
@@ -79,7 +79,7 @@ def _program(
         plan = plan_write_kv(layouts, dtypes, backend.target, tokens, heads)
     sizes = {"page_size": page_size, "pool_slots": pages * page_size}
     check = _check_slots if slots.device is None else None
-    return Program(plan, operands, ("k_tensor_scale", "v_tensor_scale"), sizes, check)
+    return LoadedPlan(plan, operands, ("k_tensor_scale", "v_tensor_scale"), sizes, check)
 
 
 def _check_pair(name: str, values: View, pool: Packed, like: View) -> None:

@@ -95,7 +95,7 @@ def _scores(
         q_offset = kv_offset + n_keys - n_queries
     h = np.arange(heads.start, heads.stop)[:, None, None]
     q_pos, kv_pos = (q_offset + np.arange(n_queries))[None, :, None], (kv_offset + j)[None, None, :]
-    positions = [x.view(operands.Operand) for x in (np.full((1, 1, 1), b), h, q_pos, kv_pos)]
+    positions = [x.view(operands.KernelArray) for x in (np.full((1, 1, 1), b), h, q_pos, kv_pos)]
 
     scores = dots * scalars["scale"]
     if spec.softcap:
@@ -105,7 +105,7 @@ def _scores(
     if spec.alibi:
         scores = scores - arrays["alibi_slopes"].astype(np.float64)[h] * np.abs(q_pos - kv_pos)
     if spec.score_mod is not None:
-        modified = call_mod("score_mod", spec.score_mod, [scores.view(operands.Operand), *positions], params)
+        modified = call_mod("score_mod", spec.score_mod, [scores.view(operands.KernelArray), *positions], params)
         narrow = np.asarray(modified, np.float32)
         scores = np.where(np.isinf(narrow), narrow, np.asarray(modified, np.float64))  # It overflows as a kernel's.
 

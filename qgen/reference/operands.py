@@ -9,10 +9,10 @@ from qgen.ir.expr import COMPARISONS
 Array = np.ndarray[Any, Any]
 
 
-class Operand(np.ndarray[Any, Any]):
+class KernelArray(np.ndarray[Any, Any]):
     """Computes in float32 wherever NumPy would choose another float, and defines what NumPy leaves undefined.
 
-    An Operand that is already float64 stays so, which keeps the reference's scores precise.
+    A KernelArray that is already float64 stays so, which keeps the reference's scores precise.
     """
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: Any, *inputs: Any, **options: Any) -> Any:
@@ -21,7 +21,7 @@ class Operand(np.ndarray[Any, Any]):
             return getattr(ufunc, method)(*plain, **options)
         types = (type(x) if type(x) in (int, float) else np.asarray(x).dtype for x in plain)
         dtype = ufunc.resolve_dtypes((*types, *[None] * ufunc.nout))[0]
-        if name in COMPARISONS and all(x.dtype.kind in "iu" for x in inputs if isinstance(x, Operand)):
+        if name in COMPARISONS and all(x.dtype.kind in "iu" for x in inputs if isinstance(x, KernelArray)):
             result = ufunc(*plain, **options)
         elif name == "power" and dtype.kind == "i":
             base, exponent = (np.asarray(x, dtype) for x in plain)
@@ -53,19 +53,19 @@ class Operand(np.ndarray[Any, Any]):
 def _plain(x: Any) -> Any:
     if isinstance(x, np.generic) and x.dtype.kind not in "biuf":  # NumPy cannot promote the floats of ml_dtypes.
         return x.astype(np.float32)
-    return np.asarray(x) if isinstance(x, Operand) else x
+    return np.asarray(x) if isinstance(x, KernelArray) else x
 
 
 def _narrowed(operands: Any, dtype: np.dtype[Any]) -> list[Any]:
     """The operands of an operation that NumPy would do in `dtype`."""
-    if dtype.kind != "f" or any(isinstance(x, Operand) and x.dtype == np.float64 for x in operands):
+    if dtype.kind != "f" or any(isinstance(x, KernelArray) and x.dtype == np.float64 for x in operands):
         return [_plain(x) for x in operands]
     return [np.asarray(x, np.float32) for x in operands]
 
 
-def _operand(values: Any) -> Operand:
+def _operand(values: Any) -> KernelArray:
     """It has an axis, since some of NumPy's functions turn an array with none into a plain scalar."""
-    return np.atleast_1d(values).view(Operand)
+    return np.atleast_1d(values).view(KernelArray)
 
 
 def param(array: Array) -> Any:

@@ -16,7 +16,7 @@ from qgen.ir.encoder import call_encoder, round_to
 from qgen.ir.format import Format
 from qgen.ir.layout import RowLayout
 from qgen.reference import elements, packing, rotation
-from qgen.reference.operands import Operand
+from qgen.reference.operands import KernelArray
 
 Array = np.ndarray[Any, Any]
 
@@ -52,7 +52,7 @@ def quantize(x: Any, format: str | Format, tensor_scale: Any = None) -> QTensor:
     return QTensor(format, **parts, tensor_scale=tensor_scale, dtype=dtype)
 
 
-class _Blocks(Operand):
+class _Blocks(KernelArray):
     """Reduces as kernels do. NumPy's own order of sums, and whether its max is -0 or +0, depend on the CPU."""
 
     def max(self, *args: Any, **options: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A Program is a plan that a back end has loaded, and an Executable is a Program bound to arguments."""
+"""A plan that a back end has loaded, and the Executable that comes of binding it to arguments."""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from qgen.arrays.view import View, dense_strides
 from qgen.codegen.plan import Plan
-from qgen.codegen.signature import Operand, Packer, Value
+from qgen.codegen.signature import ArrayDescriptor, Packer, Value
 from qgen.errors import ArgumentError
 from qgen.ir.dtypes import ITEMSIZE
 from qgen.runtime.backend import CAPTURED, REFUSED, Outcome
@@ -26,7 +26,7 @@ class Copy(NamedTuple):
     is_output: bool
 
 
-class Program:
+class LoadedPlan:
     """It serves every call of one shape, from any thread.
 
     `scalars` name the numbers that each call gives. `check` raises if an index array on the host holds what it may not.
@@ -43,7 +43,7 @@ class Program:
         self.plan, self.operands, self.scalars, self.constants, self.check = plan, operands, scalars, constants, check
         self.backend, self._stagings = operands.backend, operands.stagings
         self._workspace = plan.workspace_bytes
-        arrays = operands.arrays | ({"workspace": Operand(1, "uint8", (1,))} if plan.workspace_bytes else {})
+        arrays = operands.arrays | ({"workspace": ArrayDescriptor(1, "uint8", (1,))} if plan.workspace_bytes else {})
         self.fields = tuple(arrays)
         self.launch = self.backend.launcher(plan, self.fields, operands.processors)
         self.offsets: Mapping[str, int] = {}
@@ -78,9 +78,9 @@ class Program:
 class Executable:
     """Packed arguments, and references to all that they point at. It serves one thread and one stream at a time."""
 
-    program: Program
+    loaded: LoadedPlan
     args: bytes
-    views: list[View]  # These are as the kernel sees them, in the order of the program's fields.
+    views: list[View]  # These are as the kernel sees them, in the order of the loaded plan's fields.
     numbers: Collection[Value]
     like: View
     copies: Sequence[Copy]
@@ -96,14 +96,14 @@ class Executable:
             self.check_indices()
         if self.copies:
             self._copy(outputs=False)
-        outcome = self.program.launch(self.args, self.views, self.like)
+        outcome = self.loaded.launch(self.args, self.views, self.like)
         if outcome is REFUSED:
             self.check_indices()
             raise ArgumentError("lengths, offsets or the page table changed while the call was reading them")
         if outcome is CAPTURED and not is_kept and not self.like.library.owns_captured_memory:
-            allocated = {*self.program.operands.results, "workspace"}
+            allocated = {*self.loaded.operands.results, "workspace"}
             _captured.extend(
-                view for field, view in zip(self.program.fields, self.views, strict=True) if field in allocated
+                view for field, view in zip(self.loaded.fields, self.views, strict=True) if field in allocated
             )
             _captured.extend(copy.temporary for copy in self.copies)
         if self.copies:
@@ -113,22 +113,22 @@ class Executable:
     def _copy(self, outputs: bool) -> None:
         for _, given, temporary, is_output in self.copies:
             if is_output and outputs:
-                self.program.backend.copy(given, temporary, self.like)
+                self.loaded.backend.copy(given, temporary, self.like)
             elif not is_output and not outputs:
                 source = given if given.shape == temporary.shape else given.reshaped(temporary.shape, given.strides)
-                self.program.backend.copy(temporary, source, self.like)
+                self.loaded.backend.copy(temporary, source, self.like)
 
     def given(self) -> dict[str, View]:
         """The call's arrays as they were given, by their fields."""
-        fields = self.program.fields
+        fields = self.loaded.fields
         return dict(zip(fields, self.views, strict=True)) | {fields[copy.at]: copy.given for copy in self.copies[::-1]}
 
     def check_indices(self) -> None:
-        if (program := self.program).check:
-            program.check(
+        if (loaded := self.loaded).check:
+            loaded.check(
                 {
-                    **dict(zip(program.scalars, self.numbers, strict=True)),
-                    **program.constants,
+                    **dict(zip(loaded.scalars, self.numbers, strict=True)),
+                    **loaded.constants,
                     **self.given(),
                     **(self.sent or {}),
                 }

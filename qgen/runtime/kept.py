@@ -18,16 +18,16 @@ class KeptExecutable:
 
     def __init__(self, executable: Executable, names: Mapping[str, str]) -> None:
         self.executable, self.like, self._names = executable, executable.like, names
-        program = executable.program
-        self._places = {field: at for at, field in enumerate(program.fields)}
-        self._alignments = dict(program.operands.alignments)
+        loaded = executable.loaded
+        self._places = {field: at for at, field in enumerate(loaded.fields)}
+        self._alignments = dict(loaded.operands.alignments)
         for field, view in executable.given().items():
             if view.is_snapshot and view.library.moves_memory:
                 raise ArgumentError(f"{names[field]} is a negated view, which must be copied; pass its resolve_neg()")
         executable.check_indices()
         self._send_lists()
         # A pool's memory is free only in the order of this stream, and the call may be made on another.
-        program.backend.synchronize(self.like)
+        loaded.backend.synchronize(self.like)
         self._given = executable.given()
         self._movable = [
             (field, view.array.data_ptr, view.address)
@@ -35,18 +35,18 @@ class KeptExecutable:
             if view.library.moves_memory and field != "workspace"
         ]
         # An output that goes by way of a copy is written last, so it may lie anywhere.
-        copied = {program.fields[copy.at] for copy in executable.copies}
-        self._outputs = [field for field in program.operands.outputs if field not in copied]
+        copied = {loaded.fields[copy.at] for copy in executable.copies}
+        self._outputs = [field for field in loaded.operands.outputs if field not in copied]
 
     def _send_lists(self) -> None:
         """Nobody can change a list's copy, so it goes to a GPU once, and from then on counts as an array there."""
-        executable, backend = self.executable, self.executable.program.backend
+        executable, backend = self.executable, self.executable.loaded.backend
         lists = [copy for copy in executable.copies if copy.given.is_snapshot and copy.temporary.device is not None]
         for copy in lists:
             backend.copy(copy.temporary, copy.given, self.like)
-            self._alignments[executable.program.fields[copy.at]] = ITEMSIZE[copy.temporary.dtype]
+            self._alignments[executable.loaded.fields[copy.at]] = ITEMSIZE[copy.temporary.dtype]
         if lists:
-            executable.sent = {executable.program.fields[copy.at]: copy.given for copy in lists}
+            executable.sent = {executable.loaded.fields[copy.at]: copy.given for copy in lists}
             executable.copies = [copy for copy in executable.copies if copy not in lists]
             executable.checks_first &= any(copy.given.device is None for copy in executable.copies)
 
@@ -61,14 +61,14 @@ class KeptExecutable:
         self._check(replacements)
         old, waiting = self.executable, {self._places[field]: view for field, view in replacements.items()}
         copies = [copy._replace(given=waiting.pop(copy.at, copy.given)) for copy in old.copies] if old.copies else ()
-        args, views, program = bytearray(old.args), old.views.copy(), old.program
+        args, views, loaded = bytearray(old.args), old.views.copy(), old.loaded
         for at, view in waiting.items():
             views[at] = view
             if args:
-                _set_address(args, program.offsets[program.fields[at]], view.address)
-        like = replacements.get(program.fields[0], old.like)
+                _set_address(args, loaded.offsets[loaded.fields[at]], view.address)
+        like = replacements.get(loaded.fields[0], old.like)
         sent = old.sent and {field: view for field, view in old.sent.items() if field not in replacements}
-        return Executable(program, bytes(args), views, old.numbers, like, copies, old.checks_first, sent)
+        return Executable(loaded, bytes(args), views, old.numbers, like, copies, old.checks_first, sent)
 
     def _check(self, replacements: Mapping[str, View]) -> None:
         for field, view in replacements.items():
@@ -82,7 +82,7 @@ class KeptExecutable:
                 raise ArgumentError(
                     f"{name} lies at {view.address:#x}; the call was prepared for a multiple of {alignment}"
                 )
-            if field in self.executable.program.operands.outputs:
+            if field in self.executable.loaded.operands.outputs:
                 check_writable(name, view)
         for field in self._outputs:
             if field in replacements:

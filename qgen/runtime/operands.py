@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from qgen.arrays.view import View
-from qgen.codegen.signature import Axis, Operand
+from qgen.codegen.signature import ArrayDescriptor, Axis
 from qgen.ir.dtypes import ITEMSIZE
 from qgen.runtime.backend import Backend
 
@@ -19,14 +19,14 @@ class Staging(NamedTuple):
 
 
 class Operands:
-    """Takes a call's arrays in the order in which `Program.bind` will get them, and keeps none of them.
+    """Takes a call's arrays in the order in which `LoadedPlan.bind` will get them, and keeps none of them.
 
     `strides` are those of the array's field of Args. `must_copy` is for a reason that only the caller can see.
     """
 
     def __init__(self, backend: Backend, processors: int) -> None:
         self.backend, self.processors, self._is_cuda = backend, processors, backend.target.is_cuda
-        self.arrays: dict[str, Operand] = {}
+        self.arrays: dict[str, ArrayDescriptor] = {}
         self.alignments: dict[str, int] = {}  # The kernel may assume these of the addresses of the caller's arrays.
         self.stagings: list[Staging] = []
         self.results: list[str] = []  # The call allocates these arrays.
@@ -51,7 +51,7 @@ class Operands:
         """Takes a new array."""
         self.results.append(field)
         self.outputs.append(field)
-        self.arrays[field], self.alignments[field] = Operand(rank, dtype, strides), 16 if self._is_cuda else 1
+        self.arrays[field], self.alignments[field] = ArrayDescriptor(rank, dtype, strides), 16 if self._is_cuda else 1
 
     def elements(self, field: str, view: View, strides: tuple[int, ...], dtype: str, must_copy: bool = False) -> None:
         """Takes an input that kernels read one element of `dtype` at a time."""
@@ -61,12 +61,12 @@ class Operands:
         is_copied = must_copy or is_askew or view.dtype != dtype or view.device != self.backend.device
         if is_copied:
             self.stagings.append(Staging(at, dtype, may_broadcast=any(isinstance(each, Axis) for each in strides)))
-        self.arrays[field] = Operand(len(view.shape), dtype, strides)
+        self.arrays[field] = ArrayDescriptor(len(view.shape), dtype, strides)
         self.alignments[field] = ITEMSIZE[dtype] if self._is_cuda and not is_copied else 1
 
     def _take_rows(self, field: str, view: View, strides: tuple[int, ...], is_copied: bool, is_output: bool) -> int:
         if is_copied:
             self.stagings.append(Staging(len(self.arrays), view.dtype, is_output))
-        self.arrays[field] = Operand(len(view.shape), view.dtype, strides)
+        self.arrays[field] = ArrayDescriptor(len(view.shape), view.dtype, strides)
         self.alignments[field] = view.row_alignment() if self._is_cuda and not is_copied else 1
         return math.gcd(16, view.shape[-1] * ITEMSIZE[view.dtype]) if is_copied else view.row_alignment()

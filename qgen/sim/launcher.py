@@ -44,8 +44,8 @@ def launch(
     """
     if not isinstance(ptx, str) or not isinstance(name, str):
         raise SimulationError(f"ptx and name must be str, not {type(ptx).__name__} and {type(name).__name__}")
-    program = load(ptx, name)
-    entry = program.entry
+    kernel = load(ptx, name)
+    entry = kernel.entry
     grid3, block3 = _dim3("grid", grid, _MAX_GRID), _dim3("block", block, _MAX_BLOCK)
     _check_block(entry, block3)
     addresses: dict[Variable, int] = {}
@@ -65,7 +65,7 @@ def launch(
     global_memory = GlobalMemory(buffers, ordering, counters.traffic)
     sizes = (int(shared_mem), shared_bytes, local_bytes)
     state = Launch(
-        program, grid3, block3, addresses, params, *sizes, global_memory, ordering, counters if count else None
+        kernel, grid3, block3, addresses, params, *sizes, global_memory, ordering, counters if count else None
     )
     if count:
         state.lines = {each: Line(each.line, " ".join(each.text.split()), each.opcode) for each in entry.instructions}

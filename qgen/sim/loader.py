@@ -9,13 +9,13 @@ from qgen.errors import SimulationError
 from qgen.sim import flow, parser
 from qgen.sim.isa import decode
 from qgen.sim.isa.operands import reader
-from qgen.sim.machine import Code, Gate, Gated, Machine, Program, Reader, Stall, Step
+from qgen.sim.machine import Code, Gate, Gated, LoadedKernel, Machine, Reader, Stall, Step
 from qgen.sim.memory import poison
 from qgen.sim.syntax import DTYPES, Instruction, Register, Unsupported
 
 
 @lru_cache(maxsize=32)
-def load(ptx: str, name: str) -> Program:
+def load(ptx: str, name: str) -> LoadedKernel:
     try:
         entry = parser.parse(ptx, name)
         if wait := flow.ignored_wait(entry.instructions):
@@ -29,7 +29,7 @@ def load(ptx: str, name: str) -> Program:
     unwritten = {dtype: poison(1, dtype) for dtype in DTYPES.values()} | {DTYPES["pred"]: np.ones(1, bool)}
     registers = [unwritten[register.dtype] for register in lasting]
     registers += [unwritten[DTYPES["b32"]]] * (slots - len(lasting))
-    return Program(entry, blocks, code, registers, len(lasting), specialised)
+    return LoadedKernel(entry, blocks, code, registers, len(lasting), specialised)
 
 
 def _decode_block(block: flow.BasicBlock, specialised: bool, watched: set[Register]) -> Code:

@@ -56,7 +56,7 @@ class Code:
 
 
 @dataclass
-class Program:
+class LoadedKernel:
     entry: Entry
     blocks: list[BasicBlock]
     code: list[Code]
@@ -69,7 +69,7 @@ class Program:
 class Launch:
     """What all the batches of a launch share."""
 
-    program: Program
+    kernel: LoadedKernel
     grid: Dim3
     block: Dim3
     addresses: dict[Variable, int]
@@ -102,7 +102,7 @@ class Machine:
         self.size = blocks * self.width
         self.all_lanes = np.arange(self.size)
         self.alive = self.all_lanes % self.width < prod(launch.block)
-        self.registers = launch.program.registers.copy()
+        self.registers = launch.kernel.registers.copy()
         if launch.counters:
             launch.counters.mma_by_block += [0] * blocks
         self.carry: Array = np.zeros(1, bool)
@@ -111,7 +111,7 @@ class Machine:
         self.waiting: dict[int, Array] = {}  # basic block: the lanes that wait to run it
         self.position = 0
         self.ordering = launch.ordering
-        self.ordering.start_batch(first_block, blocks, self.width, launch.program.specialised)
+        self.ordering.start_batch(first_block, blocks, self.width, launch.kernel.specialised)
         self.shared = Window("shared", launch.shared_bytes, self.all_lanes // self.width, self.ordering)
         self.local = Window("local", launch.local_bytes, self.all_lanes, None)
         self.copies: list[AsyncCopy] = []
@@ -169,7 +169,7 @@ class Machine:
             for instruction, stall in self.stalls
             if stall.lanes[0] // self.width == block
         )
-        return SimulationError(f"{self.launch.program.entry.name}: deadlock: {'; '.join(waits)}")
+        return SimulationError(f"{self.launch.kernel.entry.name}: deadlock: {'; '.join(waits)}")
 
     def _pass_gate(self, gate: Gate, instruction: Instruction, lanes: Array) -> Array:
         """Park the warps that stall, wherever their lanes are, so that they stay together. Returns the other lanes."""
@@ -195,20 +195,20 @@ class Machine:
         missing = needed & self.alive & ~self.mask
         if not missing.any():
             return
-        ahead = reachable(self.launch.program.blocks, self.position)
+        ahead = reachable(self.launch.kernel.blocks, self.position)
         leaving = {place: lanes & missing for place, lanes in self.waiting.items() if place not in ahead}
         for place, lanes in leaving.items():
             missing = missing & ~lanes
             self.waiting[place] = self.waiting[place] & ~lanes
         if missing.any():
             raise Fault(message, int(missing.argmax()))
-        lasting = self.launch.program.lasting
+        lasting = self.launch.kernel.lasting
         saved = self.mask, self.merge, self.waiting, self.position, self.registers[lasting:]
         self._schedule(leaving, alone=False)
         self.mask, self.merge, self.waiting, self.position, self.registers[lasting:] = saved
 
     def _schedule(self, waiting: dict[int, Array], alone: bool) -> None:
-        program = self.launch.program
+        kernel = self.launch.kernel
         self.waiting = waiting
         while waiting:
             self.position = min(waiting)
@@ -216,7 +216,7 @@ class Machine:
             count = np.count_nonzero(lanes)
             if count == 0:
                 continue
-            block, code = program.blocks[self.position], program.code[self.position]
+            block, code = kernel.blocks[self.position], kernel.code[self.position]
             step = None
             try:
                 if code.gate:
@@ -235,7 +235,7 @@ class Machine:
             except Fault as fault:
                 culprit = block.instructions[code.steps.index(step) if step else -1]
                 thread = self._thread(fault.lane)
-                raise SimulationError(f"{program.entry.name}: {fault}, at {culprit} in {thread}") from None
+                raise SimulationError(f"{kernel.entry.name}: {fault}, at {culprit} in {thread}") from None
 
     def _count(self, counters: Counters, block: BasicBlock, lanes: Array) -> None:
         by_block = lanes.reshape(-1, self.width // WARP, WARP).any(axis=2).sum(axis=1)

@@ -141,7 +141,7 @@ class Workload:
         """What `call` would launch, on these very arrays."""
         arguments = split_attention(*self.arrays, self.options, self.spec.v_in_k)
         executable, _ = bind_attention(arguments, check_attention(arguments), self.backend, None, (schedule,))
-        return executable.program.plan.main.module
+        return executable.loaded.plan.main.module
 
     @cached_property
     def _expected(self) -> list[tuple[Any, Any]]:

@@ -75,7 +75,7 @@ def launcher(cache, k, v, **options):
     q = k if options else np.empty((cache.batch, cache.kv_heads, 0, cache.head_dim), cache.dtype)
     step = check_step(state, view_of("q", q), k, v, None, options)
     bound, _ = bind_attention(*step.split(state, state.longest_limit), state.place.backend, None)
-    return lambda: bound.program.launch(bound.args, bound.views, bound.like)
+    return lambda: bound.loaded.launch(bound.args, bound.views, bound.like)
 
 
 @pytest.fixture

@@ -147,7 +147,7 @@ def test_preparing_waits_for_the_launches_whose_scratch_memory_it_inherits(stand
 
 
 def workspace_of(launch):
-    offsets = qgen.prepare(**decode_arguments())._call.executable.program.offsets
+    offsets = qgen.prepare(**decode_arguments())._call.executable.loaded.offsets
     return int.from_bytes(launch.parameters[offsets["workspace"] :][:8], "little")
 
 

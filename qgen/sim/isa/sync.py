@@ -69,7 +69,7 @@ def _barrier(op: Opcode) -> Builder:
             return named.stalls(m, name(m))
 
         def step(m: Machine) -> None:
-            if m.launch.program.specialised:
+            if m.launch.kernel.specialised:
                 m.at_barrier[m.lanes()] = False
             elif plain and m.mask is None:
                 m.ordering.sync_blocks(None)

@@ -175,7 +175,7 @@ def _wgmma(op: Opcode) -> Builder:
 
 def _registers_at_launch(m: Machine) -> int:
     """What ptxas gives each thread of a kernel with setmaxnreg: as many as its bounds allow."""
-    limits = m.launch.program.entry.limits
+    limits = m.launch.kernel.entry.limits
     if "maxnreg" in limits:
         return limits["maxnreg"][0]
     threads = limits.get("reqntid") or limits.get("maxntid")
