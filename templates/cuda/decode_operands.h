@@ -189,7 +189,15 @@ struct Fragment {
   }
 };
 
-// Calls visit(step, operand, fragment) for each step of 16 tokens' rows.
+// What a table's levels lost when they were rounded.
+template <class F>
+struct Remainders : F {
+  static constexpr bool HAS_BIAS = false, HAS_REMAINDERS = false;
+  static CONSTEXPR uint32 level_bytes(int byte, int index) { return F::level_bytes(2 + byte, index); }
+};
+
+// Calls visit(step, operand, fragment) for each step of 16 tokens' rows. A level errs the same way in every token, so
+// in V that would not average out. There each step comes again, with the remainders.
 template <class F, bool TRANSPOSED, class Visit>
 INLINE void for_operands(const char* stage, int first_token, float inner, Visit visit) {
   UNROLL for (int first = 0; first < F::STEPS; first += F::FIELDS) {
@@ -200,4 +208,5 @@ INLINE void for_operands(const char* stage, int first_token, float inner, Visit 
       visit(step, a, fragment);
     }
   }
+  if constexpr (TRANSPOSED && F::HAS_REMAINDERS) for_operands<Remainders<F>, true>(stage, first_token, inner, visit);
 }

@@ -34,11 +34,6 @@ struct RotatedKeys<C, true> {
   static constexpr bool IS_SUBNORMAL = K::ELEMENT == Element::UNSIGNED;
   static constexpr float UNIT = IS_SUBNORMAL ? 0x1p-10f : 1;  // The mma gives dot products times this.
 
-  // What a table's levels lost when they were rounded.
-  struct Remainders : K {
-    static CONSTEXPR uint32 level_bytes(int byte, int index) { return K::level_bytes(2 + byte, index); }
-  };
-
   uint32 high[ROW_TILES][K::STEPS][2], low[ROW_TILES][K::STEPS][2];
   float zeros[ROW_TILES][2];  // This is what K's zero takes from each dot product.
   float factors[ROW_TILES][2];
@@ -94,7 +89,7 @@ struct RotatedKeys<C, true> {
         }
       });
       if constexpr (K::HAS_REMAINDERS)
-        for_operands<Remainders, false>(stage, 16 * m, 1, [&](int step, const uint32(&k)[4], const auto&) {
+        for_operands<Remainders<K>, false>(stage, 16 * m, 1, [&](int step, const uint32(&k)[4], const auto&) {
           UNROLL for (int n = 0; n < ROW_TILES; ++n) mma<TYPE>(dots[n], k, high[n][step][0], high[n][step][1]);
         });
       UNROLL for (int n = 0; n < ROW_TILES; ++n)

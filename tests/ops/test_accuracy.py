@@ -1,5 +1,6 @@
 """Each head's error on data like real models'."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -10,6 +11,7 @@ from qgen import reference
 from qgen.ir.dtypes import FLOATS, NUMPY
 from qgen.reference.accuracy import BOUNDS, relative_error
 from tests.realistic import TRAITS, RealisticCase, assert_each_head_keeps_the_promise
+from tests.strategies import new_format
 from tests.support import BACKENDS, normal
 
 AFFINE = ("affine4_g64", "affine4_g64")
@@ -238,3 +240,20 @@ def test_a_million_keys_in_a_cache_on_the_cpu(monkeypatch, queries):
     cache.append(k[:, :, :-queries], v[:, :, :-queries])
     out = cache.attend(q, k[:, :, -queries:], v[:, :, -queries:])
     assert relative_error(out, np.full(out.shape, true)) <= BOUNDS["float32"]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("dtype", "arguments"),
+    [
+        ("float16", {"block": 16, "bias": True}),
+        ("bfloat16", {"block": 32}),
+        pytest.param("bfloat16", {"block": "row", "rotate": True}, marks=pytest.mark.slow),
+        pytest.param("float16", {"block": 32, "axis": "token"}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_rounding_of_a_tables_levels_does_not_add_up(dtype, arguments, backend):
+    levels = np.array([-0.875, -0.3125, 0.3125, 0.875]) + float(ml_dtypes.finfo(NUMPY[dtype]).eps) / 9  # All round down.
+    format = new_format(element=levels.tolist(), scale="float16", **arguments)
+    q, k, v = (x.astype(NUMPY[dtype]) for x in unit_normal(keys=1536, dim=64))
+    assert_each_head_keeps_the_promise(backend, q, k, reference.quantize(v, format))

@@ -156,6 +156,7 @@ def stage(
         divisor = _divisor(layout, route, dtype)
         is_rotated_key = route == "rotated" and is_key
         operand = "float16" if route == "widened" or is_rotated_key else dtype
-        levels = _level_bytes(layout, divisor, operand, with_remainders=is_rotated_key and dtype == "float16")
+        has_remainders = not is_key or (is_rotated_key and dtype == "float16")
+        levels = _level_bytes(layout, divisor, operand, has_remainders)
         staged.append(Staged(route, divisor, fields, matrices, steps, in_runs, arrays, levels))
     return Staging(staged[0], staged[1], end, reads_padding)
