@@ -253,7 +253,8 @@ def test_a_million_keys_in_a_cache_on_the_cpu(monkeypatch, queries):
     ],
 )
 def test_the_rounding_of_a_tables_levels_does_not_add_up(dtype, arguments, backend):
-    levels = np.array([-0.875, -0.3125, 0.3125, 0.875]) + float(ml_dtypes.finfo(NUMPY[dtype]).eps) / 9  # All round down.
+    # Every level rounds down.
+    levels = np.array([-0.875, -0.3125, 0.3125, 0.875]) + float(ml_dtypes.finfo(NUMPY[dtype]).eps) / 9
     format = new_format(element=levels.tolist(), scale="float16", **arguments)
     q, k, v = (x.astype(NUMPY[dtype]) for x in unit_normal(keys=1536, dim=64))
     assert_each_head_keeps_the_promise(backend, q, k, reference.quantize(v, format))
