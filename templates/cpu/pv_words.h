@@ -44,19 +44,19 @@ struct WordPV {
   static constexpr int MEANS = Dequantizer<C, V>::MEANS, MEAN_VECTORS = Dequantizer<C, V>::MEAN_VECTORS;
   static constexpr float TYPICAL_FIELD = 0.4f * W::REACH * W::STEP;  // The tolerance has room for twice this.
 
-  struct Weights {
-    Uints pairs[BLOCKS / TURNS][KEYS / (2 * LANES)][TURNS];
-    int starts[BLOCKS];  // A block's sums start here, which centres its fields.
-    float steps[BLOCKS], offsets[BLOCKS];
+  // A set is one row's weights times one block's scales. It has a grid of its own, and a lane in the vectors below.
+  static constexpr int SETS = GROUP * BLOCKS, SET_VECTORS = ceil_div(SETS, LANES), AT_ONCE = min(SETS, LANES);
+
+  Uints words[FRAGMENTS][KEYS / 2], weight_pairs[SETS / TURNS][KEYS / (2 * LANES)][TURNS];
+  Floats starts[SET_VECTORS];  // These are the integers at which a set's sums start, which centres its fields.
+  Floats steps[SET_VECTORS], offsets[SET_VECTORS];
+  Floats drifts[SET_VECTORS];  // Each is the signed sum of a set's residues.
+  Scores<C> limbs[AT_ONCE];
+  struct {
     float totals[MEANS];  // Each mean is multiplied by the total of its tokens' weights, in float32.
     // Residues average a quarter of a step, and seldom need to be summed.
     float error, inverse_error;  // The error is what a channel would get if each residue were a third of a step.
-    float drift;  // Residues of one sign add this much, if they all meet the widest field.
   } group[GROUP];
-  struct {
-    Scores<C> x;
-    Grid grid;
-  } limbs[SCALES];
   Floats sums[C::ROWS][VECTORS];
   Allowance allowances[C::ROWS];
   Dequantizer<C, V> dequantizer;
@@ -101,74 +101,113 @@ struct WordPV {
         }
   }
 
-  // Fills `limbs` with what a limb must hold of a row's weights. No block waits for its grid before the next begins.
-  INLINE void load_limbs(const Scores<C>& weights, int vectors, int limb) {
-    NO_UNROLL for (int block = 0; block < SCALES; block++) {
-      auto& [x, grid] = limbs[block];
-      Ints magnitudes = {};
-      const auto keep = [&](Floats& kept, Floats value) INLINE_LAMBDA {
-        kept = value, magnitudes = maximum(magnitudes, magnitude(value));
-      };
-      for (int64 pair = 0; pair < vectors; pair += 2)
-        UNROLL for (int i = 0; i < 2; i++)
-          keep(x[pair + i], V::HAS_SCALE ? weights[pair + i] * dequantizer.scales[block][pair + i] : weights[pair + i]);
-      grid = Grid(magnitudes);
-      for (int earlier = 0; __builtin_expect(earlier < limb, false); earlier++, grid = Grid(magnitudes)) {
-        magnitudes = Ints{};
-        for (int v = 0; v < vectors; v++) keep(x[v], grid.residue(x[v]));
-      }
-    }
+  // Lane i combines the lanes of x[i].
+  template <class V, class Combine>
+  static INLINE V by_set(const V (&x)[AT_ONCE], Combine combine) {
+    Floats all[LANES];
+    UNROLL for (int i = 0; i < LANES; i++) all[i] = Floats(x[i % AT_ONCE]);
+    return V(reduce_each(all, [=](Floats a, Floats b) INLINE_LAMBDA { return Floats(combine(V(a), V(b))); }));
   }
 
-  NOINLINE float sum_of_residues(const Scores<C>& weights, int vectors, int limb) {
-    load_limbs(weights, vectors, limb);
+  template <class V>
+  static INLINE V sum_by_set(const V (&x)[AT_ONCE]) {
+    return by_set(x, [](V a, V b) INLINE_LAMBDA { return a + b; });
+  }
+
+  // The largest magnitude among the sets of the group's row r.
+  static INLINE float most_in_row(const Floats* x, int r) {
     float most = 0;
-    NO_UNROLL for (int block = 0; block < SCALES; block++) {
-      Floats residues = {};
-      for (int v = 0; v < vectors; v++) residues += absolute(limbs[block].grid.residue(limbs[block].x[v]));
-      most = max(most, sum_of_lanes(residues)[0]);
-    }
+    UNROLL for (int block = 0; block < SCALES; block++)
+      most = max(most, __builtin_fabsf(floats_of(x)[r * BLOCKS + block]));
     return most;
   }
 
-  INLINE void round_weights(Weights& rounded, const Scores<C>& weights, int vectors, int limb) {
-    load_limbs(weights, vectors, limb);
-    constexpr bool SUMS_APART = OWN_CENTRES || W::CENTRE == 0;  // Otherwise `starts` is a multiple of the weights' sum.
-    float coarsest = 0, drift = 0;
-    NO_UNROLL for (int block = 0; block < BLOCKS; block++) {
-      const int stored = min(block, SCALES - 1);
-      const Floats* x = limbs[stored].x;
-      const Grid grid = limbs[stored].grid;
-      Floats offsets[2] = {}, exact = {};
-      Ints starts = {}, whole = {};
-      for (int64 step = 0, v = 0; v < vectors; step++, v += 2) {
-        const Uints pairs = pair_of(grid.round(x[v]), grid.round(x[v + 1]));
-        rounded.pairs[block / TURNS][step][block % TURNS] = pairs;
-        add_products(starts, pairs, OWN_CENTRES ? centres[stored][step] : Uints(int16(-W::CENTRE) + Vec<int16>{}));
-        exact += x[v] + x[v + 1];
-        if constexpr (SUMS_APART) add_products(whole, pairs, Uints(int16(1) + Vec<int16>{}));
-        if constexpr (V::HAS_BIAS)
-          UNROLL for (int i = 0; i < 2; i++) offsets[i] += weights[v + i] * dequantizer.biases[stored][v + i];
+  static INLINE int sets_from(int first) { return SETS % AT_ONCE ? min(AT_ONCE, SETS - first) : AT_ONCE; }
+  static INLINE int block_of(unsigned set) { return min<int>(set % BLOCKS, SCALES - 1); }
+
+  // Fills `limbs` with what a limb must hold of the sets from `first` on, and returns their grids.
+  NOINLINE Grid load_limbs(const Scores<C>* weights, int first, int vectors, int limb) {
+    Ints magnitudes[AT_ONCE];
+    const auto fill = [&](auto values_of) INLINE_LAMBDA {
+      NO_UNROLL for (int i = 0; i < AT_ONCE; i++) {
+        const auto value = values_of(i);
+        Ints most = {};
+        for (int64 pair = 0; pair < vectors; pair += 2)
+          UNROLL for (int v = 0; v < 2; v++) most = maximum(most, magnitude(limbs[i][pair + v] = value(pair + v)));
+        magnitudes[i] = most;
       }
-      rounded.starts[block] = sum_of_lanes(starts)[0];
-      rounded.steps[block] = grid.step[0] * W::STEP;
-      rounded.offsets[block] = limb || !V::HAS_BIAS ? 0 : sum_of_lanes(offsets[0] + offsets[1])[0];
-      if constexpr (V::HALF != 0) rounded.offsets[block] = rounded.starts[block] * (V::HALF / W::CENTRE) * grid.step[0];
-      coarsest = max(coarsest, grid.step[0]);
-      const Floats total = SUMS_APART ? to_floats(whole) : to_floats(starts) * (-1.0f / max(W::CENTRE, 1));
-      drift = max(drift, __builtin_fabsf(sum_of_lanes(exact - total * grid.step)[0]));
+      return Grid::under(by_set(magnitudes, [](Ints a, Ints b) INLINE_LAMBDA { return maximum(a, b); }));
+    };
+    Grid grids = fill([&](int i) INLINE_LAMBDA {
+      const unsigned set = SETS % AT_ONCE ? min(first + i, SETS - 1) : first + i;
+      const Floats *row = weights[set / BLOCKS], *scales = dequantizer.scales[block_of(set)];
+      return [=](int64 v) INLINE_LAMBDA { return V::HAS_SCALE ? row[v] * scales[v] : row[v]; };
+    });
+    for (int earlier = 0; __builtin_expect(earlier < limb, false); earlier++)
+      grids = fill([&](int i) INLINE_LAMBDA {
+        return [grid = grids.of_lane(i), x = +limbs[i]](int64 v) INLINE_LAMBDA { return grid.residue(x[v]); };
+      });
+    return grids;
+  }
+
+  NOINLINE float sum_of_residues(const Scores<C>* weights, int r, int vectors, int limb) {
+    Floats sums[SET_VECTORS];
+    NO_UNROLL for (int first = r * BLOCKS / LANES * LANES; first < (r + 1) * BLOCKS; first += LANES) {
+      const Grid grids = load_limbs(weights, first, vectors, limb);
+      NO_UNROLL for (int i = max(r * BLOCKS - first, 0); i < min((r + 1) * BLOCKS - first, LANES); i++) {
+        const Grid grid = grids.of_lane(i);
+        Floats residues = {};
+        NO_UNROLL for (int v = 0; v < vectors; v++) residues += absolute(grid.residue(limbs[i][v]));
+        floats_of(sums)[first + i] = sum_of_lanes(residues)[0];
+      }
     }
-    if constexpr (V::MEAN_BLOCK > 0)
-      for (int block = 0; block < MEANS; block++) {
-        Floats total = {};
-        for (int v = block * MEAN_VECTORS; v < min((block + 1) * MEAN_VECTORS, vectors); v++) total += weights[v];
-        rounded.totals[block] = limb ? 0 : sum_of_lanes(total)[0];
+    return most_in_row(sums, r);
+  }
+
+  INLINE void round_weights(const Scores<C>* weights, int vectors, int limb) {
+    constexpr bool SUMS_APART = OWN_CENTRES || W::CENTRE == 0;  // Otherwise a start is a multiple of the weights' sum.
+    Ints set_starts[AT_ONCE];
+    Floats set_offsets[AT_ONCE], set_drifts[AT_ONCE];
+    NO_UNROLL for (int first = 0; first < SETS; first += LANES) {
+      const Grid grids = load_limbs(weights, first, vectors, limb);
+      NO_UNROLL for (int i = 0; i < sets_from(first); i++) {
+        const unsigned set = first + i, block = block_of(set);
+        const Floats *x = limbs[i], *row = weights[set / BLOCKS];
+        const Grid grid = grids.of_lane(i);
+        Floats offset[2] = {}, exact = {};
+        Ints start = {}, whole = {};
+        for (int64 step = 0, v = 0; v < vectors; step++, v += 2) {
+          const Uints pairs = pair_of(grid.round(x[v]), grid.round(x[v + 1]));
+          exact += x[v] + x[v + 1];
+          weight_pairs[set / TURNS][step][set % TURNS] = pairs;
+          add_products(start, pairs, OWN_CENTRES ? centres[block][step] : Uints(int16(-W::CENTRE) + Vec<int16>{}));
+          if constexpr (SUMS_APART) add_products(whole, pairs, Uints(int16(1) + Vec<int16>{}));
+          if constexpr (V::HAS_BIAS)
+            UNROLL for (int n = 0; n < 2; n++) offset[n] += row[v + n] * dequantizer.biases[block][v + n];
+        }
+        const Floats total = SUMS_APART ? to_floats(whole) : to_floats(start) * (-1.0f / max(W::CENTRE, 1));
+        set_starts[i] = start, set_offsets[i] = offset[0] + offset[1], set_drifts[i] = exact - total * grid.step;
       }
-    rounded.error = coarsest * (vectors * (LANES / 3.0f * TYPICAL_FIELD)), rounded.inverse_error = 1 / rounded.error;
-    rounded.drift = drift * WIDEST_FIELD;
+      const Ints start = sum_by_set(set_starts);
+      const int at = first / LANES;
+      starts[at] = Floats(start), steps[at] = grids.step * W::STEP, drifts[at] = sum_by_set(set_drifts);
+      offsets[at] = limb || !V::HAS_BIAS ? Floats{} : sum_by_set(set_offsets);
+      if constexpr (V::HALF != 0) offsets[at] = to_floats(start) * (V::HALF / W::CENTRE) * grids.step;
+    }
     if constexpr (TURNS > 1)
-      for (auto& pairs : rounded.pairs)
-        for (int v = 0; v < vectors; v += 2) interleave<TURNS>(pairs[v / 2]);
+      for (auto& pairs : weight_pairs)
+        for (int64 step = 0; 2 * step < vectors; step++) interleave<TURNS>(pairs[step]);
+
+    NO_UNROLL for (int r = 0; r < GROUP; r++) {
+      group[r].error = most_in_row(steps, r) * (vectors * (LANES / 3.0f * TYPICAL_FIELD / W::STEP));
+      group[r].inverse_error = 1 / group[r].error;
+      if constexpr (V::MEAN_BLOCK > 0)
+        for (int block = 0; block < MEANS; block++) {
+          Floats total = {};
+          for (int v = block * MEAN_VECTORS; v < min((block + 1) * MEAN_VECTORS, vectors); v++) total += weights[r][v];
+          group[r].totals[block] = limb ? 0 : sum_of_lanes(total)[0];
+        }
+    }
   }
 
   // Reads a fragment's words from rows, and pairs them.
@@ -192,31 +231,47 @@ struct WordPV {
       return Vec<uint16>(PICKS_BYTES ? pick_bytes(x, picks) : x);
     }
 
-    INLINE Uints pairs(const char* const* codes) const {
+    INLINE Uints pairs(const char* low, const char* high) const {
       const auto pick = [](int i) { return (IS_PLACED ? i : word_of(i / 2)) + i % 2 * 2 * LANES; };
-      const Uints paired = Uints(shuffle(words(codes[0]), words(codes[LANES]), pick));
+      const Uints paired = Uints(shuffle(words(low), words(high), pick));
       return W::aligned(paired, [](int i) { return word_of(i / 2); });
     }
   };
 
+  // Each pair is made once, however many passes and rows take it. A few fragments share the loads of rows' addresses.
+  template <int... F>
+  NOINLINE void pair_words(const Tokens<C, V>& tokens, int vectors, Indices<F...>) {
+    NO_UNROLL for (int first = 0; first < FRAGMENTS; first += sizeof...(F)) {
+      const Reader readers[] = {Reader(first + F)...};
+      for (int64 step = 0; 2 * step < vectors; step++)
+        NO_UNROLL for (int64 i = 0; i < LANES; i++) {
+          const char *low = tokens.codes[step * 2 * LANES + i], *high = tokens.codes[step * 2 * LANES + LANES + i];
+          ((words[first + F][step * LANES + i] = readers[F].pairs(low, high)), ...);
+        }
+    }
+  }
+
   template <class Ahead>
   NOINLINE void multiply(const Scores<C>* weights, int rows, const Tokens<C, V>& tokens, int vectors,
                          const Ahead& ahead) {
+    constexpr int TOGETHER = FRAGMENTS % 4 == 0 ? 4 : FRAGMENTS % 3 == 0 ? 3 : 2 - FRAGMENTS % 2;
     load_scales_and_biases(tokens);
+    pair_words(tokens, vectors, typename CountTo<TOGETHER>::type{});
     for (int row = 0; row < rows; row += GROUP) {
       bool is_fine = false;
       for (int limb = 0; limb < LIMBS && !is_fine; limb++) {
-        NO_UNROLL for (int r = 0; r < GROUP; r++) round_weights(group[r], weights[row + r], vectors, limb);
+        round_weights(weights + row, vectors, limb);
         Floats squares[GROUP] = {};
-        add_limb(squares, row, tokens, vectors, ahead);
+        add_limb(squares, row, vectors, ahead);
         is_fine = true;
         for (int r = 0; r < min(GROUP, rows - row); r++) {
           const float added = group[r].error * __builtin_sqrtf(sum_of_lanes(squares[r])[0] * (1.0f / CHANNELS));
           Allowance& allowance = allowances[row + r];
           allowance.note(added, limb);
-          const float error = group[r].error, drift = group[r].drift;
+          // Residues of one sign add most if they all meet the widest field.
+          const float error = group[r].error, drift = most_in_row(drifts, r) * WIDEST_FIELD;
           is_fine &= allowance.covers(max(error, drift)) || error < 0x1p-112f * KEYS ||  // No grid is finer.
-                     allowance.spend(max(sum_of_residues(weights[row + r], vectors, limb) * TYPICAL_FIELD, drift));
+                     allowance.spend(max(sum_of_residues(weights + row, r, vectors, limb) * TYPICAL_FIELD, drift));
         }
       }
     }
@@ -224,35 +279,35 @@ struct WordPV {
 
   // `squares` sums what is added to each row, in units of its error so that they stay in range.
   template <class Ahead>
-  INLINE void add_limb(Floats (&squares)[GROUP], int row, const Tokens<C, V>& tokens, int vectors, const Ahead& ahead) {
+  INLINE void add_limb(Floats (&squares)[GROUP], int row, int vectors, const Ahead& ahead) {
     constexpr int STEPS = KEYS / (2 * LANES), PASSES = FIELDS / PASS_FIELDS;
     NO_UNROLL for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
       const int block = SCALES > 1 ? fragment * LANES * FIELDS / V::CHANNEL_BLOCK : 0;
-      const Reader reader(fragment);
+      const auto of_row = [&](const Floats* by_set, int r) INLINE_LAMBDA {
+        return load_repeated<TURNS>(floats_of(by_set) + block + r * BLOCKS);
+      };
       UNROLL for (int pass = 0; pass < PASSES; pass++) {
         Ints dots[GROUP][PASS_FIELDS];
         UNROLL for (int r = 0; r < GROUP; r++)
-          UNROLL for (int f = 0; f < PASS_FIELDS; f++)
-            dots[r][f] = Ints(load_repeated<TURNS>(group[r].starts + block));
+          UNROLL for (int f = 0; f < PASS_FIELDS; f++) dots[r][f] = Ints(of_row(starts, r));
         for (int step = 0; step < vectors / 2; step++) {
           if (row == 0)
             ahead.template prefetch<FRAGMENTS * PASSES * STEPS>((fragment * PASSES + pass) * STEPS + step);
-          _Pragma("GCC unroll 2") for (int i = 0; i < LANES; i++) {
-            const Uints words = reader.pairs(tokens.codes + step * 2 * LANES + i);
+          _Pragma("GCC unroll 2") for (int64 i = 0; i < LANES; i++) {
+            const Uints pair = (words[fragment] + step * LANES)[i];
             Uints codes[PASS_FIELDS];
-            UNROLL for (int f = 0; f < PASS_FIELDS; f++) codes[f] = W::field(words, pass * PASS_FIELDS + f);
+            UNROLL for (int f = 0; f < PASS_FIELDS; f++) codes[f] = W::field(pair, pass + f * PASSES);
             UNROLL for (int r = 0; r < GROUP; r++) {
-              const auto* pairs = reinterpret_cast<const uint32*>(group[r].pairs[block / TURNS][step]);
+              const auto* pairs = reinterpret_cast<const uint32*>((weight_pairs + block / TURNS)[r * BLOCKS / TURNS][step]);
               const Uints weight = load_repeated<TURNS>(pairs + i * TURNS);
               UNROLL for (int f = 0; f < PASS_FIELDS; f++) add_products(dots[r][f], weight, codes[f]);
             }
           }
         }
         UNROLL for (int r = 0; r < GROUP; r++) {
-          const Floats step = Floats(load_repeated<TURNS>(group[r].steps + block));
-          const Floats offset = Floats(load_repeated<TURNS>(group[r].offsets + block));
+          const Floats step = Floats(of_row(steps, r)), offset = Floats(of_row(offsets, r));
           UNROLL for (int f = 0; f < PASS_FIELDS; f++) {
-            const int v = fragment * FIELDS + pass * PASS_FIELDS + f;
+            const int v = fragment * FIELDS + pass + f * PASSES;
             Floats added = to_floats(dots[r][f]) * step + offset;
             if constexpr (V::MEAN_BLOCK > 0)
               UNROLL for (int mean = 0; mean < MEANS; mean++) added += means[mean][v] * group[r].totals[mean];

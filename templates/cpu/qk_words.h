@@ -75,7 +75,7 @@ struct WordQK : FloatQK<C> {
         if constexpr (ALONG_TOKENS && K::HAS_BIAS) offsets[r] += rows[r][v] * dequantizer.biases[token_block][v];
         magnitudes[r] = maximum(magnitudes[r], magnitude(x[r][v]));
       }
-    const Grid grids[] = {Grid(magnitudes[R])...};
+    const Grid grids[] = {Grid::under(max_of_lanes(magnitudes[R]))...};
     Query* group = queries + first;
     UNROLL for (int r = 0; r < TOGETHER; r++) {
       group[r].step = grids[r].step[0] * W::STEP, group[r].offset = sum_of_lanes(offsets[r])[0];
@@ -180,7 +180,8 @@ struct WordQK : FloatQK<C> {
   static INLINE void add_column(Ints (&dots)[GROUP][VECTORS], const Query* group, const Uints (*columns)[COLUMNS],
                                 int column) {
     const int64 first = HAS_SPLIT_NIBBLES<K> ? pair_index(W::channel_of(2 * column, 0)) : int64(column) * W::FIELDS;
-    UNROLL for (int f = 0; f < W::FIELDS; f++) {
+    UNROLL for (int i = 0; i < W::FIELDS; i++) {
+      const int f = W::IS_E2M1 ? i / 2 + i % 2 * 2 : i;
       const int64 pair = first + pair_index(W::channel_of(0, f));
       Uints codes[VECTORS];
       UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = W::field(columns[v][column], f);

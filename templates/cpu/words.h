@@ -54,14 +54,16 @@ constexpr float WORD_TOLERANCE = Spec::Q_TYPE == Type::FLOAT16 ? 1e-3f : 5e-3f;
 // Adding this rounds a float to an integer, and leaves that in the low bits.
 constexpr float ROUNDER = 0x1.8p23f;
 
-// The step under which the largest of some magnitudes fills a 16-bit integer. It is NaN if any of them is.
+// In each lane, the step under which a magnitude fills a 16-bit integer. It is NaN if that is.
 struct Grid {
   Floats step, inverse;
 
-  INLINE explicit Grid(Ints magnitudes) {
-    const Floats amax = Floats(maximum(max_of_lanes(magnitudes), magnitude(splat(0x1p-110f))));
-    step = amax * (1.0f / 32767), inverse = 32767 / amax;
+  static INLINE Grid under(Ints magnitudes) {
+    const Floats amax = Floats(maximum(magnitudes, magnitude(splat(0x1p-110f))));
+    return {amax * (1.0f / 32767), 32767 / amax};
   }
+
+  INLINE Grid of_lane(int lane) const { return {splat(floats_of(&step)[lane]), splat(floats_of(&inverse)[lane])}; }
 
   // The result is ROUNDER plus a number of steps. A fused product makes sure that `residue` sees the same number.
   INLINE Floats round(Floats x) const {
@@ -121,12 +123,13 @@ struct Words {
   }
 
   static INLINE Uints field(Uints words, int index) {
-    const Uints shifted = Uints(Vec<uint16>(words) >> (SPARE + index * F::BITS));
-    Uints codes = index == FIELDS - 1 ? shifted : shifted & ((1 << F::BITS) - 1) * 0x00010001;
-    if constexpr (IS_E2M1) {
+    if constexpr (IS_E2M1) {  // One look-up gives the fields that lie a byte apart.
       const auto table = by_lane<Vec<uint8>>([](int i) { return uint8(2 * small_element<F>(i % 16) + CENTRE); });
-      codes = pick_bytes(Uints(table), codes | 0x80008000);
+      const auto bytes = Vec<uint16>(pick_bytes(Uints(table), Uints(Vec<uint16>(words) >> index % 2 * 4) & 0x0f0f0f0f));
+      return Uints(index < 2 ? bytes & 0xff : bytes >> 8);
+    } else {
+      const Uints shifted = Uints(Vec<uint16>(words) >> (SPARE + index * F::BITS));
+      return index == FIELDS - 1 ? shifted : shifted & ((1 << F::BITS) - 1) * 0x00010001;
     }
-    return codes;
   }
 };
