@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import qgen
+from qgen.cli import main
 from qgen.ir.schedule import CheckedSchedule, Schedule
 from qgen.runtime import tunings
 from tests.support import make_qkv, normal
@@ -19,9 +20,7 @@ CODEBOOK = qgen.formats.codebook([-1, -0.3, 0.3, 1], block=32)
 
 
 def upgrade(old, new):
-    return subprocess.run(
-        [sys.executable, ROOT / "scripts/upgrade_pickle.py", old, new], capture_output=True, text=True
-    )
+    return subprocess.run([sys.executable, "-m", "qgen", "upgrade", old, new], capture_output=True, text=True)
 
 
 def test_a_pickled_kernel_is_upgraded(tmp_path):
@@ -37,6 +36,71 @@ def test_a_failed_upgrade_says_why_and_writes_nothing(tmp_path):
         result = upgrade(tmp_path / "cut", new)
         assert result.returncode == 2 and message in result.stderr
     assert [(path.name, path.stat().st_size) for path in tmp_path.iterdir()] == [("cut", 99)]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b"", "new", "old cannot be upgraded: EOFError"),
+        (b"N.text", "new", "old cannot be upgraded: UnpicklingError"),
+        (b"cmy_models\nModel\n.", "new", "old needs my_models; install it, or set PYTHONPATH"),
+        (b"N.", "absent/new", "absent/new: No such file or directory"),
+    ],
+)
+def test_an_upgrade_names_what_is_wrong(old, new, message, tmp_path, capsys):
+    (tmp_path / "old").write_bytes(old)
+    assert main(["upgrade", str(tmp_path / "old"), str(tmp_path / new)]) == 2
+    assert message in capsys.readouterr().err and [path.name for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_an_upgrade_needs_no_compiler_and_only_the_extras_that_the_pickle_names(tmp_path):
+    hide = "import sys; sys.modules |= dict.fromkeys(['torch', 'transformers', 'cupy', 'cuda', 'ziglang'])"
+    each = "print(*(main(['upgrade', old, old.rpartition('/')[2]]) for old in sys.argv[1:]))"
+    files = [STORED / f"{name}_v1.pickle" for name in ("kernel", "kvcache", "model_cache")]
+    result = subprocess.run(
+        [sys.executable, "-c", f"{hide}; from qgen.cli import main; {each}", *files], capture_output=True, text=True,
+        cwd=tmp_path, env={"PATH": "", "PYTHONPATH": str(ROOT), "QGEN_CACHE_DIR": str(tmp_path / "cache")},
+    )  # fmt: skip
+    assert result.stdout == "0 0 2\n" and 'pip install ".[transformers]"' in result.stderr
+
+
+def test_an_upgrade_keeps_every_pickle_of_a_file_and_those_that_are_current(tmp_path):
+    old = b"".join((STORED / name).read_bytes() for name in ("kvcache_v1.pickle", "objects_v2.pickle"))
+    (tmp_path / "old").write_bytes(old)
+    assert main(["upgrade", str(tmp_path / "old"), str(tmp_path / "new")]) == 0
+    with (tmp_path / "new").open("rb") as file:
+        cache, current = pickle.load(file), pickle.load(file)
+    assert cache.seq_lens.tolist() == [73, 63] and current["kernel"].spec == qgen.AttentionSpec(head_dim=64)
+    np.testing.assert_array_equal(current["cache"].dequantize(), current["cache.values"])
+
+
+@pytest.mark.parametrize("name", ["kernel", "kvcache", "model_cache"])
+def test_a_pickle_that_needs_the_upgrade_names_the_command(name):
+    if name == "model_cache":
+        pytest.importorskip("transformers")
+    with pytest.raises(qgen.QgenError, match="run: qgen upgrade OLD NEW"):
+        pickle.loads((STORED / f"{name}_v1.pickle").read_bytes())
+
+
+def test_an_upgraded_cache_keeps_its_subclass(tmp_path, monkeypatch):
+    subclass = type("MyCache", (qgen.KVCache,), {"__module__": "qgen.kvcache.cache"})
+    monkeypatch.setattr("qgen.kvcache.cache.MyCache", subclass, raising=False)
+    (tmp_path / "old").write_bytes((STORED / "kvcache_v1.pickle").read_bytes().replace(b"KVCache", b"MyCache"))
+    assert main(["upgrade", str(tmp_path / "old"), str(tmp_path / "new")]) == 0
+    cache = pickle.loads((tmp_path / "new").read_bytes())
+    assert type(cache) is subclass and cache.seq_lens.tolist() == [73, 63]
+
+
+def test_a_subclass_may_take_no_arguments():
+    class Cache(qgen.KVCache):
+        def __init__(self):
+            super().__init__("float16", 3, 1, 64)
+
+    class Kernel(qgen.Kernel):
+        def __init__(self):
+            super().__init__(qgen.AttentionSpec(head_dim=64), "cpu")
+
+    assert Cache().copy().batch == 3 and Kernel().target == "cpu"
 
 
 def stored_arrays(name):

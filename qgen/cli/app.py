@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import qgen
-from qgen.cli import cache, compile, doctor, emit, evaluate, explain, formats, run, tune
+from qgen.cli import cache, compile, doctor, emit, evaluate, explain, formats, run, tune, upgrade
 from qgen.cli.variant import with_variant_flags
 from qgen.errors import CompileError, QgenError, SimulationError
 
@@ -22,6 +22,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "eval": evaluate.evaluate,
     "doctor": doctor.doctor,
     "cache": cache.cache,
+    "upgrade": upgrade.upgrade,
 }
 
 

@@ -2,7 +2,8 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -70,6 +71,15 @@ class KVCache:
         empty = State(geometry, place, Header.at(place))
         self._keeper = Keeper(Allocator(empty, requests, None).finish(), None)
         self.max_bytes = max_bytes
+
+    if not TYPE_CHECKING:  # Type checkers and `inspect` go on seeing the signature of __init__.
+
+        @wraps(__init__)
+        def __new__(cls, *arguments: Any, **options: Any) -> Self:
+            # A pickle from 0.1 begins with this call. It would go on to fail on fields whose classes are gone.
+            if cls is KVCache and not arguments and not options:
+                raise ArgumentTypeError("a KVCache needs arguments; if qgen 0.1 pickled it, run: qgen upgrade OLD NEW")
+            return super().__new__(cls)
 
     def __repr__(self) -> str:
         return f"KVCache({self.policy}, seq_lens={self.seq_lens.tolist()}, nbytes={self.nbytes})"
@@ -189,7 +199,7 @@ class KVCache:
 
     def copy(self) -> "KVCache":
         """An independent cache with the same tokens and the same reserve."""
-        state, twin = self._keeper.synchronize(), KVCache.__new__(type(self))
+        state, twin = self._keeper.synchronize(), super().__new__(type(self))
         place = Place(state.place.owner, state.place.backend)
         place.caller = state.place.caller
         vars(twin).update(vars(self), _keeper=Keeper(contents.copied(state, place, self.max_bytes), self.max_bytes))
@@ -233,7 +243,7 @@ class KVCache:
     def _restored(
         cls, metadata: Mapping[str, str], tensors: Mapping[str, contents.Array], device: Any, backend: str | None
     ) -> "KVCache":
-        cache = cls.__new__(cls)  # A subclass's constructor may take other arguments.
+        cache = super().__new__(cls)  # A subclass's constructor may take other arguments.
         KVCache.__init__(cache, **io.settings_of(metadata), batch=0, device=device, backend=backend)
         empty = cache._keeper.state
         found = io.check_contents(tensors, empty.geometry)

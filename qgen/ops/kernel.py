@@ -1,7 +1,8 @@
 """`qgen.compile`, and the kernels it returns."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import wraps
+from typing import TYPE_CHECKING, Any, Self
 
 from qgen import store
 from qgen.arrays.attention_arguments import AttentionArguments, split_attention
@@ -58,6 +59,15 @@ class Kernel:
             self._machine, self._preferred = backend.target, tunings.preferred(self._variant, backend)
             for launch in self._plan("decode").launches:
                 backend.load(launch.module)
+
+    if not TYPE_CHECKING:  # Type checkers and `inspect` go on seeing the signature of __init__.
+
+        @wraps(__init__)
+        def __new__(cls, *arguments: Any, **options: Any) -> Self:
+            # A pickle from 0.1 begins with this call. It would go on to fail on fields whose classes are gone.
+            if cls is Kernel and not arguments and not options:
+                raise ArgumentTypeError("a Kernel needs arguments; if qgen 0.1 pickled it, run: qgen upgrade OLD NEW")
+            return super().__new__(cls)
 
     def build_all(self) -> int:
         """Puts every kernel that a call of the spec can take in the kernel cache. Returns how many there are."""

@@ -1,24 +1,24 @@
-"""Rewrites a pickle from qgen 0.1 that holds a Kernel or a KVCache, so that this version loads it.
+"""Reads the Kernels and KVCaches that qgen 0.1 pickled, and pickles them as this version does."""
 
-Unpickling runs code, so give it only files that you trust.
-"""
-
-import argparse
 import pickle
-import sys
-from pathlib import Path
-from typing import Any
+from io import BufferedReader
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import qgen
-from qgen.files import write_atomically
 from qgen.kvcache import io
+from qgen.kvcache.contents import Array
 from qgen.kvcache.geometry import Geometry
 
 
 class Record:
     """It stands for an object whose class has changed or gone, and keeps that object's arguments and fields."""
+
+    arguments: tuple[Any, ...] = ()  # Protocols 0 and 1 do not call __new__.
+    if TYPE_CHECKING:
+
+        def __getattr__(self, field: str) -> Any: ...
 
     def __new__(cls, *arguments: Any) -> "Record":
         record = super().__new__(cls)
@@ -31,11 +31,11 @@ class Record:
 
 class Kernel(Record):
     def __reduce__(self) -> tuple[Any, ...]:
-        return qgen.Kernel, (self.spec, self.target)
+        return qgen.Kernel, self.arguments or (self.spec, self.target)  # Only a current pickle gives arguments.
 
 
 class Pool(Record):
-    def rows(self, b: int, begin: int, end: int, part: Any) -> np.ndarray:
+    def rows(self, b: int, begin: int, end: int, part: Any) -> Array:
         """The bytes [KV head, row, byte] that a part of K or of V has for those slots of request b."""
         part = part if isinstance(part, np.ndarray) else part.get()
         tokens_in_a_row = self.page_size // part.shape[2]
@@ -47,10 +47,14 @@ class Pool(Record):
 class KVCache(Record):
     """A request was (length, runs, dropped). A run was (begin, end, shift), and lay from slot begin + shift on."""
 
+    stands_for = qgen.KVCache
+
     def __reduce__(self) -> tuple[Any, ...]:
         metadata = io.metadata_of(vars(self) | {"max_bytes": None})
         geometry = qgen.KVCache(**io.settings_of(metadata), batch=0)._keeper.state.geometry
-        layout, requests, entries, pages = geometry.layout, [], [], []
+        layout, requests = geometry.layout, []
+        entries: list[tuple[int, int, int]] = []
+        pages: list[Array] = []
         unquantized = [
             np.empty((self.kv_heads, 0, layout.residual_k.row_bytes + layout.residual_v.row_bytes), np.uint8)
         ]
@@ -72,11 +76,11 @@ class KVCache(Record):
             "unquantized": np.concatenate(unquantized, axis=1).swapaxes(0, 1),
             "pages": np.array(pages, np.uint8).reshape(-1, self.kv_heads, layout.head_bytes),
         }
-        cache = qgen.KVCache._restored(metadata, tensors, *self._place.arguments)
+        cache = type(self).stands_for._restored(metadata, tensors, *self._place.arguments)
         vars(cache).update({name: value for name, value in vars(self).items() if name not in GONE})
         return cache.__reduce__()
 
-    def _page(self, geometry: Geometry, b: int, slot: int, count: int) -> np.ndarray:
+    def _page(self, geometry: Geometry, b: int, slot: int, count: int) -> Array:
         layout = geometry.layout
         page = np.zeros((self.kv_heads, layout.head_bytes), np.uint8)
         for tensor, each, start in zip(
@@ -88,9 +92,15 @@ class KVCache(Record):
         return page
 
 
+def current_cache(cls: type[KVCache], *stored: Any) -> qgen.KVCache:
+    """A cache that needs no upgrade passes through."""
+    return cls.stands_for._restored(*stored)
+
+
 GONE = {"arguments", "_block", "_place", "_caller", "_requests", "_step", "_last_fingerprint", "_sealed", "_plain"}
 FORMER = {
     ("qgen.kvcache.cache", "KVCache"): KVCache,
+    ("qgen.kvcache.cache", "_unpickle"): current_cache,
     ("qgen.kvcache.pool", "Pool"): Pool,
     ("qgen.kvcache.place", "Place"): Record,
     ("qgen.kvcache.request", "Request"): Record,
@@ -104,23 +114,15 @@ FORMER = {
 
 class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return FORMER.get((module, name)) or super().find_class(module, name)
+        found = FORMER.get((module, name)) or super().find_class(module, name)
+        if isinstance(found, type) and issubclass(found, qgen.KVCache):  # It is a user's subclass.
+            return type(name, (KVCache,), {"stands_for": found})
+        return found
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("old", type=Path)
-    parser.add_argument("new", type=Path, help="it must not exist yet")
-    arguments = parser.parse_args()
-    if arguments.new.exists():
-        parser.error(f"{arguments.new} exists")
-    try:
-        with arguments.old.open("rb") as file:
-            write_atomically(arguments.new, pickle.dumps(Unpickler(file).load()))
-    except Exception as error:  # Unpickling a damaged file can raise anything.
-        parser.exit(2, f"{arguments.old} cannot be upgraded: {type(error).__name__}: {error}\n")
-    return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+def upgraded(file: BufferedReader) -> bytes:
+    """A file may hold several pickles, one after another."""
+    pickles: list[bytes] = []
+    while not pickles or file.peek(1):
+        pickles.append(pickle.dumps(Unpickler(file).load()))
+    return b"".join(pickles)
