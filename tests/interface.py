@@ -85,13 +85,15 @@ def instances():
 
 
 def operator():
-    importlib.import_module("qgen.integrations.torch")
+    arrays = importlib.import_module("qgen.integrations.torch.custom_op")._ARRAYS
     schema = torch.ops.qgen.attention.default._schema
     described = {"->": " ".join(str(each.type) for each in schema.returns), "mutates": str(schema.is_mutable)}
     for position, each in enumerate(schema.arguments):
         default = repr(each.default_value) if each.has_default_value() else REQUIRED
         described[each.name] = argument(None if each.kwarg_only else position, f"{each.real_type} {default}")
     yield "torch.ops.qgen.attention", described
+    # The schema has only the list's type, but an exported program relies on each array's place in it.
+    yield "torch.ops.qgen.attention arrays", {name: f"#{position}" for position, name in enumerate(arrays)}
 
 
 def type_name(kind):
