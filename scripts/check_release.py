@@ -4,6 +4,7 @@ They come from git, so the clone needs its history. Other arguments go to pytest
 """
 
 import argparse
+import importlib.util
 import io
 import os
 import subprocess
@@ -12,8 +13,10 @@ import tarfile
 import tempfile
 from collections import defaultdict
 from collections.abc import Generator
+from functools import partial
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import pytest
 
@@ -24,11 +27,8 @@ QUICK_CASES = 6
 # These files and tests are about what was never public.
 PRIVATE_FILES = {
     "tests/codegen": "plans and sources",
-    "tests/runtime/test_cuda.py": "a mock of CuPy that patches the runtime",
-    "tests/runtime/test_faults.py": "the store and the compilers' drivers",
-    "tests/tuning": "the search and its schedules",
-    "tests/kvcache/test_machine.py": "each run ends by reading the pools' free lists",
     "tests/test_interface.py": "it forbids additions; today's has its signatures",
+    "tests/standin": "it is today's, and only lends its GPU",
 }
 PRIVATE_TESTS = {
     "test_a_big_grid_is_legal": "reads a plan",
@@ -36,6 +36,24 @@ PRIVATE_TESTS = {
     "test_a_repeated_step_is_the_step": "patches Step",
     "test_releasing_returns_the_memory": "reads KVCache._sealed",
     "test_running_out_of_memory_leaves_the_cache_as_it_was": "patches Pool",
+    # tests/runtime/test_faults.py
+    "test_racing_processes_and_then_a_cut_entry": "counts and cuts the store's entries",
+    "test_a_compile_that_is_stopped_leaves_nothing_broken": "reads the store's entries",
+    "test_a_hung_compiler_times_out": "calls cxx",
+    "test_a_failed_compile_keeps_its_source": "calls cxx",
+    "test_a_full_or_read_only_folder_costs_a_warning": "calls store",
+    "test_what_other_users_could_have_written_is_not_loaded": "calls store",
+    "test_the_store_keeps_to_its_limit_and_drops_the_oldest": "calls store",
+    # tests/runtime/test_cuda.py
+    "test_launches_follow_the_callers_stream_and_never_wait": "patches CUPY_LIBRARY, and names the launches",
+    "test_the_simulator_compiles_with_cupys_options": "reads nvrtc.CUPY_OPTIONS",
+    # tests/tuning/test_search.py
+    "test_the_winner_serves_later_calls_whatever_their_options": "drives Search",
+    "test_an_interrupted_search_keeps_what_it_found": "drives Search",
+    "test_the_budget_ends_a_search": "drives Search",
+    "test_a_wrong_schedule_cannot_win": "drives Search",
+    "test_a_damaged_or_foreign_file_is_passed_over_and_kept": "drives Search",
+    "test_autotune_reads_a_list": "runs that release's script, which drives Search",
 }
 # The cases whose names begin like this hold what was changed on purpose.
 CORRECTED = (
@@ -49,7 +67,7 @@ CORRECTED = (
 
 
 class Selection:
-    """A pytest plugin that leaves out the private tests."""
+    """A pytest plugin that leaves out the private tests, and replaces what the public ones need of private code."""
 
     def __init__(self, is_quick: bool) -> None:
         self.is_quick = is_quick
@@ -61,16 +79,20 @@ class Selection:
         # Pool is gone. Only a private test uses it, but the public ones in its file need the import to pass.
         sys.modules["qgen.kvcache.pool"] = pool = ModuleType("pool")
         pool.Pool = None
+        if importlib.util.find_spec("cupy"):
+            replace_fake_gpu()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        """Drawn tests keep to the release's formats. They would take a rotated format's means for biases."""
         from qgen import formats
 
         with pytest.MonkeyPatch.context() as patch:
             if item.path.parent.name == "ops":
+                # Drawn tests keep to the release's formats. They would take a rotated format's means for biases.
                 released = [name for name in formats.names() if not formats.get(name).rotate]
                 patch.setattr(formats, "names", lambda: released)
+            if item.path.match("kvcache/test_machine.py"):
+                patch.setattr(item.module.CacheMachine, "teardown", crop_everything)
             yield
 
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Function]) -> None:
@@ -79,6 +101,31 @@ class Selection:
             left_out |= costly_cases(items)
         config.hook.pytest_deselected(items=list(left_out))
         items[:] = [item for item in items if item not in left_out]
+
+
+def replace_fake_gpu() -> None:
+    """The release's mock of CuPy patches the runtime, so the tests that ask for it get today's stand-in for CUDA."""
+    from cupy_backends.cuda.api import runtime  # CuPy itself must come after the stand-in.
+
+    from tests import standin
+
+    sys.modules["tests.fake_cupy"] = fake = ModuleType("fake_cupy")
+    try:
+        has_gpu = runtime.getDeviceCount() > 0
+    except RuntimeError:
+        has_gpu = False
+    if has_gpu:
+        fake.fake_gpu = partial(pytest.skip, "a process cannot have both a real GPU and the stand-in")
+    else:
+        standin.install()
+        fake.fake_gpu = partial(standin.gpu, sms=4)
+
+
+def crop_everything(machine: Any) -> None:
+    """Ends a run of the state machine. The release's own ending also read the pools' free lists, which are gone."""
+    if hasattr(machine, "cache"):
+        machine.crop(10**6)
+        machine.holds_the_models_tokens()
 
 
 def costly_cases(items: list[pytest.Function]) -> set[pytest.Function]:
@@ -106,7 +153,8 @@ def main() -> int:
         parser.error(f"git cannot give commit {RELEASE}; in a shallow clone, run: git fetch --unshallow")
     with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder, [each for each in files if each.name.split("/")[0] != "qgen"], filter="data")
-        Path(folder, "qgen").symlink_to(ROOT / "qgen")
+        for name in ("qgen", "tests/standin"):
+            Path(folder, name).symlink_to(ROOT / name)
         os.environ["PYTHONPATH"] = folder
         os.environ.setdefault("QGEN_CACHE_DIR", str(ROOT / ".kernel_cache"))
         os.chdir(folder)
