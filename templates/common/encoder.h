@@ -33,6 +33,7 @@ INLINE Int stored_scale(Real x) {
   else if constexpr (TYPE == Type::INT8) return bits_of(x);  // A later pass makes it relative.
   else return bits_as<TYPE>(exact::saturate<TYPE>(x));
 //% else
+  static_assert(TYPE != Type::FLOAT8_E4M3FN && TYPE != Type::FLOAT8_E8M0FNU && TYPE != Type::INT8);
   return bits_as<TYPE>(exact::saturate<TYPE>(x));
 //% endif
 }
@@ -57,6 +58,7 @@ INLINE Int nearest_code(Real x) {
     return x < real(0) ? code | 8 : code;
 //% endif
   } else {
+    static_assert(F::ELEMENT == Element::UNSIGNED || F::ELEMENT == Element::SIGNED);
     constexpr int CODES = 1 << F::BITS % 32, LOWEST = F::ELEMENT == Element::SIGNED ? -CODES / 2 : 0;
     const Real inside = at_most(at_least(LOWEST == 0 ? x : number, LOWEST), LOWEST + CODES - 1);
     return bits_of(break_ties<F>(inside) + real(0x1.8p23f));  // This leaves the nearest integer in the low bits.

@@ -36,6 +36,9 @@ template <class T> CONSTEXPR T max(T a, T b) { return a > b ? a : b; }
 template <class T> CONSTEXPR T clamp(T x, T low, T high) { return min(max(x, low), high); }
 template <class T> CONSTEXPR T ceil_div(T a, T b) { return (a + b - 1) / b; }
 
+// A chain of `if constexpr` ends by asserting this, so that a case whose branch the source leaves out cannot compile.
+template <auto CASE> constexpr bool HAS_BRANCH = false;
+
 enum class Type : int64 {
   NONE = -1,
 //% for row in TYPE_CODES | batch(8)

@@ -199,6 +199,8 @@ struct ChannelBlocks {
         UNROLL for (int v = 0; v < VECTORS; v++) x[v] = encoding.element(x[v], typename BlockGroup<F>::Own{lane});
 //% if has.codes_in_order
         if constexpr (!HAS_SPLIT_NIBBLES<F>) write_codes<F, SWAPPED>(to, row + code_byte<F>(channel), x, present);
+//% else
+        static_assert(HAS_SPLIT_NIBBLES<F>);
 //% endif
         if constexpr (HAS_SPLIT_NIBBLES<F>) {  // The record's two fragments go into the same bytes.
           nibbles |= Bytes(Vec<uint16, 8>(nearest_codes<F, SWAPPED>(x)) << code_bit<F>(channel) % 8);

@@ -98,6 +98,8 @@ INLINE Bytes nearest_codes(const Fragment& x) {
     UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = nearest_code<F>(x[v]);
     bytes = unsigned_bytes(shorts(codes));
 //% endif
+  } else {
+    static_assert(HAS_BRANCH<F::ELEMENT>);
   }
   return SWAPPED ? bytes : in_order(bytes);
 }
@@ -106,11 +108,13 @@ template <class F, bool SWAPPED = false>
 INLINE void write_codes(const Output& output, char* address, const Fragment& x, int count) {
   if constexpr (F::BITS <= 8) {
     write_stream<F::BITS>(output, address, nearest_codes<F, SWAPPED>(x), count);
-//% if has.wide_codes
   } else {
+//% if has.wide_codes
     Codes codes;
     UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = nearest_code<F>(x[v]);
     write_stream<F::BITS>(output, address, codes, count);
+//% else
+    static_assert(HAS_BRANCH<F::BITS>);
 //% endif
   }
 }

@@ -16,6 +16,7 @@ FLATTEN void encode_spans(const Args& args, int64 first, int64 end, Output outpu
                          [=](int token) { return span.values + token * value_stride; });
   });
 //% elif not has.token_blocks
+  static_assert(F::TOKEN_BLOCK == 1);
   ChannelBlocks<F> blocks(output);
   for_rows<F>(args, first, end, [&](const Span<F>& row, int64 at, int64 stop) INLINE_LAMBDA {
     blocks.add(row, args.width, at, stop);

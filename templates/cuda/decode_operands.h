@@ -9,8 +9,8 @@
 //
 // The fields of a row are numbered through all its matrices. One mma step takes two: 16 channels of 16 tokens.
 //
-// With one scale a token, any order of columns will do. Columns of 12 bits are then dealt IN_RUNS: eight fill three
-// words, and make two neighbouring columns of each of four matrices.
+// A rotated format has one scale a token here, so any order of columns will do. Its columns of 12 bits are dealt
+// IN_RUNS: eight fill three words, and make two neighbouring columns of each of four matrices.
 
 template <class F>
 CONSTEXPR int channel_of(int row_field, int column) {
@@ -46,6 +46,9 @@ INLINE float to_float(ScaleWord scale) {
     // The code is a float32's exponent. Code 255 then reads as infinity, and the fma makes that NaN.
     const float power = float_from_bits(prmt(scale.word, 0, 0x4440 + scale.position) << 23);
     return fmaf(power, 0, power);
+//% else
+  } else {
+    static_assert(HAS_BRANCH<TYPE>);
 //% endif
   }
 }
@@ -77,6 +80,7 @@ struct Fragment {
       UNROLL for (int octet = 0; octet < 2; ++octet) load_run(first_matrix, octet);
 //% endif
     } else {
+      static_assert(!F::IN_RUNS);
       UNROLL for (int i = 0; i < count; ++i)
         words[i] = prmt(load_column(first_matrix + i / 2, i % 2, 0), load_column(first_matrix + i / 2, i % 2, 1),
                         0x5410);
@@ -181,6 +185,7 @@ struct Fragment {
       const uint32 scales = pack<TYPE>(scale(row_field, octet, 0, inner), scale(row_field, octet, 1, inner));
       return pair_multiply<TYPE>(element_pair<F, TYPE>(word, field), scales);
     } else {
+      static_assert(F::ROUTE == Route::WIDENED);
       constexpr Type EXACT = F::ELEMENT == Element::BFLOAT16 ? Type::BFLOAT16 : Type::FLOAT16;
       const uint32 elements = element_pair<F, EXACT>(word, field);
       return pack<TYPE>(widened(low_of<EXACT>(elements), row_field, octet, 0, inner),

@@ -28,8 +28,9 @@ INLINE float element_of(uint32 code) {
   else if constexpr (F::ELEMENT == Element::FLOAT32) return float_from_bits(code);
 //% endif
 //% if has.tables
-  else return select_level<F, F::BITS>(code);
+  else if constexpr (F::ELEMENT == Element::TABLE) return select_level<F, F::BITS>(code);
 //% endif
+  else static_assert(HAS_BRANCH<F::ELEMENT>);
 }
 
 // The code of one channel. Reads only the bytes that hold it.

@@ -60,6 +60,8 @@ struct TileLoad {
 //% if has.rotation
     if constexpr (ROTATES_BACK)
       UNROLL for (int i = 0; i < THREAD_KEYS; ++i) finish_rotated(to, reader, i);
+//% else
+    static_assert(!ROTATES_BACK);
 //% endif
 //% if not only_copies
     if constexpr (!ROTATES_BACK && !IS_COPIED)
@@ -71,6 +73,8 @@ struct TileLoad {
             x[c] = value_at<F>(rows[i], vector * VECTOR + c, reader.tensor.scale / HEADROOM);
         to.vectors[key(i)][vector] = pack_vector(x);
       });
+//% else
+    static_assert(IS_COPIED);
 //% endif
     cp_async_wait<0>();
   }

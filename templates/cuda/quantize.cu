@@ -18,6 +18,7 @@ INLINE void encode_span(const Args& args) {
   encode_token_blocks(fragment, args.codes.stride[2],
                       [&](int token) { return fragment.span.values + token * args.values.stride[2]; });
 //% else
+  static_assert(F::TOKEN_BLOCK == 1);
   encode_channel_block(fragment);
 //% endif
 //% endif

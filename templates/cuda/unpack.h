@@ -158,10 +158,12 @@ INLINE uint32 element_pair(uint32 word, int field) {
     return table_pair<F>(word, field);
 //% endif
 //% if has.floats
-  } else {
+  } else if constexpr (F::ELEMENT != Element::TABLE) {
     constexpr uint32 POWERS = powers_of<TYPE>(float_factor(F::ELEMENT, TYPE) / F::DIVISOR);
     const uint32 pair = float_pair<F::ELEMENT, TYPE>(word, field);
     return POWERS == ONES<TYPE> ? pair : pair_multiply<TYPE>(pair, POWERS);
 //% endif
+  } else {
+    static_assert(HAS_BRANCH<F::ELEMENT>);
   }
 }

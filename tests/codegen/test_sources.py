@@ -6,7 +6,14 @@ from pathlib import Path
 import pytest
 
 import qgen
+from qgen.codegen import quantize
+from qgen.codegen.cuda import decode
+from qgen.codegen.features import Features
+from qgen.errors import CompileError
+from qgen.ir.target import Target
+from qgen.runtime import cxx, host, nvrtc
 from scripts import generate
+from tests.support import needs_nvrtc
 
 ROOT = Path(__file__).parents[2]
 TEMPLATES = list((ROOT / "templates").rglob("*.*"))
@@ -73,6 +80,40 @@ def test_under_a_tenth_of_a_source_is_unreachable(rendered):
 )
 def test_a_feature_is_only_in_the_sources_whose_formats_have_it(render, function, needs, lacks):
     assert function in render(needs) and function not in render(lacks)
+
+
+@pytest.fixture
+def leave_out(monkeypatch, tmp_path):
+    """No broken source stays in a cache, or among the temporary files."""
+    monkeypatch.setattr(quantize, "_module", quantize._module.__wrapped__)
+    monkeypatch.setattr(decode, "_kernel", decode._kernel.__wrapped__)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    return lambda feature: monkeypatch.setattr(Features, feature, False)
+
+
+@pytest.mark.parametrize(
+    ("feature", "format"),
+    [
+        ("byte_scales", "mxfp4"),
+        ("floats", "mxfp4"),
+        ("tables", qgen.Format(name="table", element=[-3.0, -0.25, 0.5, 7.0])),
+        ("wide_codes", "bfloat16"),
+        ("codes_in_order", "q8_0"),
+        ("token_blocks", "affine2_t32"),
+    ],
+)
+def test_an_encoder_without_a_feature_of_its_format_does_not_compile(leave_out, feature, format):
+    leave_out(feature)
+    target = host.host_target()
+    with pytest.raises(CompileError, match=r"static.assert"):
+        cxx.build_library("quantize", generate.conversion(str(target), format, True), target)
+
+
+@needs_nvrtc
+def test_a_decode_kernel_without_its_rotation_does_not_compile(leave_out):
+    leave_out("rotation")
+    with pytest.raises(CompileError, match=r"static_assert\(!F::IN_RUNS\)"):
+        nvrtc.compile_ptx(generate.attention("sm_80", "decode", "rot3"), Target("sm_80"))
 
 
 def test_no_template_or_planner_names_a_format():

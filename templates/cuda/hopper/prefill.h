@@ -40,6 +40,8 @@ INLINE void consume(const Args& args, const Split& split, HopperShared<C>& share
 //% if has.rotation
   if constexpr (Routed<typename C::V, true>::IS_INTERLEAVED) deinterleave(consumer.rows);
   if constexpr (C::V::IS_ROTATED) Basis<typename C::V, 2, 4>::rotate_rows_back(consumer.rows);
+//% else
+  static_assert(!Routed<typename C::V, true>::IS_INTERLEAVED && !C::V::IS_ROTATED);
 //% endif
   float factor = output_factor<C, typename C::template VLoad<C>>(args, tile);
   if constexpr (IS_CACHE<C>) {

@@ -49,6 +49,8 @@ struct Producer {
       turns.v.acquire();
 //% if has.rotation
       if constexpr (MAY_SHRINK<S>) finish_within_range(v, v_reader);
+//% else
+      static_assert(!MAY_SHRINK<S>);
 //% endif
       if constexpr (!MAY_SHRINK<S>) v.finish(turns.v.stage(), v_reader);
       turns.v.template commit<v.IS_COPIED>();

@@ -97,6 +97,8 @@ struct TileDecode {
 //% if has.rotation
       if constexpr (ROTATES_BACK && ROTATES_CODES) rotate_codes(to, i, inner * Row::FACTOR);
       else if constexpr (ROTATES_BACK) rotate_values(to, i, inner * Row::FACTOR);
+//% else
+      static_assert(!ROTATES_BACK);
 //% endif
       if constexpr (!ROTATES_BACK) largest = fmaxf(largest, decode(to, i, inner));
     }
