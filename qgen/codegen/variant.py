@@ -95,9 +95,7 @@ class Variant:
                 fields += [scalar(f"param{slot}_size{axis}", "int64") for axis in range(param.ndim)]
         return tuple(fields)
 
-    def module(
-        self, name: str, template: str, target: Target, *extra: Field, units: tuple[str, ...] = (), **context: Any
-    ) -> Module:
+    def module(self, name: str, template: str, target: Target, *extra: Field, **context: Any) -> Module:
         """Renders an attention template. `extra` are the fields of Args that its planner fills."""
         spec, signature = self.spec, Signature(self.fields, extra)
         programs = {"score_mod": spec.score_program, "mask_mod": spec.mask_program}
@@ -118,7 +116,7 @@ class Variant:
             param_types=[printer.c_type(traced_dtype(NUMPY[param.dtype])) for param in spec.params],
             **context,
         )
-        return Module(name, source, signature, has_wgmma=target.has_wgmma, units=units)
+        return Module(name, source, signature, has_wgmma=target.has_wgmma)
 
 
 @lru_cache(maxsize=1024)

@@ -87,6 +87,6 @@ struct Decode {
   }
 };
 //% include "cpu/decode_config.h"
-//% set entry = "decode"
-//% set tiles = "OverCache<Decode, Config, RowsConfig>" if cache else "Decode<Config>, Config::PAGED && !Spec::KEY_BLOCKS"
+//% set entry, by_pages = "decode", "Config::PAGED && !Spec::KEY_BLOCKS"
+//% set tiles = "OverCache<Decode, Config, RowsConfig>" if cache else "Decode<Config>, " ~ by_pages
 //% include "cpu/units.h"

@@ -26,16 +26,24 @@ struct Dequantizer {
 
   NOINLINE void load(const Tokens<C, F>& tokens) {
 //% if has.scales
-    if constexpr (F::HAS_SCALE) gather<false>(scales, tokens);
-    if constexpr (F::HAS_BIAS) gather<true>(biases, tokens);
+    if constexpr (F::RECORD_BYTES != 0) {
+      gather_records(tokens);
+    } else {
+      if constexpr (F::HAS_SCALE) gather<false>(scales, tokens);
+      if constexpr (F::HAS_BIAS) gather<true>(biases, tokens);
+    }
 //% if has.means
     if constexpr (IS_CENTRED) load_means(tokens);
+//% else
+    static_assert(!IS_CENTRED);
 //% endif
     if constexpr (F::HAS_SCALE && (F::GAIN != 1 || (F::HAS_BIAS && ELEMENT_FACTOR<F> != 1)))
       for_each(tokens, [&](int block, int v) INLINE_LAMBDA {
         scales[block][v] *= F::GAIN;
         if constexpr (F::HAS_BIAS) biases[block][v] /= ELEMENT_FACTOR<F>;
       });
+//% else
+    static_assert(!F::HAS_SCALE && !F::HAS_BIAS && !IS_CENTRED);
 //% endif
   }
 
@@ -108,6 +116,28 @@ struct Dequantizer {
     if (end < all) __builtin_memset(rows + end, 0, (all - end) * sizeof(Row));
   }
 
+  // A record's scale and bias lie side by side, so they are copied as one.
+  INLINE void gather_records(const Tokens<C, F>& tokens) {
+    constexpr int PARTS = 1 + F::HAS_BIAS, BYTES = PARTS * F::SCALE_BYTES;
+    alignas(CACHE_LINE) char copies[BLOCKS][C::KEYS][BYTES];
+    NO_UNROLL for (int64 first = 0, end = tokens.vectors() * LANES; first < end; first += 4) {
+      const char* rows[4];
+      UNROLL for (int i = 0; i < 4; i++) rows[i] = tokens.codes[first + i];
+      _Pragma("GCC unroll 4") for (int block = 0; block < BLOCKS; block++)
+        UNROLL for (int i = 0; i < 4; i++)
+          __builtin_memcpy(copies[block][first + i], rows[i] + scale_byte<F>(block), BYTES);
+    }
+    NO_UNROLL for (int block = 0; block < BLOCKS; block++)
+      for (int v = 0, vectors = tokens.vectors(); v < vectors; v++) {
+        Floats x[PARTS];
+        UNROLL for (int i = 0; i < PARTS; i++)
+          x[i] = load_scales<F::SCALE>(copies[block][v * LANES] + i * LANES * F::SCALE_BYTES);
+        deinterleave<PARTS>(x);
+        scales[block][v] = x[0];
+        if constexpr (F::HAS_BIAS) biases[block][v] = x[1];
+      }
+  }
+
   template <bool IS_BIAS>
   static INLINE void gather(Floats (&table)[BLOCKS][VECTORS], const Tokens<C, F>& tokens) {
     constexpr int BYTES = F::SCALE_BYTES;
@@ -126,24 +156,20 @@ struct Dequantizer {
       });
     } else {
       // A token's few scales are copied together and parted by shuffles. Any other number is parted one by one.
-      constexpr int TOGETHER = !F::RECORD_BYTES && 8 % BLOCKS == 0 ? BLOCKS : 1, PLANES = BLOCKS / TOGETHER;
+      constexpr int TOGETHER = 8 % BLOCKS == 0 ? BLOCKS : 1, PLANES = BLOCKS / TOGETHER;
       alignas(CACHE_LINE) char copies[PLANES][C::KEYS][TOGETHER * BYTES];
       const auto copy = [&](int token, const char* row) INLINE_LAMBDA {
         UNROLL for (int plane = 0; plane < PLANES; plane++)
           __builtin_memcpy(copies[plane][token], row + scale_byte<F, IS_BIAS>(plane), TOGETHER * BYTES);
       };
-      if constexpr (F::RECORD_BYTES != 0) {
-        for (int token = 0; token < C::KEYS; token++) copy(token, tokens.codes[token]);
-      } else {
-        for (auto& plane : copies) clear_gaps(plane, tokens);
-        for_pages([&](int token, int count, const char* row) INLINE_LAMBDA {
-          int i = 0;
-          if (PLANES == 1 && stride == BLOCKS * BYTES)
-            for (; i + 16 <= count; i += 16)
-              __builtin_memcpy(copies[0][token + i], row + i * BLOCKS * BYTES, 16 * BLOCKS * BYTES);
-          for (; i < count; i++) copy(token + i, row + i * stride);
-        });
-      }
+      for (auto& plane : copies) clear_gaps(plane, tokens);
+      for_pages([&](int token, int count, const char* row) INLINE_LAMBDA {
+        int i = 0;
+        if (PLANES == 1 && stride == BLOCKS * BYTES)
+          for (; i + 16 <= count; i += 16)
+            __builtin_memcpy(copies[0][token + i], row + i * BLOCKS * BYTES, 16 * BLOCKS * BYTES);
+        for (; i < count; i++) copy(token + i, row + i * stride);
+      });
       NO_UNROLL for (int plane = 0; plane < PLANES; plane++)
         for (int v = 0, vectors = tokens.vectors(); v < vectors; v++) {
           Floats x[TOGETHER];

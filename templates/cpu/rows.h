@@ -121,6 +121,7 @@ INLINE Floats load_elements(const char* row, int channel) {
     else return to_floats(Ints(codes & ((1 << F::BITS) - 1))) - (F::ZERO + F::HALF);
   } else if constexpr (COUNT < LANES) {
 //% else
+  static_assert(F::BITS >= 8);
   if constexpr (COUNT < LANES) {
 //% endif
     char padded[VECTOR_BYTES] = {};

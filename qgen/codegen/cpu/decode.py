@@ -1,5 +1,6 @@
 """The kernel for a few rows over many keys, and the weights kernel that is built on its scores."""
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -85,10 +86,10 @@ def _configs(variant: Variant, target: Target, schedule: Schedule, *roles: str) 
 @lru_cache(maxsize=1024)
 def module(variant: Variant, target: Target, schedule: Schedule) -> Module:
     configs = _configs(variant, target, schedule, "QK", "PV")
-    return variant.module(
-        "decode", "cpu/decode.cpp", target, *SERVED_QUERIES, units=UNITS, schedule=schedule, configs=configs,
-        tile_rows=TILE_ROWS,
-    )  # fmt: skip
+    whole = variant.module(
+        "decode", "cpu/decode.cpp", target, *SERVED_QUERIES, schedule=schedule, configs=configs, tile_rows=TILE_ROWS
+    )
+    return replace(whole, units=UNITS)
 
 
 @lru_cache(maxsize=1024)

@@ -1,5 +1,6 @@
 """The kernel for many rows."""
 
+from dataclasses import replace
 from functools import lru_cache
 
 from qgen.codegen.cpu.products import UNITS, may_round
@@ -44,9 +45,10 @@ def schedules(variant: Variant, target: Target) -> tuple[Schedule, ...]:
 def module(variant: Variant, target: Target, schedule: Schedule) -> Module:
     has_words = schedule.method == "words"
     qk, pv = ("Word" if has_words and may else "Float" for may in may_round(variant, target))
-    return variant.module(
-        "prefill", "cpu/prefill.cpp", target, *SERVED_QUERIES, units=UNITS, schedule=schedule,
+    whole = variant.module(
+        "prefill", "cpu/prefill.cpp", target, *SERVED_QUERIES, schedule=schedule,
         products={"QK": qk, "PV": pv},
         # A product of words passes through a register of its own.
         fragment_vectors=2 if has_words and target.vector_registers == 16 else 3,
     )  # fmt: skip
+    return replace(whole, units=UNITS)
