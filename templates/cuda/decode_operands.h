@@ -53,6 +53,13 @@ INLINE float to_float(ScaleWord scale) {
   }
 }
 
+// What a table's levels lost when they were rounded. That is the same in every token, so in V it would not average out.
+template <class F>
+struct Remainders : F {
+  static constexpr bool HAS_REMAINDERS = false;
+  static CONSTEXPR uint32 level_bytes(int byte, int index) { return F::level_bytes(2 + byte, index); }
+};
+
 // A lane's part of 16 tokens, two matrices wide, which makes FIELDS steps.
 template <class F, bool TRANSPOSED>
 struct Fragment {
@@ -188,21 +195,18 @@ struct Fragment {
       static_assert(F::ROUTE == Route::WIDENED);
       constexpr Type EXACT = F::ELEMENT == Element::BFLOAT16 ? Type::BFLOAT16 : Type::FLOAT16;
       const uint32 elements = element_pair<F, EXACT>(word, field);
-      return pack<TYPE>(widened(low_of<EXACT>(elements), row_field, octet, 0, inner),
-                        widened(high_of<EXACT>(elements), row_field, octet, 1, inner));
+      float low = low_of<EXACT>(elements), high = high_of<EXACT>(elements);
+      if constexpr (F::HAS_REMAINDERS) {
+        const uint32 remainders = element_pair<Remainders<F>, EXACT>(word, field);
+        low += low_of<EXACT>(remainders), high += high_of<EXACT>(remainders);
+      }
+      return pack<TYPE>(widened(low, row_field, octet, 0, inner), widened(high, row_field, octet, 1, inner));
     }
   }
 };
 
-// What a table's levels lost when they were rounded.
-template <class F>
-struct Remainders : F {
-  static constexpr bool HAS_BIAS = false, HAS_REMAINDERS = false;
-  static CONSTEXPR uint32 level_bytes(int byte, int index) { return F::level_bytes(2 + byte, index); }
-};
-
-// Calls visit(step, operand, fragment) for each step of 16 tokens' rows. A level errs the same way in every token, so
-// in V that would not average out. There each step comes again, with the remainders.
+// Calls visit(step, operand, fragment) for each step of 16 tokens' rows. Where V's operands leave out its
+// Remainders, each step comes again with those.
 template <class F, bool TRANSPOSED, class Visit>
 INLINE void for_operands(const char* stage, int first_token, float inner, Visit visit) {
   UNROLL for (int first = 0; first < F::STEPS; first += F::FIELDS) {
@@ -213,5 +217,6 @@ INLINE void for_operands(const char* stage, int first_token, float inner, Visit 
       visit(step, a, fragment);
     }
   }
-  if constexpr (TRANSPOSED && F::HAS_REMAINDERS) for_operands<Remainders<F>, true>(stage, first_token, inner, visit);
+  if constexpr (TRANSPOSED && F::HAS_REMAINDERS && F::ROUTE != Route::WIDENED)
+    for_operands<Remainders<F>, true>(stage, first_token, inner, visit);
 }

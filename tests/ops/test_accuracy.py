@@ -258,3 +258,10 @@ def test_the_rounding_of_a_tables_levels_does_not_add_up(dtype, arguments, backe
     format = new_format(element=levels.tolist(), scale="float16", **arguments)
     q, k, v = (x.astype(NUMPY[dtype]) for x in unit_normal(keys=1536, dim=64))
     assert_each_head_keeps_the_promise(backend, q, k, reference.quantize(v, format))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_table_under_a_few_scales_rounds_as_in_plain_attention(backend):
+    format = new_format(element=[-0.9, -0.31, 0.33, 0.91], scale="e4m3", block=16, gain=1 / 3)
+    q, k, v = (x.astype(NUMPY["bfloat16"]) for x in unit_normal(keys=4096, dim=64))
+    assert_each_head_keeps_the_promise(backend, q, k, reference.quantize(v, format))

@@ -81,6 +81,8 @@ def _route(layout: RowLayout, dtype: str) -> str:
         return "widened" if format.is_plain and format.element.name != dtype else "unscaled"
     if format.element.is_integer and layout.scale_type == dtype and format.gain == 1:
         return "stored"
+    if format.element.levels and layout.scale_bytes == 1:
+        return "widened"  # Such values are few, so their errors add up. They must be those of plain attention.
     # Rounding both a scale and a bias would err by several times a value's own rounding.
     return "widened" if format.bias or format.element.name == "e5m2" else "converted"
 
@@ -92,7 +94,7 @@ def _key_route(layout: RowLayout, dtype: str, step_channels: int) -> str:
         return route
     if layout.token_block == 1 and (layout.scales_per_row == 1 or layout.channel_block % step_channels == 0):
         return "factored"
-    is_exact = layout.scale_bytes == 1 and layout.bits <= 4 and format.gain == 1 and not format.element.levels
+    is_exact = layout.scale_bytes == 1 and layout.bits <= 4 and format.gain == 1
     return "widened" if route == "converted" and not is_exact else route
 
 
