@@ -452,9 +452,10 @@ constexpr int round_up(int x, int step) { return ceil_div(x, step) * step; }
 template <int N> struct Constant { static constexpr int VALUE = N; };
 
 // Calls visit(first, Constant<count>) for the steps that cover WIDTH channels. Only the last count may be below STEP.
-template <int WIDTH, int STEP = LANES, class Visit>
+// Every layout repeats after 32 codes, so at least those are UNROLLED.
+template <int WIDTH, int STEP = LANES, int UNROLLED = 32, class Visit>
 INLINE void for_steps(Visit visit) {
-  constexpr int PERIOD = max(STEP, 32), WHOLE = WIDTH / PERIOD * PERIOD;  // Every layout repeats after 32 codes.
+  constexpr int PERIOD = max(STEP, UNROLLED), WHOLE = WIDTH / PERIOD * PERIOD;
   NO_UNROLL for (int period = 0; period < WIDTH / PERIOD; period++)
     UNROLL for (int step = 0; step < PERIOD; step += STEP) visit(period * PERIOD + step, Constant<STEP>{});
   UNROLL for (int first = WHOLE; first + STEP <= WIDTH; first += STEP) visit(first, Constant<STEP>{});
@@ -867,7 +868,7 @@ struct Elements {
     if constexpr (IS_FP8<F>)
       UNROLL for (int first = 0; first + 2 * LANES <= COUNT; first += 2 * LANES)
         store(halves + 2 * int64(channel) + 2 * first,
-              fp8_as_float16<F, Vec<uint16>>(row + code_byte<F>(channel) + first));
+              fp8_as_float16<F, Vec<uint16>>(row + code_byte<F>(channel + first)));
   }
 
   template <int COUNT>
@@ -1102,10 +1103,6 @@ struct TokenRows {
 // Where V is K's first channels, K's rows serve both.
 template <class C, class F> using Tokens = TokenRows<C, F>;
 
-struct NothingAhead {
-  template <int STEPS> INLINE void prefetch(int) const {}
-};
-
 // ---- A key tile's scales and biases (cpu/dequantizer.h)
 //
 // They are held as floats, such that value / ELEMENT_FACTOR = element * scale + bias. They are indexed
@@ -1132,8 +1129,13 @@ struct Dequantizer {
   Floats means[MEANS][IS_CENTRED ? F::WIDTH / LANES : 1];
 
   NOINLINE void load(const Tokens<C, F>& tokens) {
-    if constexpr (F::HAS_SCALE) gather<false>(scales, tokens);
-    if constexpr (F::HAS_BIAS) gather<true>(biases, tokens);
+    if constexpr (F::RECORD_BYTES != 0) {
+      gather_records(tokens);
+    } else {
+      if constexpr (F::HAS_SCALE) gather<false>(scales, tokens);
+      if constexpr (F::HAS_BIAS) gather<true>(biases, tokens);
+    }
+    static_assert(!IS_CENTRED);
     if constexpr (F::HAS_SCALE && (F::GAIN != 1 || (F::HAS_BIAS && ELEMENT_FACTOR<F> != 1)))
       for_each(tokens, [&](int block, int v) INLINE_LAMBDA {
         scales[block][v] *= F::GAIN;
@@ -1188,6 +1190,28 @@ struct Dequantizer {
     if (end < all) __builtin_memset(rows + end, 0, (all - end) * sizeof(Row));
   }
 
+  // A record's scale and bias lie side by side, so they are copied as one.
+  INLINE void gather_records(const Tokens<C, F>& tokens) {
+    constexpr int PARTS = 1 + F::HAS_BIAS, BYTES = PARTS * F::SCALE_BYTES;
+    alignas(CACHE_LINE) char copies[BLOCKS][C::KEYS][BYTES];
+    NO_UNROLL for (int64 first = 0, end = tokens.vectors() * LANES; first < end; first += 4) {
+      const char* rows[4];
+      UNROLL for (int i = 0; i < 4; i++) rows[i] = tokens.codes[first + i];
+      _Pragma("GCC unroll 4") for (int block = 0; block < BLOCKS; block++)
+        UNROLL for (int i = 0; i < 4; i++)
+          __builtin_memcpy(copies[block][first + i], rows[i] + scale_byte<F>(block), BYTES);
+    }
+    NO_UNROLL for (int block = 0; block < BLOCKS; block++)
+      for (int v = 0, vectors = tokens.vectors(); v < vectors; v++) {
+        Floats x[PARTS];
+        UNROLL for (int i = 0; i < PARTS; i++)
+          x[i] = load_scales<F::SCALE>(copies[block][v * LANES] + i * LANES * F::SCALE_BYTES);
+        deinterleave<PARTS>(x);
+        scales[block][v] = x[0];
+        if constexpr (F::HAS_BIAS) biases[block][v] = x[1];
+      }
+  }
+
   template <bool IS_BIAS>
   static INLINE void gather(Floats (&table)[BLOCKS][VECTORS], const Tokens<C, F>& tokens) {
     constexpr int BYTES = F::SCALE_BYTES;
@@ -1206,24 +1230,20 @@ struct Dequantizer {
       });
     } else {
       // A token's few scales are copied together and parted by shuffles. Any other number is parted one by one.
-      constexpr int TOGETHER = !F::RECORD_BYTES && 8 % BLOCKS == 0 ? BLOCKS : 1, PLANES = BLOCKS / TOGETHER;
+      constexpr int TOGETHER = 8 % BLOCKS == 0 ? BLOCKS : 1, PLANES = BLOCKS / TOGETHER;
       alignas(CACHE_LINE) char copies[PLANES][C::KEYS][TOGETHER * BYTES];
       const auto copy = [&](int token, const char* row) INLINE_LAMBDA {
         UNROLL for (int plane = 0; plane < PLANES; plane++)
           __builtin_memcpy(copies[plane][token], row + scale_byte<F, IS_BIAS>(plane), TOGETHER * BYTES);
       };
-      if constexpr (F::RECORD_BYTES != 0) {
-        for (int token = 0; token < C::KEYS; token++) copy(token, tokens.codes[token]);
-      } else {
-        for (auto& plane : copies) clear_gaps(plane, tokens);
-        for_pages([&](int token, int count, const char* row) INLINE_LAMBDA {
-          int i = 0;
-          if (PLANES == 1 && stride == BLOCKS * BYTES)
-            for (; i + 16 <= count; i += 16)
-              __builtin_memcpy(copies[0][token + i], row + i * BLOCKS * BYTES, 16 * BLOCKS * BYTES);
-          for (; i < count; i++) copy(token + i, row + i * stride);
-        });
-      }
+      for (auto& plane : copies) clear_gaps(plane, tokens);
+      for_pages([&](int token, int count, const char* row) INLINE_LAMBDA {
+        int i = 0;
+        if (PLANES == 1 && stride == BLOCKS * BYTES)
+          for (; i + 16 <= count; i += 16)
+            __builtin_memcpy(copies[0][token + i], row + i * BLOCKS * BYTES, 16 * BLOCKS * BYTES);
+        for (; i < count; i++) copy(token + i, row + i * stride);
+      });
       NO_UNROLL for (int plane = 0; plane < PLANES; plane++)
         for (int v = 0, vectors = tokens.vectors(); v < vectors; v++) {
           Floats x[TOGETHER];
@@ -1416,14 +1436,16 @@ constexpr float WORD_TOLERANCE = Spec::Q_TYPE == Type::FLOAT16 ? 1e-3f : 5e-3f;
 // Adding this rounds a float to an integer, and leaves that in the low bits.
 constexpr float ROUNDER = 0x1.8p23f;
 
-// The step under which the largest of some magnitudes fills a 16-bit integer. It is NaN if any of them is.
+// In each lane, the step under which a magnitude fills a 16-bit integer. It is NaN if that is.
 struct Grid {
   Floats step, inverse;
 
-  INLINE explicit Grid(Ints magnitudes) {
-    const Floats amax = Floats(maximum(max_of_lanes(magnitudes), magnitude(splat(0x1p-110f))));
-    step = amax * (1.0f / 32767), inverse = 32767 / amax;
+  static INLINE Grid under(Ints magnitudes) {
+    const Floats amax = Floats(maximum(magnitudes, magnitude(splat(0x1p-110f))));
+    return {amax * (1.0f / 32767), 32767 / amax};
   }
+
+  INLINE Grid of_lane(int lane) const { return {splat(floats_of(&step)[lane]), splat(floats_of(&inverse)[lane])}; }
 
   // The result is ROUNDER plus a number of steps. A fused product makes sure that `residue` sees the same number.
   INLINE Floats round(Floats x) const {
@@ -1460,7 +1482,8 @@ struct Words {
   }
   static constexpr unsigned channel_of(int word, int field) { return channel_of_code<F>(word * FIELDS + field); }
 
-  // The picks that put word word_at(i) of a quad in word i. Their own quad 1 serves `next`, and the others `quad`.
+  // The picks that put word word_at(i) of a quad in word i. The vector's second quad was loaded from the row's quad
+  // number `next`, and all its others from number `quad`.
   template <class WordAt>
   static INLINE Uints spreading(int quad, int next, WordAt word_at) {
     const auto picks = by_lane<Vec<uint8>>([=](int i) { return uint8(word_at(i / 2) % 8 * USED / 8 + i % 2); });
@@ -1482,13 +1505,14 @@ struct Words {
   }
 
   static INLINE Uints field(Uints words, int index) {
-    const Uints shifted = Uints(Vec<uint16>(words) >> (SPARE + index * F::BITS));
-    Uints codes = index == FIELDS - 1 ? shifted : shifted & ((1 << F::BITS) - 1) * 0x00010001;
-    if constexpr (IS_E2M1) {
+    if constexpr (IS_E2M1) {  // One look-up gives the fields that lie a byte apart.
       const auto table = by_lane<Vec<uint8>>([](int i) { return uint8(2 * small_element<F>(i % 16) + CENTRE); });
-      codes = pick_bytes(Uints(table), codes | 0x80008000);
+      const auto bytes = Vec<uint16>(pick_bytes(Uints(table), Uints(Vec<uint16>(words) >> index % 2 * 4) & 0x0f0f0f0f));
+      return Uints(index < 2 ? bytes & 0xff : bytes >> 8);
+    } else {
+      const Uints shifted = Uints(Vec<uint16>(words) >> (SPARE + index * F::BITS));
+      return index == FIELDS - 1 ? shifted : shifted & ((1 << F::BITS) - 1) * 0x00010001;
     }
-    return codes;
   }
 };
 
@@ -1646,7 +1670,7 @@ struct WordQK : FloatQK<C> {
         if constexpr (ALONG_TOKENS && K::HAS_BIAS) offsets[r] += rows[r][v] * dequantizer.biases[token_block][v];
         magnitudes[r] = maximum(magnitudes[r], magnitude(x[r][v]));
       }
-    const Grid grids[] = {Grid(magnitudes[R])...};
+    const Grid grids[] = {Grid::under(max_of_lanes(magnitudes[R]))...};
     Query* group = queries + first;
     UNROLL for (int r = 0; r < TOGETHER; r++) {
       group[r].step = grids[r].step[0] * W::STEP, group[r].offset = sum_of_lanes(offsets[r])[0];
@@ -1751,7 +1775,8 @@ struct WordQK : FloatQK<C> {
   static INLINE void add_column(Ints (&dots)[GROUP][VECTORS], const Query* group, const Uints (*columns)[COLUMNS],
                                 int column) {
     const int64 first = HAS_SPLIT_NIBBLES<K> ? pair_index(W::channel_of(2 * column, 0)) : int64(column) * W::FIELDS;
-    UNROLL for (int f = 0; f < W::FIELDS; f++) {
+    UNROLL for (int i = 0; i < W::FIELDS; i++) {
+      const int f = W::IS_E2M1 ? i / 2 + i % 2 * 2 : i;  // Fields that share a look-up go together.
       const int64 pair = first + pair_index(W::channel_of(0, f));
       Uints codes[VECTORS];
       UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = W::field(columns[v][column], f);
@@ -1771,10 +1796,169 @@ struct WordQK : FloatQK<C> {
   }
 };
 
+// ---- The weights of a group of rows, rounded to 16-bit integers (cpu/word_weights.h)
+//
+// V's scales go into the weights before those are rounded. So a set is one row's weights times one block's scales. It
+// has a grid of its own, and a lane in the vectors that describe the sets. Limb 0 holds the weights, and each further
+// limb the residues of the one before.
+
+template <class C>
+struct WordWeights {
+  using V = typename C::V;
+  using W = Words<V>;
+  using Scales = Dequantizer<C, V>;
+  static constexpr int GROUP = C::FRAGMENT_ROWS, STEPS = C::KEYS / (2 * LANES), SCALES = max(V::SCALES_PER_ROW, 1);
+  // Where LANES words have several blocks, those take turns along the lanes, so that one load brings all their weights.
+  static constexpr int TURNS = SCALES > 1 ? max(LANES * W::FIELDS / V::CHANNEL_BLOCK, 1) : 1;
+  static constexpr int BLOCKS = round_up(SCALES, TURNS);
+  static constexpr int SETS = GROUP * BLOCKS, SET_VECTORS = ceil_div(SETS, LANES), AT_ONCE = min(SETS, LANES);
+  // With a bias, a block is centred on its code nearest to 0, so that a rounded weight errs in proportion to a value.
+  static constexpr bool OWN_CENTRES = V::HAS_BIAS && !W::IS_E2M1;
+
+  Uints pairs[SETS / TURNS][STEPS][TURNS];  // A pair is the weights of two tokens LANES apart.
+  Floats starts[SET_VECTORS];               // A set's sums start at this integer, which centres its fields.
+  Floats steps[SET_VECTORS], offsets[SET_VECTORS];
+  Floats drifts[SET_VECTORS];    // Each is the signed sum of a set's residues.
+  Uints centres[SCALES][STEPS];  // They are negated, and in pairs.
+  Scores<C> limbs[AT_ONCE];
+
+  // This moves the dequantizer's biases to the centres.
+  INLINE void centre(Scales& dequantizer, int vectors) {
+    constexpr float ZERO = W::CENTRE - W::SHIFT;
+    if constexpr (OWN_CENTRES)
+      for (int block = 0; block < SCALES; block++)
+        for (int v = 0; v < vectors; v += 2) {
+          Floats rounded[2];
+          UNROLL for (int i = 0; i < 2; i++) {
+            Floats &scale = dequantizer.scales[block][v + i], &bias = dequantizer.biases[block][v + i];
+            rounded[i] = minimum(maximum(bias / scale - ZERO, splat(1 - (1 << V::BITS))), Floats{}) + ROUNDER;
+            bias -= scale * (rounded[i] - (ROUNDER - ZERO));
+          }
+          centres[block][v / 2] = pair_of(rounded[0], rounded[1]);
+        }
+  }
+
+  INLINE void round(const Scores<C>* weights, const Scales& dequantizer, int vectors, int limb) {
+    constexpr bool SUMS_APART = OWN_CENTRES || W::CENTRE == 0;  // Otherwise a start is a multiple of the weights' sum.
+    Ints set_starts[AT_ONCE];
+    Floats set_offsets[AT_ONCE], set_drifts[AT_ONCE];
+    NO_UNROLL for (int first = 0; first < SETS; first += LANES) {
+      const Grid grids = load_limbs(weights, dequantizer, first, vectors, limb);
+      NO_UNROLL for (int i = 0; i < sets_from(first); i++) {
+        const unsigned set = first + i, block = block_of(set);
+        const Floats *x = limbs[i], *row = weights[set / BLOCKS];
+        const Grid grid = grids.of_lane(i);
+        Floats offset[2] = {}, exact = {};
+        Ints start = {}, whole = {};
+        for (int64 step = 0, v = 0; v < vectors; step++, v += 2) {
+          const Uints pair = pair_of(grid.round(x[v]), grid.round(x[v + 1]));
+          exact += x[v] + x[v + 1];
+          pairs[set / TURNS][step][set % TURNS] = pair;
+          add_products(start, pair, OWN_CENTRES ? centres[block][step] : Uints(int16(-W::CENTRE) + Vec<int16>{}));
+          if constexpr (SUMS_APART) add_products(whole, pair, Uints(int16(1) + Vec<int16>{}));
+          if constexpr (V::HAS_BIAS)
+            UNROLL for (int n = 0; n < 2; n++) offset[n] += row[v + n] * dequantizer.biases[block][v + n];
+        }
+        const Floats total = SUMS_APART ? to_floats(whole) : to_floats(start) * (-1.0f / max(W::CENTRE, 1));
+        set_starts[i] = start, set_offsets[i] = offset[0] + offset[1], set_drifts[i] = exact - total * grid.step;
+      }
+      const Ints start = sum_by_set(set_starts);
+      const int at = first / LANES;
+      starts[at] = Floats(start), steps[at] = grids.step * W::STEP, drifts[at] = sum_by_set(set_drifts);
+      offsets[at] = limb || !V::HAS_BIAS ? Floats{} : sum_by_set(set_offsets);
+      if constexpr (V::HALF != 0) offsets[at] = to_floats(start) * (V::HALF / W::CENTRE) * grids.step;
+    }
+    if constexpr (TURNS > 1)
+      for (auto& turns : pairs)
+        for (int64 step = 0; 2 * step < vectors; step++) interleave<TURNS>(turns[step]);
+  }
+
+  // The largest sum of the residues' magnitudes, among the sets of row r.
+  NOINLINE float sum_of_residues(const Scores<C>* weights, const Scales& dequantizer, int r, int vectors, int limb) {
+    Floats sums[SET_VECTORS];
+    NO_UNROLL for (int first = r * BLOCKS / LANES * LANES; first < (r + 1) * BLOCKS; first += LANES) {
+      const Grid grids = load_limbs(weights, dequantizer, first, vectors, limb);
+      NO_UNROLL for (int i = max(r * BLOCKS - first, 0); i < min((r + 1) * BLOCKS - first, AT_ONCE); i++) {
+        const Grid grid = grids.of_lane(i);
+        Floats residues = {};
+        NO_UNROLL for (int v = 0; v < vectors; v++) residues += absolute(grid.residue(limbs[i][v]));
+        floats_of(sums)[first + i] = sum_of_lanes(residues)[0];
+      }
+    }
+    return most_in_row(sums, r);
+  }
+
+  // The largest magnitude that x has for the sets of row r.
+  static INLINE float most_in_row(const Floats* x, int r) {
+    float most = 0;
+    UNROLL for (int block = 0; block < SCALES; block++)
+      most = max(most, __builtin_fabsf(floats_of(x)[r * BLOCKS + block]));
+    return most;
+  }
+
+  // What x has for row r, in the lanes of the blocks from `block` on that take turns.
+  static INLINE Floats by_turns(const Floats* x, int r, int block) {
+    return Floats(load_repeated<TURNS>(floats_of(x) + block + r * BLOCKS));
+  }
+
+  // The weights of row r for pair i of a step, in those lanes.
+  INLINE Uints pair_at(int r, int block, int step, int64 i) const {
+    const Uints* turns = (pairs + block / TURNS)[r * BLOCKS / TURNS][step];
+    return load_repeated<TURNS>(reinterpret_cast<const uint32*>(turns) + i * TURNS);
+  }
+
+ private:
+  static INLINE int sets_from(int first) { return SETS % AT_ONCE ? min(AT_ONCE, SETS - first) : AT_ONCE; }
+  static INLINE int block_of(unsigned set) { return min<int>(set % BLOCKS, SCALES - 1); }
+
+  // Lane i combines the lanes of x[i].
+  template <class Vector, class Combine>
+  static INLINE Vector by_set(const Vector (&x)[AT_ONCE], Combine combine) {
+    Floats all[LANES];
+    UNROLL for (int i = 0; i < LANES; i++) all[i] = Floats(x[i % AT_ONCE]);
+    const auto as_floats = [=](Floats a, Floats b) INLINE_LAMBDA { return Floats(combine(Vector(a), Vector(b))); };
+    return Vector(reduce_each(all, as_floats));
+  }
+
+  template <class Vector>
+  static INLINE Vector sum_by_set(const Vector (&x)[AT_ONCE]) {
+    return by_set(x, [](Vector a, Vector b) INLINE_LAMBDA { return a + b; });
+  }
+
+  // Sets x[v] to value(v), and returns the largest magnitudes.
+  template <class Value>
+  static INLINE Ints fill(Floats* x, int vectors, Value value) {
+    Ints magnitudes = {};
+    for (int64 pair = 0; pair < vectors; pair += 2)
+      UNROLL for (int i = 0; i < 2; i++) magnitudes = maximum(magnitudes, magnitude(x[pair + i] = value(pair + i)));
+    return magnitudes;
+  }
+
+  // Fills `limbs` with what a limb must hold of the sets from `first` on, and returns their grids.
+  NOINLINE Grid load_limbs(const Scores<C>* weights, const Scales& dequantizer, int first, int vectors, int limb) {
+    Ints magnitudes[AT_ONCE];
+    for (int i = sets_from(first); i < AT_ONCE; i++) magnitudes[i] = Ints{};
+    NO_UNROLL for (int i = 0; i < sets_from(first); i++) {
+      const unsigned set = first + i;
+      const Floats *row = weights[set / BLOCKS], *scales = dequantizer.scales[block_of(set)];
+      const auto scaled = [=](int64 v) INLINE_LAMBDA { return V::HAS_SCALE ? row[v] * scales[v] : row[v]; };
+      magnitudes[i] = fill(limbs[i], vectors, scaled);
+    }
+    for (;; limb--) {
+      const Grid grids = Grid::under(by_set(magnitudes, [](Ints a, Ints b) INLINE_LAMBDA { return maximum(a, b); }));
+      if (__builtin_expect(limb == 0, true)) return grids;
+      NO_UNROLL for (int i = 0; i < sets_from(first); i++) {
+        const Grid grid = grids.of_lane(i);
+        magnitudes[i] = fill(limbs[i], vectors, [&](int64 v) INLINE_LAMBDA { return grid.residue(limbs[i][v]); });
+      }
+    }
+  }
+};
+
 // ---- Weights times V in 16-bit integers (cpu/pv_words.h)
 //
 // A fragment takes LANES words of a row. A lane pairs one of them from two tokens LANES apart, and each field has sums
-// of its own, so channels are out of order until the end. Scales go into the weights before those are rounded.
+// of its own, so channels are out of order until the end.
 //
 // Weights that are alike round the same way, so a key tile's error is judged by the sum of its residues' magnitudes,
 // and by their signed sum. Where that is not small beside what the tile adds, as when the heaviest key has a quiet
@@ -1806,36 +1990,24 @@ struct WordPV {
   using W = Words<V>;
   static constexpr int GROUP = C::FRAGMENT_ROWS, KEYS = C::KEYS, FIELDS = W::FIELDS;
   static constexpr int FRAGMENT_QUADS = LANES / 8, FRAGMENTS = ceil_div(W::QUADS, FRAGMENT_QUADS);
-  static constexpr int VECTORS = FRAGMENTS * FIELDS, SCALES = max(V::SCALES_PER_ROW, 1);
-  // Where a fragment has several blocks, they take turns along its lanes, so that one load brings all their weights.
-  static constexpr int TURNS = SCALES > 1 ? max(LANES * FIELDS / V::CHANNEL_BLOCK, 1) : 1;
-  static constexpr int BLOCKS = round_up(SCALES, TURNS);
+  static constexpr int VECTORS = FRAGMENTS * FIELDS, TURNS = WordWeights<C>::TURNS;
   static constexpr int word_of(int lane) { return lane % TURNS * (LANES / TURNS) + lane / TURNS; }
   static constexpr int PASS_FIELDS = min(FIELDS, ACCUMULATORS >= 4 * GROUP ? 4 : 2);  // These fit the registers.
   static constexpr int CHANNELS = VECTORS * LANES, LIMBS = 8;  // The limbs span the range of float32.
   static constexpr int MEANS = Dequantizer<C, V>::MEANS, MEAN_VECTORS = Dequantizer<C, V>::MEAN_VECTORS;
   static constexpr float TYPICAL_FIELD = 0.4f * W::REACH * W::STEP;  // The tolerance has room for twice this.
+  static constexpr float WIDEST_FIELD = WordWeights<C>::OWN_CENTRES ? (1 << V::BITS) - 1 : W::REACH * W::STEP;
 
-  struct Weights {
-    Uints pairs[BLOCKS / TURNS][KEYS / (2 * LANES)][TURNS];
-    int starts[BLOCKS];  // A block's sums start here, which centres its fields.
-    float steps[BLOCKS], offsets[BLOCKS];
+  Uints words[FRAGMENTS][KEYS / 2];
+  WordWeights<C> rounded;
+  struct {
     float totals[MEANS];  // Each mean is multiplied by the total of its tokens' weights, in float32.
     // Residues average a quarter of a step, and seldom need to be summed.
     float error, inverse_error;  // The error is what a channel would get if each residue were a third of a step.
-    float drift;  // Residues of one sign add this much, if they all meet the widest field.
   } group[GROUP];
-  struct {
-    Scores<C> x;
-    Grid grid;
-  } limbs[SCALES];
   Floats sums[C::ROWS][VECTORS];
   Allowance allowances[C::ROWS];
   Dequantizer<C, V> dequantizer;
-  // With a bias, a block is centred on its code nearest to 0, so that a rounded weight errs in proportion to a value.
-  static constexpr bool OWN_CENTRES = V::HAS_BIAS && !W::IS_E2M1;
-  static constexpr float WIDEST_FIELD = OWN_CENTRES ? (1 << V::BITS) - 1 : W::REACH * W::STEP;
-  Uints centres[SCALES][KEYS / (2 * LANES)];  // They are negated, and in pairs.
   Floats means[MEANS][V::MEAN_BLOCK > 0 ? VECTORS : 1];  // Their channels are in the order of `sums`.
 
   INLINE void start(int rows) {
@@ -1859,88 +2031,21 @@ struct WordPV {
           deinterleave<FIELDS>(x);
           UNROLL for (int f = 0; f < FIELDS; f++) means[block][first + f] = x[f];
         }
-    if constexpr (OWN_CENTRES)
-      for (int block = 0; block < SCALES; block++)
-        for (int v = 0, vectors = tokens.vectors(); v < vectors; v += 2) {
-          constexpr float ZERO = W::CENTRE - W::SHIFT;
-          Floats rounded[2];
-          UNROLL for (int i = 0; i < 2; i++) {
-            Floats &scale = dequantizer.scales[block][v + i], &bias = dequantizer.biases[block][v + i];
-            rounded[i] = minimum(maximum(bias / scale - ZERO, splat(1 - (1 << V::BITS))), Floats{}) + ROUNDER;
-            bias -= scale * (rounded[i] - (ROUNDER - ZERO));
-          }
-          centres[block][v / 2] = pair_of(rounded[0], rounded[1]);
+    rounded.centre(dequantizer, tokens.vectors());
+  }
+
+  INLINE void round_weights(const Scores<C>* weights, int vectors, int limb) {
+    rounded.round(weights, dequantizer, vectors, limb);
+    NO_UNROLL for (int r = 0; r < GROUP; r++) {
+      group[r].error = rounded.most_in_row(rounded.steps, r) * (vectors * (LANES / 3.0f * TYPICAL_FIELD / W::STEP));
+      group[r].inverse_error = 1 / group[r].error;
+      if constexpr (V::MEAN_BLOCK > 0)
+        for (int block = 0; block < MEANS; block++) {
+          Floats total = {};
+          for (int v = block * MEAN_VECTORS; v < min((block + 1) * MEAN_VECTORS, vectors); v++) total += weights[r][v];
+          group[r].totals[block] = limb ? 0 : sum_of_lanes(total)[0];
         }
-  }
-
-  // Fills `limbs` with what a limb must hold of a row's weights. No block waits for its grid before the next begins.
-  INLINE void load_limbs(const Scores<C>& weights, int vectors, int limb) {
-    NO_UNROLL for (int block = 0; block < SCALES; block++) {
-      auto& [x, grid] = limbs[block];
-      Ints magnitudes = {};
-      const auto keep = [&](Floats& kept, Floats value) INLINE_LAMBDA {
-        kept = value, magnitudes = maximum(magnitudes, magnitude(value));
-      };
-      for (int64 pair = 0; pair < vectors; pair += 2)
-        UNROLL for (int i = 0; i < 2; i++)
-          keep(x[pair + i], V::HAS_SCALE ? weights[pair + i] * dequantizer.scales[block][pair + i] : weights[pair + i]);
-      grid = Grid(magnitudes);
-      for (int earlier = 0; __builtin_expect(earlier < limb, false); earlier++, grid = Grid(magnitudes)) {
-        magnitudes = Ints{};
-        for (int v = 0; v < vectors; v++) keep(x[v], grid.residue(x[v]));
-      }
     }
-  }
-
-  NOINLINE float sum_of_residues(const Scores<C>& weights, int vectors, int limb) {
-    load_limbs(weights, vectors, limb);
-    float most = 0;
-    NO_UNROLL for (int block = 0; block < SCALES; block++) {
-      Floats residues = {};
-      for (int v = 0; v < vectors; v++) residues += absolute(limbs[block].grid.residue(limbs[block].x[v]));
-      most = max(most, sum_of_lanes(residues)[0]);
-    }
-    return most;
-  }
-
-  INLINE void round_weights(Weights& rounded, const Scores<C>& weights, int vectors, int limb) {
-    load_limbs(weights, vectors, limb);
-    constexpr bool SUMS_APART = OWN_CENTRES || W::CENTRE == 0;  // Otherwise `starts` is a multiple of the weights' sum.
-    float coarsest = 0, drift = 0;
-    NO_UNROLL for (int block = 0; block < BLOCKS; block++) {
-      const int stored = min(block, SCALES - 1);
-      const Floats* x = limbs[stored].x;
-      const Grid grid = limbs[stored].grid;
-      Floats offsets[2] = {}, exact = {};
-      Ints starts = {}, whole = {};
-      for (int64 step = 0, v = 0; v < vectors; step++, v += 2) {
-        const Uints pairs = pair_of(grid.round(x[v]), grid.round(x[v + 1]));
-        rounded.pairs[block / TURNS][step][block % TURNS] = pairs;
-        add_products(starts, pairs, OWN_CENTRES ? centres[stored][step] : Uints(int16(-W::CENTRE) + Vec<int16>{}));
-        exact += x[v] + x[v + 1];
-        if constexpr (SUMS_APART) add_products(whole, pairs, Uints(int16(1) + Vec<int16>{}));
-        if constexpr (V::HAS_BIAS)
-          UNROLL for (int i = 0; i < 2; i++) offsets[i] += weights[v + i] * dequantizer.biases[stored][v + i];
-      }
-      rounded.starts[block] = sum_of_lanes(starts)[0];
-      rounded.steps[block] = grid.step[0] * W::STEP;
-      rounded.offsets[block] = limb || !V::HAS_BIAS ? 0 : sum_of_lanes(offsets[0] + offsets[1])[0];
-      if constexpr (V::HALF != 0) rounded.offsets[block] = rounded.starts[block] * (V::HALF / W::CENTRE) * grid.step[0];
-      coarsest = max(coarsest, grid.step[0]);
-      const Floats total = SUMS_APART ? to_floats(whole) : to_floats(starts) * (-1.0f / max(W::CENTRE, 1));
-      drift = max(drift, __builtin_fabsf(sum_of_lanes(exact - total * grid.step)[0]));
-    }
-    if constexpr (V::MEAN_BLOCK > 0)
-      for (int block = 0; block < MEANS; block++) {
-        Floats total = {};
-        for (int v = block * MEAN_VECTORS; v < min((block + 1) * MEAN_VECTORS, vectors); v++) total += weights[v];
-        rounded.totals[block] = limb ? 0 : sum_of_lanes(total)[0];
-      }
-    rounded.error = coarsest * (vectors * (LANES / 3.0f * TYPICAL_FIELD)), rounded.inverse_error = 1 / rounded.error;
-    rounded.drift = drift * WIDEST_FIELD;
-    if constexpr (TURNS > 1)
-      for (auto& pairs : rounded.pairs)
-        for (int v = 0; v < vectors; v += 2) interleave<TURNS>(pairs[v / 2]);
   }
 
   // Reads a fragment's words from rows, and pairs them.
@@ -1964,31 +2069,48 @@ struct WordPV {
       return Vec<uint16>(PICKS_BYTES ? pick_bytes(x, picks) : x);
     }
 
-    INLINE Uints pairs(const char* const* codes) const {
+    INLINE Uints pairs(const char* low, const char* high) const {
       const auto pick = [](int i) { return (IS_PLACED ? i : word_of(i / 2)) + i % 2 * 2 * LANES; };
-      const Uints paired = Uints(shuffle(words(codes[0]), words(codes[LANES]), pick));
+      const Uints paired = Uints(shuffle(words(low), words(high), pick));
       return W::aligned(paired, [](int i) { return word_of(i / 2); });
     }
   };
 
+  // Each pair is made once, however many passes and rows take it. A few fragments share the loads of rows' addresses.
+  template <int... F>
+  NOINLINE void pair_words(const Tokens<C, V>& tokens, int vectors, Indices<F...>) {
+    NO_UNROLL for (int first = 0; first < FRAGMENTS; first += sizeof...(F)) {
+      const Reader readers[] = {Reader(first + F)...};
+      for (int64 step = 0; 2 * step < vectors; step++)
+        NO_UNROLL for (int64 i = 0; i < LANES; i++) {
+          const char *low = tokens.codes[step * 2 * LANES + i], *high = tokens.codes[step * 2 * LANES + LANES + i];
+          ((words[first + F][step * LANES + i] = readers[F].pairs(low, high)), ...);
+        }
+    }
+  }
+
   template <class Ahead>
   NOINLINE void multiply(const Scores<C>* weights, int rows, const Tokens<C, V>& tokens, int vectors,
                          const Ahead& ahead) {
+    constexpr int TOGETHER = FRAGMENTS % 4 == 0 ? 4 : FRAGMENTS % 3 == 0 ? 3 : 2 - FRAGMENTS % 2;
     load_scales_and_biases(tokens);
+    pair_words(tokens, vectors, typename CountTo<TOGETHER>::type{});
     for (int row = 0; row < rows; row += GROUP) {
       bool is_fine = false;
       for (int limb = 0; limb < LIMBS && !is_fine; limb++) {
-        NO_UNROLL for (int r = 0; r < GROUP; r++) round_weights(group[r], weights[row + r], vectors, limb);
+        round_weights(weights + row, vectors, limb);
         Floats squares[GROUP] = {};
-        add_limb(squares, row, tokens, vectors, ahead);
+        add_limb(squares, row, vectors, ahead);
         is_fine = true;
         for (int r = 0; r < min(GROUP, rows - row); r++) {
           const float added = group[r].error * __builtin_sqrtf(sum_of_lanes(squares[r])[0] * (1.0f / CHANNELS));
           Allowance& allowance = allowances[row + r];
           allowance.note(added, limb);
-          const float error = group[r].error, drift = group[r].drift;
-          is_fine &= allowance.covers(max(error, drift)) || error < 0x1p-112f * KEYS ||  // No grid is finer.
-                     allowance.spend(max(sum_of_residues(weights[row + r], vectors, limb) * TYPICAL_FIELD, drift));
+          // Residues of one sign add most if they all meet the widest field.
+          const float error = group[r].error, drift = rounded.most_in_row(rounded.drifts, r) * WIDEST_FIELD;
+          if (allowance.covers(max(error, drift)) || error < 0x1p-112f * KEYS) continue;  // No grid is finer.
+          const float residues = rounded.sum_of_residues(weights + row, dequantizer, r, vectors, limb);
+          is_fine &= allowance.spend(max(residues * TYPICAL_FIELD, drift));
         }
       }
     }
@@ -1996,35 +2118,32 @@ struct WordPV {
 
   // `squares` sums what is added to each row, in units of its error so that they stay in range.
   template <class Ahead>
-  INLINE void add_limb(Floats (&squares)[GROUP], int row, const Tokens<C, V>& tokens, int vectors, const Ahead& ahead) {
+  INLINE void add_limb(Floats (&squares)[GROUP], int row, int vectors, const Ahead& ahead) {
     constexpr int STEPS = KEYS / (2 * LANES), PASSES = FIELDS / PASS_FIELDS;
     NO_UNROLL for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
-      const int block = SCALES > 1 ? fragment * LANES * FIELDS / V::CHANNEL_BLOCK : 0;
-      const Reader reader(fragment);
+      const int block = V::SCALES_PER_ROW > 1 ? fragment * LANES * FIELDS / V::CHANNEL_BLOCK : 0;
       UNROLL for (int pass = 0; pass < PASSES; pass++) {
         Ints dots[GROUP][PASS_FIELDS];
         UNROLL for (int r = 0; r < GROUP; r++)
-          UNROLL for (int f = 0; f < PASS_FIELDS; f++)
-            dots[r][f] = Ints(load_repeated<TURNS>(group[r].starts + block));
+          UNROLL for (int f = 0; f < PASS_FIELDS; f++) dots[r][f] = Ints(rounded.by_turns(rounded.starts, r, block));
         for (int step = 0; step < vectors / 2; step++) {
           if (row == 0)
             ahead.template prefetch<FRAGMENTS * PASSES * STEPS>((fragment * PASSES + pass) * STEPS + step);
-          _Pragma("GCC unroll 2") for (int i = 0; i < LANES; i++) {
-            const Uints words = reader.pairs(tokens.codes + step * 2 * LANES + i);
+          _Pragma("GCC unroll 2") for (int64 i = 0; i < LANES; i++) {
+            const Uints pair = (words[fragment] + step * LANES)[i];
             Uints codes[PASS_FIELDS];
-            UNROLL for (int f = 0; f < PASS_FIELDS; f++) codes[f] = W::field(words, pass * PASS_FIELDS + f);
+            UNROLL for (int f = 0; f < PASS_FIELDS; f++) codes[f] = W::field(pair, pass + f * PASSES);
             UNROLL for (int r = 0; r < GROUP; r++) {
-              const auto* pairs = reinterpret_cast<const uint32*>(group[r].pairs[block / TURNS][step]);
-              const Uints weight = load_repeated<TURNS>(pairs + i * TURNS);
+              const Uints weight = rounded.pair_at(r, block, step, i);
               UNROLL for (int f = 0; f < PASS_FIELDS; f++) add_products(dots[r][f], weight, codes[f]);
             }
           }
         }
         UNROLL for (int r = 0; r < GROUP; r++) {
-          const Floats step = Floats(load_repeated<TURNS>(group[r].steps + block));
-          const Floats offset = Floats(load_repeated<TURNS>(group[r].offsets + block));
+          const Floats step = rounded.by_turns(rounded.steps, r, block);
+          const Floats offset = rounded.by_turns(rounded.offsets, r, block);
           UNROLL for (int f = 0; f < PASS_FIELDS; f++) {
-            const int v = fragment * FIELDS + pass * PASS_FIELDS + f;
+            const int v = fragment * FIELDS + pass + f * PASSES;
             Floats added = to_floats(dots[r][f]) * step + offset;
             if constexpr (V::MEAN_BLOCK > 0)
               UNROLL for (int mean = 0; mean < MEANS; mean++) added += means[mean][v] * group[r].totals[mean];
@@ -2284,7 +2403,7 @@ class TileScheduler {
     const int all_threads = threads;
     threads = int(clamp<double>(work / MIN_THREAD_WORK, 1, threads));
 
-    // A lone thread has no partials to exchange, unless it leaves one head for another.
+    // A lone thread needs no shared partials, unless BY_PAGES gives a tile several tasks.
     const RequestTasks needed = threads > 1 || BY_PAGES ? assign_tasks() : RequestTasks{};
     const int64 bytes = needed.first_partial * sizeof(Partial) + args.batch * sizeof(RequestTasks);
     partials = static_cast<Partial*>(pool.shared_memory(bytes + needed.first_counter * sizeof(int)));
@@ -2294,6 +2413,7 @@ class TileScheduler {
     for (int64 i = 0; i < needed.first_counter; i++) counters[i] = 0;
 
     const int64 count = assign_tasks().first_task;
+    // A thread takes a split on all heads only if each gets four such turns, so that none waits long for the last.
     const bool is_balanced = threads == 1 || largest_task * args.kv_heads * threads * 4 <= work;
     const int heads = BY_PAGES && is_balanced ? max(args.kv_heads, 1) : 1;
     const auto task = [this, heads](int64 index, void* scratch) {
@@ -2314,18 +2434,37 @@ inline Status run_tiles(const Args& args, const Pool& pool, int threads) {
 // Memory sets the pace, so each tensor is prefetched while the other is multiplied. Where V lies in K, a tile is
 // located once, and `k` and `v` take turns at holding it.
 
+// The two matrix products, by whichever methods the config names. Each prefetches the rows `ahead`.
+template <class C>
+struct Products {
+  using KRows = Tokens<C, typename C::K>;
+  using VRows = Tokens<C, typename C::V>;
+
+  typename C::QK qk;
+  typename C::PV pv;
+  Scores<C> scores[C::ROWS];  // The softmax turns them into weights, in place.
+
+  NOINLINE void start(const Args& args, const RowTile& tile) { qk.start(args, tile), pv.start(tile.rows); }
+
+  NOINLINE void multiply_keys(int rows, const KRows& k, int vectors, const VRows& ahead) {
+    qk.multiply(scores, rows, k, vectors, ahead);
+  }
+
+  NOINLINE void multiply_values(int rows, const VRows& v, int vectors, const KRows& ahead) {
+    pv.multiply(scores, rows, v, vectors, ahead);
+  }
+};
+
 template <class C>
 struct Decode {
   using Config = C;
   static constexpr int TASKS_PER_THREAD = 8, INVARIANT_SPLITS = 32;
 
-  typename C::QK qk;
-  typename C::PV pv;
+  Products<C> products;
   Tokens<C, typename C::K> k;
   Tokens<C, typename C::V> v;
   KeyTiles<C, Along::TOKENS> tiles;
   Adjuster<C, Along::TOKENS> adjuster;
-  Scores<C> scores[C::ROWS];
   OnlineSoftmax softmax[C::ROWS];
 
   NOINLINE void attend(const Args& args, const RowTile& tile, Partial* partials) {
@@ -2334,39 +2473,36 @@ struct Decode {
     auto* keys = tiles.next(walk);
     if (!*keys) return clear(partials, tile.rows);
     k.locate(args, tile, *keys, C::k(args, tile));
-    qk.start(args, tile);
+    products.start(args, tile);
     adjuster.set_rows(args, tile);
     for (int row = 0; row < tile.rows; row++) softmax[row].start();
-    pv.start(tile.rows);
 
     auto* k_rows = &k;
     auto* v_rows = &v;
     while (*keys) {
       const int vectors = keys->vectors();
+      if constexpr (!Spec::V_IN_K) v.locate(args, tile, *keys, C::v(args, tile));
+      products.multiply_keys(tile.rows, *k_rows, vectors, *v_rows);
       if constexpr (Spec::V_IN_K) {
-        qk.multiply(scores, tile.rows, *k_rows, vectors, NothingAhead{});
         auto* const spare = v_rows;
         v_rows = k_rows, k_rows = spare;
-      } else {
-        v.locate(args, tile, *keys, C::v(args, tile));
-        qk.multiply(scores, tile.rows, k, vectors, v);
       }
 
       const auto* next = tiles.next(walk);
       k_rows->locate(args, tile, *next, C::k(args, tile));
       adjuster.set_keys(args, tile, *keys);
       for (int row = 0; row < tile.rows; row++) {
-        finish_scores(scores[row], args, tile, *keys, row, adjuster);
-        const float rescale = softmax[row].update(scores[row], vectors, headroom);
-        if (rescale != 1) pv.rescale(row, rescale);
+        finish_scores(products.scores[row], args, tile, *keys, row, adjuster);
+        const float rescale = softmax[row].update(products.scores[row], vectors, headroom);
+        if (rescale != 1) products.pv.rescale(row, rescale);
       }
-      pv.multiply(scores, tile.rows, *v_rows, vectors, *k_rows);
+      products.multiply_values(tile.rows, *v_rows, vectors, *k_rows);
       keys = next;
     }
 
     for (int row = 0; row < tile.rows; row++) {
       const float row_sum = softmax[row].row_sum();
-      pv.write(partials[row].out, row, row_sum == 0 ? 0 : 1 / row_sum, C::v(args, tile).scale);
+      products.pv.write(partials[row].out, row, row_sum == 0 ? 0 : 1 / row_sum, C::v(args, tile).scale);
       if constexpr (C::V::IS_ROTATED) rotate_back<C::V::WIDTH>(partials[row].out);
       partials[row].row_max = softmax[row].row_max, partials[row].row_sum = row_sum * float(1u << headroom);
     }
@@ -2419,8 +2555,22 @@ struct Config : Source {
   using QK = WordQK<Config>;
   using PV = WordPV<Config>;
 };
+
+// ---- The entry point (cpu/units.h)
+//
+// This file builds as it stands. But its products are half of the compiler's work, so qgen builds it twice at once, as
+// PRODUCTS_UNIT and as KERNEL_UNIT, and links the two.
+
+#ifdef PRODUCTS_UNIT
+template struct Products<Config>;
+#else
+#ifdef KERNEL_UNIT
+extern template struct Products<Config>;
+#endif
+
 KERNEL int decode(const Args& args, const Pool& pool, int threads) {
   return run_tiles<Decode<Config>, Config::PAGED && !Spec::KEY_BLOCKS>(args, pool, threads);
 }
+#endif
 
 }  // namespace qgen

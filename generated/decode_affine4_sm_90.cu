@@ -29,6 +29,9 @@ template <class T> CONSTEXPR T max(T a, T b) { return a > b ? a : b; }
 template <class T> CONSTEXPR T clamp(T x, T low, T high) { return min(max(x, low), high); }
 template <class T> CONSTEXPR T ceil_div(T a, T b) { return (a + b - 1) / b; }
 
+// A chain of `if constexpr` ends by asserting this, so that a case whose branch the source leaves out cannot compile.
+template <auto CASE> constexpr bool HAS_BRANCH = false;
+
 enum class Type : int64 {
   NONE = -1,
   BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32,
@@ -1326,6 +1329,8 @@ INLINE uint32 element_pair(uint32 word, int field) {
   if constexpr (F::ELEMENT == Element::UNSIGNED || F::ELEMENT == Element::SIGNED) {
     constexpr uint32 POWERS = powers_of<TYPE>(1 / F::DIVISOR);
     return integer_pair<F, TYPE>(word, field, POWERS);
+  } else {
+    static_assert(HAS_BRANCH<F::ELEMENT>);
   }
 }
 
@@ -1532,8 +1537,8 @@ struct Factors {
 //
 // The fields of a row are numbered through all its matrices. One mma step takes two: 16 channels of 16 tokens.
 //
-// With one scale a token, any order of columns will do. Columns of 12 bits are then dealt IN_RUNS: eight fill three
-// words, and make two neighbouring columns of each of four matrices.
+// A rotated format has one scale a token here, so any order of columns will do. Its columns of 12 bits are dealt
+// IN_RUNS: eight fill three words, and make two neighbouring columns of each of four matrices.
 
 template <class F>
 CONSTEXPR int channel_of(int row_field, int column) {
@@ -1561,8 +1566,17 @@ INLINE float to_float(ScaleWord scale) {
     return float_from_bits(scale.word);
   } else if constexpr (size_of(TYPE) == 2) {
     return scale.position ? high_of<TYPE>(scale.word) : low_of<TYPE>(scale.word);
+  } else {
+    static_assert(HAS_BRANCH<TYPE>);
   }
 }
+
+// What a table's levels lost when they were rounded. That is the same in every token, so in V it would not average out.
+template <class F>
+struct Remainders : F {
+  static constexpr bool HAS_REMAINDERS = false;
+  static CONSTEXPR uint32 level_bytes(int byte, int index) { return F::level_bytes(2 + byte, index); }
+};
 
 // A lane's part of 16 tokens, two matrices wide, which makes FIELDS steps.
 template <class F, bool TRANSPOSED>
@@ -1587,6 +1601,7 @@ struct Fragment {
       if (count == 4) load_matrices(words, row + lane / 16 * 16);
       else load_matrices(reinterpret_cast<uint32(&)[2]>(words), row);
     } else {
+      static_assert(!F::IN_RUNS);
       UNROLL for (int i = 0; i < count; ++i)
         words[i] = prmt(load_column(first_matrix + i / 2, i % 2, 0), load_column(first_matrix + i / 2, i % 2, 1),
                         0x5410);
@@ -1668,15 +1683,21 @@ struct Fragment {
       const uint32 scales = pack<TYPE>(scale(row_field, octet, 0, inner), scale(row_field, octet, 1, inner));
       return pair_multiply<TYPE>(element_pair<F, TYPE>(word, field), scales);
     } else {
+      static_assert(F::ROUTE == Route::WIDENED);
       constexpr Type EXACT = F::ELEMENT == Element::BFLOAT16 ? Type::BFLOAT16 : Type::FLOAT16;
       const uint32 elements = element_pair<F, EXACT>(word, field);
-      return pack<TYPE>(widened(low_of<EXACT>(elements), row_field, octet, 0, inner),
-                        widened(high_of<EXACT>(elements), row_field, octet, 1, inner));
+      float low = low_of<EXACT>(elements), high = high_of<EXACT>(elements);
+      if constexpr (F::HAS_REMAINDERS) {
+        const uint32 remainders = element_pair<Remainders<F>, EXACT>(word, field);
+        low += low_of<EXACT>(remainders), high += high_of<EXACT>(remainders);
+      }
+      return pack<TYPE>(widened(low, row_field, octet, 0, inner), widened(high, row_field, octet, 1, inner));
     }
   }
 };
 
-// Calls visit(step, operand, fragment) for each step of 16 tokens' rows.
+// Calls visit(step, operand, fragment) for each step of 16 tokens' rows. Where V's operands leave out its
+// Remainders, each step comes again with those.
 template <class F, bool TRANSPOSED, class Visit>
 INLINE void for_operands(const char* stage, int first_token, float inner, Visit visit) {
   UNROLL for (int first = 0; first < F::STEPS; first += F::FIELDS) {
@@ -1687,6 +1708,8 @@ INLINE void for_operands(const char* stage, int first_token, float inner, Visit 
       visit(step, a, fragment);
     }
   }
+  if constexpr (TRANSPOSED && F::HAS_REMAINDERS && F::ROUTE != Route::WIDENED)
+    for_operands<Remainders<F>, true>(stage, first_token, inner, visit);
 }
 
 // ---- Attention for a few rows over many keys, on tensor cores (cuda/decode.h)

@@ -436,9 +436,10 @@ constexpr int round_up(int x, int step) { return ceil_div(x, step) * step; }
 template <int N> struct Constant { static constexpr int VALUE = N; };
 
 // Calls visit(first, Constant<count>) for the steps that cover WIDTH channels. Only the last count may be below STEP.
-template <int WIDTH, int STEP = LANES, class Visit>
+// Every layout repeats after 32 codes, so at least those are UNROLLED.
+template <int WIDTH, int STEP = LANES, int UNROLLED = 32, class Visit>
 INLINE void for_steps(Visit visit) {
-  constexpr int PERIOD = max(STEP, 32), WHOLE = WIDTH / PERIOD * PERIOD;  // Every layout repeats after 32 codes.
+  constexpr int PERIOD = max(STEP, UNROLLED), WHOLE = WIDTH / PERIOD * PERIOD;
   NO_UNROLL for (int period = 0; period < WIDTH / PERIOD; period++)
     UNROLL for (int step = 0; step < PERIOD; step += STEP) visit(period * PERIOD + step, Constant<STEP>{});
   UNROLL for (int first = WHOLE; first + STEP <= WIDTH; first += STEP) visit(first, Constant<STEP>{});
@@ -668,6 +669,7 @@ template <class F> constexpr float ELEMENT_FACTOR = F::ELEMENT == Element::E4M3 
 template <class F, int COUNT = LANES, Neighbour NEIGHBOUR = Neighbour::NONE>
 INLINE Floats load_elements(const char* row, int channel) {
   constexpr bool SIGNED = F::ELEMENT == Element::SIGNED;
+  static_assert(F::BITS >= 8);
   if constexpr (COUNT < LANES) {
     char padded[VECTOR_BYTES] = {};
     __builtin_memcpy(padded, row + code_byte<F>(channel), COUNT * F::BITS / 8);
@@ -694,7 +696,7 @@ struct Elements {
     if constexpr (IS_FP8<F>)
       UNROLL for (int first = 0; first + 2 * LANES <= COUNT; first += 2 * LANES)
         store(halves + 2 * int64(channel) + 2 * first,
-              fp8_as_float16<F, Vec<uint16>>(row + code_byte<F>(channel) + first));
+              fp8_as_float16<F, Vec<uint16>>(row + code_byte<F>(channel + first)));
   }
 
   template <int COUNT>
@@ -909,10 +911,6 @@ struct TokenRows {
 // Where V is K's first channels, K's rows serve both.
 template <class C, class F> using Tokens = TokenRows<C, F>;
 
-struct NothingAhead {
-  template <int STEPS> INLINE void prefetch(int) const {}
-};
-
 // ---- A key tile's scales and biases (cpu/dequantizer.h)
 //
 // They are held as floats, such that value / ELEMENT_FACTOR = element * scale + bias. They are indexed
@@ -939,6 +937,7 @@ struct Dequantizer {
   Floats means[MEANS][IS_CENTRED ? F::WIDTH / LANES : 1];
 
   NOINLINE void load(const Tokens<C, F>& tokens) {
+    static_assert(!F::HAS_SCALE && !F::HAS_BIAS && !IS_CENTRED);
   }
 
   // Calls visit(block, v) for each vector that `load` has filled.
@@ -1504,7 +1503,7 @@ class TileScheduler {
     const int all_threads = threads;
     threads = int(clamp<double>(work / MIN_THREAD_WORK, 1, threads));
 
-    // A lone thread has no partials to exchange, unless it leaves one head for another.
+    // A lone thread needs no shared partials, unless BY_PAGES gives a tile several tasks.
     const RequestTasks needed = threads > 1 || BY_PAGES ? assign_tasks() : RequestTasks{};
     const int64 bytes = needed.first_partial * sizeof(Partial) + args.batch * sizeof(RequestTasks);
     partials = static_cast<Partial*>(pool.shared_memory(bytes + needed.first_counter * sizeof(int)));
@@ -1514,6 +1513,7 @@ class TileScheduler {
     for (int64 i = 0; i < needed.first_counter; i++) counters[i] = 0;
 
     const int64 count = assign_tasks().first_task;
+    // A thread takes a split on all heads only if each gets four such turns, so that none waits long for the last.
     const bool is_balanced = threads == 1 || largest_task * args.kv_heads * threads * 4 <= work;
     const int heads = BY_PAGES && is_balanced ? max(args.kv_heads, 1) : 1;
     const auto task = [this, heads](int64 index, void* scratch) {
@@ -1534,18 +1534,37 @@ inline Status run_tiles(const Args& args, const Pool& pool, int threads) {
 // Memory sets the pace, so each tensor is prefetched while the other is multiplied. Where V lies in K, a tile is
 // located once, and `k` and `v` take turns at holding it.
 
+// The two matrix products, by whichever methods the config names. Each prefetches the rows `ahead`.
+template <class C>
+struct Products {
+  using KRows = Tokens<C, typename C::K>;
+  using VRows = Tokens<C, typename C::V>;
+
+  typename C::QK qk;
+  typename C::PV pv;
+  Scores<C> scores[C::ROWS];  // The softmax turns them into weights, in place.
+
+  NOINLINE void start(const Args& args, const RowTile& tile) { qk.start(args, tile), pv.start(tile.rows); }
+
+  NOINLINE void multiply_keys(int rows, const KRows& k, int vectors, const VRows& ahead) {
+    qk.multiply(scores, rows, k, vectors, ahead);
+  }
+
+  NOINLINE void multiply_values(int rows, const VRows& v, int vectors, const KRows& ahead) {
+    pv.multiply(scores, rows, v, vectors, ahead);
+  }
+};
+
 template <class C>
 struct Decode {
   using Config = C;
   static constexpr int TASKS_PER_THREAD = 8, INVARIANT_SPLITS = 32;
 
-  typename C::QK qk;
-  typename C::PV pv;
+  Products<C> products;
   Tokens<C, typename C::K> k;
   Tokens<C, typename C::V> v;
   KeyTiles<C, Along::TOKENS> tiles;
   Adjuster<C, Along::TOKENS> adjuster;
-  Scores<C> scores[C::ROWS];
   OnlineSoftmax softmax[C::ROWS];
 
   NOINLINE void attend(const Args& args, const RowTile& tile, Partial* partials) {
@@ -1554,39 +1573,36 @@ struct Decode {
     auto* keys = tiles.next(walk);
     if (!*keys) return clear(partials, tile.rows);
     k.locate(args, tile, *keys, C::k(args, tile));
-    qk.start(args, tile);
+    products.start(args, tile);
     adjuster.set_rows(args, tile);
     for (int row = 0; row < tile.rows; row++) softmax[row].start();
-    pv.start(tile.rows);
 
     auto* k_rows = &k;
     auto* v_rows = &v;
     while (*keys) {
       const int vectors = keys->vectors();
+      if constexpr (!Spec::V_IN_K) v.locate(args, tile, *keys, C::v(args, tile));
+      products.multiply_keys(tile.rows, *k_rows, vectors, *v_rows);
       if constexpr (Spec::V_IN_K) {
-        qk.multiply(scores, tile.rows, *k_rows, vectors, NothingAhead{});
         auto* const spare = v_rows;
         v_rows = k_rows, k_rows = spare;
-      } else {
-        v.locate(args, tile, *keys, C::v(args, tile));
-        qk.multiply(scores, tile.rows, k, vectors, v);
       }
 
       const auto* next = tiles.next(walk);
       k_rows->locate(args, tile, *next, C::k(args, tile));
       adjuster.set_keys(args, tile, *keys);
       for (int row = 0; row < tile.rows; row++) {
-        finish_scores(scores[row], args, tile, *keys, row, adjuster);
-        const float rescale = softmax[row].update(scores[row], vectors, headroom);
-        if (rescale != 1) pv.rescale(row, rescale);
+        finish_scores(products.scores[row], args, tile, *keys, row, adjuster);
+        const float rescale = softmax[row].update(products.scores[row], vectors, headroom);
+        if (rescale != 1) products.pv.rescale(row, rescale);
       }
-      pv.multiply(scores, tile.rows, *v_rows, vectors, *k_rows);
+      products.multiply_values(tile.rows, *v_rows, vectors, *k_rows);
       keys = next;
     }
 
     for (int row = 0; row < tile.rows; row++) {
       const float row_sum = softmax[row].row_sum();
-      pv.write(partials[row].out, row, row_sum == 0 ? 0 : 1 / row_sum, C::v(args, tile).scale);
+      products.pv.write(partials[row].out, row, row_sum == 0 ? 0 : 1 / row_sum, C::v(args, tile).scale);
       if constexpr (C::V::IS_ROTATED) rotate_back<C::V::WIDTH>(partials[row].out);
       partials[row].row_max = softmax[row].row_max, partials[row].row_sum = row_sum * float(1u << headroom);
     }
@@ -1639,8 +1655,22 @@ struct Config : Source {
   using QK = FloatQK<Config>;
   using PV = FloatPV<Config>;
 };
+
+// ---- The entry point (cpu/units.h)
+//
+// This file builds as it stands. But its products are half of the compiler's work, so qgen builds it twice at once, as
+// PRODUCTS_UNIT and as KERNEL_UNIT, and links the two.
+
+#ifdef PRODUCTS_UNIT
+template struct Products<Config>;
+#else
+#ifdef KERNEL_UNIT
+extern template struct Products<Config>;
+#endif
+
 KERNEL int decode(const Args& args, const Pool& pool, int threads) {
   return run_tiles<Decode<Config>, Config::PAGED && !Spec::KEY_BLOCKS>(args, pool, threads);
 }
+#endif
 
 }  // namespace qgen

@@ -25,6 +25,9 @@ template <class T> CONSTEXPR T max(T a, T b) { return a > b ? a : b; }
 template <class T> CONSTEXPR T clamp(T x, T low, T high) { return min(max(x, low), high); }
 template <class T> CONSTEXPR T ceil_div(T a, T b) { return (a + b - 1) / b; }
 
+// A chain of `if constexpr` ends by asserting this, so that a case whose branch the source leaves out cannot compile.
+template <auto CASE> constexpr bool HAS_BRANCH = false;
+
 enum class Type : int64 {
   NONE = -1,
   BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32,
@@ -109,12 +112,12 @@ template <class F> constexpr bool HAS_SCALE_ARRAY = F::HAS_SCALE && F::RECORD_BY
 
 // Where a span begins in each array, and with it the rest of its row.
 template <class F>
-struct Span {
+struct RowSpan {
   char *values, *codes, *scales, *biases;
   int tokens;  // This many of F::ROW_TOKENS exist and have a place to go.
   float tensor_scale;
 
-  INLINE Span operator+(int64 spans) const {
+  INLINE RowSpan operator+(int64 spans) const {
     const int64 scale_bytes = HAS_SCALE_ARRAY<F> ? spans * (F::SCALES_PER_ROW * F::SCALE_BYTES) : 0;
     return {values + spans * F::WIDTH * F::VALUE_BYTES, codes + spans * F::ROW_BYTES, scales + scale_bytes,
             F::BIAS_ROW_BYTES > 0 ? biases + scale_bytes : nullptr, tokens, tensor_scale};
@@ -195,6 +198,7 @@ INLINE float element_of(uint32 code) {
   else if constexpr (F::ELEMENT == Element::FLOAT16) return widen<Type::FLOAT16>(code);
   else if constexpr (F::ELEMENT == Element::BFLOAT16) return widen<Type::BFLOAT16>(code);
   else if constexpr (F::ELEMENT == Element::FLOAT32) return float_from_bits(code);
+  else static_assert(HAS_BRANCH<F::ELEMENT>);
 }
 
 // ---- Arithmetic that nothing fuses or flushes (cuda/exact.h)
@@ -300,11 +304,11 @@ template <class F> constexpr int CODE_BYTES = F::HEADER_BYTES + F::VECTOR * F::B
 // F::LANES neighbouring threads share a span. Each takes F::VECTORS vectors of F::VECTOR consecutive channels.
 template <class F>
 struct Fragment {
-  Span<F> span;
+  RowSpan<F> span;
   int lane, channels;  // The span has no channels for a thread with nothing to do.
 
   // This thread's fragment of span number `at`, in a row of `width` channels.
-  INLINE Fragment(const Span<F>& row, int64 width, int64 at)
+  INLINE Fragment(const RowSpan<F>& row, int64 width, int64 at)
       : span(row + at), lane(threadIdx.x % F::LANES), channels(row.tokens == 0 ? 0 : span_channels<F>(width, at)) {}
 
   INLINE int first_channel(int v) const { return (v * F::LANES + lane) * F::VECTOR; }
@@ -456,7 +460,7 @@ INLINE void write_together(char* address, int count, const Bytes<SIZE>& bytes) {
 // ---- The rows of a whole tensor (common/tensor.h)
 
 template <class F>
-INLINE Span<F> first_span(const Args& args, int64 row) {
+INLINE RowSpan<F> first_span(const Args& args, int64 row) {
   if (row >= args.rows) return {};
   const int64 token = peel(row, ceil_div<int64>(args.tokens, F::ROW_TOKENS)) * F::ROW_TOKENS;
   const int64 head = peel(row, args.heads), request = row;
@@ -511,7 +515,7 @@ struct Scales {
 
 template <class F>
 INLINE void decode_span(const Fragment<F>& fragment) {
-  const Span<F>& span = fragment.span;
+  const RowSpan<F>& span = fragment.span;
   NO_UNROLL for (int v = 0; v < F::VECTORS; ++v) {
     const int count = fragment.count(v);
     const auto codes = read_codes(fragment, v);

@@ -30,6 +30,9 @@ template <class T> CONSTEXPR T max(T a, T b) { return a > b ? a : b; }
 template <class T> CONSTEXPR T clamp(T x, T low, T high) { return min(max(x, low), high); }
 template <class T> CONSTEXPR T ceil_div(T a, T b) { return (a + b - 1) / b; }
 
+// A chain of `if constexpr` ends by asserting this, so that a case whose branch the source leaves out cannot compile.
+template <auto CASE> constexpr bool HAS_BRANCH = false;
+
 enum class Type : int64 {
   NONE = -1,
   BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32,
@@ -592,6 +595,7 @@ template <class F>
 INLINE float element_of(uint32 code) {
   if constexpr (F::ELEMENT == Element::UNSIGNED) return float(int(code)) - (F::ZERO + F::HALF);
   else if constexpr (F::ELEMENT == Element::SIGNED) return float(int(code << (32 - F::BITS)) >> (32 - F::BITS));
+  else static_assert(HAS_BRANCH<F::ELEMENT>);
 }
 
 // The code of one channel. Reads only the bytes that hold it.

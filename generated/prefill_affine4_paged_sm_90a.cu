@@ -30,6 +30,9 @@ template <class T> CONSTEXPR T max(T a, T b) { return a > b ? a : b; }
 template <class T> CONSTEXPR T clamp(T x, T low, T high) { return min(max(x, low), high); }
 template <class T> CONSTEXPR T ceil_div(T a, T b) { return (a + b - 1) / b; }
 
+// A chain of `if constexpr` ends by asserting this, so that a case whose branch the source leaves out cannot compile.
+template <auto CASE> constexpr bool HAS_BRANCH = false;
+
 enum class Type : int64 {
   NONE = -1,
   BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32,
@@ -573,6 +576,7 @@ template <class F>
 INLINE float element_of(uint32 code) {
   if constexpr (F::ELEMENT == Element::UNSIGNED) return float(int(code)) - (F::ZERO + F::HALF);
   else if constexpr (F::ELEMENT == Element::SIGNED) return float(int(code << (32 - F::BITS)) >> (32 - F::BITS));
+  else static_assert(HAS_BRANCH<F::ELEMENT>);
 }
 
 // Where one token's parts begin, in global or shared memory. Parts that the format lacks are never read.
@@ -1113,6 +1117,15 @@ struct OnlineSoftmax {
 
 constexpr int VECTOR = 8;  // Eight codes of any size fill whole bytes, and lie in one block.
 
+// Rows that stay rotated may be 16 times the originals. This scales a tile of them that would pass float16's range.
+constexpr float SHRINK = 1.0f / 16;
+
+// A vector's values in q's type, as the tensor cores take them.
+INLINE uint4 pack_vector(const float* x) {
+  constexpr Type TYPE = Spec::Q_TYPE;
+  return {pack<TYPE>(x[0], x[1]), pack<TYPE>(x[2], x[3]), pack<TYPE>(x[4], x[5]), pack<TYPE>(x[6], x[7])};
+}
+
 // A place that may be read, and has finite values unless its page is bad. The first page stands in for a bad one.
 template <class C>
 INLINE auto readable_place(const SeenKeys<C>& keys, int i, bool& has_bad_page) {
@@ -1316,6 +1329,8 @@ INLINE uint32 element_pair(uint32 word, int field) {
   if constexpr (F::ELEMENT == Element::UNSIGNED || F::ELEMENT == Element::SIGNED) {
     constexpr uint32 POWERS = powers_of<TYPE>(1 / F::DIVISOR);
     return integer_pair<F, TYPE>(word, field, POWERS);
+  } else {
+    static_assert(HAS_BRANCH<F::ELEMENT>);
   }
 }
 
@@ -1403,6 +1418,12 @@ INLINE void load_q(To& to, const Args& args, const RowTile& tile) {
         values[j] = vector * VECTOR + j < Spec::HEAD_DIM ? load<uint16>(from + 2 * j) : 0;
     }
   }
+}
+
+// The output must still be multiplied by this after a pass over source S, whose values VLoad loads.
+template <class S, class VLoad>
+INLINE float output_factor(const Args& args, const RowTile& tile) {
+  return VLoad::outer({S::v(args, tile), tile.kv_head});
 }
 
 // Warps that have the same rows, and divide V's channels, are neighbours. Or else each warpgroup has one part of V.
@@ -1873,6 +1894,7 @@ struct TileDecode {
     const float inner = Factors<F>(reader.tensor.scale).inner * (shrink / HEADROOM);
     float largest = 0;
     UNROLL for (int i = 0; i < Places<S>::COUNT; ++i) {
+      static_assert(!ROTATES_BACK);
       if constexpr (!ROTATES_BACK) largest = fmaxf(largest, decode(to, i, inner));
     }
     return largest;
@@ -1914,7 +1936,7 @@ struct TileDecode {
         float x[VECTOR];
         Reader::decode(vector, first_vector(panel) + v, inner, x);
         UNROLL for (const float each : x) largest = fmaxf(largest, fabsf(each));
-        place(to, i, panel, v) = packed(x);
+        place(to, i, panel, v) = pack_vector(x);
       } else {
         const auto pair = [&](int n) { return Pairs::values(vector, v, n, inner); };
         if constexpr (F::IS_ROTATED) largest = fmaxf(largest, fabsf(Pairs::step(vector, inner)) * Pairs::REACH);
@@ -1932,10 +1954,6 @@ struct TileDecode {
     const uint32 key = Places<S>::key(0), offset = (panel * S::KEYS + i * PASS_KEYS) * 8;
     if constexpr (Spec::V_IN_K) return (&to.at(key, first_vector(0) + v))[offset];
     else return static_cast<uint4*>(__cvta_shared_to_generic(to.address(key, first_vector(0)) ^ v * 16))[offset];
-  }
-
-  static INLINE uint4 packed(const float* x) {
-    return {pack<TYPE>(x[0], x[1]), pack<TYPE>(x[2], x[3]), pack<TYPE>(x[4], x[5]), pack<TYPE>(x[6], x[7])};
   }
 
   // The compiler drops those of the Reader's loads that are replaced here.
@@ -2055,10 +2073,8 @@ INLINE void mask_noted(Rows& rows, const Args& args, RowTile tile, const KeysNot
 
 // ---- What prefill's producer hands to its consumers (cuda/hopper/prefill_stages.h)
 
-// Rows that stay rotated may be 16 times the originals. A tile of them that would pass float16's range is shrunk.
 struct ValuesNote {
-  static constexpr float SHRINK = 1.0f / 16;
-  bool is_shrunk;
+  bool is_shrunk;  // The tile was multiplied by SHRINK.
 };
 
 template <class S> constexpr bool MAY_SHRINK = S::V::IS_ROTATED && Spec::Q_TYPE == Type::FLOAT16;
@@ -2129,6 +2145,7 @@ struct Producer {
       ++keys;
       if ((has_next = bool(keys))) k.start(k_rows, places = Places<S>(keys, has_bad_page));
       turns.v.acquire();
+      static_assert(!MAY_SHRINK<S>);
       if constexpr (!MAY_SHRINK<S>) v.finish(turns.v.stage(), v_reader);
       turns.v.template commit<v.IS_COPIED>();
     }
@@ -2194,7 +2211,7 @@ struct Consumer {
     const bool is_shrunk = shrink_output<S>();
     start_values();
     finish_values(turns.v);
-    if (is_shrunk) rows.scale_output(1 / ValuesNote::SHRINK);
+    if (is_shrunk) rows.scale_output(1 / SHRINK);
     ++turns.v;
     carry.give_back(rows, tiles);
   }
@@ -2232,7 +2249,7 @@ struct Consumer {
   template <class S>
   INLINE bool shrink_output() {
     const bool is_shrunk = MAY_SHRINK<S> && __any_sync(ALL_LANES, turns.v.note().is_shrunk);
-    if (is_shrunk) rows.scale_output(ValuesNote::SHRINK);
+    if (is_shrunk) rows.scale_output(SHRINK);
     return is_shrunk;
   }
 
@@ -2280,7 +2297,7 @@ struct Consumer {
   INLINE void rescale_output(bool is_shrunk) {
     if (!has_new_max && !is_shrunk) return;
     UNROLL for (int i = 0; i < 2; ++i) {
-      const float factor = (has_new_max ? rescales[i] : 1) * (is_shrunk ? 1 / ValuesNote::SHRINK : 1);
+      const float factor = (has_new_max ? rescales[i] : 1) * (is_shrunk ? 1 / SHRINK : 1);
       UNROLL for (int n = 0; n < Rows::VALUES; ++n) rows.value(i, n) *= factor;
     }
   }
@@ -2311,12 +2328,6 @@ INLINE void produce(const Args& args, const RowTile& tile, HopperShared<C>& shar
   cp_async_wait<0>();
 }
 
-// The output must still be multiplied by this after a pass over source S.
-template <class S>
-INLINE float output_factor(const Args& args, const RowTile& tile) {
-  return S::template VLoad<S>::outer({S::v(args, tile), tile.kv_head});
-}
-
 template <class C>
 INLINE void consume(const Args& args, const Split& split, HopperShared<C>& shared, int warpgroup) {
   raise_registers<C::CONSUMER_REGISTERS>();
@@ -2325,12 +2336,14 @@ INLINE void consume(const Args& args, const Split& split, HopperShared<C>& share
 
   Consumer<C> consumer(args, tile, uniform<C::THREADS>(shared), warpgroup);
   consumer.template attend<C>();
-  float factor = output_factor<C>(args, tile);
+  static_assert(!Routed<typename C::V, true>::IS_INTERLEAVED && !C::V::IS_ROTATED);
+  float factor = output_factor<C, typename C::template VLoad<C>>(args, tile);
   if constexpr (IS_CACHE<C>) {
     using S = Unquantized<C>;
-    consumer.rows.scale_output(factor / output_factor<S>(args, tile));
+    using VLoad = typename S::template VLoad<S>;
+    consumer.rows.scale_output(factor / output_factor<S, VLoad>(args, tile));
     consumer.template attend<S>();
-    factor = output_factor<S>(args, tile);
+    factor = output_factor<S, VLoad>(args, tile);
   }
   Merger<C> merger(split);
   consumer.rows.finish_rows(args, split, consumer.shift, factor, C::PAGED && consumer.has_bad_page);

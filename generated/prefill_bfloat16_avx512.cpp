@@ -438,9 +438,10 @@ constexpr int round_up(int x, int step) { return ceil_div(x, step) * step; }
 template <int N> struct Constant { static constexpr int VALUE = N; };
 
 // Calls visit(first, Constant<count>) for the steps that cover WIDTH channels. Only the last count may be below STEP.
-template <int WIDTH, int STEP = LANES, class Visit>
+// Every layout repeats after 32 codes, so at least those are UNROLLED.
+template <int WIDTH, int STEP = LANES, int UNROLLED = 32, class Visit>
 INLINE void for_steps(Visit visit) {
-  constexpr int PERIOD = max(STEP, 32), WHOLE = WIDTH / PERIOD * PERIOD;  // Every layout repeats after 32 codes.
+  constexpr int PERIOD = max(STEP, UNROLLED), WHOLE = WIDTH / PERIOD * PERIOD;
   NO_UNROLL for (int period = 0; period < WIDTH / PERIOD; period++)
     UNROLL for (int step = 0; step < PERIOD; step += STEP) visit(period * PERIOD + step, Constant<STEP>{});
   UNROLL for (int first = WHOLE; first + STEP <= WIDTH; first += STEP) visit(first, Constant<STEP>{});
@@ -686,6 +687,7 @@ template <class F> constexpr float ELEMENT_FACTOR = F::ELEMENT == Element::E4M3 
 template <class F, int COUNT = LANES, Neighbour NEIGHBOUR = Neighbour::NONE>
 INLINE Floats load_elements(const char* row, int channel) {
   constexpr bool SIGNED = F::ELEMENT == Element::SIGNED;
+  static_assert(F::BITS >= 8);
   if constexpr (COUNT < LANES) {
     char padded[VECTOR_BYTES] = {};
     __builtin_memcpy(padded, row + code_byte<F>(channel), COUNT * F::BITS / 8);
@@ -927,6 +929,7 @@ struct Dequantizer {
   Floats means[MEANS][IS_CENTRED ? F::WIDTH / LANES : 1];
 
   NOINLINE void load(const Tokens<C, F>& tokens) {
+    static_assert(!F::HAS_SCALE && !F::HAS_BIAS && !IS_CENTRED);
   }
 
   // Calls visit(block, v) for each vector that `load` has filled.
@@ -1483,7 +1486,7 @@ class TileScheduler {
     const int all_threads = threads;
     threads = int(clamp<double>(work / MIN_THREAD_WORK, 1, threads));
 
-    // A lone thread has no partials to exchange, unless it leaves one head for another.
+    // A lone thread needs no shared partials, unless BY_PAGES gives a tile several tasks.
     const RequestTasks needed = threads > 1 || BY_PAGES ? assign_tasks() : RequestTasks{};
     const int64 bytes = needed.first_partial * sizeof(Partial) + args.batch * sizeof(RequestTasks);
     partials = static_cast<Partial*>(pool.shared_memory(bytes + needed.first_counter * sizeof(int)));
@@ -1493,6 +1496,7 @@ class TileScheduler {
     for (int64 i = 0; i < needed.first_counter; i++) counters[i] = 0;
 
     const int64 count = assign_tasks().first_task;
+    // A thread takes a split on all heads only if each gets four such turns, so that none waits long for the last.
     const bool is_balanced = threads == 1 || largest_task * args.kv_heads * threads * 4 <= work;
     const int heads = BY_PAGES && is_balanced ? max(args.kv_heads, 1) : 1;
     const auto task = [this, heads](int64 index, void* scratch) {
@@ -1512,6 +1516,36 @@ inline Status run_tiles(const Args& args, const Pool& pool, int threads) {
 //
 // Lanes are rows, so the softmax needs no sum across lanes.
 
+// The two matrix products, by whichever methods the config names. A fragment has `count` vectors of rows from `first`
+// on, and may prefetch the rows `ahead`.
+template <class C>
+struct Products {
+  using KRows = Tokens<C, typename C::K>;
+  using VRows = Tokens<C, typename C::V>;
+
+  typename C::QK qk;
+  typename C::PV pv;
+  RowScores<C> scores[C::FRAGMENT_VECTORS];  // The softmax turns them into weights, in place.
+
+  NOINLINE void start(const Args& args, const RowTile& tile, bool may_round) {
+    qk.start(args, tile, may_round), pv.start(ceil_div(tile.rows, LANES), may_round);
+  }
+
+  NOINLINE void load(const KRows& k, const VRows& v, Span tokens) { qk.load(k, tokens), pv.load(v, tokens, qk); }
+
+  NOINLINE void multiply_keys(int first, int count, Span tokens, const KRows* ahead) {
+    with_constant<C::FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA {
+      qk.template multiply<n.VALUE>(scores, first, tokens, ahead);
+    });
+  }
+
+  NOINLINE void multiply_values(const Floats* rescale, int first, int count, Span tokens, const VRows* ahead) {
+    with_constant<C::FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA {
+      pv.template multiply<n.VALUE>(scores, rescale, first, tokens, ahead);
+    });
+  }
+};
+
 template <class C>
 struct Prefill {
   using Config = C;
@@ -1521,11 +1555,9 @@ struct Prefill {
   static constexpr int TASKS_PER_THREAD = 2, INVARIANT_SPLITS = 1;
   static constexpr int ROW_VECTORS = C::ROWS / LANES, FRAGMENT_VECTORS = C::FRAGMENT_VECTORS;
 
-  typename C::QK qk;
-  typename C::PV pv;
+  Products<C> products;
   Floats row_max[ROW_VECTORS], row_sum[ROW_VECTORS];
   Ints seen_begin[ROW_VECTORS], seen_end[ROW_VECTORS];  // These are each row's keys_seen.
-  RowScores<C> scores[FRAGMENT_VECTORS];
   KeyTiles<C, Along::ROWS> tiles;
   Adjuster<C, Along::ROWS> adjuster;
   Tokens<C, K> k;
@@ -1536,7 +1568,7 @@ struct Prefill {
     // A pass whose rounding turns out too coarse is done again without it.
     for (bool may_round = true;; may_round = false) {
       if (!accumulate(args, tile, may_round)) return clear(partials, tile.rows);
-      if (pv.is_fine(vectors)) break;
+      if (products.pv.is_fine(vectors)) break;
     }
     for (int n = 0; n < vectors; n++) write(partials + n * LANES, n, tile, C::v(args, tile).scale);
   }
@@ -1554,11 +1586,11 @@ struct Prefill {
     };
     const Tile* next = locate_next();
     if (!*next) return false;
-    start(args, tile), qk.start(args, tile, may_round), pv.start(vectors, may_round);
+    start(args, tile), products.start(args, tile, may_round);
     while (*next) {
       const Tile& keys = *next;
       if (const Span tokens = tokens_seen(keys, 0, vectors); tokens.begin < tokens.end)
-        qk.load(k, tokens), pv.load(v, tokens, qk);
+        products.load(k, v, tokens);
       adjuster.set_keys(args, tile, keys);
       next = locate_next();
 
@@ -1567,14 +1599,11 @@ struct Prefill {
         const Span tokens = tokens_seen(keys, first, first + count);
         if (tokens.begin == tokens.end) continue;
         const bool prefetches = *next && first + count == vectors;
-        with_constant<FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA {
-          qk.template multiply<n.VALUE>(scores, first, tokens, prefetches ? &k : nullptr);
-        });
+        products.multiply_keys(first, count, tokens, prefetches ? &k : nullptr);
         Floats rescale[FRAGMENT_VECTORS];
-        for (int n = 0; n < count; n++) rescale[n] = online_softmax(scores[n], args, tile, keys, first + n, tokens);
-        with_constant<FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA {
-          pv.template multiply<n.VALUE>(scores, rescale, first, tokens, prefetches && !Spec::V_IN_K ? &v : nullptr);
-        });
+        for (int n = 0; n < count; n++)
+          rescale[n] = online_softmax(products.scores[n], args, tile, keys, first + n, tokens);
+        products.multiply_values(rescale, first, count, tokens, prefetches && !Spec::V_IN_K ? &v : nullptr);
       }
     }
     return true;
@@ -1640,7 +1669,7 @@ struct Prefill {
     NO_UNROLL for (int c = 0; c < V_VECTORS; c++) {
       Floats square[LANES];
       UNROLL for (int i = 0; i < LANES; i++)
-        square[i] = pv.sums[n][c * LANES + i] * inverse * pv.dequantizer.FACTOR * tensor_scale;
+        square[i] = products.pv.sums[n][c * LANES + i] * inverse * products.pv.dequantizer.FACTOR * tensor_scale;
       transpose(square);
       UNROLL for (int lane = 0; lane < LANES; lane++)
         if (lane < count) partials[lane].out[c] = square[lane];
@@ -1700,8 +1729,22 @@ struct Config : Source {
   using QK = FloatTileQK<Config>;
   using PV = FloatTilePV<Config>;
 };
+
+// ---- The entry point (cpu/units.h)
+//
+// This file builds as it stands. But its products are half of the compiler's work, so qgen builds it twice at once, as
+// PRODUCTS_UNIT and as KERNEL_UNIT, and links the two.
+
+#ifdef PRODUCTS_UNIT
+template struct Products<Config>;
+#else
+#ifdef KERNEL_UNIT
+extern template struct Products<Config>;
+#endif
+
 KERNEL int prefill(const Args& args, const Pool& pool, int threads) {
   return run_tiles<Prefill<Config>>(args, pool, threads);
 }
+#endif
 
 }  // namespace qgen

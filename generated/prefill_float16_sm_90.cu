@@ -1074,6 +1074,9 @@ struct OnlineSoftmax {
 
 constexpr int VECTOR = 8;  // Eight codes of any size fill whole bytes, and lie in one block.
 
+// Rows that stay rotated may be 16 times the originals. This scales a tile of them that would pass float16's range.
+constexpr float SHRINK = 1.0f / 16;
+
 // A place that may be read, and has finite values unless its page is bad. The first page stands in for a bad one.
 template <class C>
 INLINE auto readable_place(const SeenKeys<C>& keys, int i, bool& has_bad_page) {
@@ -1203,17 +1206,10 @@ struct TileLoad {
 
   INLINE void finish(To& to, const Reader& reader) const {
     if (is_idle) return cp_async_wait<0>();
+    static_assert(!ROTATES_BACK);
+    static_assert(IS_COPIED);
     cp_async_wait<0>();
   }
-
-  static constexpr float SHRINK = 1.0f / 16;
-
- private:
-  static INLINE uint4 packed(const float* x) {
-    constexpr Type TYPE = Spec::Q_TYPE;
-    return {pack<TYPE>(x[0], x[1]), pack<TYPE>(x[2], x[3]), pack<TYPE>(x[4], x[5]), pack<TYPE>(x[6], x[7])};
-  }
-
 };
 
 // ---- is_kept in stages (cuda/terms.h)
@@ -1262,6 +1258,12 @@ INLINE void load_q(To& to, const Args& args, const RowTile& tile) {
         values[j] = vector * VECTOR + j < Spec::HEAD_DIM ? load<uint16>(from + 2 * j) : 0;
     }
   }
+}
+
+// The output must still be multiplied by this after a pass over source S, whose values VLoad loads.
+template <class S, class VLoad>
+INLINE float output_factor(const Args& args, const RowTile& tile) {
+  return VLoad::outer({S::v(args, tile), tile.kv_head});
 }
 
 // Warps that have the same rows, and divide V's channels, are neighbours. Or else each warpgroup has one part of V.
@@ -1448,12 +1450,6 @@ struct PrefillWarp : WarpRows<C> {
   }
 };
 
-// The output must still be multiplied by this after a pass over source S.
-template <class S>
-INLINE float output_factor(const Args& args, const RowTile& tile) {
-  return PrefillShared<S>::VLoad::outer({S::v(args, tile), tile.kv_head});
-}
-
 // An iterator that SKIPS must search for its next tile, so it moves there now, and not again at the end of the loop.
 template <class Keys>
 INLINE auto next_tile(Keys& keys) {
@@ -1494,9 +1490,9 @@ INLINE void attend_piece(PrefillWarp<C>& warp, const Args& args, const RowTile t
     else values.finish(shared.v, v);
     __syncthreads();
     const KLoad next_keys(shared.k, k, next_tile(keys), has_bad_page);
-    if (is_shrunk) warp.scale_output(VLoad::SHRINK);
+    if (is_shrunk) warp.scale_output(SHRINK);
     if (has_rows) warp.multiply_values(shared.v, shift);
-    if (is_shrunk) warp.scale_output(1 / VLoad::SHRINK);
+    if (is_shrunk) warp.scale_output(1 / SHRINK);
     next_keys.finish(shared.k, k);
     carry.take(warp, ++tiles);
     if constexpr (!SKIPS) ++keys;
@@ -1515,12 +1511,13 @@ INLINE void attend_prefill(const Args& args, const Split& split) {
   if (tile.keys.begin < tile.keys.end) load_q<C>(shared_memory<PrefillShared<C>>().q, args, tile);
   for_pieces<C>(args, tile, [&](const RowTile& piece) { attend_piece<C>(warp, args, piece, shift, has_bad_page); });
   if constexpr (PrefillShared<C>::IS_OUTPUT_ROTATED) Basis<typename C::V, 2, 4>::rotate_rows_back(warp);
-  float factor = output_factor<C>(args, tile);
+  float factor = output_factor<C, typename PrefillShared<C>::VLoad>(args, tile);
   if constexpr (IS_CACHE<C>) {
     using S = Unquantized<C>;
-    warp.scale_output(factor / output_factor<S>(args, tile));
+    using VLoad = typename PrefillShared<S>::VLoad;
+    warp.scale_output(factor / output_factor<S, VLoad>(args, tile));
     for_pieces<S>(args, tile, [&](const RowTile& piece) { attend_piece<S>(warp, args, piece, shift, has_bad_page); });
-    factor = output_factor<S>(args, tile);
+    factor = output_factor<S, VLoad>(args, tile);
   }
   if constexpr (C::PAGED) has_bad_page = __syncthreads_or(has_bad_page);
   warp.finish_rows(args, split, shift, factor, has_bad_page);

@@ -109,12 +109,12 @@ template <class F> constexpr bool HAS_SCALE_ARRAY = F::HAS_SCALE && F::RECORD_BY
 
 // Where a span begins in each array, and with it the rest of its row.
 template <class F>
-struct Span {
+struct RowSpan {
   char *values, *codes, *scales, *biases;
   int tokens;  // This many of F::ROW_TOKENS exist and have a place to go.
   float tensor_scale;
 
-  INLINE Span operator+(int64 spans) const {
+  INLINE RowSpan operator+(int64 spans) const {
     const int64 scale_bytes = HAS_SCALE_ARRAY<F> ? spans * (F::SCALES_PER_ROW * F::SCALE_BYTES) : 0;
     return {values + spans * F::WIDTH * F::VALUE_BYTES, codes + spans * F::ROW_BYTES, scales + scale_bytes,
             F::BIAS_ROW_BYTES > 0 ? biases + scale_bytes : nullptr, tokens, tensor_scale};
@@ -298,6 +298,7 @@ template <class F> INLINE Real break_ties(Real x) { return F::TIES_AWAY ? from_b
 
 template <Type TYPE>
 INLINE Int stored_scale(Real x) {
+  static_assert(TYPE != Type::FLOAT8_E4M3FN && TYPE != Type::FLOAT8_E8M0FNU && TYPE != Type::INT8);
   return bits_as<TYPE>(exact::saturate<TYPE>(x));
 }
 
@@ -307,6 +308,7 @@ INLINE Int nearest_code(Real x) {
   if constexpr (F::ELEMENT == Element::TABLE) {
     return F::nearest_level(number);
   } else {
+    static_assert(F::ELEMENT == Element::UNSIGNED || F::ELEMENT == Element::SIGNED);
     constexpr int CODES = 1 << F::BITS % 32, LOWEST = F::ELEMENT == Element::SIGNED ? -CODES / 2 : 0;
     const Real inside = at_most(at_least(LOWEST == 0 ? x : number, LOWEST), LOWEST + CODES - 1);
     return bits_of(break_ties<F>(inside) + real(0x1.8p23f));  // This leaves the nearest integer in the low bits.
@@ -317,7 +319,7 @@ INLINE Real unscaled(Real x, float tensor_scale) {
   return exact::isinf(x) ? x : exact::saturate<Type::FLOAT32>(x / real(tensor_scale));
 }
 
-// ---- Reductions (common/encoder.h)
+// ---- Reductions (common/reductions.h)
 //
 // `blocks.highest(key)` is the largest `key(x, own, index)` in each block, and `own(t)` is the element's block's `t`.
 // Floats are mapped to integer keys that sort alike, with every NaN on top, so that any order gives the same result.
@@ -346,11 +348,11 @@ template <class F> constexpr int CODE_BYTES = F::HEADER_BYTES + F::VECTOR * F::B
 // F::LANES neighbouring threads share a span. Each takes F::VECTORS vectors of F::VECTOR consecutive channels.
 template <class F>
 struct Fragment {
-  Span<F> span;
+  RowSpan<F> span;
   int lane, channels;  // The span has no channels for a thread with nothing to do.
 
   // This thread's fragment of span number `at`, in a row of `width` channels.
-  INLINE Fragment(const Span<F>& row, int64 width, int64 at)
+  INLINE Fragment(const RowSpan<F>& row, int64 width, int64 at)
       : span(row + at), lane(threadIdx.x % F::LANES), channels(row.tokens == 0 ? 0 : span_channels<F>(width, at)) {}
 
   INLINE int first_channel(int v) const { return (v * F::LANES + lane) * F::VECTOR; }
@@ -514,7 +516,7 @@ struct Vector {
   }
 };
 
-// This is the `own` of common/encoder.h. A thread works on one block at a time, so it is the identity.
+// This is the `own` of common/reductions.h. A thread works on one block at a time, so it is the identity.
 struct Own {
   template <class T> INLINE T operator()(T shared) const { return shared; }
 };
@@ -609,7 +611,7 @@ INLINE void encode_channel_block(const Fragment<F>& fragment) {
 // ---- The rows of a whole tensor (common/tensor.h)
 
 template <class F>
-INLINE Span<F> first_span(const Args& args, int64 row) {
+INLINE RowSpan<F> first_span(const Args& args, int64 row) {
   if (row >= args.rows) return {};
   const int64 token = peel(row, ceil_div<int64>(args.tokens, F::ROW_TOKENS)) * F::ROW_TOKENS;
   const int64 head = peel(row, args.heads), request = row;
@@ -627,6 +629,7 @@ template <class F>
 INLINE void encode_span(const Args& args) {
   const Fragment<F> fragment =
       fragment_in_rows<F>(blockIdx.x, args.width, [&](int64 row) { return first_span<F>(args, row); });
+  static_assert(F::TOKEN_BLOCK == 1);
   encode_channel_block(fragment);
 }
 

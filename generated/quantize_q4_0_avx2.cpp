@@ -24,6 +24,9 @@ template <class T> CONSTEXPR T max(T a, T b) { return a > b ? a : b; }
 template <class T> CONSTEXPR T clamp(T x, T low, T high) { return min(max(x, low), high); }
 template <class T> CONSTEXPR T ceil_div(T a, T b) { return (a + b - 1) / b; }
 
+// A chain of `if constexpr` ends by asserting this, so that a case whose branch the source leaves out cannot compile.
+template <auto CASE> constexpr bool HAS_BRANCH = false;
+
 enum class Type : int64 {
   NONE = -1,
   BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32,
@@ -145,12 +148,12 @@ template <class F> constexpr bool HAS_SCALE_ARRAY = F::HAS_SCALE && F::RECORD_BY
 
 // Where a span begins in each array, and with it the rest of its row.
 template <class F>
-struct Span {
+struct RowSpan {
   char *values, *codes, *scales, *biases;
   int tokens;  // This many of F::ROW_TOKENS exist and have a place to go.
   float tensor_scale;
 
-  INLINE Span operator+(int64 spans) const {
+  INLINE RowSpan operator+(int64 spans) const {
     const int64 scale_bytes = HAS_SCALE_ARRAY<F> ? spans * (F::SCALES_PER_ROW * F::SCALE_BYTES) : 0;
     return {values + spans * F::WIDTH * F::VALUE_BYTES, codes + spans * F::ROW_BYTES, scales + scale_bytes,
             F::BIAS_ROW_BYTES > 0 ? biases + scale_bytes : nullptr, tokens, tensor_scale};
@@ -423,6 +426,7 @@ template <class F> INLINE Real break_ties(Real x) { return F::TIES_AWAY ? from_b
 
 template <Type TYPE>
 INLINE Int stored_scale(Real x) {
+  static_assert(TYPE != Type::FLOAT8_E4M3FN && TYPE != Type::FLOAT8_E8M0FNU && TYPE != Type::INT8);
   return bits_as<TYPE>(exact::saturate<TYPE>(x));
 }
 
@@ -430,7 +434,7 @@ INLINE Real unscaled(Real x, float tensor_scale) {
   return exact::isinf(x) ? x : exact::saturate<Type::FLOAT32>(x / real(tensor_scale));
 }
 
-// ---- Reductions (common/encoder.h)
+// ---- Reductions (common/reductions.h)
 //
 // `blocks.highest(key)` is the largest `key(x, own, index)` in each block, and `own(t)` is the element's block's `t`.
 // Floats are mapped to integer keys that sort alike, with every NaN on top, so that any order gives the same result.
@@ -517,7 +521,7 @@ struct Output {
 
 // The address of a span's first scale or bias.
 template <bool IS_BIAS, class F>
-INLINE char* scale_address(const Span<F>& span) {
+INLINE char* scale_address(const RowSpan<F>& span) {
   return (F::RECORD_BYTES ? span.codes : IS_BIAS ? span.biases : span.scales) + scale_byte<F, IS_BIAS>(0);
 }
 
@@ -583,6 +587,8 @@ INLINE Bytes nearest_codes(const Fragment& x) {
   Bytes bytes;
   if constexpr (F::ELEMENT == Element::UNSIGNED || F::ELEMENT == Element::SIGNED) {
     bytes = integer_codes<F>(x);
+  } else {
+    static_assert(HAS_BRANCH<F::ELEMENT>);
   }
   return SWAPPED ? bytes : in_order(bytes);
 }
@@ -845,14 +851,14 @@ struct ChannelBlocks {
   INLINE explicit ChannelBlocks(Output output = {}) : output(output) {}
 
   // Takes those spans of a row of `width`. Their values may be read, and their codes written, until the next `flush`.
-  INLINE void add(const Span<F>& row, int64 width, int64 first, int64 end) {
+  INLINE void add(const RowSpan<F>& row, int64 width, int64 first, int64 end) {
     if (row.tensor_scale != reader.tensor_scale) {
       flush();
       reader = {row.tensor_scale};
     }
     constexpr int SCALE_STRIDE = F::RECORD_BYTES ? F::ROW_BYTES : F::SCALES_PER_ROW * F::SCALE_BYTES;
     for (int block = count; first < end;) {
-      const Span<F> span = row + first;
+      const RowSpan<F> span = row + first;
       values.template fill<F::WIDTH * F::VALUE_BYTES>(block, span.values);
       codes.template fill<F::ROW_BYTES>(block, span.codes);
       if constexpr (F::HAS_SCALE) scales.template fill<SCALE_STRIDE>(block, scale_address<false>(span));
@@ -897,6 +903,7 @@ struct ChannelBlocks {
         Fragment x;
         read.template fragment<SWAPPED>(x, from + channel * F::VALUE_BYTES, present);
         UNROLL for (int v = 0; v < VECTORS; v++) x[v] = encoding.element(x[v], typename BlockGroup<F>::Own{lane});
+        static_assert(HAS_SPLIT_NIBBLES<F>);
         if constexpr (HAS_SPLIT_NIBBLES<F>) {  // The record's two fragments go into the same bytes.
           nibbles |= Bytes(Vec<uint16, 8>(nearest_codes<F, SWAPPED>(x)) << code_bit<F>(channel) % 8);
           if (channel > 0) store(row + code_byte<F>(channel), nibbles);
@@ -909,7 +916,7 @@ struct ChannelBlocks {
 // ---- The rows of a whole tensor (common/tensor.h)
 
 template <class F>
-INLINE Span<F> first_span(const Args& args, int64 row) {
+INLINE RowSpan<F> first_span(const Args& args, int64 row) {
   if (row >= args.rows) return {};
   const int64 token = peel(row, ceil_div<int64>(args.tokens, F::ROW_TOKENS)) * F::ROW_TOKENS;
   const int64 head = peel(row, args.heads), request = row;
@@ -956,8 +963,9 @@ INLINE void for_rows(const Args& args, int64 first, int64 end, Visit visit) {
 
 template <class F>
 FLATTEN void encode_spans(const Args& args, int64 first, int64 end, Output output) {
+  static_assert(F::TOKEN_BLOCK == 1);
   ChannelBlocks<F> blocks(output);
-  for_rows<F>(args, first, end, [&](const Span<F>& row, int64 at, int64 stop) INLINE_LAMBDA {
+  for_rows<F>(args, first, end, [&](const RowSpan<F>& row, int64 at, int64 stop) INLINE_LAMBDA {
     blocks.add(row, args.width, at, stop);
   });
   blocks.flush();

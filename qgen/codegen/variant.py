@@ -176,3 +176,7 @@ class Problem:
     def most_queries(self) -> int:
         """The most that one request can have."""
         return self.q_len if self.max_query_len is None else min(self.q_len, self.max_query_len)
+
+    def list_queries(self, queries: int) -> int:
+        """Of a request's `queries`, the most that can share a tile: with key_blocks, those that share a list."""
+        return min(queries, self.lists.block_queries) if self.lists else queries

@@ -92,7 +92,7 @@ struct Task {
 
   // The span that reads a token's row and writes to its page. The task's pages are all whole, so none is searched for.
   template <class C>
-  INLINE Span<typename C::F> first_span(int head, int position) const {
+  INLINE RowSpan<typename C::F> first_span(int head, int position) const {
     const uint32 offset = position - pages->first, slot = offset % PAGE_TOKENS;
     char* const page = pages[offset / PAGE_TOKENS].head(head);
     return {row<C>(head, position),

@@ -9,12 +9,12 @@ template <class F> constexpr bool HAS_SCALE_ARRAY = F::HAS_SCALE && F::RECORD_BY
 
 // Where a span begins in each array, and with it the rest of its row.
 template <class F>
-struct Span {
+struct RowSpan {
   char *values, *codes, *scales, *biases;
   int tokens;  // This many of F::ROW_TOKENS exist and have a place to go.
   float tensor_scale;
 
-  INLINE Span operator+(int64 spans) const {
+  INLINE RowSpan operator+(int64 spans) const {
     const int64 scale_bytes = HAS_SCALE_ARRAY<F> ? spans * (F::SCALES_PER_ROW * F::SCALE_BYTES) : 0;
     return {values + spans * F::WIDTH * F::VALUE_BYTES, codes + spans * F::ROW_BYTES, scales + scale_bytes,
             F::BIAS_ROW_BYTES > 0 ? biases + scale_bytes : nullptr, tokens, tensor_scale};

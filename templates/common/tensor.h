@@ -2,7 +2,7 @@
 // ---- The rows of a whole tensor (common/tensor.h)
 
 template <class F>
-INLINE Span<F> first_span(const Args& args, int64 row) {
+INLINE RowSpan<F> first_span(const Args& args, int64 row) {
   if (row >= args.rows) return {};
   const int64 token = peel(row, ceil_div<int64>(args.tokens, F::ROW_TOKENS)) * F::ROW_TOKENS;
   const int64 head = peel(row, args.heads), request = row;

@@ -15,7 +15,7 @@ struct Destination {
 
 // Rows go by token, then by head. One whose slot lies outside the pool has no tokens.
 template <class F>
-INLINE Span<F> first_span(const Args& args, const Destination& to, int64 row) {
+INLINE RowSpan<F> first_span(const Args& args, const Destination& to, int64 row) {
   const int64 head = peel(row, args.heads), token = row;
   int64 page = token < args.tokens ? slot_of(args, token) : -1;
   if (uint64(page) >= uint64(args.pool_slots)) return {};

@@ -16,10 +16,10 @@ void quantize_tokens(const Task& task) {
   };
   if constexpr (F::TOKEN_UNIT == 1) {
     ChannelBlocks<F> blocks;
-    for_rows([&](int, int, const Span<F>& row) { blocks.add(row, C::WIDTH, 0, C::SPANS); });
+    for_rows([&](int, int, const RowSpan<F>& row) { blocks.add(row, C::WIDTH, 0, C::SPANS); });
     blocks.flush();
   } else {
-    for_rows([&](int head, int position, const Span<F>& row) {
+    for_rows([&](int head, int position, const RowSpan<F>& row) {
       const char* rows[F::TOKEN_UNIT];
       for (int token = 0; token < F::TOKEN_UNIT; token++) rows[token] = task.row<C>(head, position + token);
       if constexpr (F::MEAN_BLOCK > 0) {

@@ -3,7 +3,7 @@
 
 // Stores the block's rotated mean, and leaves in `mean`, which must be zeros, the values that its codes stand for.
 template <class F, class Values>
-INLINE void encode_mean(const Span<F>& span, Values values, Real (&mean)[F::WIDTH / LANES]) {
+INLINE void encode_mean(const RowSpan<F>& span, Values values, Real (&mean)[F::WIDTH / LANES]) {
   for (int token = 0; token < span.tokens; token++)
     with_bounded<F>(values(token), span.tensor_scale, [&](auto source) INLINE_LAMBDA {
       UNROLL_BY(4) for (int v = 0; v < F::WIDTH / LANES; v++) mean[v] += source(v);
@@ -28,7 +28,7 @@ INLINE void encode_mean(const Span<F>& span, Values values, Real (&mean)[F::WIDT
 
 // `values(token)` is that token's row.
 template <class F, class Values>
-void encode_centred_block(const Span<F>& span, int64 code_stride, int64 scale_stride, Values values) {
+void encode_centred_block(const RowSpan<F>& span, int64 code_stride, int64 scale_stride, Values values) {
   Real mean[F::WIDTH / LANES] = {}, scales[F::MEAN_BLOCK / LANES] = {};
   encode_mean(span, values, mean);
 

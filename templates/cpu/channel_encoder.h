@@ -145,14 +145,14 @@ struct ChannelBlocks {
   INLINE explicit ChannelBlocks(Output output = {}) : output(output) {}
 
   // Takes those spans of a row of `width`. Their values may be read, and their codes written, until the next `flush`.
-  INLINE void add(const Span<F>& row, int64 width, int64 first, int64 end) {
+  INLINE void add(const RowSpan<F>& row, int64 width, int64 first, int64 end) {
     if (row.tensor_scale != reader.tensor_scale) {
       flush();
       reader = {row.tensor_scale};
     }
     constexpr int SCALE_STRIDE = F::RECORD_BYTES ? F::ROW_BYTES : F::SCALES_PER_ROW * F::SCALE_BYTES;
     for (int block = count; first < end;) {
-      const Span<F> span = row + first;
+      const RowSpan<F> span = row + first;
       values.template fill<F::WIDTH * F::VALUE_BYTES>(block, span.values);
       codes.template fill<F::ROW_BYTES>(block, span.codes);
       if constexpr (F::HAS_SCALE) scales.template fill<SCALE_STRIDE>(block, scale_address<false>(span));

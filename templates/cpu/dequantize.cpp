@@ -36,7 +36,7 @@ INLINE void write_values(const Output& output, char* address, const Real (&value
 //% if conversion.rotates
 // A span is a whole row. This gives the values that it stores, which are still rotated.
 template <class F>
-INLINE void decode_row(const Span<F>& span, Real* row) {
+INLINE void decode_row(const RowSpan<F>& span, Real* row) {
   using Mean = BlockMean<F::WIDTH>;
   const auto under_tensor_scale = [&](Real x) { return scaled(x, span.tensor_scale); };
   Real unit = real(1), step = {}, bias = {};
@@ -60,7 +60,7 @@ INLINE void decode_row(const Span<F>& span, Real* row) {
 
 template <class F>
 void decode_spans(const Args& args, int64 first, int64 end, Output output) {
-  for_spans<F>(args, first, end, [&](const Span<F>& span, int) INLINE_LAMBDA {
+  for_spans<F>(args, first, end, [&](const RowSpan<F>& span, int) INLINE_LAMBDA {
     Real row[F::WIDTH / LANES];
     decode_row(span, row);
     rotate_back<F::WIDTH>(row);
@@ -80,7 +80,7 @@ struct SpanScales {
   float tensor_scale;
   Real shared = real(tensor_scale);
 
-  INLINE explicit SpanScales(const Span<F>& span)
+  INLINE explicit SpanScales(const RowSpan<F>& span)
       : address(scale_address<IS_BIAS>(span)), tensor_scale(span.tensor_scale) {
     if constexpr (PRESENT && F::TOKEN_BLOCK == 1) shared = scaled(real(load_scale<F::SCALE>(address)), tensor_scale);
   }
@@ -99,7 +99,7 @@ struct SpanScales {
 
 template <class F>
 void decode_spans(const Args& args, int64 first, int64 end, Output output) {
-  for_spans<F>(args, first, end, [&](Span<F> span, int channels) INLINE_LAMBDA {
+  for_spans<F>(args, first, end, [&](RowSpan<F> span, int channels) INLINE_LAMBDA {
     const SpanScales<F, false> scales(span);
     const SpanScales<F, true> biases(span);
     for_fragments<F>(channels, [&](int channel, int count) INLINE_LAMBDA {

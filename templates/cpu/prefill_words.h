@@ -39,15 +39,6 @@ INLINE Floats pack_words(Floats low, Floats high) {
   return Floats(shuffle(Vec<uint16>(Uints(low) >> 6), Vec<uint16>(Uints(high) << 10), pick));
 }
 
-// As for_steps, but a usual head is unrolled whole. Its addresses then cost no instructions.
-template <int WIDTH, int STEP = LANES, class Visit>
-INLINE void for_channels(Visit visit) {
-  for_steps<WIDTH, 128>([&](int first, auto width) INLINE_LAMBDA {
-    UNROLL for (int i = 0; i + STEP <= width.VALUE; i += STEP) visit(first + i, Constant<STEP>{});
-    if constexpr (width.VALUE % STEP != 0) visit(first + width.VALUE / STEP * STEP, Constant<width.VALUE % STEP>{});
-  });
-}
-
 // The floor stands for any squares that were flushed to zero.
 INLINE Floats norm_from(Floats squares) { return square_root(squares + 0x1p-100f); }
 
@@ -61,7 +52,7 @@ INLINE Floats load_rows(Floats (&rows)[LANES][VECTORS], const Dequantizer<C, F>&
     Floats* row = rows[i];
     Floats sum = {}, other = {};  // They take turns, since each sum must wait for the one before.
     row[VECTORS - 1] = Floats{};
-    for_channels<F::WIDTH>([&](int channel, auto width) INLINE_LAMBDA {
+    for_steps<F::WIDTH, LANES, USUAL_HEAD>([&](int channel, auto width) INLINE_LAMBDA {
       Floats x = dequantizer.values(codes, first + i, channel, width);
       if constexpr (width.VALUE < LANES) x = lane_index() < width.VALUE ? x : Floats{};
       const Floats next = other + x * x;
@@ -121,7 +112,7 @@ struct WordTileQK : FloatTileQK<C> {
       const Floats inverses[1] = {1 / steps};
       NO_UNROLL for (int i = 0; i < LANES; i++) {
         const Floats inverse = splat(floats_of(inverses)[i]);
-        for_channels<VECTORS * LANES, 2 * LANES>([&](int channel, auto) INLINE_LAMBDA {
+        for_steps<VECTORS * LANES, 2 * LANES, USUAL_HEAD>([&](int channel, auto) INLINE_LAMBDA {
           const Floats* x = rows[i] + channel / LANES;
           key_pairs[v * LANES + i][channel / (2 * LANES)] =
               pack_words(x[0] * inverse + DITHER.from(channel), x[1] * inverse + DITHER.from(channel + LANES));
@@ -178,7 +169,7 @@ struct WordTilePV : FloatTilePV<C> {
       NO_UNROLL for (int i = 0; i < LANES; i += 2) {
         const Floats inverse[2] = {splat(floats_of(inverses)[i]), splat(floats_of(inverses)[i + 1])};
         const Floats dither[2] = {dither_of(first + i), dither_of(first + i + 1)};
-        for_channels<V_VECTORS * LANES>([&](int channel, auto) INLINE_LAMBDA {
+        for_steps<V_VECTORS * LANES, LANES, USUAL_HEAD>([&](int channel, auto) INLINE_LAMBDA {
           const int c = channel / LANES;
           value_pairs[(first + i) / 2][c] =
               pack_words(rows[i][c] * inverse[0] + dither[0], rows[i + 1][c] * inverse[1] + dither[1]);

@@ -1,8 +1,9 @@
 /*# Needs cpu/words.h, cpu/scores.h and cpu/dequantizer.h. #*/
+//% include "cpu/word_weights.h"
 // ---- Weights times V in 16-bit integers (cpu/pv_words.h)
 //
 // A fragment takes LANES words of a row. A lane pairs one of them from two tokens LANES apart, and each field has sums
-// of its own, so channels are out of order until the end. Scales go into the weights before those are rounded.
+// of its own, so channels are out of order until the end.
 //
 // Weights that are alike round the same way, so a key tile's error is judged by the sum of its residues' magnitudes,
 // and by their signed sum. Where that is not small beside what the tile adds, as when the heaviest key has a quiet
@@ -34,24 +35,16 @@ struct WordPV {
   using W = Words<V>;
   static constexpr int GROUP = C::FRAGMENT_ROWS, KEYS = C::KEYS, FIELDS = W::FIELDS;
   static constexpr int FRAGMENT_QUADS = LANES / 8, FRAGMENTS = ceil_div(W::QUADS, FRAGMENT_QUADS);
-  static constexpr int VECTORS = FRAGMENTS * FIELDS, SCALES = max(V::SCALES_PER_ROW, 1);
-  // Where a fragment has several blocks, they take turns along its lanes, so that one load brings all their weights.
-  static constexpr int TURNS = SCALES > 1 ? max(LANES * FIELDS / V::CHANNEL_BLOCK, 1) : 1;
-  static constexpr int BLOCKS = round_up(SCALES, TURNS);
+  static constexpr int VECTORS = FRAGMENTS * FIELDS, TURNS = WordWeights<C>::TURNS;
   static constexpr int word_of(int lane) { return lane % TURNS * (LANES / TURNS) + lane / TURNS; }
   static constexpr int PASS_FIELDS = min(FIELDS, ACCUMULATORS >= 4 * GROUP ? 4 : 2);  // These fit the registers.
   static constexpr int CHANNELS = VECTORS * LANES, LIMBS = 8;  // The limbs span the range of float32.
   static constexpr int MEANS = Dequantizer<C, V>::MEANS, MEAN_VECTORS = Dequantizer<C, V>::MEAN_VECTORS;
   static constexpr float TYPICAL_FIELD = 0.4f * W::REACH * W::STEP;  // The tolerance has room for twice this.
+  static constexpr float WIDEST_FIELD = WordWeights<C>::OWN_CENTRES ? (1 << V::BITS) - 1 : W::REACH * W::STEP;
 
-  // A set is one row's weights times one block's scales. It has a grid of its own, and a lane in the vectors below.
-  static constexpr int SETS = GROUP * BLOCKS, SET_VECTORS = ceil_div(SETS, LANES), AT_ONCE = min(SETS, LANES);
-
-  Uints words[FRAGMENTS][KEYS / 2], weight_pairs[SETS / TURNS][KEYS / (2 * LANES)][TURNS];
-  Floats starts[SET_VECTORS];  // These are the integers at which a set's sums start, which centres its fields.
-  Floats steps[SET_VECTORS], offsets[SET_VECTORS];
-  Floats drifts[SET_VECTORS];  // Each is the signed sum of a set's residues.
-  Scores<C> limbs[AT_ONCE];
+  Uints words[FRAGMENTS][KEYS / 2];
+  WordWeights<C> rounded;
   struct {
     float totals[MEANS];  // Each mean is multiplied by the total of its tokens' weights, in float32.
     // Residues average a quarter of a step, and seldom need to be summed.
@@ -60,10 +53,6 @@ struct WordPV {
   Floats sums[C::ROWS][VECTORS];
   Allowance allowances[C::ROWS];
   Dequantizer<C, V> dequantizer;
-  // With a bias, a block is centred on its code nearest to 0, so that a rounded weight errs in proportion to a value.
-  static constexpr bool OWN_CENTRES = V::HAS_BIAS && !W::IS_E2M1;
-  static constexpr float WIDEST_FIELD = OWN_CENTRES ? (1 << V::BITS) - 1 : W::REACH * W::STEP;
-  Uints centres[SCALES][KEYS / (2 * LANES)];  // They are negated, and in pairs.
   Floats means[MEANS][V::MEAN_BLOCK > 0 ? VECTORS : 1];  // Their channels are in the order of `sums`.
 
   INLINE void start(int rows) {
@@ -87,119 +76,13 @@ struct WordPV {
           deinterleave<FIELDS>(x);
           UNROLL for (int f = 0; f < FIELDS; f++) means[block][first + f] = x[f];
         }
-    if constexpr (OWN_CENTRES)
-      for (int block = 0; block < SCALES; block++)
-        for (int v = 0, vectors = tokens.vectors(); v < vectors; v += 2) {
-          constexpr float ZERO = W::CENTRE - W::SHIFT;
-          Floats rounded[2];
-          UNROLL for (int i = 0; i < 2; i++) {
-            Floats &scale = dequantizer.scales[block][v + i], &bias = dequantizer.biases[block][v + i];
-            rounded[i] = minimum(maximum(bias / scale - ZERO, splat(1 - (1 << V::BITS))), Floats{}) + ROUNDER;
-            bias -= scale * (rounded[i] - (ROUNDER - ZERO));
-          }
-          centres[block][v / 2] = pair_of(rounded[0], rounded[1]);
-        }
-  }
-
-  // Lane i combines the lanes of x[i].
-  template <class V, class Combine>
-  static INLINE V by_set(const V (&x)[AT_ONCE], Combine combine) {
-    Floats all[LANES];
-    UNROLL for (int i = 0; i < LANES; i++) all[i] = Floats(x[i % AT_ONCE]);
-    return V(reduce_each(all, [=](Floats a, Floats b) INLINE_LAMBDA { return Floats(combine(V(a), V(b))); }));
-  }
-
-  template <class V>
-  static INLINE V sum_by_set(const V (&x)[AT_ONCE]) {
-    return by_set(x, [](V a, V b) INLINE_LAMBDA { return a + b; });
-  }
-
-  // The largest magnitude among the sets of the group's row r.
-  static INLINE float most_in_row(const Floats* x, int r) {
-    float most = 0;
-    UNROLL for (int block = 0; block < SCALES; block++)
-      most = max(most, __builtin_fabsf(floats_of(x)[r * BLOCKS + block]));
-    return most;
-  }
-
-  static INLINE int sets_from(int first) { return SETS % AT_ONCE ? min(AT_ONCE, SETS - first) : AT_ONCE; }
-  static INLINE int block_of(unsigned set) { return min<int>(set % BLOCKS, SCALES - 1); }
-
-  // Fills `limbs` with what a limb must hold of the sets from `first` on, and returns their grids.
-  NOINLINE Grid load_limbs(const Scores<C>* weights, int first, int vectors, int limb) {
-    Ints magnitudes[AT_ONCE];
-    const auto fill = [&](auto values_of) INLINE_LAMBDA {
-      NO_UNROLL for (int i = 0; i < AT_ONCE; i++) {
-        const auto value = values_of(i);
-        Ints most = {};
-        for (int64 pair = 0; pair < vectors; pair += 2)
-          UNROLL for (int v = 0; v < 2; v++) most = maximum(most, magnitude(limbs[i][pair + v] = value(pair + v)));
-        magnitudes[i] = most;
-      }
-      return Grid::under(by_set(magnitudes, [](Ints a, Ints b) INLINE_LAMBDA { return maximum(a, b); }));
-    };
-    Grid grids = fill([&](int i) INLINE_LAMBDA {
-      const unsigned set = SETS % AT_ONCE ? min(first + i, SETS - 1) : first + i;
-      const Floats *row = weights[set / BLOCKS], *scales = dequantizer.scales[block_of(set)];
-      return [=](int64 v) INLINE_LAMBDA { return V::HAS_SCALE ? row[v] * scales[v] : row[v]; };
-    });
-    for (int earlier = 0; __builtin_expect(earlier < limb, false); earlier++)
-      grids = fill([&](int i) INLINE_LAMBDA {
-        return [grid = grids.of_lane(i), x = +limbs[i]](int64 v) INLINE_LAMBDA { return grid.residue(x[v]); };
-      });
-    return grids;
-  }
-
-  NOINLINE float sum_of_residues(const Scores<C>* weights, int r, int vectors, int limb) {
-    Floats sums[SET_VECTORS];
-    NO_UNROLL for (int first = r * BLOCKS / LANES * LANES; first < (r + 1) * BLOCKS; first += LANES) {
-      const Grid grids = load_limbs(weights, first, vectors, limb);
-      NO_UNROLL for (int i = max(r * BLOCKS - first, 0); i < min((r + 1) * BLOCKS - first, LANES); i++) {
-        const Grid grid = grids.of_lane(i);
-        Floats residues = {};
-        NO_UNROLL for (int v = 0; v < vectors; v++) residues += absolute(grid.residue(limbs[i][v]));
-        floats_of(sums)[first + i] = sum_of_lanes(residues)[0];
-      }
-    }
-    return most_in_row(sums, r);
+    rounded.centre(dequantizer, tokens.vectors());
   }
 
   INLINE void round_weights(const Scores<C>* weights, int vectors, int limb) {
-    constexpr bool SUMS_APART = OWN_CENTRES || W::CENTRE == 0;  // Otherwise a start is a multiple of the weights' sum.
-    Ints set_starts[AT_ONCE];
-    Floats set_offsets[AT_ONCE], set_drifts[AT_ONCE];
-    NO_UNROLL for (int first = 0; first < SETS; first += LANES) {
-      const Grid grids = load_limbs(weights, first, vectors, limb);
-      NO_UNROLL for (int i = 0; i < sets_from(first); i++) {
-        const unsigned set = first + i, block = block_of(set);
-        const Floats *x = limbs[i], *row = weights[set / BLOCKS];
-        const Grid grid = grids.of_lane(i);
-        Floats offset[2] = {}, exact = {};
-        Ints start = {}, whole = {};
-        for (int64 step = 0, v = 0; v < vectors; step++, v += 2) {
-          const Uints pairs = pair_of(grid.round(x[v]), grid.round(x[v + 1]));
-          exact += x[v] + x[v + 1];
-          weight_pairs[set / TURNS][step][set % TURNS] = pairs;
-          add_products(start, pairs, OWN_CENTRES ? centres[block][step] : Uints(int16(-W::CENTRE) + Vec<int16>{}));
-          if constexpr (SUMS_APART) add_products(whole, pairs, Uints(int16(1) + Vec<int16>{}));
-          if constexpr (V::HAS_BIAS)
-            UNROLL for (int n = 0; n < 2; n++) offset[n] += row[v + n] * dequantizer.biases[block][v + n];
-        }
-        const Floats total = SUMS_APART ? to_floats(whole) : to_floats(start) * (-1.0f / max(W::CENTRE, 1));
-        set_starts[i] = start, set_offsets[i] = offset[0] + offset[1], set_drifts[i] = exact - total * grid.step;
-      }
-      const Ints start = sum_by_set(set_starts);
-      const int at = first / LANES;
-      starts[at] = Floats(start), steps[at] = grids.step * W::STEP, drifts[at] = sum_by_set(set_drifts);
-      offsets[at] = limb || !V::HAS_BIAS ? Floats{} : sum_by_set(set_offsets);
-      if constexpr (V::HALF != 0) offsets[at] = to_floats(start) * (V::HALF / W::CENTRE) * grids.step;
-    }
-    if constexpr (TURNS > 1)
-      for (auto& pairs : weight_pairs)
-        for (int64 step = 0; 2 * step < vectors; step++) interleave<TURNS>(pairs[step]);
-
+    rounded.round(weights, dequantizer, vectors, limb);
     NO_UNROLL for (int r = 0; r < GROUP; r++) {
-      group[r].error = most_in_row(steps, r) * (vectors * (LANES / 3.0f * TYPICAL_FIELD / W::STEP));
+      group[r].error = rounded.most_in_row(rounded.steps, r) * (vectors * (LANES / 3.0f * TYPICAL_FIELD / W::STEP));
       group[r].inverse_error = 1 / group[r].error;
       if constexpr (V::MEAN_BLOCK > 0)
         for (int block = 0; block < MEANS; block++) {
@@ -269,9 +152,10 @@ struct WordPV {
           Allowance& allowance = allowances[row + r];
           allowance.note(added, limb);
           // Residues of one sign add most if they all meet the widest field.
-          const float error = group[r].error, drift = most_in_row(drifts, r) * WIDEST_FIELD;
-          is_fine &= allowance.covers(max(error, drift)) || error < 0x1p-112f * KEYS ||  // No grid is finer.
-                     allowance.spend(max(sum_of_residues(weights + row, r, vectors, limb) * TYPICAL_FIELD, drift));
+          const float error = group[r].error, drift = rounded.most_in_row(rounded.drifts, r) * WIDEST_FIELD;
+          if (allowance.covers(max(error, drift)) || error < 0x1p-112f * KEYS) continue;  // No grid is finer.
+          const float residues = rounded.sum_of_residues(weights + row, dequantizer, r, vectors, limb);
+          is_fine &= allowance.spend(max(residues * TYPICAL_FIELD, drift));
         }
       }
     }
@@ -282,14 +166,11 @@ struct WordPV {
   INLINE void add_limb(Floats (&squares)[GROUP], int row, int vectors, const Ahead& ahead) {
     constexpr int STEPS = KEYS / (2 * LANES), PASSES = FIELDS / PASS_FIELDS;
     NO_UNROLL for (int fragment = 0; fragment < FRAGMENTS; fragment++) {
-      const int block = SCALES > 1 ? fragment * LANES * FIELDS / V::CHANNEL_BLOCK : 0;
-      const auto of_row = [&](const Floats* by_set, int r) INLINE_LAMBDA {
-        return load_repeated<TURNS>(floats_of(by_set) + block + r * BLOCKS);
-      };
+      const int block = V::SCALES_PER_ROW > 1 ? fragment * LANES * FIELDS / V::CHANNEL_BLOCK : 0;
       UNROLL for (int pass = 0; pass < PASSES; pass++) {
         Ints dots[GROUP][PASS_FIELDS];
         UNROLL for (int r = 0; r < GROUP; r++)
-          UNROLL for (int f = 0; f < PASS_FIELDS; f++) dots[r][f] = Ints(of_row(starts, r));
+          UNROLL for (int f = 0; f < PASS_FIELDS; f++) dots[r][f] = Ints(rounded.by_turns(rounded.starts, r, block));
         for (int step = 0; step < vectors / 2; step++) {
           if (row == 0)
             ahead.template prefetch<FRAGMENTS * PASSES * STEPS>((fragment * PASSES + pass) * STEPS + step);
@@ -298,14 +179,14 @@ struct WordPV {
             Uints codes[PASS_FIELDS];
             UNROLL for (int f = 0; f < PASS_FIELDS; f++) codes[f] = W::field(pair, pass + f * PASSES);
             UNROLL for (int r = 0; r < GROUP; r++) {
-              const auto* pairs = reinterpret_cast<const uint32*>((weight_pairs + block / TURNS)[r * BLOCKS / TURNS][step]);
-              const Uints weight = load_repeated<TURNS>(pairs + i * TURNS);
+              const Uints weight = rounded.pair_at(r, block, step, i);
               UNROLL for (int f = 0; f < PASS_FIELDS; f++) add_products(dots[r][f], weight, codes[f]);
             }
           }
         }
         UNROLL for (int r = 0; r < GROUP; r++) {
-          const Floats step = Floats(of_row(steps, r)), offset = Floats(of_row(offsets, r));
+          const Floats step = rounded.by_turns(rounded.steps, r, block);
+          const Floats offset = rounded.by_turns(rounded.offsets, r, block);
           UNROLL for (int f = 0; f < PASS_FIELDS; f++) {
             const int v = fragment * FIELDS + pass + f * PASSES;
             Floats added = to_floats(dots[r][f]) * step + offset;

@@ -181,7 +181,7 @@ struct WordQK : FloatQK<C> {
                                 int column) {
     const int64 first = HAS_SPLIT_NIBBLES<K> ? pair_index(W::channel_of(2 * column, 0)) : int64(column) * W::FIELDS;
     UNROLL for (int i = 0; i < W::FIELDS; i++) {
-      const int f = W::IS_E2M1 ? i / 2 + i % 2 * 2 : i;
+      const int f = W::IS_E2M1 ? i / 2 + i % 2 * 2 : i;  // Fields that share a look-up go together.
       const int64 pair = first + pair_index(W::channel_of(0, f));
       Uints codes[VECTORS];
       UNROLL for (int v = 0; v < VECTORS; v++) codes[v] = W::field(columns[v][column], f);

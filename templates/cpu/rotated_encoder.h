@@ -37,7 +37,9 @@ struct ChannelBlocks<F, true> {
 
   INLINE explicit ChannelBlocks(Output output = {}) : blocks(output) {}
 
-  INLINE void add(const Span<F>& span, int64, int64, int64) { add_staged(span, stage(span.values, span.tensor_scale)); }
+  INLINE void add(const RowSpan<F>& span, int64, int64, int64) {
+    add_staged(span, stage(span.values, span.tensor_scale));
+  }
   INLINE void flush() { blocks.flush(); }
 
   NOINLINE Real* stage(const char* values, float tensor_scale) {
@@ -46,7 +48,7 @@ struct ChannelBlocks<F, true> {
     return row;
   }
 
-  INLINE void add_staged(const Span<F>& span, Real* row) {
+  INLINE void add_staged(const RowSpan<F>& span, Real* row) {
     blocks.add({reinterpret_cast<char*>(row), span.codes, span.scales, span.biases, 1, 1}, F::WIDTH, 0,
                F::SCALES_PER_ROW);
   }

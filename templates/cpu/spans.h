@@ -71,6 +71,6 @@ struct Output {
 
 // The address of a span's first scale or bias.
 template <bool IS_BIAS, class F>
-INLINE char* scale_address(const Span<F>& span) {
+INLINE char* scale_address(const RowSpan<F>& span) {
   return (F::RECORD_BYTES ? span.codes : IS_BIAS ? span.biases : span.scales) + scale_byte<F, IS_BIAS>(0);
 }

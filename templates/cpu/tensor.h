@@ -34,7 +34,7 @@ INLINE void for_rows(const Args& args, int64 first, int64 end, Visit visit) {
 template <class F, class Visit>
 INLINE void for_spans(const Args& args, int64 first, int64 end, Visit visit) {
   const int64 width = args.width;
-  for_rows<F>(args, first, end, [&](const Span<F>& row, int64 at, int64 stop) INLINE_LAMBDA {
-    for (Span<F> span = row + at; at < stop; at++, span = span + 1) visit(span, span_channels<F>(width, at));
+  for_rows<F>(args, first, end, [&](const RowSpan<F>& row, int64 at, int64 stop) INLINE_LAMBDA {
+    for (RowSpan<F> span = row + at; at < stop; at++, span = span + 1) visit(span, span_channels<F>(width, at));
   });
 }

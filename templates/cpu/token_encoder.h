@@ -54,7 +54,7 @@ struct Prefetch {
 
 // `values(token)` is where the span begins in that token's row. All its scales are begun before any is needed.
 template <class F, class Values>
-INLINE void encode_token_blocks(const Span<F>& span, int channels, int64 code_stride, Values values,
+INLINE void encode_token_blocks(const RowSpan<F>& span, int channels, int64 code_stride, Values values,
                                 Prefetch<F> prefetch = {}) {
   constexpr bool SWAPPED = Reader<F>::CAN_SWAP;
   constexpr Output CACHED{false};  // A fragment fills only part of each line.

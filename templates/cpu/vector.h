@@ -36,10 +36,13 @@ constexpr int round_up(int x, int step) { return ceil_div(x, step) * step; }
 
 template <int N> struct Constant { static constexpr int VALUE = N; };
 
+constexpr int USUAL_HEAD = 128;  // Unrolled whole, a head's addresses cost no instructions.
+
 // Calls visit(first, Constant<count>) for the steps that cover WIDTH channels. Only the last count may be below STEP.
-template <int WIDTH, int STEP = LANES, class Visit>
+// Every layout repeats after 32 codes, so at least those are UNROLLED.
+template <int WIDTH, int STEP = LANES, int UNROLLED = 32, class Visit>
 INLINE void for_steps(Visit visit) {
-  constexpr int PERIOD = max(STEP, 32), WHOLE = WIDTH / PERIOD * PERIOD;  // Every layout repeats after 32 codes.
+  constexpr int PERIOD = max(STEP, UNROLLED), WHOLE = WIDTH / PERIOD * PERIOD;
   NO_UNROLL for (int period = 0; period < WIDTH / PERIOD; period++)
     UNROLL for (int step = 0; step < PERIOD; step += STEP) visit(period * PERIOD + step, Constant<STEP>{});
   UNROLL for (int first = WHOLE; first + STEP <= WIDTH; first += STEP) visit(first, Constant<STEP>{});

@@ -10,7 +10,7 @@ void write_rows(const Args& args, const Destination& to, int64 first, int64 end)
   const int64 width = to.width, spans = ceil_div<int64>(width, F::WIDTH);
   ChannelBlocks<F> blocks;
   for (int64 row = first; row < end; row++) {
-    const Span<F> span = first_span<F>(args, to, row);
+    const RowSpan<F> span = first_span<F>(args, to, row);
     if (span.tokens > 0) blocks.add(span, width, 0, spans);
   }
   blocks.flush();

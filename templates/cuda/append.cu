@@ -13,7 +13,7 @@ INLINE void quantize_tokens(const Task& task) {
   NO_UNROLL for (uint32 first = warp_index() * WARP_SIZE / F::LANES; first < spans; first += THREADS / F::LANES) {
     const uint32 index = first + lane_index() / F::LANES, row = min(index, spans - 1) / C::SPANS, at = index % C::SPANS;
     const int head = task.first_head + row / rows, position = task.quantized.begin + row % rows * F::TOKEN_BLOCK;
-    const Fragment<F> fragment(index < spans ? task.first_span<C>(head, position) : Span<F>{}, C::WIDTH, at);
+    const Fragment<F> fragment(index < spans ? task.first_span<C>(head, position) : RowSpan<F>{}, C::WIDTH, at);
     if constexpr (F::TOKEN_BLOCK == 1) {
       encode_channel_block(fragment);
     } else {

@@ -11,7 +11,7 @@ struct CentredBlock {
   };
 
   Shared& shared;
-  const Span<F>& span;
+  const RowSpan<F>& span;
 
   INLINE BlockMean<F::WIDTH>& stored() const { return *reinterpret_cast<BlockMean<F::WIDTH>*>(span.biases); }
 
@@ -57,7 +57,7 @@ struct CentredBlock {
     encode_mean(mean);
     NO_UNROLL for (int first = warp_index() * WARP_SIZE / F::LANES; first < span.tokens; first += THREADS / F::LANES) {
       const int token = first + lane_index() / F::LANES, at = min(token, span.tokens - 1);
-      const Span<F> own{shared.rows[at], span.codes + at * code_stride, reinterpret_cast<char*>(shared.scales + at),
+      const RowSpan<F> own{shared.rows[at], span.codes + at * code_stride, reinterpret_cast<char*>(shared.scales + at),
                         nullptr, token < span.tokens, span.tensor_scale};
       ChannelBlock<F> row({own, F::WIDTH, 0});
       rotate(row.fragment, row.held);
@@ -82,7 +82,7 @@ struct CentredBlock {
 
 // `values(token)` is that token's row. Another call may follow at once: only `scales` is read after the last barrier.
 template <class F, class Values>
-INLINE void encode_centred_block(const Span<F>& span, int64 code_stride, int64 scale_stride, Values values) {
+INLINE void encode_centred_block(const RowSpan<F>& span, int64 code_stride, int64 scale_stride, Values values) {
   __shared__ typename CentredBlock<F>::Shared shared;
   const CentredBlock<F> block{shared, span};
   for (int token = threadIdx.x; token < span.tokens; token += THREADS) shared.rows[token] = values(token);

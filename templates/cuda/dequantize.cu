@@ -44,7 +44,7 @@ struct StoredVector {
   Real x[F::VECTOR];
 
   INLINE void decode(const Fragment<F>& fragment, int v) {
-    const Span<F>& span = fragment.span;
+    const RowSpan<F>& span = fragment.span;
     const auto codes = read_codes(fragment, v);
     Real scale = real(0), bias = real(0), step = real(0);
     Bytes<F::VECTOR> means;
@@ -94,7 +94,7 @@ struct Scales {
 
 template <class F>
 INLINE void decode_span(const Fragment<F>& fragment) {
-  const Span<F>& span = fragment.span;
+  const RowSpan<F>& span = fragment.span;
   NO_UNROLL for (int v = 0; v < F::VECTORS; ++v) {
     const int count = fragment.count(v);
     const auto codes = read_codes(fragment, v);

@@ -184,7 +184,7 @@ template <class F, class Values>
 INLINE void encode_token_blocks(const Fragment<F>& fragment, int64 code_stride, Values values) {
   constexpr int VECTOR_BYTES = F::VECTOR * F::VALUE_BYTES;
   TokenBlocks<F> blocks{fragment};
-  const Span<F>& span = fragment.span;
+  const RowSpan<F>& span = fragment.span;
   Bytes<VECTOR_BYTES> rows[F::VECTORS];
   UNROLL for (int v = 0; v < F::VECTORS; ++v)
     rows[v] = read_alone<VECTOR_BYTES, F::VALUE_BYTES>(values(blocks.token(v)), blocks.count(v) * F::VALUE_BYTES);

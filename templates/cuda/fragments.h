@@ -8,11 +8,11 @@ template <class F> constexpr int CODE_BYTES = F::HEADER_BYTES + F::VECTOR * F::B
 // F::LANES neighbouring threads share a span. Each takes F::VECTORS vectors of F::VECTOR consecutive channels.
 template <class F>
 struct Fragment {
-  Span<F> span;
+  RowSpan<F> span;
   int lane, channels;  // The span has no channels for a thread with nothing to do.
 
   // This thread's fragment of span number `at`, in a row of `width` channels.
-  INLINE Fragment(const Span<F>& row, int64 width, int64 at)
+  INLINE Fragment(const RowSpan<F>& row, int64 width, int64 at)
       : span(row + at), lane(threadIdx.x % F::LANES), channels(row.tokens == 0 ? 0 : span_channels<F>(width, at)) {}
 
   INLINE int first_channel(int v) const { return (v * F::LANES + lane) * F::VECTOR; }

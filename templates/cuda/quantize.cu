@@ -8,7 +8,7 @@
 template <class F>
 INLINE void encode_span(const Args& args) {
 //% if conversion.centres
-  const Span<F> span = first_span<F>(args, blockIdx.x);
+  const RowSpan<F> span = first_span<F>(args, blockIdx.x);
   encode_centred_block(span, args.codes.stride[2], args.scales.stride[2],
                        [&](int token) { return span.values + token * args.values.stride[2]; });
 //% else

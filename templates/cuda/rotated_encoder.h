@@ -7,10 +7,10 @@
 template <class F>
 INLINE void encode_staged_row(const ChannelBlock<F>& row) {
   using Block = typename F::Block;
-  const Span<F>& span = row.fragment.span;
+  const RowSpan<F>& span = row.fragment.span;
   UNROLL for (int v = 0; v < F::VECTORS; v += Block::VECTORS) {
     const int at = (v * F::LANES + row.fragment.lane) / (Block::VECTORS * Block::LANES);
-    const Span<Block> first{nullptr, span.codes, span.scales, span.biases, at < F::SCALES_PER_ROW ? span.tokens : 0};
+    const RowSpan<Block> first{nullptr, span.codes, span.scales, span.biases, at < F::SCALES_PER_ROW ? span.tokens : 0};
     ChannelBlock<Block> block({first, F::WIDTH, at}, row.held + v);
     Block::encode(block);
   }

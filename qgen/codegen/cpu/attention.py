@@ -15,10 +15,11 @@ def candidates(variant: Variant, problem: Problem, target: Target) -> tuple[Sche
     """The legal schedules of the main launch, the default first."""
     if not _has_decode(variant, problem, target):
         return prefill.schedules(variant, target)
+    together = problem.list_queries(problem.most_queries)
     # A packed batch with no more queries than requests most likely has one in each.
-    is_single = _queries_together(problem) <= 1 or (problem.ragged and problem.q_len <= problem.batch)
+    is_single = together <= 1 or (problem.ragged and problem.q_len <= problem.batch)
     # So do the short requests of a cache's step that also has a prompt.
-    is_single |= variant.cache is not None and _queries_together(problem) > _most_decode_queries(variant, target)
+    is_single |= variant.cache is not None and together > _most_decode_queries(variant, target)
     return decode.schedules(variant, target, is_single or variant.spec.batch_invariant)
 
 
@@ -26,7 +27,7 @@ def plan(variant: Variant, problem: Problem, target: Target, preferred: Sequence
     """The first launch checks every request, and clears the rows that belong to none."""
     launches: list[Launch] = []
     short = _most_decode_queries(variant, target)
-    if _queries_together(problem) <= short:  # Then even long requests have short tiles.
+    if problem.list_queries(problem.most_queries) <= short:  # Then even long requests have short tiles.
         short = max(short, problem.most_queries)
     if _has_decode(variant, problem, target):
         module = decode.module(variant, target, pick(candidates(variant, problem, target), preferred))
@@ -47,15 +48,10 @@ def _most_decode_queries(variant: Variant, target: Target) -> int:
     return rows // variant.spec.gqa
 
 
-def _queries_together(problem: Problem) -> int:
-    """The most queries that see the same blocks of keys, and so can share a tile."""
-    return min(problem.most_queries, problem.lists.block_queries) if problem.lists else problem.most_queries
-
-
 def _has_decode(variant: Variant, problem: Problem, target: Target) -> bool:
     """Whether some request may be short enough for the decode kernel."""
     short = _most_decode_queries(variant, target)
-    return short > 0 and (problem.ragged or problem.padded or _queries_together(problem) <= short)
+    return short > 0 and (problem.ragged or problem.padded or problem.list_queries(problem.most_queries) <= short)
 
 
 def _weights(variant: Variant, problem: Problem, target: Target) -> Launch:

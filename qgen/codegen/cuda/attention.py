@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from qgen.codegen.cuda import decode, general, hopper_mla, hopper_prefill, prefill, scheduler, weights
-from qgen.codegen.cuda.scheduler import Kernel, Scheduler, Work, list_queries, short_queries
+from qgen.codegen.cuda.scheduler import Kernel, Scheduler, Work, short_queries
 from qgen.codegen.plan import Plan
 from qgen.codegen.variant import Problem, Variant
 from qgen.ir import schedule as schedules
@@ -87,7 +87,7 @@ def _divide(variant: Variant, problem: Problem) -> tuple[Work, ...]:
 
 def _choose(variant: Variant, problem: Problem, target: Target, work: Work) -> dict[Schedule, Generator]:
     """The legal schedules, the default first, and the kernel of each."""
-    is_short, queries = work.scheduler == "balanced", list_queries(problem, work.queries)
+    is_short, queries = work.scheduler == "balanced", problem.list_queries(work.queries)
     if variant.spec.batch_invariant:  # The choice may follow only from whether a request is short.
         queries = short_queries(variant) if is_short else _MANY_QUERIES
     has_tensor_cores = variant.spec.dtype != "float32" and target.capability >= 80

@@ -52,14 +52,9 @@ def fields(variant: Variant, scheduler: Scheduler) -> tuple[Field, ...]:
     return *_FIELDS[scheduler], *tile_map.fields(variant)
 
 
-def list_queries(problem: Problem, queries: int) -> int:
-    """Of a request's `queries`, the most that can share a tile: with key_blocks, those that share a list."""
-    return min(queries, problem.lists.block_queries) if problem.lists else queries
-
-
 def count_row_tiles(variant: Variant, problem: Problem, queries: int, tile_rows: int) -> int:
     """The tiles of rows that a request with this many queries has on one KV head."""
-    together = list_queries(problem, queries)
+    together = problem.list_queries(queries)
     return ceil_div(together * variant.spec.gqa, tile_rows) * ceil_div(queries, max(together, 1))
 
 

@@ -30,7 +30,7 @@ def plan(variant: Variant, problem: Problem, target: Target) -> Plan:
         return Plan(())
     queries = min(problem.q_len, 1) if problem.weights == "last" else problem.q_len
     heads, rows = problem.batch * problem.kv_heads, queries * variant.spec.gqa
-    together = queries if variant.spec.batch_invariant else scheduler.list_queries(problem, queries)
+    together = queries if variant.spec.batch_invariant else problem.list_queries(queries)
     legal = general.schedules(variant, problem, target, together * variant.spec.gqa)
     schedule = next(each for each in legal if not each.method)  # There is no V to keep K for.
     row_tiles = scheduler.count_row_tiles(variant, problem, queries, schedule.rows)

@@ -38,7 +38,9 @@ def _options(arrays: Sequence[Any], values: Sequence[Any], keywords: dict[str, A
     """The operator's arguments from `arrays` on, by name. The dispatcher drops the last ones if they are defaults."""
     options = keywords | dict(zip(_NAMES[_NAMES.index("arrays") + 1 :], values, strict=False))
     # A program that an earlier release exported may have fewer arrays.
-    return options | {name: array for name, array in zip(_ARRAYS[: len(arrays)], arrays, strict=True) if array is not None}
+    return options | {
+        name: array for name, array in zip(_ARRAYS[: len(arrays)], arrays, strict=True) if array is not None
+    }
 
 
 def _run(
