@@ -158,22 +158,22 @@ def building(
         source_file, library = Path(folder, f"{name}.cpp"), Path(folder, f"{name}.so")
         source_file.write_bytes(source.encode())
         command += flags
-        objects = {str(Path(folder, f"{unit}.o")): f"-D{unit}" for unit in units or ("WHOLE",)}
-        compiles = [
-            stack.enter_context(_started([*command, macro, "-pipe", "-c", str(source_file), "-o", path]))
-            for path, macro in objects.items()
-        ]
+        macros = {Path(folder, f"{unit}.o"): [f"-D{unit}"] for unit in units} or {source_file.with_suffix(".o"): []}
+        compiles = {
+            path: stack.enter_context(_started([*command, *macro, "-pipe", "-c", str(source_file), "-o", str(path)]))
+            for path, macro in macros.items()
+        }
 
-        def finish(process: subprocess.Popen[str], result: str | Path) -> None:
+        def finish(process: subprocess.Popen[str], result: Path) -> None:
             status, output = _outcome(process)
-            if status != 0 or not os.path.exists(result):
+            if status != 0 or not result.exists():
                 outcome = f"timed out after {TIMEOUT_S:g} s" if status is None else "failed"
                 raise compile_failure(f"{compiler.command[0]} {outcome} on the {name} kernel", source, ".cpp", output)
 
         def wait() -> bytes:
-            for process, path in zip(compiles, objects, strict=True):
+            for path, process in compiles.items():
                 finish(process, path)
-            finish(stack.enter_context(_started([*command, *objects, *link, "-o", str(library)])), library)
+            finish(stack.enter_context(_started([*command, *map(str, compiles), *link, "-o", str(library)])), library)
             timer.close()
             return library.read_bytes()
 
