@@ -1,8 +1,10 @@
 """What users stored with earlier releases. The samples in tests/stored were written by those releases."""
 
+import copy
 import pickle
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -89,6 +91,25 @@ def test_an_upgraded_cache_keeps_its_subclass(tmp_path, monkeypatch):
     assert main(["upgrade", str(tmp_path / "old"), str(tmp_path / "new")]) == 0
     cache = pickle.loads((tmp_path / "new").read_bytes())
     assert type(cache) is subclass and cache.seq_lens.tolist() == [73, 63]
+
+
+def test_a_kernel_keeps_its_subclass_and_what_was_added(tmp_path, monkeypatch):
+    subclass = type("MyKern", (qgen.Kernel,), {"__module__": "qgen.ops.kernel"})
+    monkeypatch.setattr("qgen.ops.kernel.MyKern", subclass, raising=False)
+    old = (STORED / "kernel_v1.pickle").read_bytes().replace(b"Kernel", b"MyKern")
+    (tmp_path / "old").write_bytes(old.replace(b"_machine", b"nickname"))  # It stands for a user's attribute.
+    assert main(["upgrade", str(tmp_path / "old"), str(tmp_path / "new")]) == 0
+    assert main(["upgrade", str(tmp_path / "new"), str(tmp_path / "again")]) == 0
+    kernel = pickle.loads((tmp_path / "again").read_bytes())["kernel"]
+    for each in (kernel, copy.copy(kernel), copy.deepcopy(kernel), pickle.loads(pickle.dumps(kernel))):
+        assert type(each) is subclass and each.__reduce__()[2].keys() == {"nickname"}
+
+
+def test_an_upgrade_keeps_a_pickled_class(tmp_path):
+    (tmp_path / "old").write_bytes(pickle.dumps((partial(qgen.KVCache, "q4_0", 3, 1, 64), qgen.Kernel)))
+    assert main(["upgrade", str(tmp_path / "old"), str(tmp_path / "new")]) == 0
+    make_cache, kernel_class = pickle.loads((tmp_path / "new").read_bytes())
+    assert make_cache().seq_lens.tolist() == [0, 0, 0] and kernel_class is qgen.Kernel
 
 
 def test_a_subclass_may_take_no_arguments():

@@ -1,8 +1,9 @@
 """Reads the Kernels and KVCaches that qgen 0.1 pickled, and pickles them as this version does."""
 
+import operator
 import pickle
-from io import BufferedReader
-from typing import TYPE_CHECKING, Any
+from io import BufferedReader, BytesIO
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -10,6 +11,7 @@ import qgen
 from qgen.kvcache import io
 from qgen.kvcache.contents import Array
 from qgen.kvcache.geometry import Geometry
+from qgen.ops import kernel
 
 
 class Record:
@@ -20,7 +22,7 @@ class Record:
 
         def __getattr__(self, field: str) -> Any: ...
 
-    def __new__(cls, *arguments: Any) -> "Record":
+    def __new__(cls, *arguments: Any) -> Self:
         record = super().__new__(cls)
         record.arguments = arguments
         return record
@@ -30,8 +32,18 @@ class Record:
 
 
 class Kernel(Record):
+    stands_for = qgen.Kernel
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return qgen.Kernel, self.arguments or (self.spec, self.target)  # Only a current pickle gives arguments.
+        added = {name: value for name, value in vars(self).items() if name not in KERNEL_FIELDS}
+        return kernel._unpickle, (type(self), self.spec, self.target), added
+
+
+def current_kernel(cls: type[Kernel], spec: qgen.AttentionSpec, target: str) -> Kernel:
+    """A kernel that needs no upgrade passes through, and is not compiled."""
+    record = cls()
+    record.__setstate__({"spec": spec, "target": target})
+    return record
 
 
 class Pool(Record):
@@ -77,7 +89,7 @@ class KVCache(Record):
             "pages": np.array(pages, np.uint8).reshape(-1, self.kv_heads, layout.head_bytes),
         }
         cache = type(self).stands_for._restored(metadata, tensors, *self._place.arguments)
-        vars(cache).update({name: value for name, value in vars(self).items() if name not in GONE})
+        vars(cache).update({name: value for name, value in vars(self).items() if name not in CACHE_FIELDS})
         return cache.__reduce__()
 
     def _page(self, geometry: Geometry, b: int, slot: int, count: int) -> Array:
@@ -97,7 +109,18 @@ def current_cache(cls: type[KVCache], *stored: Any) -> qgen.KVCache:
     return cls.stands_for._restored(*stored)
 
 
-GONE = {"arguments", "_block", "_place", "_caller", "_requests", "_step", "_last_fingerprint", "_sealed", "_plain"}
+KERNEL_FIELDS = {"arguments", "spec", "target", "_variant", "_settled", "_replays", "_choose", "_machine"}
+CACHE_FIELDS = {
+    "arguments",
+    "_block",
+    "_place",
+    "_caller",
+    "_requests",
+    "_step",
+    "_last_fingerprint",
+    "_sealed",
+    "_plain",
+}
 FORMER = {
     ("qgen.kvcache.cache", "KVCache"): KVCache,
     ("qgen.kvcache.cache", "_unpickle"): current_cache,
@@ -107,6 +130,7 @@ FORMER = {
     ("qgen.kvcache.request", "Run"): Record,
     ("qgen.ops.pages", "PageWriter"): Record,
     ("qgen.ops.kernel", "Kernel"): Kernel,
+    ("qgen.ops.kernel", "_unpickle"): current_kernel,
     ("qgen.ops.replay", "Replays"): Record,
     ("qgen.codegen.plan", "choose_default"): Record,
 }
@@ -115,14 +139,23 @@ FORMER = {
 class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         found = FORMER.get((module, name)) or super().find_class(module, name)
-        if isinstance(found, type) and issubclass(found, qgen.KVCache):  # It is a user's subclass.
-            return type(name, (KVCache,), {"stands_for": found})
+        for stand_in in (Kernel, KVCache):
+            if isinstance(found, type) and issubclass(found, stand_in.stands_for):  # It is a user's subclass.
+                return type(name, (stand_in,), {"stands_for": found})
         return found
+
+
+class Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A pickle may hold a class itself, as in a `partial`. It gets the real one again."""
+        if not (isinstance(value, type) and issubclass(value, (Kernel, KVCache))):
+            return NotImplemented
+        return operator.getitem, ((value.stands_for,), 0)
 
 
 def upgraded(file: BufferedReader) -> bytes:
     """A file may hold several pickles, one after another."""
-    pickles: list[bytes] = []
-    while not pickles or file.peek(1):
-        pickles.append(pickle.dumps(Unpickler(file).load()))
-    return b"".join(pickles)
+    pickles = BytesIO()
+    while not pickles.tell() or file.peek(1):
+        Pickler(pickles).dump(Unpickler(file).load())
+    return pickles.getvalue()

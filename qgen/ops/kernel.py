@@ -26,6 +26,7 @@ from qgen.runtime.select import backend_named, select_backend
 _SETTLED = tuple(name for name, row in OPTIONS.items() if row.flag and not (row.c_type or row.axes or name == "params"))
 _FLAGGED = {row.flag: name for name, row in OPTIONS.items() if row.flag and (row.c_type or row.axes)}
 _SHAPED = ("dtype", "head_dim", "v_head_dim", "gqa", "k_format", "v_format", "k_dtype", "v_dtype", "params")
+_OWN = {"spec", "target", "_variant", "_settled", "_given", "_last_fitting", "_preferred", "_machine", "_backend_name"}
 
 
 def compile(spec: AttentionSpec, target: str = "cpu") -> "Kernel":
@@ -84,7 +85,8 @@ class Kernel:
         return f"Kernel({self.spec}, {self.target!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Kernel, (self.spec, self.target)
+        added = {name: value for name, value in vars(self).items() if name not in _OWN}  # by a user or a subclass
+        return _unpickle, (type(self), self.spec, self.target), added
 
     def _plan(self, phase: str) -> Plan:
         return plan_attention(self._variant, typical_problem(self._variant, phase), self._machine, self._preferred)
@@ -160,3 +162,10 @@ class Kernel:
                     f"the arguments have {name}={getattr(called, name)!r}, but the kernel's spec has "
                     f"{name}={getattr(compiled, name)!r}"
                 )
+
+
+def _unpickle(cls: type[Kernel], spec: AttentionSpec, target: str) -> Kernel:
+    """Pickles name this function, so it must stay."""
+    kernel = object.__new__(cls)  # A subclass's constructor may take other arguments.
+    Kernel.__init__(kernel, spec, target)
+    return kernel
