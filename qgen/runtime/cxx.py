@@ -29,6 +29,7 @@ _COMMON_FLAGS = (
     "-fno-math-errno", "-fno-strict-aliasing", "-fno-stack-protector", "-Wno-psabi",
     # g++ 12 may give a loop's addresses a null base. Its pure-const pass then misses the stores, and drops the call.
     "-fno-delete-null-pointer-checks",
+    "-Wno-unused-command-line-argument",  # The flags in CXX go to both the compiles and the link.
 )  # fmt: skip
 # The instruction set and the arithmetic are qgen's to choose. Its flags come after those of CXX and overrule them, but
 # for these, which have no opposite that every compiler takes.
@@ -158,11 +159,11 @@ def building(
         source_file, library = Path(folder, f"{name}.cpp"), Path(folder, f"{name}.so")
         source_file.write_bytes(source.encode())
         command += flags
-        macros = {Path(folder, f"{unit}.o"): [f"-D{unit}"] for unit in units} or {source_file.with_suffix(".o"): []}
-        compiles = {
-            path: stack.enter_context(_started([*command, *macro, "-pipe", "-c", str(source_file), "-o", str(path)]))
-            for path, macro in macros.items()
-        }
+        compiles = {}
+        for index, macro in enumerate([[f"-D{unit}"] for unit in units] or [[]]):
+            path = Path(folder, f"{index}.o")
+            arguments = [*macro, "-pipe", "-x", "c++", "-c", str(source_file), "-o", str(path)]
+            compiles[path] = stack.enter_context(_started([*command, *arguments]))
 
         def finish(process: subprocess.Popen[str], result: Path) -> None:
             status, output = _outcome(process)
@@ -173,7 +174,8 @@ def building(
         def wait() -> bytes:
             for path, process in compiles.items():
                 finish(process, path)
-            finish(stack.enter_context(_started([*command, *map(str, compiles), *link, "-o", str(library)])), library)
+            arguments = ["-x", "none", *map(str, compiles), *link, "-o", str(library)]  # CXX may name a language.
+            finish(stack.enter_context(_started([*command, *arguments])), library)
             timer.close()
             return library.read_bytes()
 

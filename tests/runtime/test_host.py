@@ -58,6 +58,8 @@ def bytes_of(tensor):
     "command",
     [
         f"g++ {' '.join(FLAGS)}",
+        "gcc -x c++",
+        pytest.param("clang++ -Werror -Wl,-O1", marks=pytest.mark.slow),
         *(pytest.param(f"{name} {flags}", marks=pytest.mark.slow) for name in ("g++", "clang++") for flags in FLAGS),
     ],
 )
