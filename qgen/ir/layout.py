@@ -42,6 +42,11 @@ class RowLayout:
         block = self.format.block
         return block if self.format.axis == "token" and isinstance(block, int) else 1
 
+    @property
+    def may_stay_rotated(self) -> bool:
+        """Whether V may be rounded to 16 bits in its own basis. A table's few values would err alike in every token."""
+        return self.format.rotate and not self.format.element.levels
+
     @cached_property
     def mean_block(self) -> int:
         """Tokens that share a mean; 0 if there is none."""

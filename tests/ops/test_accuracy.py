@@ -12,7 +12,7 @@ from qgen.ir.dtypes import FLOATS, NUMPY
 from qgen.reference.accuracy import BOUNDS, relative_error
 from tests.realistic import TRAITS, RealisticCase, assert_each_head_keeps_the_promise
 from tests.strategies import new_format
-from tests.support import BACKENDS, normal
+from tests.support import BACKENDS, needs_nvrtc, normal, wgmma_used
 
 AFFINE = ("affine4_g64", "affine4_g64")
 # Other tests compile these too.
@@ -35,6 +35,10 @@ def drawn_cases(dtype, formats, queries, keys):
 
 def unit_normal(queries=1, keys=600, dim=128):
     return RealisticCase((), queries=queries, keys=keys, dim=dim).arrays()
+
+
+def levels_that_round_down(dtype):
+    return [level + float(ml_dtypes.finfo(NUMPY[dtype]).eps) / 9 for level in (-0.875, -0.3125, 0.3125, 0.875)]
 
 
 def check(q, k, v, format, dtype="float16", backend="cpu", **options):
@@ -253,9 +257,7 @@ def test_a_million_keys_in_a_cache_on_the_cpu(monkeypatch, queries):
     ],
 )
 def test_the_rounding_of_a_tables_levels_does_not_add_up(dtype, arguments, backend):
-    # Every level rounds down.
-    levels = np.array([-0.875, -0.3125, 0.3125, 0.875]) + float(ml_dtypes.finfo(NUMPY[dtype]).eps) / 9
-    format = new_format(element=levels.tolist(), scale="float16", **arguments)
+    format = new_format(element=levels_that_round_down(dtype), scale="float16", **arguments)
     q, k, v = (x.astype(NUMPY[dtype]) for x in unit_normal(keys=1536, dim=64))
     assert_each_head_keeps_the_promise(backend, q, k, reference.quantize(v, format))
 
@@ -265,3 +267,34 @@ def test_a_table_under_a_few_scales_rounds_as_in_plain_attention(backend):
     format = new_format(element=[-0.9, -0.31, 0.33, 0.91], scale="e4m3", block=16, gain=1 / 3)
     q, k, v = (x.astype(NUMPY["bfloat16"]) for x in unit_normal(keys=4096, dim=64))
     assert_each_head_keeps_the_promise(backend, q, k, reference.quantize(v, format))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_table_under_one_scale_rounds_as_in_plain_attention(backend):
+    format = qgen.formats.codebook([-0.99366719, -0.31028154, 0.31614858, 1.01301467], block=32)
+    q, k, v = (x.astype(NUMPY["bfloat16"]) for x in unit_normal(keys=4096, dim=64))
+    v = reference.quantize(v, format)
+    v.codes.view("u1")[:] = np.random.default_rng(4).integers(0, 256, v.codes.view("u1").shape)
+    v.scales[:] = 1.546875
+    assert_each_head_keeps_the_promise(backend, q, k, v)
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype", "dim"),
+    [
+        ("cpu", "bfloat16", 64),
+        pytest.param("sim", "bfloat16", 64, marks=needs_nvrtc),
+        pytest.param("cuda", "bfloat16", 64, marks=pytest.mark.gpu),
+        *(
+            pytest.param(backend, dtype, dim, marks=[needs_nvrtc, pytest.mark.slow])
+            for backend in ("sim", "sim:sm_90a")
+            for dtype, dim in (("bfloat16", 128), ("float16", 192), ("float16", 256))
+        ),
+    ],
+)
+def test_prefill_does_not_round_a_rotated_tables_levels(backend, dtype, dim):
+    format = new_format(element=levels_that_round_down(dtype), scale="e8m0", block="row", rotate=True)
+    q, k, v = (x.astype(NUMPY[dtype]) for x in unit_normal(queries=40, keys=512, dim=dim))
+    with wgmma_used() as used:
+        assert_each_head_keeps_the_promise(backend, q, k, reference.quantize(v, format))
+    assert bool(used) == backend.endswith("sm_90a")

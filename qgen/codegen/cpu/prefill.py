@@ -17,7 +17,8 @@ def methods(variant: Variant, target: Target) -> tuple[str, ...]:
     """The best comes first."""
     if not any(may_round(variant, target)):
         return ("float32",)
-    dot = ("bfloat16",) if variant.spec.dtype == "bfloat16" and "bf16" in target.features else ()
+    may_round_v = variant.v.may_stay_rotated or not variant.v.format.rotate
+    dot = ("bfloat16",) if variant.spec.dtype == "bfloat16" and "bf16" in target.features and may_round_v else ()
     is_wide = variant.k.width + variant.v.width >= _LEAST_WORD_CHANNELS
     return (*dot, "words", "float32") if is_wide else (*dot, "float32", "words")
 

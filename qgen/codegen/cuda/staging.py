@@ -81,10 +81,9 @@ def _route(layout: RowLayout, dtype: str) -> str:
         return "widened" if format.is_plain and format.element.name != dtype else "unscaled"
     if format.element.is_integer and layout.scale_type == dtype and format.gain == 1:
         return "stored"
-    if format.element.levels and layout.scale_bytes == 1:
-        return "widened"  # Such values are few, so their errors add up. They must be those of plain attention.
-    # Rounding both a scale and a bias would err by several times a value's own rounding.
-    return "widened" if format.bias or format.element.name == "e5m2" else "converted"
+    # Rounding both a scale and a bias would err by several times a value's own rounding. A level that is rounded before
+    # it is scaled would err alike in every token.
+    return "widened" if format.bias or format.element.levels or format.element.name == "e5m2" else "converted"
 
 
 def _key_route(layout: RowLayout, dtype: str, step_channels: int) -> str:

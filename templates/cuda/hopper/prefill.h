@@ -39,7 +39,7 @@ INLINE void consume(const Args& args, const Split& split, HopperShared<C>& share
   consumer.template attend<C>();
 //% if has.rotation
   if constexpr (Routed<typename C::V, true>::IS_INTERLEAVED) deinterleave(consumer.rows);
-  if constexpr (C::V::IS_ROTATED) Basis<typename C::V, 2, 4>::rotate_rows_back(consumer.rows);
+  if constexpr (STAYS_ROTATED<C>) Basis<typename C::V, 2, 4>::rotate_rows_back(consumer.rows);
 //% else
   static_assert(!Routed<typename C::V, true>::IS_INTERLEAVED && !C::V::IS_ROTATED);
 //% endif
