@@ -1063,11 +1063,12 @@ INLINE void load_q(Floats* q, const Args& args, const RowTile& tile, int row, fl
 
 // ---- Matrix products in registers (cpu/gemm.h)
 //
-// A Dot says what a lane of an operand holds: DEPTH values, which one instruction multiplies and adds together.
+// A Dot says what a lane of an operand holds: DEPTH values, which one instruction multiplies and adds together. It
+// may need SCRATCH registers for that.
 
 struct Float32Dot {
   using Sums = Floats;
-  static constexpr int DEPTH = 1;
+  static constexpr int DEPTH = 1, SCRATCH = 0;
   static INLINE Floats broadcast(const float* x) { return splat(*x); }
   static INLINE Floats pack(const Floats* x) { return *x; }
   static INLINE void add(Floats& sum, Floats a, Floats b) { add_product(sum, a, b); }
@@ -1083,22 +1084,26 @@ struct BFloat16Dot : Float32Dot {
 
   static INLINE void add(Floats& sum, Floats a, Floats b) { asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); }
 };
-// A fragment is the part of a product that is in registers: a few vectors of rows, by this many columns.
-constexpr int COLUMNS = min(REGISTERS / 4, LANES);
+// A fragment is the part of a product that is in registers: up to this many vectors of rows, by this many columns.
+constexpr int FRAGMENT_VECTORS = 3, COLUMNS = min(REGISTERS / 4, LANES);
 
 // sums[n][i] += a[n][step] * b[i * ACROSS + step * ALONG], for each step from `begin` up to `end`. They go in twos.
 template <class Dot, int ACROSS, int ALONG, int VECTORS, int LENGTH>
 INLINE void gemm(typename Dot::Sums (&sums)[VECTORS][COLUMNS], const Floats (*a)[LENGTH], const float* b, int begin,
                  int end) {
+  // A vector of `a` that finds no register is read anew for each column, which costs no instruction.
+  constexpr int HELD = min(VECTORS, REGISTERS - VECTORS * COLUMNS - 1 - Dot::SCRATCH);
   const Floats *rows = *a + begin, *const last = *a + end;
   b += begin * ALONG;
   do {
     UNROLL for (int step = 0; step < 2; step++) {
-      Floats x[VECTORS];
-      UNROLL for (int n = 0; n < VECTORS; n++) x[n] = rows[n * LENGTH + step];
+      Floats x[HELD];
+      UNROLL for (int n = 0; n < HELD; n++) x[n] = rows[n * LENGTH + step];
       UNROLL for (int i = 0; i < COLUMNS; i++) {
         const Floats y = Dot::broadcast(b + i * ACROSS + step * ALONG);
-        UNROLL for (int n = 0; n < VECTORS; n++) Dot::add(sums[n][i], x[n], y);
+        UNROLL for (int n = 0; n < HELD; n++) Dot::add(sums[n][i], x[n], y);
+        if constexpr (HELD < VECTORS)
+          UNROLL for (int n = HELD; n < VECTORS; n++) Dot::add_from(sums[n][i], rows + n * LENGTH + step, y);
       }
     }
     b += 2 * ALONG;
@@ -1525,22 +1530,18 @@ struct Products {
 
   typename C::QK qk;
   typename C::PV pv;
-  RowScores<C> scores[C::FRAGMENT_VECTORS];  // The softmax turns them into weights, in place.
-
-  NOINLINE void start(const Args& args, const RowTile& tile, bool may_round) {
-    qk.start(args, tile, may_round), pv.start(ceil_div(tile.rows, LANES), may_round);
-  }
+  RowScores<C> scores[FRAGMENT_VECTORS];  // The softmax turns them into weights, in place.
 
   NOINLINE void load(const KRows& k, const VRows& v, Span tokens) { qk.load(k, tokens), pv.load(v, tokens, qk); }
 
   NOINLINE void multiply_keys(int first, int count, Span tokens, const KRows* ahead) {
-    with_constant<C::FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA {
+    with_constant<FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA {
       qk.template multiply<n.VALUE>(scores, first, tokens, ahead);
     });
   }
 
   NOINLINE void multiply_values(const Floats* rescale, int first, int count, Span tokens, const VRows* ahead) {
-    with_constant<C::FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA {
+    with_constant<FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA {
       pv.template multiply<n.VALUE>(scores, rescale, first, tokens, ahead);
     });
   }
@@ -1553,7 +1554,7 @@ struct Prefill {
   using V = typename C::V;
   using Tile = typename KeyTiles<C, Along::ROWS>::Tile;
   static constexpr int TASKS_PER_THREAD = 2, INVARIANT_SPLITS = 1;
-  static constexpr int ROW_VECTORS = C::ROWS / LANES, FRAGMENT_VECTORS = C::FRAGMENT_VECTORS;
+  static constexpr int ROW_VECTORS = C::ROWS / LANES;
 
   Products<C> products;
   Floats row_max[ROW_VECTORS], row_sum[ROW_VECTORS];
@@ -1586,7 +1587,7 @@ struct Prefill {
     };
     const Tile* next = locate_next();
     if (!*next) return false;
-    start(args, tile), products.start(args, tile, may_round);
+    start(args, tile), products.qk.start(args, tile, may_round), products.pv.start(vectors, may_round);
     while (*next) {
       const Tile& keys = *next;
       if (const Span tokens = tokens_seen(keys, 0, vectors); tokens.begin < tokens.end)
@@ -1594,8 +1595,8 @@ struct Prefill {
       adjuster.set_keys(args, tile, keys);
       next = locate_next();
 
-      for (int first = 0; first < vectors; first += FRAGMENT_VECTORS) {
-        const int count = min(FRAGMENT_VECTORS, vectors - first);
+      for (int first = 0, count; first < vectors; first += count) {
+        count = vectors - first == 4 ? 2 : min(FRAGMENT_VECTORS, vectors - first);  // A lone vector is the slowest.
         const Span tokens = tokens_seen(keys, first, first + count);
         if (tokens.begin == tokens.end) continue;
         const bool prefetches = *next && first + count == vectors;
@@ -1724,7 +1725,6 @@ struct Config : Source {
   static constexpr int KEYS = 128;
   static constexpr int ALIGN = key_alignment<Source>(KEYS);
   static constexpr bool PREFETCHES = true;
-  static constexpr int FRAGMENT_VECTORS = 3;
   using Dot = BFloat16Dot;
   using QK = FloatTileQK<Config>;
   using PV = FloatTilePV<Config>;

@@ -22,8 +22,6 @@ struct Products {
   typename C::PV pv;
   Scores<C> scores[C::ROWS];  // The softmax turns them into weights, in place.
 
-  NOINLINE void start(const Args& args, const RowTile& tile) { qk.start(args, tile), pv.start(tile.rows); }
-
   NOINLINE void multiply_keys(int rows, const KRows& k, int vectors, const VRows& ahead) {
     qk.multiply(scores, rows, k, vectors, ${"NothingAhead{}" if spec.v_in_k else "ahead"});
   }
@@ -51,7 +49,7 @@ struct Decode {
     auto* keys = tiles.next(walk);
     if (!*keys) return clear(partials, tile.rows);
     k.locate(args, tile, *keys, C::k(args, tile));
-    products.start(args, tile);
+    products.qk.start(args, tile), products.pv.start(tile.rows);
     adjuster.set_rows(args, tile);
     for (int row = 0; row < tile.rows; row++) softmax[row].start();
 

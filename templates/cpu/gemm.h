@@ -1,11 +1,12 @@
 /*# Needs cpu/vector.h. #*/
 // ---- Matrix products in registers (cpu/gemm.h)
 //
-// A Dot says what a lane of an operand holds: DEPTH values, which one instruction multiplies and adds together.
+// A Dot says what a lane of an operand holds: DEPTH values, which one instruction multiplies and adds together. It
+// may need SCRATCH registers for that.
 
 struct Float32Dot {
   using Sums = Floats;
-  static constexpr int DEPTH = 1;
+  static constexpr int DEPTH = 1, SCRATCH = 0;
   static INLINE Floats broadcast(const float* x) { return splat(*x); }
   static INLINE Floats pack(const Floats* x) { return *x; }
   static INLINE void add(Floats& sum, Floats a, Floats b) { add_product(sum, a, b); }
@@ -25,22 +26,26 @@ struct BFloat16Dot : Float32Dot {
 };
 //% endif
 
-// A fragment is the part of a product that is in registers: a few vectors of rows, by this many columns.
-constexpr int COLUMNS = min(REGISTERS / 4, LANES);
+// A fragment is the part of a product that is in registers: up to this many vectors of rows, by this many columns.
+constexpr int FRAGMENT_VECTORS = 3, COLUMNS = min(REGISTERS / 4, LANES);
 
 // sums[n][i] += a[n][step] * b[i * ACROSS + step * ALONG], for each step from `begin` up to `end`. They go in twos.
 template <class Dot, int ACROSS, int ALONG, int VECTORS, int LENGTH>
 INLINE void gemm(typename Dot::Sums (&sums)[VECTORS][COLUMNS], const Floats (*a)[LENGTH], const float* b, int begin,
                  int end) {
+  // A vector of `a` that finds no register is read anew for each column, which costs no instruction.
+  constexpr int HELD = min(VECTORS, REGISTERS - VECTORS * COLUMNS - 1 - Dot::SCRATCH);
   const Floats *rows = *a + begin, *const last = *a + end;
   b += begin * ALONG;
   do {
     UNROLL for (int step = 0; step < 2; step++) {
-      Floats x[VECTORS];
-      UNROLL for (int n = 0; n < VECTORS; n++) x[n] = rows[n * LENGTH + step];
+      Floats x[HELD];
+      UNROLL for (int n = 0; n < HELD; n++) x[n] = rows[n * LENGTH + step];
       UNROLL for (int i = 0; i < COLUMNS; i++) {
         const Floats y = Dot::broadcast(b + i * ACROSS + step * ALONG);
-        UNROLL for (int n = 0; n < VECTORS; n++) Dot::add(sums[n][i], x[n], y);
+        UNROLL for (int n = 0; n < HELD; n++) Dot::add(sums[n][i], x[n], y);
+        if constexpr (HELD < VECTORS)
+          UNROLL for (int n = HELD; n < VECTORS; n++) Dot::add_from(sums[n][i], rows + n * LENGTH + step, y);
       }
     }
     b += 2 * ALONG;

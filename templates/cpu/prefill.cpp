@@ -25,22 +25,18 @@ struct Products {
 
   typename C::QK qk;
   typename C::PV pv;
-  RowScores<C> scores[C::FRAGMENT_VECTORS];  // The softmax turns them into weights, in place.
-
-  NOINLINE void start(const Args& args, const RowTile& tile, bool may_round) {
-    qk.start(args, tile, may_round), pv.start(ceil_div(tile.rows, LANES), may_round);
-  }
+  RowScores<C> scores[FRAGMENT_VECTORS];  // The softmax turns them into weights, in place.
 
   NOINLINE void load(const KRows& k, const VRows& v, Span tokens) { qk.load(k, tokens), pv.load(v, tokens, qk); }
 
   NOINLINE void multiply_keys(int first, int count, Span tokens, const KRows* ahead) {
-    with_constant<C::FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA {
+    with_constant<FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA {
       qk.template multiply<n.VALUE>(scores, first, tokens, ahead);
     });
   }
 
   NOINLINE void multiply_values(const Floats* rescale, int first, int count, Span tokens, const VRows* ahead) {
-    with_constant<C::FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA {
+    with_constant<FRAGMENT_VECTORS>(count, [&](auto n) INLINE_LAMBDA {
       pv.template multiply<n.VALUE>(scores, rescale, first, tokens, ahead);
     });
   }
@@ -53,7 +49,7 @@ struct Prefill {
   using V = typename C::V;
   using Tile = typename KeyTiles<C, Along::ROWS>::Tile;
   static constexpr int TASKS_PER_THREAD = 2, INVARIANT_SPLITS = 1;
-  static constexpr int ROW_VECTORS = C::ROWS / LANES, FRAGMENT_VECTORS = C::FRAGMENT_VECTORS;
+  static constexpr int ROW_VECTORS = C::ROWS / LANES;
 
   Products<C> products;
   Floats row_max[ROW_VECTORS], row_sum[ROW_VECTORS];
@@ -86,7 +82,7 @@ struct Prefill {
     };
     const Tile* next = locate_next();
     if (!*next) return false;
-    start(args, tile), products.start(args, tile, may_round);
+    start(args, tile), products.qk.start(args, tile, may_round), products.pv.start(vectors, may_round);
     while (*next) {
       const Tile& keys = *next;
       if (const Span tokens = tokens_seen(keys, 0, vectors); tokens.begin < tokens.end)
@@ -94,8 +90,8 @@ struct Prefill {
       adjuster.set_keys(args, tile, keys);
       next = locate_next();
 
-      for (int first = 0; first < vectors; first += FRAGMENT_VECTORS) {
-        const int count = min(FRAGMENT_VECTORS, vectors - first);
+      for (int first = 0, count; first < vectors; first += count) {
+        count = vectors - first == 4 ? 2 : min(FRAGMENT_VECTORS, vectors - first);  // A lone vector is the slowest.
         const Span tokens = tokens_seen(keys, first, first + count);
         if (tokens.begin == tokens.end) continue;
         const bool prefetches = *next && first + count == vectors;
@@ -192,7 +188,6 @@ struct ${prefix}Config : ${prefix}Source {
   static constexpr int KEYS = ${schedule.keys};
   static constexpr int ALIGN = key_alignment<${prefix}Source>(KEYS);
   static constexpr bool PREFETCHES = ${schedule.stages > 0};
-  static constexpr int FRAGMENT_VECTORS = ${fragment_vectors};
   using Dot = ${"BFloat16Dot" if schedule.method == "bfloat16" else "Float32Dot"};
 //% for role, method in products.items()
   using ${role} = ${method}Tile${role}<${prefix}Config>;

@@ -9,8 +9,14 @@ constexpr float WORD = 32700;  // A little of the range is left for what roundin
 
 struct WordDot {
   using Sums = Ints;
+  static constexpr int SCRATCH = 1;
   static INLINE Floats broadcast(const float* pair) { return Floats(load_repeated<1>(pair)); }
   static INLINE void add(Ints& sum, Floats a, Floats b) { add_products(sum, Uints(a), Uints(b)); }
+
+  static INLINE void add_from(Ints& sum, const Floats* a, Floats b) {
+    Ints products;
+    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+" VREG(sum), "=" VREG(products) : VREG(b), "m"(*a));
+  }
 };
 
 // Values that are alike would round the same way, and their errors would add up. So each of 64 neighbours is raised by

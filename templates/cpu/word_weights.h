@@ -47,7 +47,8 @@ struct WordWeights {
     Floats set_offsets[AT_ONCE], set_drifts[AT_ONCE];
     NO_UNROLL for (int first = 0; first < SETS; first += LANES) {
       const Grid grids = load_limbs(weights, dequantizer, first, vectors, limb);
-      NO_UNROLL for (int i = 0; i < sets_from(first); i++) {
+      const int count = sets_from(first);
+      NO_UNROLL for (int i = 0; i < count; i++) {
         const unsigned set = first + i, block = block_of(set);
         const Floats *x = limbs[i], *row = weights[set / BLOCKS];
         const Grid grid = grids.of_lane(i);
@@ -81,7 +82,8 @@ struct WordWeights {
     Floats sums[SET_VECTORS];
     NO_UNROLL for (int first = r * BLOCKS / LANES * LANES; first < (r + 1) * BLOCKS; first += LANES) {
       const Grid grids = load_limbs(weights, dequantizer, first, vectors, limb);
-      NO_UNROLL for (int i = max(r * BLOCKS - first, 0); i < min((r + 1) * BLOCKS - first, AT_ONCE); i++) {
+      const int end = min((r + 1) * BLOCKS - first, AT_ONCE);
+      NO_UNROLL for (int i = max(r * BLOCKS - first, 0); i < end; i++) {
         const Grid grid = grids.of_lane(i);
         Floats residues = {};
         NO_UNROLL for (int v = 0; v < vectors; v++) residues += absolute(grid.residue(limbs[i][v]));
@@ -139,9 +141,10 @@ struct WordWeights {
 
   // Fills `limbs` with what a limb must hold of the sets from `first` on, and returns their grids.
   NOINLINE Grid load_limbs(const Scores<C>* weights, const Scales& dequantizer, int first, int vectors, int limb) {
+    const int count = sets_from(first);
     Ints magnitudes[AT_ONCE];
-    for (int i = sets_from(first); i < AT_ONCE; i++) magnitudes[i] = Ints{};
-    NO_UNROLL for (int i = 0; i < sets_from(first); i++) {
+    for (int i = count; i < AT_ONCE; i++) magnitudes[i] = Ints{};
+    NO_UNROLL for (int i = 0; i < count; i++) {
       const unsigned set = first + i;
       const Floats *row = weights[set / BLOCKS], *scales = dequantizer.scales[block_of(set)];
       const auto scaled = [=](int64 v) INLINE_LAMBDA { return V::HAS_SCALE ? row[v] * scales[v] : row[v]; };
@@ -150,7 +153,7 @@ struct WordWeights {
     for (;; limb--) {
       const Grid grids = Grid::under(by_set(magnitudes, [](Ints a, Ints b) INLINE_LAMBDA { return maximum(a, b); }));
       if (__builtin_expect(limb == 0, true)) return grids;
-      NO_UNROLL for (int i = 0; i < sets_from(first); i++) {
+      NO_UNROLL for (int i = 0; i < count; i++) {
         const Grid grid = grids.of_lane(i);
         magnitudes[i] = fill(limbs[i], vectors, [&](int64 v) INLINE_LAMBDA { return grid.residue(limbs[i][v]); });
       }

@@ -1,4 +1,5 @@
 import re
+import subprocess
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -43,6 +44,15 @@ def test_the_name_of_a_format_is_not_in_its_source():
     format = qgen.Format(name="my_own_name", element=[-3.0, -0.25, 0.5, 7.0])
     source = generate.attention("avx2", "decode", format)
     assert "// K         table2\n" in source and "my_own_name" not in source
+
+
+@pytest.mark.parametrize("phase", ["decode", "prefill"])
+def test_a_cpu_source_builds_whole_and_with_no_warning(phase, tmp_path):
+    target = host.host_target()
+    command = [*cxx.find_compiler().command, *cxx.compile_flags(target, exact=False), "-O0", "-Werror", "-x", "c++"]
+    source = generate.attention(target.arch, phase, "affine4_g64")
+    result = subprocess.run([*command, "-c", "-", "-o", tmp_path / "o"], input=source, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def unreachable_share(source):

@@ -44,12 +44,13 @@ def schedules(variant: Variant, target: Target) -> tuple[Schedule, ...]:
 
 @lru_cache(maxsize=1024)
 def module(variant: Variant, target: Target, schedule: Schedule) -> Module:
-    has_words = schedule.method == "words"
-    qk, pv = ("Word" if has_words and may else "Float" for may in may_round(variant, target))
+    qk, pv = ("Word" if schedule.method == "words" and may else "Float" for may in may_round(variant, target))
     whole = variant.module(
-        "prefill", "cpu/prefill.cpp", target, *SERVED_QUERIES, schedule=schedule,
+        "prefill",
+        "cpu/prefill.cpp",
+        target,
+        *SERVED_QUERIES,
+        schedule=schedule,
         products={"QK": qk, "PV": pv},
-        # A product of words passes through a register of its own.
-        fragment_vectors=2 if has_words and target.vector_registers == 16 else 3,
-    )  # fmt: skip
+    )
     return replace(whole, units=UNITS)
