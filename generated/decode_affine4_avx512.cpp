@@ -1027,27 +1027,34 @@ struct TokenRows {
   int64 strides[2];
 
   template <class AnyTensor>
-  NOINLINE void locate(const Args& args, const RowTile& tile, const Keys<C>& keys, const AnyTensor& tensor) {
+  NOINLINE void locate(const Args& args, const RowTile& tile, const Keys<C>& keys, const AnyTensor& stored) {
     static const char ZEROS[F::ROW_BYTES] = {};
     using Addresses = Vec<int64>;
     constexpr int STEP = LENGTH<Addresses>;
     present = keys.present, key_count = keys.count;
     if (has_gaps())
       for (int token = 0; token < C::KEYS; token += STEP) store(codes + token, int64(ZEROS) + Addresses{});
-    page_count = 0;
+    const AnyTensor tensor = stored;  // No store can change these copies, so their strides stay in registers.
+    const RowTile own_tile = tile;
+    const int runs = page_count = keys.run_count;
 
-    for (int index = 0; index < keys.run_count; index++) {
+    // A prefetch waits for its address to be translated. In so short a loop, the runs' TLB misses overlap.
+    if constexpr (Spec::KEY_BLOCKS || C::PAGED)
+      for (int index = 0; index < runs; index++) {
+        const Rows rows = rows_at<F>(args, own_tile, tensor, keys.runs[index].place).codes;
+        __builtin_prefetch(rows.first), __builtin_prefetch(rows.first + (keys.runs[index].count - 1) * rows.stride);
+      }
+
+    for (int index = 0; index < runs; index++) {
       const int token = keys.runs[index].token, count = keys.runs[index].count;
-      const RunRows run = rows_at<F>(args, tile, tensor, keys.runs[index].place);
+      const RunRows run = rows_at<F>(args, own_tile, tensor, keys.runs[index].place);
       const int64 row = int64(run.codes.first), stride = run.codes.stride;
-      if constexpr (Spec::KEY_BLOCKS || C::PAGED)  // Touched together, the runs' TLB misses can overlap.
-        __builtin_prefetch(run.codes.first), __builtin_prefetch(run.codes.first + (count - 1) * stride);
       Addresses rows = row + by_lane<Addresses>([](int i) { return i; }) * stride;
       int i = 0;
       for (; i + STEP <= count; i += STEP, rows += STEP * stride) store(codes + token + i, rows);
       for (; i < count; i++) store(codes + token + i, row + i * stride);
       if constexpr (F::HAS_SCALE && !F::RECORD_BYTES) {
-        Page& page = pages[page_count++];
+        Page& page = pages[index];
         page.token = token, page.count = count;
         page.rows[0] = prefetch_rows<F::SCALES_PER_ROW * F::SCALE_BYTES, F::TOKEN_BLOCK>(run.scales, count);
         strides[0] = run.scales.stride;
