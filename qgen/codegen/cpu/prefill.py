@@ -45,12 +45,6 @@ def schedules(variant: Variant, target: Target) -> tuple[Schedule, ...]:
 @lru_cache(maxsize=1024)
 def module(variant: Variant, target: Target, schedule: Schedule) -> Module:
     qk, pv = ("Word" if schedule.method == "words" and may else "Float" for may in may_round(variant, target))
-    whole = variant.module(
-        "prefill",
-        "cpu/prefill.cpp",
-        target,
-        *SERVED_QUERIES,
-        schedule=schedule,
-        products={"QK": qk, "PV": pv},
-    )
+    products = {"QK": qk, "PV": pv}
+    whole = variant.module("prefill", "cpu/prefill.cpp", target, *SERVED_QUERIES, schedule=schedule, products=products)
     return replace(whole, units=UNITS)
