@@ -103,6 +103,12 @@ def test_decode_and_prefill_match_the_reference(backend, heads):
 
 
 @needs_nvrtc
+def test_many_rows_over_a_narrow_head():
+    q, k, _ = make_qkv("float32", "float32", heads=(20, 1), dims=(32, 32))
+    assert_latent_matches("sim", q, k, 16)
+
+
+@needs_nvrtc
 @pytest.mark.parametrize(("heads", "dtype"), [(4, "f2"), (40, "f2"), pytest.param(4, "f4", marks=slow)])
 def test_a_gpu_asks_for_each_row_of_codes_once(heads, dtype):
     q, k = small(heads=heads)

@@ -42,6 +42,7 @@ def _schedules(variant: Variant, target: Target, most_rows: int) -> tuple[Schedu
         for warps in ((8, 4) if rows > _FEW_ROWS else (4, 8))
         for keys in ((32, 64) if method else (64, 32, 128))
         if warps <= rows <= min(8 * warps, most_rows) and rows // warps * lane_channels <= _MAX_ACCUMULATORS
+        if keys * _channels(variant) >= warps * WARP_SIZE * vectors.VECTOR  # Each thread has a vector to load.
     )
     fitting = (each for each in candidates if shared_bytes(variant, each) <= target.shared_bytes_per_block)
     return tuple(each for each in fitting if divides_pages(variant, each.keys))
