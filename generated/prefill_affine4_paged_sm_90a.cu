@@ -2077,7 +2077,7 @@ struct ValuesNote {
   bool is_shrunk;  // The tile was multiplied by SHRINK.
 };
 
-template <class S> constexpr bool STAYS_ROTATED = S::V::IS_ROTATED && false;
+template <class S> constexpr bool STAYS_ROTATED = S::V::IS_ROTATED && true;
 template <class S> constexpr bool MAY_SHRINK = STAYS_ROTATED<S> && Spec::Q_TYPE == Type::FLOAT16;
 
 template <class C>

@@ -43,9 +43,9 @@ class RowLayout:
         return block if self.format.axis == "token" and isinstance(block, int) else 1
 
     @property
-    def may_stay_rotated(self) -> bool:
-        """Whether V may be rounded to 16 bits in its own basis. A table's few values would err alike in every token."""
-        return self.format.rotate and not self.format.element.levels
+    def is_rotated_table(self) -> bool:
+        """Such a V is turned back before it is rounded to 16 bits, since its levels would err alike in every token."""
+        return self.format.rotate and bool(self.format.element.levels)
 
     @cached_property
     def mean_block(self) -> int:

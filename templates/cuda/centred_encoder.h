@@ -58,7 +58,7 @@ struct CentredBlock {
     NO_UNROLL for (int first = warp_index() * WARP_SIZE / F::LANES; first < span.tokens; first += THREADS / F::LANES) {
       const int token = first + lane_index() / F::LANES, at = min(token, span.tokens - 1);
       const RowSpan<F> own{shared.rows[at], span.codes + at * code_stride, reinterpret_cast<char*>(shared.scales + at),
-                        nullptr, token < span.tokens, span.tensor_scale};
+                           nullptr, token < span.tokens, span.tensor_scale};
       ChannelBlock<F> row({own, F::WIDTH, 0});
       rotate(row.fragment, row.held);
       UNROLL for (int v = 0; v < F::VECTORS; ++v)

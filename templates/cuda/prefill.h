@@ -15,7 +15,7 @@
 template <class C>
 struct PrefillShared {
   static constexpr int K_STEPS = ceil_div(Spec::HEAD_DIM, 16), V_STEPS = WarpRows<C>::V_STEPS;
-  static constexpr bool IS_OUTPUT_ROTATED = C::V::IS_ROTATED && C::V_PARTS == 1 && ${v.may_stay_rotated};
+  static constexpr bool IS_OUTPUT_ROTATED = C::V::IS_ROTATED && C::V_PARTS == 1 && ${not v.is_rotated_table};
   static constexpr int V_CHANNELS = 16 * V_STEPS * C::V_PARTS;
   static constexpr int K_CHANNELS = max(16 * K_STEPS, Spec::V_IN_K ? V_CHANNELS : 0);
   using KLoad = TileLoad<C, typename C::KReader, K_CHANNELS, C::COPIES_K, C::K::IS_ROTATED>;

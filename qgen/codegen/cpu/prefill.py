@@ -17,8 +17,8 @@ def methods(variant: Variant, target: Target) -> tuple[str, ...]:
     """The best comes first."""
     if not any(may_round(variant, target)):
         return ("float32",)
-    may_round_v = variant.v.may_stay_rotated or not variant.v.format.rotate
-    dot = ("bfloat16",) if variant.spec.dtype == "bfloat16" and "bf16" in target.features and may_round_v else ()
+    has_dot = variant.spec.dtype == "bfloat16" and "bf16" in target.features
+    dot = ("bfloat16",) if has_dot and not variant.v.is_rotated_table else ()
     is_wide = variant.k.width + variant.v.width >= _LEAST_WORD_CHANNELS
     return (*dot, "words", "float32") if is_wide else (*dot, "float32", "words")
 

@@ -91,7 +91,7 @@ def _loads(variant: Variant, schedule: Schedule, aligned: bool) -> list[list[Loa
     room = _registers(variant, schedule, aligned).producer - _PRODUCER_OVERHEAD
 
     def load(layout: RowLayout, is_key: bool, is_aligned: bool, its_room: int) -> Load:
-        rotates_back = layout.format.rotate and (is_key or not layout.may_stay_rotated)
+        rotates_back = layout.format.rotate if is_key else layout.is_rotated_table
         # Given two rows to turn back at once, ptxas interleaves them and spills.
         runs = (1 if rotates_back else schedule.keys // _PASS_KEYS) * layout.width // _PANEL
         ahead = min(max(its_room // run_registers(layout, is_aligned), 1), runs)
@@ -100,7 +100,7 @@ def _loads(variant: Variant, schedule: Schedule, aligned: bool) -> list[list[Loa
 
     loads = []
     for (k, v), is_aligned in vectors.sources(variant, aligned):
-        each = (room - max(_rotation_registers(k), 0 if v.may_stay_rotated else _rotation_registers(v))) // 2
+        each = (room - max(_rotation_registers(k), _rotation_registers(v) if v.is_rotated_table else 0)) // 2
         loads.append([load(k, True, is_aligned, each), load(v, False, is_aligned, each)])
     return loads
 

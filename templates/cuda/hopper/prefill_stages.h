@@ -5,7 +5,7 @@ struct ValuesNote {
   bool is_shrunk;  // The tile was multiplied by SHRINK.
 };
 
-template <class S> constexpr bool STAYS_ROTATED = S::V::IS_ROTATED && ${v.may_stay_rotated};
+template <class S> constexpr bool STAYS_ROTATED = S::V::IS_ROTATED && ${not v.is_rotated_table};
 template <class S> constexpr bool MAY_SHRINK = STAYS_ROTATED<S> && Spec::Q_TYPE == Type::FLOAT16;
 
 template <class C>
