@@ -233,5 +233,5 @@ class CacheMachine(RuleBasedStateMachine):
 )
 def test_cache_follows_its_model(formats, is_long, backend):
     machine = type("Machine", (CacheMachine,), {"backend": backend, "formats": formats})
-    examples, steps = (25 + 55 * is_long, 25) if backend == "cpu" else (3 + 7 * is_long, 14)
+    examples, steps = (40 + 40 * is_long, 25) if backend == "cpu" else (5 + 5 * is_long, 14)
     run_state_machine_as_test(machine, settings=settings(max_examples=examples, stateful_step_count=steps))

@@ -21,7 +21,7 @@ FORMAT_PAIRS = [
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_any_mix_of_formats_and_options(backend):
-    @settings(max_examples=7 if backend == "sim" else 16)  # scripts/fuzz.py draws more.
+    @settings(max_examples=10 if backend == "sim" else 20)  # scripts/fuzz.py draws more.
     @given(spec=strategies.specs(), data=st.data())
     def check(spec, data):
         for _ in range(3):
