@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+import threading
 from functools import partial
 from pathlib import Path
 
@@ -103,6 +104,19 @@ def test_a_kernel_keeps_its_subclass_and_what_was_added(tmp_path, monkeypatch):
     kernel = pickle.loads((tmp_path / "again").read_bytes())["kernel"]
     for each in (kernel, copy.copy(kernel), copy.deepcopy(kernel), pickle.loads(pickle.dumps(kernel))):
         assert type(each) is subclass and each.__reduce__()[2].keys() == {"nickname"}
+
+
+def test_a_kernels_subclass_may_have_slots_or_choose_its_state():
+    class Slotted(qgen.Kernel):
+        __slots__ = ("note",)
+
+    class Locked(qgen.Kernel):
+        def __getstate__(self):
+            return {name: value for name, value in vars(self).items() if name != "lock"}
+
+    slotted, locked = (kind(qgen.AttentionSpec(head_dim=64), "cpu") for kind in (Slotted, Locked))
+    slotted.note, locked.note, locked.lock = "kept", "kept", threading.Lock()
+    assert copy.deepcopy(slotted).note == copy.deepcopy(locked).note == "kept"
 
 
 def test_an_upgrade_keeps_a_pickled_class(tmp_path):

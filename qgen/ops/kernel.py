@@ -85,8 +85,13 @@ class Kernel:
         return f"Kernel({self.spec}, {self.target!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        added = {name: value for name, value in vars(self).items() if name not in _OWN}  # by a user or a subclass
-        return _unpickle, (type(self), self.spec, self.target), added
+        return _unpickle, (type(self), self.spec, self.target), self.__getstate__()
+
+    def __getstate__(self) -> Any:
+        """What a user or a subclass has added. With `__slots__`, Python makes that a pair."""
+        state = super().__getstate__()
+        added = {name: value for name, value in vars(self).items() if name not in _OWN}
+        return (added, state[1]) if isinstance(state, tuple) else added
 
     def _plan(self, phase: str) -> Plan:
         return plan_attention(self._variant, typical_problem(self._variant, phase), self._machine, self._preferred)
