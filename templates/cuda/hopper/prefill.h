@@ -17,7 +17,8 @@
 // The block's first C::THREADS are the consumers, and its last warpgroup is the producer. The producer exits when it
 // has supplied all the keys, so the block's barriers in the merge wait only for the consumers.
 //
-// A rotated K returns to the original basis as it is decoded. V stays rotated, and the output is rotated back.
+// A rotated K returns to the original basis as it is decoded, and so does a V with a table. Any other V stays rotated,
+// and the output is rotated back.
 
 template <class C>
 INLINE void produce(const Args& args, const RowTile& tile, HopperShared<C>& shared) {
